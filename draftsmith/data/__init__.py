@@ -1,0 +1,1 @@
+"""Users' files -> conversations -> token ids and loss masks."""

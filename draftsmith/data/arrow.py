@@ -1,0 +1,70 @@
+"""Records from Arrow tables: Parquet files, `save_to_disk` folders and Hub datasets."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from draftsmith.data.textfile import Record
+from draftsmith.errors import DraftsmithError
+
+_BATCH_ROWS = 64
+
+
+def parquet_records(path: Path) -> Iterator[Record]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
+            yield from _numbered(
+                str(path), (row for rows in file.iter_batches(_BATCH_ROWS) for row in rows.to_pylist())
+            )
+    except pyarrow.ArrowException as error:
+        raise DraftsmithError(f"{path} is not a readable Parquet file. Save or download it again. ({error})") from None
+
+
+def saved_records(folder: Path, split: str | None) -> Iterator[Record]:
+    import datasets
+
+    try:
+        dataset = datasets.load_from_disk(str(folder))
+    except (OSError, ValueError, KeyError) as error:
+        raise DraftsmithError(f"{folder} is not a complete `save_to_disk` dataset. Save it again. ({error})") from None
+    if isinstance(dataset, dict):
+        dataset = _choose_split(str(folder), dataset, split)
+    elif split:
+        raise DraftsmithError(f"{folder} has no splits. Leave out split={split}.")
+    yield from _numbered(str(folder), dataset.with_format(None))
+
+
+def hub_records(name: str, config: str | None, split: str | None) -> Iterator[Record]:
+    import datasets
+
+    try:
+        yield from _numbered(name, _choose_split(name, datasets.load_dataset(name, config, streaming=True), split))
+    except (OSError, ValueError, TypeError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        raise DraftsmithError(
+            f"{name} is not a local file or folder, and cannot be read as a Hub dataset: {error}\n"
+            f"Check the spelling and `hf auth login`. A config and a split are given as {name},config=NAME,split=NAME."
+        ) from None
+
+
+def _choose_split(name: str, splits: dict[str, Any], split: str | None) -> Any:
+    chosen = split or (next(iter(splits)) if len(splits) == 1 else "train")
+    if chosen not in splits:
+        raise DraftsmithError(
+            f"{name} has no split {chosen!r}. Choose among {', '.join(splits)}, as in {name},split=NAME."
+        )
+    return splits[chosen]
+
+
+def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
+    for number, row in enumerate(rows, 1):
+        yield f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every object in a column the keys of all the others, and a template would print those."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value

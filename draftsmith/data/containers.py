@@ -1,0 +1,110 @@
+"""From a path or a Hub id to its records: which files to read, and what each one is."""
+
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from draftsmith.data.arrow import hub_records, parquet_records, saved_records
+from draftsmith.data.csvfile import csv_records, find_header
+from draftsmith.data.jsonfile import json_records
+from draftsmith.data.shapes import Columns, has_shape
+from draftsmith.data.textfile import Record, TextFile, open_text
+from draftsmith.errors import DraftsmithError
+
+_JSON, _TABLE = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
+_SUFFIXES = (*_JSON, *_TABLE, ".parquet", ".txt")
+_FORMATS = "JSONL, JSON, CSV, TSV, Parquet or plain text"
+_NOT_DATA = re.compile(r"\.|__MACOSX$|(readme|license|dataset_infos?)(\.|$)", re.IGNORECASE)
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"')
+
+
+def records(
+    name: str, *, split: str | None, config: str | None, encoding: str | None, columns: Columns
+) -> Iterator[Record]:
+    path = Path(name).expanduser()
+    try:
+        if not path.exists():
+            if not _HUB_ID.fullmatch(name) or _suffix(path) in _SUFFIXES:
+                raise DraftsmithError(
+                    f"There is no file or folder {name}. Give a path, or a Hub id such as owner/name."
+                )
+            yield from hub_records(name, config, split)
+        elif config:
+            raise DraftsmithError(f"{name} is local, and only Hub datasets have configs. Leave out config={config}.")
+        elif (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
+            yield from saved_records(path, split)
+        elif path.is_dir():
+            for file in _data_files(path, split):
+                yield from _file_records(file, encoding, columns)
+        elif split:
+            raise DraftsmithError(f"{name} is one file and has no splits. Leave out split={split}.")
+        elif not path.is_file():
+            raise DraftsmithError(f"{name} is a pipe or a device, which cannot be read twice. Save it to a file.")
+        else:
+            yield from _file_records(path, encoding, columns)
+    except OSError as error:
+        raise DraftsmithError(f"Cannot read {name}: {error}.") from None
+
+
+def _suffix(path: Path) -> str:
+    return Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix
+
+
+def _data_files(folder: Path, split: str | None) -> list[Path]:
+    """The data files at any depth. As in `datasets`, a word in a file's path names its split."""
+    files = [
+        file
+        for file in sorted(folder.rglob("*"))
+        if _suffix(file) in _SUFFIXES
+        and file.is_file()
+        and not any(map(_NOT_DATA.match, file.relative_to(folder).parts))
+    ]
+
+    def named(words: str) -> list[Path]:
+        pattern = re.compile(rf"(?<![a-z])({words})(?![a-z])", re.IGNORECASE)
+        return [file for file in files if pattern.search(str(file.relative_to(folder)))]
+
+    if split:
+        files = named(re.escape(split))
+    elif training := named("train"):
+        held_out = set(named("test|validation|valid|val|dev|eval")) - set(training)
+        files = [file for file in files if file not in held_out]
+    if not files:
+        which = f" with {split!r} in its name" if split else ""
+        raise DraftsmithError(f"The folder {folder} has no data file{which}. Draftsmith reads {_FORMATS}.")
+    return files
+
+
+def _file_records(path: Path, encoding: str | None, columns: Columns) -> Iterator[Record]:
+    with path.open("rb") as raw:
+        is_parquet = raw.read(4) == b"PAR1"
+    if is_parquet or _suffix(path) == ".parquet":
+        yield from parquet_records(path)
+        return
+    try:
+        with open_text(path, encoding) as file:
+            yield from _text_records(file, columns)
+    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+        raise DraftsmithError(f"{path} is cut off or damaged ({error}). Save or download it again.") from None
+
+
+def _text_records(file: TextFile, columns: Columns) -> Iterator[Record]:
+    """Content counts for more than the name, since files are often misnamed."""
+    preview, suffix = file.preview(), _suffix(file.path)
+    if "\0" in preview:
+        raise DraftsmithError(f"{file.path} is a binary file, such as a workbook or an archive. Save it as {_FORMATS}.")
+    if suffix in _JSON or _STARTS_AS_JSON.match(preview):
+        return json_records(file, columns)
+    header = find_header(preview, columns)
+    fields = columns.match(header.cells)
+    if suffix in _TABLE or (has_shape(fields) and (len(fields) > 1 or header.line == 1)):
+        return csv_records(file, header, columns)
+    if suffix not in (".txt", ""):
+        raise DraftsmithError(f"{file.path} is not in a known format. Save it as {_FORMATS} (.txt).")
+    column = columns.text or "prompt"
+    return (
+        (file.origin(number), {column: line.strip()}) for number, line in enumerate(file.lines(), 1) if line.strip()
+    )

@@ -1,0 +1,75 @@
+"""Records from delimited text as spreadsheets save it: any usual delimiter, with titles above the header."""
+
+import csv
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from draftsmith.data.limits import MAX_ROW_CHARACTERS
+from draftsmith.data.shapes import Columns, has_shape
+from draftsmith.data.textfile import Record, TextFile
+
+# The first stands for no delimiter, so that the commas in a one-column file stay text.
+_DELIMITERS = "\x1f,;\t|"
+_HEADER_LINES = 30
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    cells: list[str]
+
+
+def find_header(preview: str, columns: Columns) -> Header:
+    """The line and delimiter that reveal the most known columns. Failing any, the first line that is widest."""
+    lines = preview.split("\n")[:_HEADER_LINES]
+    candidates = [
+        Header(number, delimiter, next(csv.reader([line], delimiter=delimiter)))
+        for number, line in enumerate(lines, 1)
+        for delimiter in _DELIMITERS
+    ]
+
+    def merit(header: Header) -> tuple[bool, int]:
+        found = columns.match(header.cells)
+        if not has_shape(found):
+            return False, min(2, sum(bool(cell.strip()) for cell in header.cells))
+        return True, len(found)
+
+    return max(candidates, key=merit)
+
+
+def csv_records(file: TextFile, header: Header, columns: Columns) -> Iterator[Record]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    rows = _rows(file, header)
+    _, names = next(rows, (0, []))
+    known = columns.match(names).values()
+    if repeated := [name for name in known if names.count(name) > 1]:
+        raise file.error(header.line, f"two columns are named {repeated[0]!r}. Rename one")
+    for line, cells in rows:
+        if cells == names or not "".join(cells).strip():
+            continue
+        if "".join(cells[len(names) :]).strip():
+            raise file.error(
+                line,
+                f"the row has {len(cells)} cells and the header {len(names)}. "
+                f"Put double quotes around text that contains {header.delimiter!r}",
+            )
+        padded = cells + [""] * len(names)
+        yield file.origin(line), {name: cell or None for name, cell in zip(names, padded, strict=False)}
+
+
+def _rows(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """The cells of the header and of each row below it, with the line on which they start."""
+    spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
+    lines = islice(file.lines(), header.line - 1, None)
+    reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
+    line = header.line
+    try:
+        for cells in reader:
+            yield line, cells
+            line = header.line + reader.line_num
+    except csv.Error as error:
+        raise file.error(
+            line, f"a quoted cell is cut off or malformed ({error}). Close it, and double any quote inside it"
+        ) from None

@@ -1,0 +1,114 @@
+"""Records from JSON Lines, JSON arrays and any run of JSON values, one in memory at a time, each with its line."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from draftsmith.data.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BrokenRow, check_depth
+from draftsmith.data.shapes import Columns, has_shape
+from draftsmith.data.textfile import Record, TextFile
+
+_CHUNK = 1 << 16
+# Between rows, commas carry no meaning; nor do byte-order marks and the end-of-file mark that `copy` appends.
+_GAP = re.compile(r"[\s,\ufeff\x1a]*")
+_LONGEST_TOKEN = len(r"\ud83d\ude00")
+
+
+def json_records(file: TextFile, columns: Columns) -> Iterator[Record]:
+    for line, value in _Scanner(file).values():
+        if wrapped := _wrapped_rows(value, columns):
+            for number, item in enumerate(wrapped, 1):
+                yield f"{file.origin(line)}, item {number}", item
+        elif isinstance(value, dict):
+            yield file.origin(line), value
+        elif isinstance(value, list | str | None):
+            yield file.origin(line), {"messages" if isinstance(value, list) else "prompt": value}
+        else:
+            raise file.error(line, f'a row should be an object such as {{"prompt": "..."}}, not {value!r:.60}')
+
+
+def _wrapped_rows(value: Any, columns: Columns) -> list[dict[str, Any]]:
+    """The rows in an envelope such as {"version": 1, "data": [...]}."""
+    if not isinstance(value, dict):
+        return []
+    tables = [
+        rows
+        for rows in value.values()
+        if isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows)
+    ]
+    if not tables or has_shape(columns.match(value)):
+        return []
+    tables = [rows for rows in tables if has_shape(columns.match(rows[0]))]
+    return tables[0] if len(tables) == 1 else []
+
+
+class _Scanner:
+    """Slides a window over the file, and lets the standard decoder parse each row in it."""
+
+    def __init__(self, file: TextFile) -> None:
+        self._file = file
+        self._decoder = json.JSONDecoder(parse_constant=lambda _: None)  # pandas writes a missing value as NaN
+        self._window, self._position, self._line = "", 0, 1
+
+    def values(self) -> Iterator[tuple[int, Any]]:
+        """Each top-level value with its first line. A top-level array gives its items."""
+        in_array = False
+        while character := self._skip_gap():
+            if character == ("]" if in_array else "["):
+                in_array = not in_array
+                self._position += 1
+            else:
+                yield self._line, self._value()
+        if in_array:
+            raise self._file.error(self._line, "the JSON array is never closed. The file is cut off: save it again")
+
+    def _skip_gap(self) -> str:
+        """The next character that matters, or "" at the end of the file."""
+        while True:
+            if gap := _GAP.match(self._window, self._position):
+                self._advance(gap.end())
+            if self._position < len(self._window) or not self._extend():
+                return self._window[self._position : self._position + 1]
+
+    def _value(self) -> Any:
+        try:
+            value, end = self._decode()
+            if end - self._position > MAX_ROW_CHARACTERS:
+                raise BrokenRow(TOO_LARGE)
+            if sum(self._window.count(bracket, self._position, end) for bracket in "[{") > MAX_DEPTH:
+                check_depth(value)
+        except RecursionError:
+            raise self._file.error(self._line, TOO_DEEP) from None
+        except (BrokenRow, ValueError) as problem:  # ValueError: an integer with thousands of digits
+            raise self._file.error(self._line, str(problem)) from None
+        self._advance(end)
+        return value
+
+    def _decode(self) -> tuple[Any, int]:
+        while True:
+            try:
+                return self._decoder.raw_decode(self._window, self._position)
+            except json.JSONDecodeError as error:
+                ran_out = error.msg.startswith("Unterminated") or error.pos + _LONGEST_TOKEN >= len(self._window)
+                if ran_out and len(self._window) - self._position > MAX_ROW_CHARACTERS:
+                    raise BrokenRow(TOO_LARGE) from None
+                if not (ran_out and self._extend()):
+                    raise BrokenRow(self._describe(error)) from None
+
+    def _describe(self, error: json.JSONDecodeError) -> str:
+        line = self._line + self._window.count("\n", self._position, error.pos)
+        near = self._window[max(self._position, error.pos - 30) : error.pos + 10]
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        where = f"near {near!r}" if line == self._line else f"on line {line}, near {near!r}"
+        return f"the row is cut off or is not valid JSON ({cause} {where}). Repair or remove it"
+
+    def _advance(self, position: int) -> None:
+        self._line += self._window.count("\n", self._position, position)
+        self._position = position
+
+    def _extend(self) -> bool:
+        # Doubling keeps the repeated parsing of one long row linear in its length.
+        if more := self._file.read(max(_CHUNK, len(self._window) - self._position)):
+            self._window, self._position = self._window[self._position :] + more, 0
+        return bool(more)

@@ -1,0 +1,28 @@
+"""How large a row may be, and the two ways in which a row is turned away."""
+
+from typing import Any
+
+MAX_ROW_CHARACTERS = 32_000_000  # about eight million tokens
+MAX_DEPTH = 64
+MAX_MESSAGES = 2_000
+
+TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it, or save one row per line"
+TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten or remove it"
+
+
+class UnusableRow(Exception):
+    """A well-formed row with nothing to learn from. It is skipped, and counted under this message."""
+
+
+class BrokenRow(Exception):
+    """A malformed row. It stops the reading, and the reader adds where it is."""
+
+
+def check_depth(value: Any) -> None:
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        parents = [item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)]
+        if not parents:
+            return
+        level = [child for parent in parents for child in parent]
+    raise BrokenRow(TOO_DEEP)

@@ -1,0 +1,51 @@
+"""What every source is read as, and what a row becomes once it is tokenized."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+# OpenAI's shape: `role` and string `content`, and optionally `tool_calls`, `reasoning_content`, `tool_call_id`, `name`.
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Row:
+    """A conversation, or rendered text, or token ids with their mask: exactly one of the three."""
+
+    messages: tuple[Message, ...] = ()
+    tools: tuple[dict[str, Any], ...] = ()
+    text: str | None = None
+    input_ids: tuple[int, ...] | None = None
+    loss_mask: tuple[bool, ...] | None = None
+    category: str | None = None
+    origin: str = ""
+
+    def content_key(self) -> str:
+        """A digest that rows share when they open with the same prompt, whatever its case and spacing."""
+        if self.input_ids is not None:
+            content = ",".join(map(str, self.input_ids[: prompt_length(self.loss_mask or ())]))
+        elif self.text is not None:
+            content = self.text
+        else:
+            content = next((message["content"] for message in self.messages if message["role"] == "user"), "")
+        return hashlib.sha256("".join(content.casefold().split()).encode()).hexdigest()
+
+    def to_json(self) -> dict[str, Any]:
+        if self.input_ids is not None:
+            mask = self.loss_mask or (True,) * len(self.input_ids)
+            return {"input_ids": list(self.input_ids), "loss_mask": [int(supervised) for supervised in mask]}
+        if self.text is not None:
+            return {"text": self.text}
+        return {"messages": list(self.messages)} | ({"tools": list(self.tools)} if self.tools else {})
+
+
+@dataclass(frozen=True)
+class Example:
+    tokens: tuple[int, ...]
+    mask: tuple[bool, ...]  # mask[t]: token t is supervised. Not shifted.
+
+
+def prompt_length(mask: tuple[bool, ...]) -> int | None:
+    """How many tokens precede the first supervised one. None when there is no prompt, or only a BOS."""
+    length = mask.index(True) if True in mask else len(mask)
+    return length if length > 1 else None

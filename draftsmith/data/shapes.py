@@ -1,0 +1,173 @@
+"""Which columns hold what, and the row that a record's columns make."""
+
+import re
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
+from typing import Any
+
+from draftsmith.data.limits import BrokenRow, UnusableRow
+from draftsmith.data.messages import as_list, as_text, conversation, is_message, tool_definitions
+from draftsmith.data.rows import Row
+from draftsmith.schema import Schema
+
+# Each field's usual column names, the likeliest first.
+_USUAL_NAMES = {
+    "messages": ("messages", "conversations", "conversation", "chat", "dialog", "dialogue"),
+    "turns": ("turns",),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "user", "prompts", "questions", "input"),
+    "input_ids": ("input_ids",),
+    "text": ("text",),
+    "context": ("input", "context"),
+    "response": ("completion", "response", "output", "answer", "solution", "assistant", "reply", "chosen"),
+    "history": ("history",),
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "loss_mask": ("loss_mask", "assistant_masks", "completion_mask"),
+    "labels": ("labels",),
+    "attention_mask": ("attention_mask",),
+    "category": ("category",),
+}
+# A record needs one of these. The first that it has decides its shape.
+_MAIN_FIELDS = ("messages", "turns", "prompt", "input_ids", "text")
+_IGNORED_LABEL = -100
+
+
+class Columns(Schema):
+    """The columns that hold each field, where their names are not the usual ones."""
+
+    messages: str | None = None
+    turns: str | None = None
+    prompt: str | None = None
+    context: str | None = None
+    response: str | None = None
+    system: str | None = None
+    tools: str | None = None
+    text: str | None = None
+    input_ids: str | None = None
+    loss_mask: str | None = None
+    category: str | None = None
+
+    @cached_property
+    def named(self) -> dict[str, str]:
+        return self.model_dump(exclude_none=True)
+
+    def match(self, columns: Iterable[str]) -> dict[str, str]:
+        """Field -> the one of `columns` that holds it. Case, spaces and punctuation in names do not matter."""
+        free = {_plain(column): column for column in columns}
+        found = {field: free.pop(_plain(name)) for field, name in self.named.items() if _plain(name) in free}
+        names_main_field = any(field in self.named for field in _MAIN_FIELDS)
+        for field, names in _USUAL_NAMES.items():
+            if field in self.named or (names_main_field and field in _MAIN_FIELDS):
+                continue
+            if name := next((name for name in map(_plain, names) if name in free), None):
+                found[field] = free.pop(name)
+        return found
+
+    def check(self, columns: Iterable[str]) -> None:
+        """Refuse columns that lack a named one, or that make no known shape."""
+        columns = list(columns)
+        found, listing = self.match(columns), f"{', '.join(map(repr, columns)):.300}"
+        if missing := [name for field, name in self.named.items() if field not in found]:
+            raise BrokenRow(f"there is no column {missing[0]!r}. The columns are {listing}")
+        if not has_shape(found):
+            raise BrokenRow(
+                f"unknown columns {listing}. Expected messages, conversations, prompt, instruction, question, turns, "
+                "text or input_ids. Say which is which after the path, as in PATH,prompt=COLUMN,response=COLUMN, "
+                "or under `columns` in a recipe"
+            )
+
+
+def has_shape(fields: Iterable[str]) -> bool:
+    return any(field in _MAIN_FIELDS for field in fields)
+
+
+def to_row(record: dict[str, Any], columns: Columns, origin: str) -> tuple[str, Row]:
+    """The name of the record's shape, and its row."""
+    found = columns.match(column for column, value in record.items() if value is not None)
+    fields = {field: record[column] for field, column in found.items()}
+    category = as_text(fields.get("category")).strip() or None
+    match next((field for field in _MAIN_FIELDS if field in fields), None):
+        case "messages":
+            turns = as_list(fields["messages"], f"the column {found['messages']!r}")
+            shape = "sharegpt" if _plain(found["messages"]) == "conversations" else "messages"
+            if all(isinstance(turn, str) for turn in turns):
+                turns = _alternating(turns)
+        case "turns":
+            shape, turns = "turns", _said_by("user", *as_list(fields["turns"], f"the column {found['turns']!r}"))
+        case "prompt":
+            shape, turns = _prompt_shape(found), _exchange(fields)
+        case "input_ids":
+            ids, mask = _tokens(fields)
+            return "input_ids", Row(input_ids=ids, loss_mask=mask, category=category, origin=origin)
+        case "text" if (text := as_text(fields["text"])).strip():
+            return "text", Row(text=text, category=category, origin=origin)
+        case _:
+            raise UnusableRow("empty")
+    messages = conversation(turns)
+    if messages[0]["role"] != "system" and (system := as_text(fields.get("system"))).strip():
+        messages = ({"role": "system", "content": system}, *messages)
+    return shape, Row(messages, tool_definitions(fields.get("tools")), category=category, origin=origin)
+
+
+@lru_cache(maxsize=1024)
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold() or name
+
+
+def _prompt_shape(found: dict[str, str]) -> str:
+    if "response" not in found:
+        return "prompts"
+    prompt, response = (found[field].strip().lower() for field in ("prompt", "response"))
+    return "alpaca" if prompt == "instruction" else f"{prompt}/{response}"
+
+
+def _exchange(fields: dict[str, Any]) -> list[Any]:
+    prompt = fields["prompt"]
+    if (context := as_text(fields.get("context"))).strip() and not _holds_messages(prompt):
+        prompt = "\n\n".join(filter(None, (as_text(prompt), context)))
+    asked, answered = _said_by("user", prompt), _said_by("assistant", fields.get("response"))
+    if sum(map(is_message, answered)) > len(asked) and answered[len(asked) - 1] == asked[-1]:
+        asked = []  # preference data repeats the prompt inside the chosen conversation
+    earlier = [turn for pair in as_list(fields.get("history"), "the history") for turn in _alternating(pair)]
+    return earlier + asked + answered
+
+
+def _holds_messages(value: Any) -> bool:
+    return isinstance(value, list) and any(map(is_message, value))
+
+
+def _said_by(role: str, *values: Any) -> list[Any]:
+    """One message for each value, unless it is a message or a list of them already."""
+    turns = []
+    for value in values:
+        if _holds_messages(value):
+            turns += value
+        else:
+            turns.append(value if is_message(value) and "content" in value else {"role": role, "content": value})
+    return turns
+
+
+def _alternating(texts: Any) -> list[Any]:
+    if not isinstance(texts, list):
+        return [texts]
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(texts)]
+
+
+def _tokens(fields: dict[str, Any]) -> tuple[tuple[int, ...], tuple[bool, ...]]:
+    ids = as_list(fields["input_ids"], "input_ids")
+    if not all(type(token) is int and token >= 0 for token in ids):
+        raise BrokenRow("input_ids should be a flat list of whole numbers, none of them negative")
+
+    def per_token(field: str) -> list[Any]:
+        values = as_list(fields[field], field) if field in fields else [1] * len(ids)
+        if len(values) != len(ids):
+            raise BrokenRow(f"{field} has {len(values)} entries for {len(ids)} input_ids. It needs one for each")
+        if field != "labels" and not all(value in (0, 1) for value in values):
+            raise BrokenRow(f"{field} should hold only 0 and 1")
+        return values
+
+    mask = per_token("loss_mask") if "loss_mask" in fields else [x != _IGNORED_LABEL for x in per_token("labels")]
+    kept = [index for index, attended in enumerate(per_token("attention_mask")) if attended]
+    if not any(mask[index] for index in kept):
+        raise UnusableRow("no supervised token" if kept else "empty")
+    return tuple(ids[index] for index in kept), tuple(bool(mask[index]) for index in kept)

@@ -1,0 +1,179 @@
+"""Sources of rows: naming one, reading it, and drawing from several."""
+
+import json
+import random
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from draftsmith.data.containers import records
+from draftsmith.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, UnusableRow
+from draftsmith.data.rows import Row
+from draftsmith.data.shapes import Columns, to_row
+from draftsmith.errors import DraftsmithError
+from draftsmith.schema import Schema
+
+SHUFFLE_ROWS = 20_000
+SHUFFLE_BYTES = 64 << 20
+_MAX_REASONS = 20
+
+
+class Source(Schema):
+    """A file, a folder or a Hub dataset. As a string: the path, then any `,key=value` of the keys or the columns."""
+
+    path: str = Field(min_length=1)
+    split: str | None = None
+    config: str | None = None
+    encoding: str | None = None
+    columns: Columns = Columns()
+    weight: float = Field(default=1, gt=0)
+
+    @classmethod
+    def from_string(cls, text: str) -> Self:
+        """The source that a command-line argument names."""
+        return cls.parse(cls._expand_string(text), "data source")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_string(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        keys = [key for key in (*cls.model_fields, *Columns.model_fields) if key not in ("path", "columns")]
+        path, *pairs = re.split(rf",({'|'.join(keys)})=", value)
+        options = dict(zip(pairs[::2], pairs[1::2], strict=True))
+        columns = {key: options.pop(key) for key in Columns.model_fields if key in options}
+        return {"path": path, "columns": columns, **options}
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"unknown encoding {encoding!r}. Use a name such as utf-8, cp1252 or shift_jis") from None
+        return encoding
+
+
+class Reader:
+    """A source's usable rows, streamed. Each pass starts from the top and counts afresh."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.shape: str | None = None
+        self.rows = 0
+        self.skipped: Counter[str] = Counter()
+        self.first_skipped: dict[str, str] = {}  # reason -> the origin of the first row skipped for it
+        self.ignored_columns: list[str] = []
+
+    def __iter__(self) -> Iterator[Row]:
+        source = self.source
+        self.shape, self.rows, self.skipped, self.first_skipped = None, 0, Counter(), {}
+        shapes: dict[str, None] = {}
+        for origin, record in records(
+            source.path, split=source.split, config=source.config, encoding=source.encoding, columns=source.columns
+        ):
+            try:
+                shape, row = self._read(record, origin)
+            except BrokenRow as problem:
+                raise DraftsmithError(f"{origin}: {problem}.") from None
+            except UnusableRow as reason:
+                self._skip(str(reason), origin)
+                continue
+            if shape not in shapes:
+                shapes[shape] = None
+                self.shape = " + ".join(shapes)
+            self.rows += 1
+            yield row
+        if not self.rows:
+            why = self.describe_skipped() or "It is empty"
+            raise DraftsmithError(
+                f"{source.path} has no usable row. {why}. Each row needs a prompt, text or input_ids."
+            )
+
+    def describe_skipped(self) -> str:
+        """One line that counts the rows skipped so far, or "" when there are none."""
+        total = self.skipped.total()
+        reasons = [
+            f"{reason}: {count:,}, first at {self.first_skipped[reason]}" for reason, count in self.skipped.items()
+        ]
+        return f"Skipped {total:,} {'row' if total == 1 else 'rows'} ({'; '.join(reasons)})" if total else ""
+
+    def _read(self, record: dict[str, Any], origin: str) -> tuple[str, Row]:
+        columns = self.source.columns
+        if record and not self.rows:
+            columns.check(record)
+            used = columns.match(record).values()
+            self.ignored_columns = [column for column in record if column not in used]
+        shape, row = to_row(record, columns, origin)
+        text = _serialised(row)
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise BrokenRow(TOO_LARGE)
+        try:
+            (text + (row.category or "")).encode()
+        except UnicodeEncodeError:
+            raise UnusableRow("half of a Unicode surrogate pair") from None
+        return shape, row
+
+    def _skip(self, reason: str, origin: str) -> None:
+        if reason not in self.skipped and len(self.skipped) >= _MAX_REASONS:
+            reason = "other reasons"
+        self.skipped[reason] += 1
+        self.first_skipped.setdefault(reason, origin)
+
+
+def mix(readers: Sequence[Reader], seed: int) -> Iterator[Row]:
+    """Shuffled rows in the proportions of the sources' weights, at every point of the stream.
+
+    It ends when a source whose turn it is has run out: going on would repeat rows or abandon the proportions.
+    """
+    streams = [
+        _shuffled(reader, random.Random(f"{seed}/{index}"), len(readers)) for index, reader in enumerate(readers)
+    ]
+    taken = [0] * len(readers)
+    while streams:
+        # Sainte-Laguë's rule for sharing seats, which needs no luck to keep small samples in proportion.
+        turn = min(range(len(readers)), key=lambda index: (taken[index] + 0.5) / readers[index].source.weight)
+        if (row := next(streams[turn], None)) is None:
+            return
+        taken[turn] += 1
+        yield row
+
+
+def evenly_spaced(reader: Reader, limit: int | None) -> list[Row]:
+    """`limit` rows at equal steps through the source, or all of them. Reads twice, to hold only those."""
+    if limit is None:
+        return list(reader)
+    if limit < 1:
+        raise DraftsmithError(f"The limit must be at least 1, not {limit}.")
+    total = sum(1 for _ in reader)
+    count = min(limit, total)
+    wanted = {step * total // count for step in range(count)}
+    return [row for index, row in enumerate(reader) if index in wanted]
+
+
+def _shuffled(reader: Reader, rng: random.Random, sharers: int) -> Iterator[Row]:
+    buffer: list[tuple[Row, int]] = []
+    held = 0
+    for row in reader:
+        # An id is a Python object of its own, several times the size of its digits.
+        size = 48 * len(row.input_ids) if row.input_ids else len(_serialised(row).encode())
+        buffer.append((row, size))
+        held += size
+        while len(buffer) * sharers > SHUFFLE_ROWS or held * sharers > SHUFFLE_BYTES:
+            index = rng.randrange(len(buffer))
+            buffer[index], buffer[-1] = buffer[-1], buffer[index]
+            drawn, size = buffer.pop()
+            held -= size
+            yield drawn
+    rng.shuffle(buffer)
+    yield from (row for row, _ in buffer)
+
+
+def _serialised(row: Row) -> str:
+    try:
+        return json.dumps(row.to_json(), ensure_ascii=False)
+    except TypeError:
+        raise UnusableRow("tools or arguments that are not JSON") from None
