@@ -17,6 +17,7 @@ Tools = Sequence[dict[str, Any]]
 _OPENING_TOKENS = 32
 # Stands in for a message's text, to show what the template writes before and after it.
 _PROBE = "Draftsmithprobe"
+_QUESTION: Message = {"role": "user", "content": "Hello"}
 _PROBE_QUESTION: Message = {"role": "user", "content": _PROBE}
 _PROBE_ANSWER: Message = {"role": "assistant", "content": _PROBE}
 _RESERVED_ARGS = frozenset(
@@ -97,7 +98,7 @@ class ChatFormat:
 
     def user_closing(self) -> int | None:
         """The special token that ends a user's turn, if there is one."""
-        return self._leading_marker(self._handover) if self.is_chat else None
+        return self._leading_marker(self._around_probe([_PROBE_QUESTION], (), ask=True)[1]) if self.is_chat else None
 
     def _answer(self, messages: Sequence[Message], tools: Tools, prompt: Sequence[int]) -> list[int]:
         """The tokens that the target would write after `prompt` to give the last of `messages`."""
@@ -119,9 +120,7 @@ class ChatFormat:
         if not self.is_chat:
             return answer if not answer or self._end_of_turn is None else [*answer, self._end_of_turn]
         # Generation stops at the end of the turn, so what the template writes after it is not the target's.
-        ends = [index for index, token in enumerate(answer) if token == self._end_of_turn]
-        ends = ends or [index for index, token in enumerate(answer) if token in self._markers and self._end_of_turn]
-        return answer[: ends[-1] + 1] if ends else answer
+        return _through_last(answer, self._end_of_turn) or answer
 
     def _whole(self, row: Row) -> Example:
         if row.input_ids is None:
@@ -137,7 +136,7 @@ class ChatFormat:
     def _rendered_mask(self, tokens: list[int]) -> tuple[bool, ...]:
         """The answers, in text that the target's template rendered. In any other text, every token but the first."""
         mask = [False] * len(tokens)
-        if self.is_chat and self._end_of_turn is not None and self._markers.intersection(header := self._header):
+        if self.is_chat and self._end_of_turn is not None and (header := self._header):
             answering = False
             for index, token in enumerate(tokens):
                 answering = answering or tokens[max(0, index - len(header)) : index] == header
@@ -157,23 +156,17 @@ class ChatFormat:
         return frozenset(index for index, token in self.tokenizer.added_tokens_decoder.items() if token.content.strip())
 
     @cached_property
-    def _handover(self) -> list[int]:
-        """What the template writes between a user's text and the answer."""
-        return self._around_probe([_PROBE_QUESTION], (), ask=True)[1]
-
-    @cached_property
     def _header(self) -> list[int]:
-        """What opens every answer, whoever spoke before: the handover from its marker on, less a forced opening."""
-        conversation = [{"role": "user", "content": "Hello"}, _PROBE_ANSWER, {"role": "user", "content": "Hello"}]
-        before, _ = self._around_probe(conversation, (), ask=True)
-        closing = self.user_closing()
-        return before[len(before) - before[::-1].index(closing) - 1 :] if closing in before else []
+        """What stands between a user's text and the answer, from the closing token on."""
+        before, _ = self._around_probe([_QUESTION, _PROBE_ANSWER, _QUESTION], (), ask=True)
+        closed = _through_last(before, self.user_closing())
+        return before[len(closed) - 1 :] if closed else []
 
     @cached_property
     def _end_of_turn(self) -> int | None:
         if not self.is_chat:
             return self.tokenizer.eos_token_id
-        _, after = self._around_probe([{"role": "user", "content": "Hello"}, _PROBE_ANSWER], (), ask=False)
+        _, after = self._around_probe([_QUESTION, _PROBE_ANSWER], (), ask=False)
         return self._leading_marker(after)
 
     def _leading_marker(self, tokens: list[int]) -> int | None:
@@ -181,13 +174,12 @@ class ChatFormat:
         return first if first in self._markers else None
 
     def _around_probe(self, messages: Sequence[Message], tools: Tools, *, ask: bool) -> tuple[list[int], list[int]]:
-        text = self._text(messages, tools, ask=ask)
-        before, found, after = text.rpartition(_PROBE)
+        before, found, after = self._text(messages, tools, ask=ask).rpartition(_PROBE)
         if not found:
             raise DraftsmithError("The target's chat template leaves out a message's text. Check the template.")
-        # A space before the text belongs to the text's first token, if the tokenizer joins them.
-        opening = self._encode(before)
-        return opening[: _shared_length(opening, self._encode(text))], self._encode(after)
+        # The tokens before the text are those that do not depend on it: a space may join its first word.
+        one, another = self._encode(before + "The"), self._encode(before + "A")
+        return one[: _shared_length(one, another)], self._encode(after)
 
     def _text(self, messages: Sequence[Message], tools: Tools, *, ask: bool) -> str:
         return self._render(messages, tools, ask=ask, tokenize=False) if self.is_chat else self._plain_text(messages)
@@ -242,6 +234,11 @@ def _naming(row: Row) -> Iterator[None]:
 
 def _first_question(row: Row) -> int:
     return [message["role"] for message in row.messages].index("user")
+
+
+def _through_last(tokens: list[int], token: int | None) -> list[int]:
+    """`tokens` up to and including the last `token`, or [] without one."""
+    return tokens[: max((index + 1 for index, other in enumerate(tokens) if other == token), default=0)]
 
 
 def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:

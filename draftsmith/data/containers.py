@@ -95,7 +95,10 @@ def _text_records(file: TextFile, columns: Columns) -> Iterator[Record]:
     """Content counts for more than the name, since files are often misnamed."""
     preview, suffix = file.preview(), _suffix(file.path)
     if "\0" in preview:
-        raise DraftsmithError(f"{file.path} is a binary file, such as a workbook or an archive. Save it as {_FORMATS}.")
+        raise file.error(
+            preview.count("\n", 0, preview.index("\0")) + 1,
+            f"there is a NUL byte, so the file is damaged or is binary, like a workbook. Save it as {_FORMATS}",
+        )
     if suffix in _JSON or _STARTS_AS_JSON.match(preview):
         return json_records(file, columns)
     header = find_header(preview, columns)

@@ -22,21 +22,19 @@ class Header:
 
 
 def find_header(preview: str, columns: Columns) -> Header:
-    """The line and delimiter that reveal the most known columns. Failing any, the first line that is widest."""
-    lines = preview.split("\n")[:_HEADER_LINES]
-    candidates = [
-        Header(number, delimiter, next(csv.reader([line], delimiter=delimiter)))
-        for number, line in enumerate(lines, 1)
-        for delimiter in _DELIMITERS
-    ]
-
-    def merit(header: Header) -> tuple[bool, int]:
-        found = columns.match(header.cells)
-        if not has_shape(found):
-            return False, min(2, sum(bool(cell.strip()) for cell in header.cells))
-        return True, len(found)
-
-    return max(candidates, key=merit)
+    """The line and delimiter that reveal the most known columns. Failing any, the first line with several cells."""
+    candidates = []
+    for delimiter in _DELIMITERS:
+        width_above = 0
+        for number, line in enumerate(preview.split("\n")[:_HEADER_LINES], 1):
+            cells = next(csv.reader([line], delimiter=delimiter))
+            found, width = columns.match(cells), sum(bool(cell.strip()) for cell in cells)
+            # One known word, straight below a line as wide, is data under an unknown header.
+            is_data = len(found) == 1 and 1 < width == width_above
+            known = len(found) if has_shape(found) and not is_data else 0
+            candidates.append(((known, 0 if known else min(width, 2), -number), Header(number, delimiter, cells)))
+            width_above = width
+    return max(candidates, key=lambda candidate: candidate[0])[1]
 
 
 def csv_records(file: TextFile, header: Header, columns: Columns) -> Iterator[Record]:

@@ -6,41 +6,52 @@ from collections.abc import Iterator
 from typing import Any
 
 from draftsmith.data.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BrokenRow, check_depth
+from draftsmith.data.messages import is_message
 from draftsmith.data.shapes import Columns, has_shape
 from draftsmith.data.textfile import Record, TextFile
 
 _CHUNK = 1 << 16
-# Between rows, commas carry no meaning; nor do byte-order marks and the end-of-file mark that `copy` appends.
-_GAP = re.compile(r"[\s,\ufeff\x1a]*")
+# What carries no meaning between rows: commas, the marks left by joining files, comments and Markdown fences.
+_GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#|```).*)++")
 _LONGEST_TOKEN = len(r"\ud83d\ude00")
 
 
 def json_records(file: TextFile, columns: Columns) -> Iterator[Record]:
     for line, value in _Scanner(file).values():
-        if wrapped := _wrapped_rows(value, columns):
-            for number, item in enumerate(wrapped, 1):
-                yield f"{file.origin(line)}, item {number}", item
-        elif isinstance(value, dict):
-            yield file.origin(line), value
-        elif isinstance(value, list | str | None):
+        if isinstance(value, list | str | None):
             yield file.origin(line), {"messages" if isinstance(value, list) else "prompt": value}
-        else:
+        elif not isinstance(value, dict):
             raise file.error(line, f'a row should be an object such as {{"prompt": "..."}}, not {value!r:.60}')
+        elif rows := _transposed_rows(value, columns) or _enveloped_rows(value, columns):
+            for number, row in enumerate(rows, 1):
+                yield f"{file.origin(line)}, item {number}", row
+        else:
+            yield file.origin(line), value
 
 
-def _wrapped_rows(value: Any, columns: Columns) -> list[dict[str, Any]]:
-    """The rows in an envelope such as {"version": 1, "data": [...]}."""
-    if not isinstance(value, dict):
+def _transposed_rows(table: dict[str, Any], columns: Columns) -> list[dict[str, Any]]:
+    """The rows of a table saved by column: {"prompt": {"0": ...}}, as pandas does, or {"prompt": ["...", "..."]}."""
+    if all(isinstance(column, dict) and column and all(map(str.isdigit, column)) for column in table.values()):
+        labels = dict.fromkeys(label for column in table.values() for label in column)
+        return [{name: column.get(label) for name, column in table.items()} for label in labels]
+    if all(isinstance(column, list) for column in table.values()) and len(set(map(len, table.values()))) == 1:
+        found = columns.match(table)
+        texts = table[found.get("prompt") or found["text"]] if found.keys() & {"prompt", "text"} else []
+        if any(isinstance(text, str) for text in texts):
+            return [dict(zip(table, cells, strict=True)) for cells in zip(*table.values(), strict=True)]
+    return []
+
+
+def _enveloped_rows(envelope: dict[str, Any], columns: Columns) -> list[dict[str, Any]]:
+    """The rows in an object such as {"version": 1, "data": [...]}."""
+    if has_shape(columns.match(envelope)):
         return []
+    lists = [rows for rows in envelope.values() if rows and isinstance(rows, list)]
     tables = [
-        rows
-        for rows in value.values()
-        if isinstance(rows, list) and rows and all(isinstance(row, dict) for row in rows)
+        rows for rows in lists if all(isinstance(row, dict) for row in rows) and has_shape(columns.match(rows[0]))
     ]
-    if not tables or has_shape(columns.match(value)):
-        return []
-    tables = [rows for rows in tables if has_shape(columns.match(rows[0]))]
-    return tables[0] if len(tables) == 1 else []
+    # Messages under an unknown name may have a `text` each, but are one conversation.
+    return tables[0] if len(tables) == 1 and not is_message(tables[0][0]) else []
 
 
 class _Scanner:
@@ -65,11 +76,19 @@ class _Scanner:
 
     def _skip_gap(self) -> str:
         """The next character that matters, or "" at the end of the file."""
-        while True:
-            if gap := _GAP.match(self._window, self._position):
-                self._advance(gap.end())
-            if self._position < len(self._window) or not self._extend():
-                return self._window[self._position : self._position + 1]
+        while self._gap_end() + len("```") > len(self._window):
+            # The window may end inside a comment, so its last line is scanned again with what follows.
+            self._advance(max(self._position, self._window.rfind("\n", 0, self._gap_end())))
+            if len(self._window) - self._position > MAX_ROW_CHARACTERS:
+                raise self._file.error(self._line, TOO_LARGE)
+            if not self._extend():
+                break
+        self._advance(self._gap_end())
+        return self._window[self._position : self._position + 1]
+
+    def _gap_end(self) -> int:
+        gap = _GAP.match(self._window, self._position)
+        return gap.end() if gap else self._position
 
     def _value(self) -> Any:
         try:

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import unicodedata
 import warnings
 from typing import Any
 
@@ -75,7 +76,7 @@ def _message(turn: Any) -> Message:
     if not is_message(turn):
         raise BrokenRow(f'a message should look like {{"role": "user", "content": "..."}}, not {turn!r:.60}')
     turn = _lowered(turn)
-    spelling = str(_first(turn, _ROLE_KEYS)).strip().lower()
+    spelling = unicodedata.normalize("NFKC", str(_first(turn, _ROLE_KEYS))).strip().rstrip(":.").lower()
     if spelling not in _ROLES:
         raise UnusableRow(f"unknown role {spelling!r:.30}")
     role, content = _ROLES[spelling], _first(turn, _CONTENT_KEYS)

@@ -14,7 +14,7 @@ from draftsmith.schema import Schema
 _USUAL_NAMES = {
     "messages": ("messages", "conversations", "conversation", "chat", "dialog", "dialogue"),
     "turns": ("turns",),
-    "prompt": ("prompt", "instruction", "question", "query", "problem", "user", "prompts", "questions", "input"),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "input", "user"),
     "input_ids": ("input_ids",),
     "text": ("text",),
     "context": ("input", "context"),
@@ -33,13 +33,14 @@ _IGNORED_LABEL = -100
 
 
 class Columns(Schema):
-    """The columns that hold each field, where their names are not the usual ones."""
+    """The columns that hold each field, where their names are not the usual ones. "" leaves a field unread."""
 
     messages: str | None = None
     turns: str | None = None
     prompt: str | None = None
     context: str | None = None
     response: str | None = None
+    history: str | None = None
     system: str | None = None
     tools: str | None = None
     text: str | None = None
@@ -54,8 +55,10 @@ class Columns(Schema):
     def match(self, columns: Iterable[str]) -> dict[str, str]:
         """Field -> the one of `columns` that holds it. Case, spaces and punctuation in names do not matter."""
         free = {_plain(column): column for column in columns}
-        found = {field: free.pop(_plain(name)) for field, name in self.named.items() if _plain(name) in free}
-        names_main_field = any(field in self.named for field in _MAIN_FIELDS)
+        found = {field: free.pop(_plain(name)) for field, name in self.named.items() if name and _plain(name) in free}
+        if "assistant" not in free:
+            free.pop("user", None)  # alone, it is more often an author's name than a prompt
+        names_main_field = any(self.named.get(field) for field in _MAIN_FIELDS)
         for field, names in _USUAL_NAMES.items():
             if field in self.named or (names_main_field and field in _MAIN_FIELDS):
                 continue
@@ -67,7 +70,7 @@ class Columns(Schema):
         """Refuse columns that lack a named one, or that make no known shape."""
         columns = list(columns)
         found, listing = self.match(columns), f"{', '.join(map(repr, columns)):.300}"
-        if missing := [name for field, name in self.named.items() if field not in found]:
+        if missing := [name for field, name in self.named.items() if name and field not in found]:
             raise BrokenRow(f"there is no column {missing[0]!r}. The columns are {listing}")
         if not has_shape(found):
             raise BrokenRow(
@@ -102,7 +105,7 @@ def to_row(record: dict[str, Any], columns: Columns, origin: str) -> tuple[str, 
         case "text" if (text := as_text(fields["text"])).strip():
             return "text", Row(text=text, category=category, origin=origin)
         case _:
-            raise UnusableRow("empty")
+            raise UnusableRow("empty" if not record or has_shape(columns.match(record)) else "no known column")
     messages = conversation(turns)
     if messages[0]["role"] != "system" and (system := as_text(fields.get("system"))).strip():
         messages = ({"role": "system", "content": system}, *messages)

@@ -14,6 +14,7 @@ from draftsmith.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, Unu
 from draftsmith.data.rows import Row
 from draftsmith.data.shapes import Columns, to_row
 from draftsmith.errors import DraftsmithError
+from draftsmith.progress import warn
 from draftsmith.schema import Schema
 
 SHUFFLE_ROWS = 20_000
@@ -34,18 +35,12 @@ class Source(Schema):
     @classmethod
     def from_string(cls, text: str) -> Self:
         """The source that a command-line argument names."""
-        return cls.parse(cls._expand_string(text), "data source")
+        return cls.parse(_spelled_out(text), "data source")
 
     @model_validator(mode="before")
     @classmethod
     def _expand_string(cls, value: Any) -> Any:
-        if not isinstance(value, str):
-            return value
-        keys = [key for key in (*cls.model_fields, *Columns.model_fields) if key not in ("path", "columns")]
-        path, *pairs = re.split(rf",({'|'.join(keys)})=", value)
-        options = dict(zip(pairs[::2], pairs[1::2], strict=True))
-        columns = {key: options.pop(key) for key in Columns.model_fields if key in options}
-        return {"path": path, "columns": columns, **options}
+        return _spelled_out(value) if isinstance(value, str) else value
 
     @field_validator("encoding")
     @classmethod
@@ -55,6 +50,14 @@ class Source(Schema):
         except LookupError:
             raise ValueError(f"unknown encoding {encoding!r}. Use a name such as utf-8, cp1252 or shift_jis") from None
         return encoding
+
+
+def _spelled_out(text: str) -> dict[str, Any]:
+    keys = [key for key in (*Source.model_fields, *Columns.model_fields) if key not in ("path", "columns")]
+    path, *pairs = re.split(rf",({'|'.join(keys)})=", text)
+    options = dict(zip(pairs[::2], pairs[1::2], strict=True))
+    columns = {key: options.pop(key) for key in Columns.model_fields if key in options}
+    return {"path": path, "columns": columns, **options}
 
 
 class Reader:
@@ -137,6 +140,11 @@ def mix(readers: Sequence[Reader], seed: int) -> Iterator[Row]:
         # Sainte-Laguë's rule for sharing seats, which needs no luck to keep small samples in proportion.
         turn = min(range(len(readers)), key=lambda index: (taken[index] + 0.5) / readers[index].source.weight)
         if (row := next(streams[turn], None)) is None:
+            if any(next(stream, None) for stream in streams):
+                warn(
+                    f"{readers[turn].source.path} ran out after {taken[turn]:,} rows, which ends the mix at "
+                    f"{sum(taken):,}. To use more of the other sources, lower its weight."
+                )
             return
         taken[turn] += 1
         yield row

@@ -17,7 +17,7 @@ from draftsmith.errors import DraftsmithError
 # Where a record is, as in "file, line 3", and its columns.
 Record = tuple[str, dict[str, Any]]
 
-_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh9": bz2.open, b"\xfd7zXZ": lzma.open}
+_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # what the `surrogateescape` handler leaves
 
 
