@@ -1,0 +1,124 @@
+"""`draftsmith inspect`: what a source is read as, before any time is spent on it."""
+
+import json
+import re
+from collections import Counter
+from itertools import groupby
+from typing import Annotated
+
+import typer
+
+from draftsmith.data.rows import Example, Row
+from draftsmith.data.source import Reader, Source
+from draftsmith.errors import DraftsmithError
+from draftsmith.progress import printable, warn
+
+_TOKENIZED_ROWS = 1000
+_SHOWN_CHARACTERS = 1000
+_LABEL_WIDTH = 13
+
+
+def inspect(
+    src: Annotated[
+        str,
+        typer.Argument(
+            metavar="SRC",
+            help="A file, a folder or a Hub dataset id. Options follow it, as in openai/gsm8k,config=main,split=test "
+            "or data.csv,prompt=COLUMN,response=COLUMN.",
+        ),
+    ],
+    target: Annotated[
+        str | None, typer.Option(help="Show the tokens that are supervised with this model's chat template.")
+    ] = None,
+    jsonl: Annotated[
+        bool, typer.Option("--jsonl", help="Print every row as it is read, one JSON object a line.")
+    ] = False,
+) -> None:
+    """Show how a dataset is read: its shape, its counts, the rows skipped and a sample."""
+
+    if jsonl and target:
+        raise DraftsmithError("--jsonl prints rows before they are tokenized, so it takes no --target. Give only one.")
+    reader = Reader(Source.from_string(src))
+    if jsonl:
+        for row in reader:
+            # Bytes, because JSON Lines is UTF-8 whatever the console's encoding.
+            typer.echo(_json_line(row.to_json()).encode())
+    else:
+        _summarise(reader, target)
+    if skipped := reader.describe_skipped():
+        warn(f"{skipped}.")
+
+
+def _json_line(value: object) -> str:
+    """JSON with legible text, and with no character that a terminal obeys or that a reader takes for a line break."""
+    text = json.dumps(value, ensure_ascii=False)
+    return re.sub("[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def _summarise(reader: Reader, target: str | None) -> None:
+    answered, categories, first_rows = 0, Counter[str](), []
+    for row in reader:
+        answered += not row.messages or any(message["role"] == "assistant" for message in row.messages)
+        categories.update([row.category] if row.category else [])
+        if len(first_rows) < (_TOKENIZED_ROWS if target else 1):
+            first_rows.append(row)
+    _show("Source", reader.source.path)
+    _show("Shape", reader.shape)
+    _show("Rows", f"{reader.rows:,} ({answered:,} with answers)")
+    _show("Skipped", f"{reader.skipped.total():,}" + (f" ({_counted(reader.skipped)})" if reader.skipped else ""))
+    _show("Categories", _counted(categories))
+    _show("Not read", ", ".join(filter(None, reader.ignored_columns)))
+    if target:
+        _show_tokens(first_rows, target)
+    else:
+        _show_row(first_rows[0])
+
+
+def _show_row(row: Row) -> None:
+    _show("Sample", row.origin)
+    for message in row.messages:
+        _show(f"  {message['role']}", _shortened(message["content"] or _json_line(message.get("tool_calls", ""))))
+    if not row.messages:
+        _show("  content", _shortened(row.text or _json_line(row.to_json())))
+
+
+def _show_tokens(rows: list[Row], target: str) -> None:
+    from draftsmith.data.chat import ChatFormat
+    from draftsmith.target.loading import load_tokenizer
+
+    chat = ChatFormat(load_tokenizer(target))
+    tokens, supervised, sample = 0, 0, None
+    for row in rows:
+        for example in chat.examples(row):
+            tokens += len(example.tokens)
+            supervised += sum(example.mask)
+            sample = sample or (row, example)
+    if sample:
+        row, example = sample
+        _show("Tokens", f"{tokens:,} in the first {len(rows):,} rows, {supervised:,} of them supervised")
+        _show("Sample", f"{row.origin}, with the supervised tokens between [[ and ]]")
+    else:
+        prompt = chat.first_prompt(rows[0])
+        example = Example(tuple(prompt), (False,) * len(prompt))
+        _show("Tokens", f"none supervised in the first {len(rows):,} rows: the target will write the answers")
+        _show("Sample", f"{rows[0].origin}, as a prompt")
+    typer.echo()
+    for is_supervised, run in groupby(zip(example.tokens, example.mask, strict=True), key=lambda pair: pair[1]):
+        text = printable(_shortened(chat.tokenizer.decode([token for token, _ in run])))
+        typer.echo(typer.style(f"[[{text}]]", fg="green", bold=True) if is_supervised else text, nl=False)
+    typer.echo()
+
+
+def _show(label: str, value: str | None) -> None:
+
+    if value:
+        typer.echo(f"{label:<{_LABEL_WIDTH}}" + printable(value).replace("\n", "\n" + " " * _LABEL_WIDTH))
+
+
+def _counted(counts: Counter[str]) -> str:
+    return _shortened(", ".join(f"{name}: {count:,}" for name, count in counts.most_common()))
+
+
+def _shortened(text: str) -> str:
+    half, left_out = _SHOWN_CHARACTERS // 2, len(text) - _SHOWN_CHARACTERS
+    return f"{text[:half]} ... ({left_out:,} more characters) ... {text[-half:]}" if left_out > half else text
