@@ -1,0 +1,90 @@
+"""Writing that a kill cannot leave half done, and reading that checks the format version."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from draftsmith.errors import DraftsmithError
+
+PARTIAL = ".partial-"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a full or read-only disk as something that the user can fix."""
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise DraftsmithError(
+            f"Could not write {path}: {cause}. Free some disk space or choose another place, then run the same "
+            "command again; what was saved before is intact."
+        ) from error
+
+
+@contextmanager
+def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a temporary path for a file or a new folder, and rename it to `path` once it is whole.
+
+    With `durable` it also survives a power cut, at the price of waiting for the disk.
+    """
+    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex}")
+    with writing(path):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield partial
+            if durable:
+                _flush(partial)
+            partial.replace(path)
+        finally:
+            remove(partial)
+
+
+def _flush(path: Path) -> None:
+    for file in filter(Path.is_file, [path, *path.rglob("*")]):
+        with file.open("r+b") as handle:
+            os.fsync(handle.fileno())
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    elif path.exists():
+        path.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise DraftsmithError(f"Could not read {path}: {error}. Restore the file from a copy.") from error
+    if not isinstance(content, dict):
+        raise DraftsmithError(f"{path} does not hold a JSON object. Restore the file from a copy.")
+    return content
+
+
+def read_versioned(path: Path, version: int) -> dict[str, Any]:
+    """Read a JSON object of the given format version, and return it without that key."""
+    content = read_json(path)
+    if (found := content.pop("format_version", None)) != version:
+        raise DraftsmithError(
+            f"{path} has format version {found!r}, and this release reads version {version}. "
+            "If a newer release wrote it, upgrade draftsmith."
+        )
+    return content

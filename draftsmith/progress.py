@@ -1,0 +1,58 @@
+"""What the user sees on stderr while work goes on."""
+
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+# Control characters except tab and newline, bidirectional overrides, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_SECONDS_BETWEEN_LOG_LINES = 30
+
+
+def printable(text: str) -> str:
+    """Escape whatever a terminal would obey instead of showing."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def log(message: str) -> None:
+    console.print(printable(message))
+
+
+def warn(message: str) -> None:
+    console.print(printable(f"Warning: {message}"), style="yellow")
+
+
+def clock(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+@contextmanager
+def progress_bar(title: str) -> Iterator[Callable[[float, str], None]]:
+    """Yield `update(share done, detail)`: a bar with the time left on a terminal, occasional lines in a log."""
+    columns = TextColumn(title), BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
+    live = console.is_terminal and not console.quiet
+    with Progress(*columns, console=console, transient=True, disable=not live, refresh_per_second=1) as bar:
+        task = bar.add_task("", total=1)
+        logged = time.monotonic()
+        # The pace is taken from the first update on, since resumed work starts part of the way through.
+        first: tuple[float, float] | None = None
+
+        def update(share: float, detail: str) -> None:
+            nonlocal logged, first
+            now, share = time.monotonic(), min(share, 1)
+            first = first or (now, share)
+            if share > first[1]:
+                detail += f", {clock((now - first[0]) / (share - first[1]) * (1 - share))} left"
+            bar.update(task, completed=share, description=detail)
+            if not live and now - logged >= _SECONDS_BETWEEN_LOG_LINES:
+                log(f"{title} {share:.0%}: {detail}")
+                logged = now
+
+        yield update

@@ -1,0 +1,112 @@
+"""Prepacked linear layers for CPUs.
+
+The stock kernel repacks its weight on every call with more than one row, which makes verifying a draft cost several
+plain steps. None of the kernels used instead is a stable API of torch, so each is probed and the stock one stays.
+"""
+
+import copy
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+Kernel = Callable[[Tensor], Tensor]
+Packer = Callable[[Tensor, Tensor | None], Kernel]
+
+# A target's weights are kept exact. A drafter's may be rounded, since they never decide the output.
+Precision = Literal["exact", "fp16", "int8"]
+
+
+def _fbgemm_fp16(weight: Tensor, bias: Tensor | None) -> Kernel:
+    """fp16 weights with fp32 arithmetic: half the memory traffic."""
+    packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    return lambda inputs: multiply(inputs, packed)
+
+
+def _onednn_fp32(weight: Tensor, bias: Tensor | None) -> Kernel:
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    return lambda inputs: multiply(inputs, packed, bias, "none", [], "")
+
+
+def _int8(weight: Tensor, bias: Tensor | None) -> Kernel:
+    scales = weight.abs().amax(dim=1).clamp_min(1e-8).double() / 127
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch deprecates quantized tensors
+        quantized = torch.quantize_per_channel(weight, scales, torch.zeros_like(scales).long(), 0, torch.qint8)
+    packed = torch.ops.quantized.linear_prepack(quantized, bias)
+    multiply = torch.ops.quantized.linear_dynamic.default
+    return lambda inputs: multiply(inputs, packed, True)
+
+
+@cache
+def _works(packer: Packer) -> bool:
+    weight, inputs = torch.eye(32), torch.linspace(0, 1, 64).view(2, 32)
+    try:
+        return torch.allclose(packer(weight, None)(inputs), inputs, atol=0.02)
+    except (AttributeError, RuntimeError):
+        return False
+
+
+def _fits_fp16(weight: Tensor) -> bool:
+    """True for 16-bit checkpoints: only values below fp16's normal range move, by less than fp32's own rounding."""
+    return bool((weight.half().float() - weight).abs().max() <= 2**-21 * weight.abs().max())
+
+
+class PackedLinear(nn.Module):
+    """A frozen linear layer that runs a prepacked kernel, or the stock one when a gradient must pass through."""
+
+    def __init__(self, stock: Any, kernel: Kernel, kind: str) -> None:
+        super().__init__()
+        self.stock, self.kernel, self.kind = stock, kernel, kind
+
+    @property
+    def weight(self) -> Tensor:
+        return self.stock.weight
+
+    @property
+    def bias(self) -> Tensor | None:
+        return self.stock.bias
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.requires_grad or inputs.dtype != torch.float32:
+            return self.stock(inputs)
+        return self.kernel(inputs)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        """A copy may be trained, which would leave a packed weight stale, so it is the stock layer again."""
+        return copy.deepcopy(self.stock, memo)
+
+
+def pack_linears(model: nn.Module, precision: Precision = "exact") -> None:
+    """Replace every fp32 linear layer of `model` that is on the CPU by the fastest kernel that `precision` allows."""
+    for parent in list(model.modules()):
+        if isinstance(parent, PackedLinear):
+            continue
+        for name, layer in parent.named_children():
+            if type(layer) in (nn.Linear, Conv1D) and (packed := _pack(layer, precision)):
+                setattr(parent, name, packed)
+
+
+def _pack(layer: Any, precision: Precision) -> PackedLinear | None:
+    if layer.weight.device.type != "cpu" or layer.weight.dtype != torch.float32:
+        return None
+    weight = (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).detach().contiguous()
+    bias = None if layer.bias is None else layer.bias.detach()
+    choices: list[tuple[str, Packer, bool]] = [
+        ("int8", _int8, precision == "int8"),
+        ("fbgemm-fp16", _fbgemm_fp16, precision != "exact" or _fits_fp16(weight)),
+        ("onednn-fp32", _onednn_fp32, True),
+    ]
+    for kind, packer, allowed in choices:
+        if allowed and _works(packer):
+            return PackedLinear(layer, packer(weight, bias), kind)
+    return None
+
+
+def kernels_in_use(model: nn.Module) -> list[str]:
+    return sorted({layer.kind for layer in model.modules() if isinstance(layer, PackedLinear)}) or ["stock"]

@@ -1,0 +1,172 @@
+"""Loading models and tokenizers from a folder or the Hub."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import cached_file
+
+from draftsmith.errors import DraftsmithError
+from draftsmith.schema import Schema
+from draftsmith.target.adapters import merge_adapter
+from draftsmith.target.identity import Identity, digest, files_digest, tokenizer_digest
+from draftsmith.target.linears import pack_linears
+from draftsmith.target.model import CausalLM
+from draftsmith.target.support import adopt, check_architecture
+
+_DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+class Loading(Schema):
+    """Where the target runs, and in what precision."""
+
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16", "fp32", "fp16", "bf16"] = "auto"
+    device_map: str | dict[str, int | str] | None = None
+    quantization: dict[str, Any] | None = None
+
+    def torch_device(self) -> torch.device:
+        if self.device == "auto":
+            found = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+            return torch.device(found)
+        try:
+            device = torch.empty(0, device=self.device).device
+        except (RuntimeError, AssertionError, ImportError) as error:
+            raise DraftsmithError(f"The device {self.device!r} is not available here. Try auto or cpu.") from error
+        return device
+
+    def torch_dtype(self) -> torch.dtype:
+        if self.dtype != "auto":
+            return getattr(torch, _DTYPE_NAMES.get(self.dtype, self.dtype))
+        kind = self.torch_device().type
+        if kind == "cpu":
+            return torch.float32  # most CPUs emulate 16-bit arithmetic, several times slower
+        return torch.bfloat16 if kind == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float16
+
+
+@dataclass(frozen=True)
+class Target:
+    """The model to speed up, frozen and ready to decode."""
+
+    lm: CausalLM
+    tokenizer: Any
+    identity: Identity
+    eos_ids: frozenset[int]
+    loading: Loading
+
+    @property
+    def generation_config(self) -> Any:
+        return self.lm.model.generation_config
+
+
+def load_target(name: str, loading: Loading | None = None, adapter: Path | None = None) -> Target:
+    """Load a model or a peft adapter by id or folder. `adapter` is merged in, but left out of the identity."""
+    loading = loading or Loading()
+    tokenizer = load_tokenizer(name)
+    model = load_model(name, loading)
+    if adapter is not None:
+        model = merge_adapter(model, adapter)
+    lm = adopt(name, model.requires_grad_(False))
+    if not loading.device_map:
+        pack_linears(lm)
+
+    folders = [folder for _, folder in _lineage(name)]
+    local = Path(name).is_dir()
+    identity = Identity(
+        id=str(Path(name).resolve()) if local else name,
+        revision=None if local else folders[-1].name,
+        fingerprint=digest(files_digest(folders), tokenizer_digest(tokenizer)),
+        tokenizer=tokenizer_digest(tokenizer),
+        hidden_size=lm.width,
+        num_layers=lm.config.num_hidden_layers,
+        vocab_size=lm.vocab_size,
+    )
+    eos = model.generation_config.eos_token_id
+    eos = tokenizer.eos_token_id if eos is None else eos
+    return Target(lm, tokenizer, identity, frozenset([eos] if isinstance(eos, int) else eos or ()), loading)
+
+
+def load_model(name: str, loading: Loading) -> Any:
+    """The stock model, with the adapter merged in if `name` is one."""
+    (base, _), *adapters = _lineage(name)
+    config = load_config(name)
+    check_architecture(name, config)
+    device = loading.torch_device()
+    with _fetching(base):
+        model, report = AutoModelForCausalLM.from_pretrained(
+            base,
+            dtype=loading.torch_dtype(),
+            device_map=loading.device_map or (None if device.type == "cpu" else device),
+            output_loading_info=True,
+            **_quantization(loading),
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise DraftsmithError(
+            f"{name} lacks {len(missing)} of a causal language model's weights, such as {missing[0]}. "
+            "Choose a complete checkpoint."
+        )
+    for _, folder in adapters:
+        model = merge_adapter(model, folder)
+    return model
+
+
+def _quantization(loading: Loading) -> dict[str, Any]:
+    if not loading.quantization:
+        return {}
+    from transformers.quantizers import AutoQuantizationConfig
+
+    return {"quantization_config": AutoQuantizationConfig.from_dict(dict(loading.quantization))}
+
+
+def load_config(name: str) -> Any:
+    with _fetching(name):
+        return AutoConfig.from_pretrained(_lineage(name)[0][0], trust_remote_code=False)
+
+
+def load_tokenizer(name: str) -> Any:
+    """The model's tokenizer; an adapter without one of its own has its base model's."""
+    lineage = _lineage(name)
+    with _fetching(name):
+        owners = [each for each, _ in lineage[1:] if _find(each, "tokenizer_config.json")]
+        tokenizer = AutoTokenizer.from_pretrained(owners[-1] if owners else lineage[0][0], trust_remote_code=False)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise DraftsmithError(f"{name} has no tokenizer files. Save the tokenizer into the same folder.")
+    return tokenizer
+
+
+def _lineage(name: str) -> list[tuple[str, Path]]:
+    """The name and local folder of the base model, and then of the adapter if `name` is one."""
+    with _fetching(name):
+        if config := _find(name, "config.json"):
+            return [(name, config.parent)]
+        if adapter := _find(name, "adapter_config.json"):
+            base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
+            _find(name, "adapter_model.safetensors") or _find(name, "adapter_model.bin")
+            return [*_lineage(base), (name, adapter.parent)]
+    raise _unavailable(name, "no config.json was found")
+
+
+def _find(name: str, filename: str) -> Path | None:
+    found = cached_file(name, filename, _raise_exceptions_for_missing_entries=False)
+    return Path(found) if found else None
+
+
+@contextmanager
+def _fetching(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        raise _unavailable(name, str(error).strip().partition("\n")[0].rstrip(". ")) from error
+
+
+def _unavailable(name: str, cause: str) -> DraftsmithError:
+    return DraftsmithError(
+        f"Could not load the model {name!r}: {cause}. Give the Hub id or the folder of a causal language model; "
+        "for a private or gated one, run `hf auth login` first."
+    )

@@ -1,0 +1,134 @@
+"""A stock transformers causal language model, driven over packed sequences and trees."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from draftsmith.target.attention import IMPLEMENTATION
+from draftsmith.target.cache import KVCache
+from draftsmith.target.layout import Layout, Segment
+from draftsmith.target.output import OutputLayer
+
+# Prompts are read in passes of this many tokens, which bounds the masks and the activations.
+PREFILL_TOKENS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Features:
+    """What the model computed at each of a run of tokens."""
+
+    hidden: Tensor  # [tokens, width], after the final norm
+    tapped: Tensor  # [tokens, taps * width]; tap i is the residual stream entering layer i
+
+    def __len__(self) -> int:
+        return len(self.hidden)
+
+    def __getitem__(self, rows: slice | list[int]) -> "Features":
+        return Features(self.hidden[rows], self.tapped[rows])
+
+    def to(self, device: torch.device | str) -> "Features":
+        return Features(self.hidden.to(device), self.tapped.to(device))
+
+    def split(self, sizes: Sequence[int]) -> list["Features"]:
+        return list(map(Features, self.hidden.split(list(sizes)), self.tapped.split(list(sizes))))
+
+    @staticmethod
+    def join(parts: Sequence["Features"]) -> "Features":
+        return Features(torch.cat([part.hidden for part in parts]), torch.cat([part.tapped for part in parts]))
+
+
+class CausalLM(nn.Module):
+    """Wraps a target or a draft model. From here on the model attends through `tree_attention` alone."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        model.set_attn_implementation(IMPLEMENTATION)
+        self.model = model.eval()
+        self.config = model.config.get_text_config()
+        self.vocab_size, self.width = model.get_output_embeddings().weight.shape
+        self.context_length: int | None = getattr(self.config, "max_position_embeddings", None)
+        self._backbone_name = next(name for name, part in model.named_modules() if part is model.get_decoder())
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.get_input_embeddings().weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.model.get_input_embeddings().weight.dtype
+
+    @property
+    def output(self) -> OutputLayer:
+        return OutputLayer.of(self.model)
+
+    @property
+    def layers(self) -> nn.ModuleList:
+        lists = (part for part in self.model.get_decoder().modules() if isinstance(part, nn.ModuleList))
+        return next(layers for layers in lists if len(layers) == self.config.num_hidden_layers)
+
+    def forward(self, segments: Sequence[Segment], cache: KVCache | None = None, taps: Sequence[int] = ()) -> Features:
+        """One pass over the segments' tokens, in their order. Without a cache each segment is a whole sequence."""
+        layout = Layout(segments, cache, self.device)
+        with self._tapping(taps) as tapped:
+            hidden = self.model.get_submodule(self._backbone_name)(
+                input_ids=layout.tokens[None], position_ids=layout.positions[None], use_cache=False, layout=layout
+            ).last_hidden_state[0]
+        streams = [tapped[tap][0].to(hidden.device) for tap in taps]
+        return Features(hidden, torch.cat(streams, dim=-1) if taps else hidden[:, :0])
+
+    def whole(self, sequences: Sequence[Sequence[int]], taps: Sequence[int] = ()) -> Features:
+        """The features of whole sequences, one after another."""
+        return self([Segment(slot, tokens) for slot, tokens in enumerate(sequences)], None, taps)
+
+    def prefill(self, chains: Sequence[Segment], cache: KVCache, taps: Sequence[int] = ()) -> list[Features]:
+        """Commit chains of any length to the cache, and return each one's features."""
+        features = Features.join([self(segments, cache, taps) for segments in _in_passes(chains)])
+        return features.split([len(chain.tokens) for chain in chains])
+
+    def shallow_copy(self) -> Any:
+        """A stock model whose modules are its own and whose weights are shared with this one."""
+        return copy.deepcopy(self.model, {id(weight): weight for weight in self.model.parameters()})
+
+    def checkpoint_gradients(self) -> None:
+        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        # Layers recompute only in training mode. Their insides stay in evaluation mode, so dropout stays off.
+        for layer in self.layers:
+            layer.training = True
+
+    @contextmanager
+    def _tapping(self, taps: Sequence[int]) -> Iterator[dict[int, Tensor]]:
+        tapped: dict[int, Tensor] = {}
+
+        def watch(tap: int) -> Any:
+            if tap == 0:
+                return layers[0].register_forward_pre_hook(lambda _, inputs: tapped.update({0: inputs[0]}))
+            return layers[tap - 1].register_forward_hook(
+                lambda _, __, output: tapped.update({tap: output[0] if isinstance(output, tuple) else output})
+            )
+
+        layers = self.layers if taps else []
+        with ExitStack() as hooks:
+            for tap in taps:
+                hooks.enter_context(watch(tap))
+            yield tapped
+
+
+def _in_passes(chains: Sequence[Segment]) -> Iterator[list[Segment]]:
+    segments: list[Segment] = []
+    room = PREFILL_TOKENS
+    for chain in chains:
+        tokens = chain.tokens
+        while tokens:
+            piece, tokens = tokens[:room], tokens[room:]
+            segments.append(Segment(chain.slot, piece))
+            room -= len(piece)
+            if not room:
+                yield segments
+                segments, room = [], PREFILL_TOKENS
+    if segments:
+        yield segments
