@@ -1,0 +1,1 @@
+"""Speculative decoding: the round loop, draft trees, verification and sampling."""

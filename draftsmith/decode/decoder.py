@@ -1,0 +1,117 @@
+"""The public decoder: text in, text out."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike, fspath
+from typing import Any, Self
+
+from draftsmith.decode.pairing import NONE, Pairing, load_pairing
+from draftsmith.decode.sequence import FinishReason, Generation, Request
+from draftsmith.decode.settings import Sampling, Speculation, without_none
+from draftsmith.decode.stats import Stats
+from draftsmith.decode.tree import TARGET
+from draftsmith.errors import DraftsmithError
+from draftsmith.target.loading import Loading
+
+# A string is one user message (plain text for a base model), a list of ids is used as it is.
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+DEFAULT_BATCH_SIZE = 8
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    token_ids: list[int]  # the new tokens, EOS included
+    finish_reason: FinishReason
+    stats: Stats
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of a streamed answer, in whole characters."""
+
+    text: str
+    source: str  # who proposed it: "target", "drafter" or "lookup"
+    result: Result | None = None  # on the last chunk
+
+
+class Decoder:
+    """Generates from a target with speculative decoding. The output is distributed as the target's own.
+
+    Sampling options are `max_new_tokens`, `temperature`, `top_p`, `top_k`, `repetition_penalty`, `seed` and `stop`.
+    One that is not given comes from the target's generation config.
+    """
+
+    def __init__(self, pairing: Pairing) -> None:
+        self._pairing = pairing
+        self._chat = pairing.chat
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        target: str | PathLike[str] | None = None,
+        drafter: str | PathLike[str] = NONE,
+        *,
+        device: str | None = None,
+        dtype: str | None = None,
+        **speculation: Any,
+    ) -> Self:
+        """Load a target and a drafter: a trained folder, a causal language model, "ngram" or "none".
+
+        A trained drafter knows its target. Speculation options are `num_speculative_tokens`, `tree_size`, `lookup`,
+        `prompt_lookup_min`, `prompt_lookup_max`, `min_confidence` and `draft_int8`.
+        """
+        settings = Speculation.parse(without_none(speculation), "decoding settings")
+        loading = Loading.parse(without_none({"device": device, "dtype": dtype}), "decoding settings")
+        return cls(load_pairing(fspath(target) if target else None, fspath(drafter), settings, loading))
+
+    def generate(self, prompt: Prompt, **sampling: Any) -> Result:
+        return self.generate_batch([prompt], **sampling)[0]
+
+    def generate_batch(
+        self, prompts: Sequence[Prompt], *, batch_size: int = DEFAULT_BATCH_SIZE, **sampling: Any
+    ) -> list[Result]:
+        """Answer every prompt, `batch_size` at a time. With a `seed`, prompt i is sampled with `seed + i`."""
+        if isinstance(prompts, str) or batch_size < 1:
+            raise DraftsmithError("generate_batch takes a list of prompts, and a batch_size of at least 1.")
+        requests = [self._request(prompt, sampling, index) for index, prompt in enumerate(prompts)]
+        return [_result(each) for each in self._pairing.engine(min(batch_size, len(prompts))).run(requests)]
+
+    def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[Chunk]:
+        """Yield the answer as it is written. The chunks' texts add up to the last one's `result.text`."""
+        engine = self._pairing.engine(slots=1)
+        generation = engine.add(self._request(prompt, sampling))
+        transcript, sent, token = generation.transcript, 0, 0
+        while not generation.finish_reason:
+            engine.step()
+            settled = len(transcript.text) if generation.finish_reason else transcript.settled()
+            while token < len(transcript.ends) and sent < settled:
+                end = min(transcript.ends[token], settled)
+                if end > sent:
+                    yield Chunk(transcript.text[sent:end], generation.sources[token])
+                    sent = end
+                token += transcript.ends[token] <= settled
+        yield Chunk(transcript.text[sent:], TARGET, _result(generation))
+
+    def _request(self, prompt: Prompt, options: Mapping[str, Any], index: int = 0) -> Request:
+        sampling = Sampling.resolve(options, self._pairing.target.generation_config)
+        return Request(self._tokens(prompt), sampling.for_sequence(index))
+
+    def _tokens(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str):
+            return self._chat.prompt([{"role": "user", "content": prompt}]) if prompt else []
+        vocabulary = range(self._pairing.target.lm.vocab_size)
+        if isinstance(prompt, Sequence) and all(isinstance(each, int) and each in vocabulary for each in prompt):
+            return list(prompt)
+        if isinstance(prompt, Sequence) and all(isinstance(each, Mapping) and "role" in each for each in prompt):
+            return self._chat.prompt(prompt)
+        raise DraftsmithError(
+            "A prompt is a string, a list of messages that each have a role and content, or a list of token ids "
+            f"below {len(vocabulary):,}."
+        )
+
+
+def _result(generation: Generation) -> Result:
+    assert generation.finish_reason
+    return Result(generation.transcript.text, generation.new_tokens, generation.finish_reason, generation.stats)

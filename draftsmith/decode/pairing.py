@@ -1,0 +1,62 @@
+"""From the names that a user gives to a loaded target and drafter."""
+
+from dataclasses import dataclass
+
+from draftsmith.data.chat import ChatFormat, ChatOptions
+from draftsmith.decode.engine import Engine
+from draftsmith.decode.settings import Speculation
+from draftsmith.errors import DraftsmithError
+from draftsmith.formats.folder import DrafterFolder
+from draftsmith.heads.base import Drafter
+from draftsmith.progress import warn
+from draftsmith.target.linears import kernels_in_use, pack_linears
+from draftsmith.target.loading import Loading, Target, load_config, load_target
+
+NONE, NGRAM = "none", "ngram"
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """A target, what drafts for it, and how."""
+
+    target: Target
+    drafter: Drafter | None
+    speculation: Speculation
+    folder: DrafterFolder | None = None
+
+    @property
+    def chat(self) -> ChatFormat:
+        """Prompts are rendered as they were for the drafter's training."""
+        card = self.folder and self.folder.card
+        return ChatFormat(self.target.tokenizer, card.chat if card else ChatOptions())
+
+    def engine(self, slots: int) -> Engine:
+        return Engine(self.target, self.drafter, self.speculation, slots)
+
+
+def load_pairing(target: str | Target | None, drafter: str, speculation: Speculation, loading: Loading) -> Pairing:
+    folder = None if drafter in (NONE, NGRAM) else DrafterFolder.open(drafter)
+    if folder and not folder.card:
+        load_config(drafter)  # a mistyped name is reported as such, and before the target is loaded
+    if target is None:
+        if not (folder and folder.card):
+            raise DraftsmithError(f"The drafter {drafter!r} does not record a target. Name one with --target.")
+        target = folder.card.target.id
+    if folder and folder.adapter:
+        warn(f"{drafter} brings an adapter that changes the target, so the output is not the original model's.")
+        name = target if isinstance(target, str) else target.identity.id
+        target = load_target(name, loading, folder.adapter)
+    elif isinstance(target, str):
+        target = load_target(target, loading)
+
+    if folder is None:
+        if drafter == NGRAM and speculation.lookup is False:
+            raise DraftsmithError("The drafter ngram is prompt lookup, so it cannot go with --no-lookup. Use none.")
+        lookup = drafter == NGRAM or bool(speculation.lookup)
+        return Pairing(target, None, speculation.model_copy(update={"lookup": lookup}))
+
+    model = folder.load(target, target.lm.dtype).requires_grad_(False)
+    pack_linears(model, "int8" if speculation.draft_int8 else "fp16")
+    if speculation.draft_int8 and "int8" not in kernels_in_use(model):
+        raise DraftsmithError("An int8 draft needs float32 on a CPU with torch's quantized kernels. Leave it off here.")
+    return Pairing(target, model, speculation, folder)

@@ -1,0 +1,92 @@
+"""One request on its way through the decoder."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from draftsmith.decode.lookup import PromptLookup
+from draftsmith.decode.sampling import distribution, penalised, uniform
+from draftsmith.decode.settings import Sampling
+from draftsmith.decode.stats import Stats
+from draftsmith.decode.text import Transcript
+from draftsmith.errors import DraftsmithError
+from draftsmith.target.loading import Target
+from draftsmith.target.model import Features
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    sampling: Sampling
+    stop_ids: frozenset[int] = frozenset()  # beside the target's own EOS ids
+    keep_features: bool = False
+
+
+class Generation:
+    """The tokens of a request so far, and the rules that end it."""
+
+    def __init__(self, request: Request, target: Target) -> None:
+        self.request, self.sampling = request, request.sampling
+        self.tokens = list(request.prompt)
+        self.sources: list[str] = []  # who proposed each new token
+        self.features: list[Features] = []  # at every token but the last, if they are kept
+        self.stats = Stats()
+        self.finish_reason: FinishReason | None = None
+        self.slot = -1
+        self.lookup: PromptLookup | None = None
+        self.transcript = Transcript(target.tokenizer, request.prompt, self.sampling.stop)
+        self._seed = secrets.randbits(63) if self.sampling.seed is None else self.sampling.seed
+        self._stop_ids = target.eos_ids | request.stop_ids
+        self._end = len(self.tokens) + min(self.sampling.max_new_tokens, room_after(request.prompt, target))
+
+    @property
+    def new_tokens(self) -> list[int]:
+        return self.tokens[len(self.request.prompt) :]
+
+    @property
+    def remaining(self) -> int:
+        return self._end - len(self.tokens)
+
+    def scores(self, logits: Tensor, drafted: Sequence[int]) -> Tensor:
+        """The logits after this sequence and then `drafted`, with the repetition penalty."""
+        penalty = self.sampling.repetition_penalty
+        return logits if penalty == 1 else penalised(logits, penalty, {*self.tokens, *drafted})
+
+    def distribution(self, logits: Tensor, drafted: Sequence[int]) -> Tensor:
+        return distribution(self.scores(logits, drafted), self.sampling)
+
+    def chance(self, drafted: Sequence[int], purpose: str) -> float:
+        return uniform(self._seed, len(self.sources) + len(drafted), purpose)
+
+    def extend(self, tokens: Sequence[int], sources: Sequence[str]) -> int:
+        """Append tokens up to the first that ends the answer, and return how many that was."""
+        for count, (token, source) in enumerate(zip(tokens, sources, strict=True), start=1):
+            self.tokens.append(token)
+            self.sources.append(source)
+            self.transcript.add(token)
+            if token in self._stop_ids or self.transcript.stopped or not self.remaining:
+                self.transcript.close()
+                self.finish_reason = "stop" if token in self._stop_ids or self.transcript.stopped else "length"
+                return count
+        return len(tokens)
+
+
+def fits(prompt: Sequence[int], target: Target) -> bool:
+    return bool(prompt) and (target.lm.context_length is None or len(prompt) < target.lm.context_length)
+
+
+def room_after(prompt: Sequence[int], target: Target) -> int:
+    """How many tokens the target's context has left after `prompt`."""
+    if not prompt:
+        raise DraftsmithError("The prompt is empty. Give some text to continue.")
+    if not fits(prompt, target):
+        raise DraftsmithError(
+            f"The prompt has {len(prompt):,} tokens, and the context of {target.identity.id} holds "
+            f"{target.lm.context_length:,}, the answer included. Shorten the prompt."
+        )
+    return (target.lm.context_length or 2**31) - len(prompt)

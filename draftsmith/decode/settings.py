@@ -1,0 +1,84 @@
+"""The decoding settings and their defaults."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from draftsmith.schema import Schema
+
+DraftSize = Annotated[int, Field(ge=1, le=256)]
+
+
+class Sampling(Schema):
+    """What one sequence's output should be."""
+
+    max_new_tokens: PositiveInt = 256
+    temperature: NonNegativeFloat = 0.0  # 0 is greedy
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: int = Field(0, ge=-1)  # 0 and -1 are off
+    repetition_penalty: PositiveFloat = 1.0
+    seed: int | None = None
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: Any) -> Any:
+        return (stop,) if isinstance(stop, str) else stop
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature < 1e-5
+
+    def for_sequence(self, index: int) -> Self:
+        """Give each of several sequences a seed of its own."""
+        return self if self.seed is None else self.model_copy(update={"seed": self.seed + index})
+
+    @classmethod
+    def resolve(cls, given: Mapping[str, Any], generation_config: Any) -> Self:
+        """What is given wins over the target's generation config, which wins over the defaults above."""
+        keys = "max_new_tokens", "top_p", "top_k", "repetition_penalty"
+        inherited = {key: getattr(generation_config, key) for key in keys} | {"stop": generation_config.stop_strings}
+        if generation_config.do_sample:
+            inherited["temperature"] = 1.0 if generation_config.temperature is None else generation_config.temperature
+        return cls.parse(without_none(inherited) | without_none(given), "sampling settings")
+
+
+class Speculation(Schema):
+    """How drafts are made. None of it changes the output's distribution."""
+
+    num_speculative_tokens: DraftSize | None = None  # a fixed chain
+    tree_size: DraftSize | None = None  # a fixed number of draft nodes
+    lookup: bool | None = None  # by default on, except beside a drafter's fixed chain
+    prompt_lookup_min: int = Field(1, ge=1, le=32)
+    prompt_lookup_max: int = Field(4, ge=1, le=32)
+    min_confidence: float | None = Field(None, ge=0, le=1)  # stop drafting below this chance
+    draft_int8: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _raise_the_maximum_with_the_minimum(cls, values: Any) -> Any:
+        minimum = values.get("prompt_lookup_min")
+        if isinstance(minimum, int) and minimum > cls.model_fields["prompt_lookup_max"].default:
+            return {"prompt_lookup_max": minimum, **values}
+        return values
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.num_speculative_tokens and self.tree_size:
+            raise ValueError("give num_speculative_tokens for a chain or tree_size for a tree, not both")
+        if self.prompt_lookup_min > self.prompt_lookup_max:
+            raise ValueError("prompt_lookup_min must not exceed prompt_lookup_max")
+        return self
+
+    def uses_lookup(self, has_drafter: bool) -> bool:
+        if self.lookup is not None:
+            return self.lookup
+        return not (has_drafter and self.num_speculative_tokens)
+
+
+PLAIN = Speculation(lookup=False)
+
+
+def without_none(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}

@@ -1,0 +1,133 @@
+"""What the training loop and the decoder ask of a drafter."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from draftsmith.data.rows import Example
+from draftsmith.schema import Schema
+from draftsmith.target.loading import Target
+from draftsmith.target.model import Features
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Sequences packed one after another. Row j holds token x[j], and the target's features there predict x[j+1]."""
+
+    sequences: Sequence[Sequence[int]]  # each example without its last token
+    labels: Tensor  # [rows]: x[j+1]
+    supervised: Tensor  # [rows]: whether x[j+1] is part of an answer
+    positions: Tensor  # [rows]: j, within its own sequence
+    features: Features
+
+    @classmethod
+    def pack(cls, examples: Sequence[Example], features: Features) -> "Batch":
+        device = features.hidden.device
+        return cls(
+            sequences=[example.tokens[:-1] for example in examples],
+            labels=torch.tensor([token for example in examples for token in example.tokens[1:]], device=device),
+            supervised=torch.tensor([flag for example in examples for flag in example.mask[1:]], device=device),
+            positions=torch.cat([torch.arange(len(example.tokens) - 1, device=device) for example in examples]),
+            features=features,
+        )
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """A teacher-forced pass. At every depth, row j is the drafter's guess at the same token, x[j+1]."""
+
+    states: Tensor  # [depths, rows, width], before the output layer
+    mask: Tensor  # [depths, rows]: the guesses that count
+
+
+@dataclass(frozen=True, slots=True)
+class Accepted:
+    """Tokens that the target has committed for the sequence in `slot`. A `start` of 0 begins a new sequence."""
+
+    slot: int
+    start: int
+    tokens: Sequence[int]  # x[start], ..., x[t+1]: one more than has features, since the target chose it last
+    features: Features  # at start, ..., t
+
+
+@dataclass(frozen=True, slots=True)
+class Node:
+    """A drafted token whose successors are wanted."""
+
+    slot: int
+    token: int
+    parent: int  # counts the slot's nodes since `first`; -1 is the last accepted token
+    depth: int  # from 1
+
+
+class Session(Protocol):
+    """A drafter's incremental pass over a batch of sequences. Calls list their slots in ascending order."""
+
+    def observe(self, updates: Sequence[Accepted]) -> None:
+        """Forget the last draft and take in what the target accepted."""
+
+    def first(self, slots: Sequence[int]) -> Tensor:
+        """Logits of each slot's first draft token: [slots, draft vocabulary]."""
+
+    def extend(self, nodes: Sequence[Node]) -> Tensor:
+        """Logits of the token after each node: [nodes, draft vocabulary]."""
+
+
+class Drafter(nn.Module, ABC):
+    """A trainable drafter. Its teacher-forced and incremental passes run over the same modules."""
+
+    vocabulary: Tensor  # [draft vocabulary]: the target's id of each token that can be drafted, ascending
+    max_depth: int | None = None  # the longest draft it can make
+    context_length: int | None = None  # the longest sequence it can read
+    taps: tuple[int, ...] = ()  # the target's layers whose input it reads
+    min_confidence: ClassVar[float] = 0.0  # below this chance, one more drafting step is not worth its cost
+    learning_rate: ClassVar[float]
+
+    @abstractmethod
+    def forward(self, batch: Batch) -> Prediction: ...
+
+    @abstractmethod
+    def logits(self, states: Tensor) -> Tensor:
+        """[..., width] -> fp32 [..., draft vocabulary]."""
+
+    @abstractmethod
+    def output_parameters(self) -> list[nn.Parameter]:
+        """The weights that `logits` uses."""
+
+    @abstractmethod
+    def session(self, slots: int) -> Session: ...
+
+
+class Head(Drafter):
+    """A drafter on the target's hidden states, which borrows the rows of the target's frozen output layer."""
+
+    Options: ClassVar[type[Schema]]
+
+    def __init__(self, target: Target, options: Any, vocabulary: Tensor) -> None:
+        super().__init__()
+        self.options = options
+        self.register_buffer("vocabulary", vocabulary)
+        self.output = target.lm.output.restricted(vocabulary)
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.output(states)
+
+    def output_parameters(self) -> list[nn.Parameter]:
+        return list(self.output.parameters())
+
+    def own_tensors(self) -> dict[str, Tensor]:
+        """What a drafter folder stores: everything but what is borrowed from the target."""
+        return {name: tensor for name, tensor in self.state_dict().items() if not name.startswith("output.")}
+
+
+def frequent_tokens(examples: Iterable[Example], vocab_size: int, size: int | None) -> Tensor:
+    """A draft vocabulary: the commonest tokens, then the lowest ids, which BPE gives to its commonest merges."""
+    counts = torch.zeros(vocab_size, dtype=torch.long)
+    for example in examples:
+        counts.index_add_(0, torch.tensor(example.tokens), torch.tensor(example.mask).long())
+    size = size or max(8192, vocab_size // 6)
+    return counts.argsort(descending=True, stable=True)[:size].sort().values

@@ -1,0 +1,75 @@
+"""A small causal language model as the drafter. It reads tokens alone, so any engine can run it."""
+
+from collections.abc import Sequence
+from itertools import groupby
+
+import torch
+from torch import Tensor, nn
+
+from draftsmith.heads.base import Accepted, Batch, Drafter, Node, Prediction
+from draftsmith.target.cache import KVCache
+from draftsmith.target.layout import Segment
+from draftsmith.target.loading import Target
+from draftsmith.target.model import CausalLM
+
+METHOD = "draft-model"
+
+
+class DraftModel(Drafter):
+    min_confidence = 0.4
+    learning_rate = 3e-4
+
+    def __init__(self, target: Target, lm: CausalLM) -> None:
+        super().__init__()
+        self.lm = lm
+        self.context_length = lm.context_length
+        # Ids beyond the tokenizer's are padding, and models of one family have different amounts of it.
+        size = min(max(target.tokenizer.get_vocab().values()) + 1, lm.vocab_size, target.lm.vocab_size)
+        self.register_buffer("vocabulary", torch.arange(size, device=lm.device), persistent=False)
+
+    def readable(self, tokens: Sequence[int]) -> list[int]:
+        """The target may emit a padding id that this model has no embedding for."""
+        return [token if token < self.lm.vocab_size else 0 for token in tokens]
+
+    def forward(self, batch: Batch) -> Prediction:
+        hidden = self.lm.whole([self.readable(tokens) for tokens in batch.sequences]).hidden
+        return Prediction(hidden[None], batch.supervised[None])
+
+    def logits(self, states: Tensor) -> Tensor:
+        return self.lm.output(states)[..., : len(self.vocabulary)]
+
+    def output_parameters(self) -> list[nn.Parameter]:
+        return list(self.lm.output.parameters())
+
+    def session(self, slots: int) -> "DraftModelSession":
+        return DraftModelSession(self, slots)
+
+
+class DraftModelSession:
+    def __init__(self, drafter: DraftModel, slots: int) -> None:
+        self.drafter = drafter
+        self.cache = KVCache(slots)
+        self.hidden: dict[int, Tensor] = {}  # by slot: [width], at the last accepted token
+
+    def observe(self, updates: Sequence[Accepted]) -> None:
+        # The whole draft is rolled back. Its accepted part rides along with the target's token, which needs a pass
+        # in any case.
+        chains = []
+        for update in updates:
+            if update.start == 0:
+                self.cache.clear(update.slot)
+            self.cache.commit(update.slot, [])
+            unread = update.tokens[self.cache.committed[update.slot] - update.start :]
+            chains.append(Segment(update.slot, self.drafter.readable(unread)))
+        for chain, features in zip(chains, self.drafter.lm.prefill(chains, self.cache), strict=True):
+            self.hidden[chain.slot] = features.hidden[-1]
+
+    def first(self, slots: Sequence[int]) -> Tensor:
+        return self.drafter.logits(torch.stack([self.hidden[slot] for slot in slots]))
+
+    def extend(self, nodes: Sequence[Node]) -> Tensor:
+        segments = []
+        for slot, group in groupby(nodes, key=lambda node: node.slot):
+            tokens, parents = zip(*((node.token, node.parent) for node in group), strict=True)
+            segments.append(Segment(slot, self.drafter.readable(tokens), parents))
+        return self.drafter.logits(self.drafter.lm(segments, self.cache).hidden)
