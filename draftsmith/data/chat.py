@@ -56,11 +56,16 @@ class ChatFormat:
             return self._render(messages, tools, ask=True, tokenize=True)
         return self._encode_document(self._plain_text(messages))
 
+    def row_prompt(self, row: Row, messages: Sequence[Message]) -> list[int]:
+        """The prompt for `messages` with the row's tools. An error names the row."""
+        with _naming(row):
+            return self.prompt(messages, row.tools)
+
     def first_prompt(self, row: Row) -> list[int]:
         """The prompt of the row's first answer. A document has none, so its opening serves."""
+        if row.messages:
+            return self.row_prompt(row, row.messages[: _first_question(row) + 1])
         with _naming(row):
-            if row.messages:
-                return self.prompt(row.messages[: _first_question(row) + 1], row.tools)
             example = self._whole(row)
         length = prompt_length(example.mask) or min(_OPENING_TOKENS, (len(example.tokens) + 1) // 2)
         return list(example.tokens[:length])

@@ -1,0 +1,106 @@
+"""The target as the author of its drafter's training data."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from draftsmith.data.chat import ChatFormat
+from draftsmith.data.rows import Example, Message, Row
+from draftsmith.decode.sequence import Request, fits
+from draftsmith.decode.settings import Sampling
+from draftsmith.distill.jobs import Job
+from draftsmith.distill.store import Entry, Store
+from draftsmith.distill.turns import turns_to_answer
+from draftsmith.target.identity import digest
+from draftsmith.target.model import Features
+
+# A chat model writes a whole question, and a base model the opening of a document.
+_QUESTION_TOKENS, _OPENING_TOKENS = 96, 24
+
+
+class Author:
+    """Makes jobs that write prompts and answers. What the store already has is not written again."""
+
+    def __init__(
+        self, store: Store, chat: ChatFormat, sampling: Sampling, max_length: int, taps: Sequence[int] = ()
+    ) -> None:
+        self.store, self.chat, self.sampling, self.taps = store, chat, sampling, taps
+        self.target = store.target
+        self.max_length = min(max_length, self.target.lm.context_length or max_length)
+        self.skipped: Counter[str] = Counter()
+
+    def invent(self, purpose: str, index: int) -> Job[Row | None]:
+        """Sample from the chat template cut off where the user's text begins (Magpie, arXiv 2406.08464)."""
+        opening, closing = self.chat.user_opening(), self.chat.user_closing()
+        length = _QUESTION_TOKENS if self.chat.is_chat else _OPENING_TOKENS
+        sampling = Sampling(
+            max_new_tokens=min(length, max(1, (self.max_length - len(opening)) // 2)),
+            temperature=1.0,
+            top_p=0.95,
+            seed=int(digest(self.sampling.seed, purpose, index), 16),
+        )
+        _, example = yield from self._complete(
+            Request(opening, sampling, frozenset(() if closing is None else [closing]))
+        )
+        if not (text := self._text(example).strip()):
+            self.skipped["empty self-written prompt"] += 1
+            return None
+        return Row(messages=({"role": "user", "content": text},), origin=f"self-written prompt {index}")
+
+    def answer(self, row: Row) -> Job[list[Entry]]:
+        """The target's answer to each turn of `row`, each after its own earlier ones."""
+        entries: list[Entry] = []
+        if not row.messages:
+            yield from self._answer_turn(self.chat.first_prompt(row), entries)
+            return entries
+        history: list[Message] = []
+        for _ in turns_to_answer(row.messages, history):
+            if (text := (yield from self._answer_turn(self.chat.row_prompt(row, history), entries))) is None:
+                break
+            history.append({"role": "assistant", "content": text})
+        return entries
+
+    def copy(self, row: Row) -> list[Entry]:
+        """The row's own answers, as they are."""
+        entries = []
+        examples = self.chat.examples(row)
+        for whole in examples:
+            example = Example(whole.tokens[: self.max_length], whole.mask[: self.max_length])
+            if any(example.mask[1:]):
+                key = digest(example.tokens, example.mask)
+                if self.store.find(key) is None:
+                    self.store.save(key, example)
+                entries.append(_entry(key, example))
+        if not entries:
+            self.skipped["no answer within data.max_length" if examples else "no answer"] += 1
+        return entries
+
+    def _answer_turn(self, prompt: list[int], entries: list[Entry]) -> Job[str | None]:
+        if len(prompt) >= self.max_length or not fits(prompt, self.target):
+            self.skipped[f"prompt of {self.max_length:,} tokens or more"] += 1
+            return None
+        length = min(self.sampling.max_new_tokens, self.max_length - len(prompt))
+        seed = 0 if self.sampling.greedy else int(digest(self.sampling.seed, prompt), 16)
+        sampling = self.sampling.model_copy(update={"max_new_tokens": length, "seed": seed})
+        key, example = yield from self._complete(Request(prompt, sampling, keep_features=self.store.keeps_features))
+        entries.append(_entry(key, example))
+        return self._text(example)
+
+    def _complete(self, request: Request) -> Job[tuple[str, Example]]:
+        request = replace(request, stop_ids=request.stop_ids | self.target.eos_ids)
+        key = digest(request.prompt, request.sampling.model_dump(), sorted(request.stop_ids))
+        if (example := self.store.find(key)) is None:
+            generation = yield request
+            mask = (False,) * len(request.prompt) + (True,) * len(generation.new_tokens)
+            example = Example(tuple(generation.tokens), mask)
+            if request.keep_features:
+                self.store.save_features(example, self.taps, Features.join(generation.features))
+            self.store.save(key, example)
+        return key, example
+
+    def _text(self, example: Example) -> str:
+        return self.target.tokenizer.decode(example.tokens[example.mask.index(True) :], skip_special_tokens=True)
+
+
+def _entry(key: str, example: Example) -> Entry:
+    return Entry(key, len(example.tokens), sum(example.mask[1:]))

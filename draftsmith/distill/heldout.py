@@ -1,0 +1,62 @@
+"""Prompts that training never sees. They are told apart by content, so a duplicate cannot leak one."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import count
+
+from draftsmith.data.rows import Row
+from draftsmith.decode.engine import Engine
+from draftsmith.distill.author import Author
+from draftsmith.distill.jobs import Job, run_jobs
+from draftsmith.errors import DraftsmithError
+
+_LARGEST_SHARE = 0.2
+_ATTEMPTS = 8
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    validation: list[Row]  # watched during training
+    test: list[Row]  # measured once, at the end
+
+    def keys(self) -> frozenset[str]:
+        return frozenset(row.content_key() for row in (*self.validation, *self.test))
+
+
+def split_rows(rows: Iterable[Row], validation: int, test: int, usable: Callable[[Row], bool]) -> HeldOut:
+    """Hold out the prompts with the lowest digests: the same ones in any order, and mostly so as data grows."""
+    wanted = validation + test
+    enough = round(wanted / _LARGEST_SHARE)
+    lowest: dict[str, Row] = {}
+    bound = "g"  # above every hexadecimal digest
+    for row in rows:
+        if (key := row.content_key()) < bound and key not in lowest and usable(row):
+            lowest[key] = row
+            if len(lowest) > enough:
+                del lowest[bound := max(lowest)]
+    if len(lowest) < 3:
+        raise DraftsmithError(
+            f"The data has {len(lowest)} distinct prompts that fit in data.max_length and the target's context, and "
+            "training, validation and measuring need one each. Add rows, or leave out --data."
+        )
+    held = [lowest[key] for key in sorted(lowest)][: max(2, round(len(lowest) * _LARGEST_SHARE))]
+    cut = min(max(1, len(held) * validation // wanted), len(held) - 1)
+    return HeldOut(held[:cut], held[cut:])
+
+
+def invent_rows(author: Author, purpose: str, wanted: int, batch_size: int) -> list[Row]:
+    """Distinct self-written prompts. Each purpose has random draws of its own."""
+
+    def numbered(index: int) -> Job[tuple[int, Row | None]]:
+        return index, (yield from author.invent(purpose, index))
+
+    engine, indices = Engine(author.target, slots=min(batch_size, wanted)), count()
+    rows: dict[str, Row] = {}
+    for _ in range(_ATTEMPTS):
+        written = dict(run_jobs(engine, [numbered(next(indices)) for _ in range(wanted - len(rows))]))
+        for index in sorted(written):
+            if row := written[index]:
+                rows.setdefault(row.content_key(), row)
+    if len(rows) < min(wanted, 2):
+        raise DraftsmithError("The target writes only empty or identical prompts. Give it some with --data.")
+    return list(rows.values())

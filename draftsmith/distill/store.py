@@ -1,0 +1,97 @@
+"""The cache of what a target wrote, shared by every run.
+
+Each entry is one file, named by a digest of all that determined it and renamed into place when whole. So a changed
+setting cannot be served stale data, a killed run loses only its unfinished answers, and ranks need no lock.
+"""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from draftsmith.data.rows import Example
+from draftsmith.errors import DraftsmithError
+from draftsmith.files import atomic
+from draftsmith.target.identity import digest
+from draftsmith.target.loading import Target
+from draftsmith.target.model import Features
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """A stored example. A run holds only these in memory."""
+
+    key: str
+    tokens: int
+    supervised: int
+
+
+def default_cache() -> Path:
+    if named := os.environ.get("DRAFTSMITH_CACHE"):
+        return Path(named)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "draftsmith"
+
+
+class Store:
+    def __init__(self, target: Target, cache: str | None = None, *, keeps_features: bool = True) -> None:
+        self.target, self.keeps_features = target, keeps_features
+        owner = digest(target.identity.fingerprint, str(target.lm.dtype), target.loading.quantization)
+        self.root = (Path(cache).expanduser() if cache else default_cache()) / f"v{FORMAT_VERSION}" / owner
+
+    def find(self, key: str) -> Example | None:
+        try:
+            content = json.loads(self._path("answers", key, ".json").read_bytes())
+        except (OSError, ValueError):  # absent, or emptied by a power cut: either way it is written again
+            return None
+        return Example(tuple(content["tokens"]), tuple(map(bool, content["mask"])))
+
+    def load(self, entry: Entry) -> Example:
+        if (example := self.find(entry.key)) is None:
+            raise DraftsmithError(
+                f"An answer is missing from the cache in {self.root}. Run the same command again to rewrite it. "
+                "Several machines need data.cache_dir on a file system that they share."
+            )
+        return example
+
+    def save(self, key: str, example: Example) -> None:
+        with atomic(self._path("answers", key, ".json"), durable=False) as partial:
+            partial.write_text(json.dumps({"tokens": example.tokens, "mask": list(map(int, example.mask))}))
+
+    def save_features(self, example: Example, taps: Sequence[int], features: Features) -> None:
+        if self.keeps_features:
+            tensors = {"hidden": features.hidden.cpu().clone(), "tapped": features.tapped.cpu().clone()}
+            with atomic(self._features_path(example, taps), durable=False) as partial:
+                save_file(tensors, partial)
+
+    def features(self, examples: Sequence[Example], taps: Sequence[int]) -> Features:
+        """The features at every token but each example's last: from the disk, or else from one pass of the target."""
+        found = [self._find_features(example, taps) for example in examples]
+        if missing := [index for index, features in enumerate(found) if features is None]:
+            sequences = [examples[index].tokens[:-1] for index in missing]
+            with torch.no_grad():
+                computed = self.target.lm.whole(sequences, taps).split([len(tokens) for tokens in sequences])
+            for index, features in zip(missing, computed, strict=True):
+                self.save_features(examples[index], taps, features)
+                found[index] = features
+        return Features.join([features.to(self.target.lm.device) for features in found if features is not None])
+
+    def _find_features(self, example: Example, taps: Sequence[int]) -> Features | None:
+        if not self.keeps_features:
+            return None
+        try:
+            return Features(**load_file(self._features_path(example, taps)))
+        except (OSError, SafetensorError):
+            return None
+
+    def _features_path(self, example: Example, taps: Sequence[int]) -> Path:
+        return self._path("features", digest(example.tokens, taps), ".safetensors")
+
+    def _path(self, kind: str, key: str, suffix: str) -> Path:
+        return self.root / kind / key[:2] / f"{key}{suffix}"

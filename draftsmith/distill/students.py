@@ -1,0 +1,57 @@
+"""Where a draft model starts from: an existing model, a cut of the target, or random weights."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from pydantic import PositiveInt, model_validator
+from transformers import AutoModelForCausalLM
+
+from draftsmith.data.rows import Example
+from draftsmith.errors import DraftsmithError
+from draftsmith.schema import Schema
+from draftsmith.target.adapters import Lora
+from draftsmith.target.loading import Target
+from draftsmith.target.surgery import copy_weights, important_layers, smaller_config
+
+CUT, FRESH = "cut", "fresh"
+_CALIBRATION_TOKENS = 256  # of each example
+
+
+class StudentOptions(Schema):
+    student: str = CUT  # or FRESH, or the id or folder of a model with the target's tokenizer
+    layers: PositiveInt | None = None  # by default a fifth of the target's
+    intermediate_size: PositiveInt | None = None
+    train_embeddings: bool = False
+    lora: Lora | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.student not in (CUT, FRESH) and (self.layers or self.intermediate_size):
+            raise ValueError("layers and intermediate_size apply only to the students cut and fresh")
+        if self.lora and (self.student == FRESH or self.train_embeddings):
+            raise ValueError("lora trains nothing else, so it goes with neither a fresh student nor train_embeddings")
+        return self
+
+
+def derive_student(target: Target, options: StudentOptions, calibration: Sequence[Example]) -> tuple[Any, list[int]]:
+    """A smaller fp32 model of the target's architecture, and the target's layers that it stands for."""
+    lm = target.lm
+    if target.loading.quantization:
+        raise DraftsmithError("A student cannot be derived from a quantized target. Name one in drafter.student.")
+    total = lm.config.num_hidden_layers
+    count = options.layers or max(1, total // 5)
+    if count > total:
+        raise DraftsmithError(f"drafter.layers is {count}, and the target has only {total}. Ask for fewer.")
+    sequences = [example.tokens[:_CALIBRATION_TOKENS] for example in calibration] if options.student == CUT else []
+    kept = important_layers(lm, sequences, count) if sequences else [i * total // count for i in range(count)]
+
+    student = AutoModelForCausalLM.from_config(smaller_config(lm, kept, options.intermediate_size), dtype=torch.float32)
+    student.generation_config = copy.deepcopy(target.generation_config)
+    if options.student == CUT:
+        copy_weights(lm, student, kept, sequences)
+    else:
+        student.get_input_embeddings().weight.data.copy_(lm.model.get_input_embeddings().weight)
+        student.get_output_embeddings().weight.data.copy_(lm.model.get_output_embeddings().weight)
+    return student.to(lm.device), kept

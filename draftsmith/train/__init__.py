@@ -1,0 +1,1 @@
+"""The recipe, the one training loop, its losses and its checkpoints."""

@@ -1,0 +1,68 @@
+"""Which examples make up each step, and how fast it learns. Both depend on the seed and the step alone."""
+
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count
+from typing import TypeVar
+
+from draftsmith.distill.store import Entry
+
+T = TypeVar("T")
+
+DECAY_SHARE = 0.4
+
+
+def global_batches(entries: Sequence[Entry], batch_tokens: int, seed: int) -> Iterator[list[Entry]]:
+    """Endless batches of whole examples, each just reaching `batch_tokens`, whatever the number of ranks."""
+    batch, tokens = [], 0
+    for epoch in count():
+        for entry in random.Random(f"{seed}/{epoch}").sample(entries, len(entries)):
+            batch.append(entry)
+            tokens += entry.tokens
+            if tokens >= batch_tokens or len(batch) == len(entries):
+                yield batch
+                batch, tokens = [], 0
+
+
+def steps_for(epochs: float, entries: Sequence[Entry], batch_tokens: int, seed: int) -> int:
+    batches, steps, examples = global_batches(entries, batch_tokens, seed), 0, 0
+    while examples < epochs * len(entries):
+        steps, examples = steps + 1, examples + len(next(batches))
+    return steps
+
+
+def share_of(batch: Sequence[Entry], rank: int, ranks: int) -> list[Entry]:
+    """One rank's part of a batch, with about as many tokens as the others'."""
+    shares: list[list[Entry]] = [[] for _ in range(ranks)]
+    for entry in sorted(batch, key=lambda entry: -entry.tokens):
+        min(shares, key=lambda share: sum(each.tokens for each in share)).append(entry)
+    return shares[rank]
+
+
+def packed(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
+    """Consecutive groups of at most `limit`; a larger item goes alone."""
+    group: list[T] = []
+    for item in items:
+        if group and sum(map(size, group)) + size(item) > limit:
+            yield group
+            group = []
+        group.append(item)
+    if group:
+        yield group
+
+
+def rate_factor(step: int, steps: int, warmup: int, start: int = 0) -> float:
+    """Warm up from step `start`, hold, and decay linearly to zero over the last steps."""
+    return max(0.0, min(1.0, (step - start + 1) / (warmup + 1), (steps - step) / (DECAY_SHARE * steps)))
+
+
+def refit(step: int, steps: int, most: int, affordable: float) -> int:
+    """The length of a timed run, given how many more steps the clock allows.
+
+    The rate is flat until the decay starts, so up to then the length can change and leave the run exactly one that
+    was planned with that length.
+    """
+    if step > (1 - DECAY_SHARE) * steps:
+        return steps
+    return min(most, max(1, math.ceil(step / (1 - DECAY_SHARE)), step + int(affordable)))

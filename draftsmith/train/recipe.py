@@ -1,0 +1,151 @@
+"""The recipe: every choice of a training run, with its default. docs/recipes.md explains the keys."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike, fspath
+from typing import Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from draftsmith.data.chat import ChatOptions
+from draftsmith.data.source import Source
+from draftsmith.distill.students import StudentOptions
+from draftsmith.heads import HEADS, draft_model
+from draftsmith.schema import Schema
+from draftsmith.target.adapters import Lora
+from draftsmith.target.loading import Loading
+from draftsmith.train.losses import LossName
+from draftsmith.train.recipe_file import read_recipe, with_override
+
+SELF_WRITTEN_ROWS = 2000  # when neither data nor a time budget says how many
+
+METHODS: dict[str, type[Schema]] = {name: head.Options for name, head in HEADS.items()} | {
+    draft_model.METHOD: StudentOptions
+}
+
+
+class Data(Schema):
+    sources: list[Source] = Field(default_factory=list)
+    rows: PositiveInt | None = None
+    answers: Literal["target", "dataset"] = "target"
+    temperature: NonNegativeFloat = 0.0
+    max_new_tokens: PositiveInt = 256
+    max_length: int = Field(2048, ge=4)
+    batch_size: PositiveInt = 64
+    validation_prompts: PositiveInt = 8
+    test_prompts: PositiveInt = 24
+    features: Literal["auto", "cached", "online"] = "auto"
+    cache_dir: str | None = None
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _one_or_many(cls, sources: Any) -> Any:
+        return [sources] if isinstance(sources, str | Mapping) else sources
+
+    @model_validator(mode="after")
+    def _answers_need_sources(self) -> Self:
+        if self.answers == "dataset" and not self.sources:
+            raise ValueError("answers: dataset needs data.sources")
+        return self
+
+
+class Train(Schema):
+    loss: LossName = "kl"
+    teacher_temperature: PositiveFloat = 1.0
+    depth_decay: float = Field(0.8, gt=0, le=1)
+    on_policy: float = Field(0.0, ge=0, le=1)
+    epochs: PositiveFloat = 4
+    steps: NonNegativeInt | None = None
+    learning_rate: PositiveFloat | None = None
+    warmup_steps: NonNegativeInt = 10
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat = 1.0
+    batch_tokens: PositiveInt = 1024
+    micro_batch_tokens: PositiveInt = 2048
+    chunk_tokens: PositiveInt = 256
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    gradient_checkpointing: bool = False
+    sharding: Literal["auto", "ddp", "fsdp2"] = "auto"
+    validate_every: PositiveInt = 100
+    checkpoint_minutes: PositiveFloat = 5
+    keep_checkpoints: PositiveInt = 2
+    publish: Literal["last", "best"] = "last"
+    trackers: list[Literal["wandb", "tensorboard"]] = Field(default_factory=list)
+
+
+class TargetAdapter(Lora):
+    """Medusa-2: LoRA weights on the target, trained with the heads and held close to the original by a KL term."""
+
+    heads_only_steps: NonNegativeInt = 100
+    learning_rate: PositiveFloat = 1e-4
+    kl_weight: NonNegativeFloat = 10.0
+
+
+class Recipe(Schema):
+    """Build one with `Recipe.load`, which reports a mistake as a `DraftsmithError`."""
+
+    target: str = Field(min_length=1)
+    method: str = "medusa"
+    minutes: PositiveFloat | None = None
+    out: str | None = None
+    seed: int = Field(0, ge=0, lt=2**32)
+    init_from: str | None = None
+    loading: Loading = Loading()
+    chat: ChatOptions = ChatOptions()
+    data: Data = Data()
+    drafter: dict[str, Any] = Field(default_factory=dict)
+    train: Train = Train()
+    target_adapter: TargetAdapter | None = None
+
+    @classmethod
+    def load(cls, file: str | PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Self:
+        """Read a YAML file or a bundled recipe by name, and then set dotted keys such as `train.epochs`."""
+        values = read_recipe(fspath(file)) if file else {}
+        for key, value in (overrides or {}).items():
+            values = with_override(values, key, value)
+        return cls.parse(values, f"recipe {file}" if file else "recipe")
+
+    @property
+    def options(self) -> Any:
+        """The `drafter` section, as the method's own typed options."""
+        return METHODS[self.method].parse(self.drafter, f"drafter section for {self.method}")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _needs_a_target(cls, values: Any) -> Any:
+        if isinstance(values, Mapping) and "target" not in values and values.keys() <= cls.model_fields.keys():
+            raise ValueError("no target is named. Give a model's Hub id or folder with --target, or as `target:`")
+        return values
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.method not in METHODS:
+            raise ValueError(f"unknown method {self.method!r}. The methods are: {', '.join(METHODS)}")
+        _ = self.options
+        reads_features = self.method in HEADS
+        if self.train.on_policy and reads_features:
+            raise ValueError(f"train.on_policy needs a drafter that can write on its own, which {self.method} cannot")
+        if self.target_adapter and not reads_features:
+            raise ValueError(f"target_adapter helps heads read the target, and {self.method} does not read it")
+        if self.target_adapter and (self.loading.quantization or self.loading.device_map):
+            raise ValueError("target_adapter needs the whole target on one device, not quantized")
+        return self
+
+
+def differences(first: Mapping[str, Any], second: Mapping[str, Any], ignored: Sequence[str] = ()) -> list[str]:
+    """The dotted keys at which two dumped recipes differ."""
+    found = []
+    for key in {**first, **second}:
+        one, other = first.get(key), second.get(key)
+        if isinstance(one, Mapping) and isinstance(other, Mapping):
+            found += [f"{key}.{inner}" for inner in differences(one, other)]
+        elif one != other:
+            found.append(key)
+    return [key for key in found if key not in ignored]

@@ -1,0 +1,176 @@
+"""Everything that a run trains, as one module whose forward pass is the loss."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from draftsmith.data.rows import Example
+from draftsmith.distill.students import CUT, FRESH, derive_student
+from draftsmith.errors import DraftsmithError
+from draftsmith.files import writing
+from draftsmith.formats.folder import ADAPTER, Answers, Card, DrafterFolder, save_drafter
+from draftsmith.heads import HEADS, draft_model
+from draftsmith.heads.base import Batch, Drafter, Head, Prediction, frequent_tokens
+from draftsmith.heads.draft_model import DraftModel
+from draftsmith.target.adapters import add_adapter
+from draftsmith.target.loading import Target
+from draftsmith.target.model import CausalLM
+from draftsmith.train.losses import LOSSES, forward_kl
+from draftsmith.train.objective import Objective, Tally
+from draftsmith.train.recipe import Recipe
+
+
+class Trainee(nn.Module):
+    """The drafter with fp32 master weights and, for Medusa-2, the adapted target that it reads."""
+
+    def __init__(
+        self, recipe: Recipe, target: Target, examples: Iterable[Example] = (), calibration: Sequence[Example] = ()
+    ) -> None:
+        super().__init__()
+        self.recipe, self.target = recipe, target
+        torch.manual_seed(recipe.seed)
+        self.drafter, self.options = _initial_drafter(recipe, target, examples, calibration)
+        self.drafter.to(target.lm.device, torch.float32)
+        # peft's wrappers only save and merge. In a plain dict, they do not register the same weights a second time.
+        self._peft: dict[str, Any] = {}
+        if isinstance(self.drafter, DraftModel):
+            self._choose_student_weights(self.drafter.lm.model)
+        self.adapted: CausalLM | None = None
+        if recipe.target_adapter:
+            self.adapted = CausalLM(target.lm.shallow_copy())
+            self._peft["target"] = add_adapter(self.adapted.model, recipe.target_adapter)
+        if recipe.train.gradient_checkpointing:
+            for model in self.language_models():
+                model.checkpoint_gradients()
+
+    def forward(self, batch: Batch, step: int, validating: bool = False) -> Tensor | Tally:
+        """The summed loss, or with `validating` the tally. Both go through here, so that FSDP sees them."""
+        teacher, objective = batch.features.hidden, self._objective()
+        drift: Tensor | float = 0.0
+        if self.adapted and (settings := self.recipe.target_adapter):
+            if step < settings.heads_only_steps:
+                # DDP expects a gradient for every weight.
+                drift = 0 * sum(weight.sum() for weight in self.adapted.parameters() if weight.requires_grad)
+            else:
+                batch = replace(batch, features=self.adapted.whole(batch.sequences, self.drafter.taps))
+                if not validating:
+                    own = Prediction(batch.features.hidden[None], batch.supervised[None])
+                    drift = settings.kl_weight * self._anchor().total(own, teacher, batch.labels)
+        if validating:
+            return objective.tally(self.drafter(batch), teacher, batch.labels)
+        return objective.total(self.drafter(batch), teacher, batch.labels) + drift
+
+    def autocast(self) -> torch.autocast:
+        device, precision = self.target.lm.device.type, self.recipe.train.precision
+        native = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.autocast(device, torch.bfloat16, enabled=precision == "bf16" or (precision == "auto" and native))
+
+    def language_models(self) -> list[CausalLM]:
+        return [part for part in self.modules() if isinstance(part, CausalLM)]
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """For the optimiser; `peak` is a group's learning rate, and `from_step` the step at which it starts."""
+        rate = self.recipe.train.learning_rate or self.drafter.learning_rate
+        parts: list[tuple[nn.Module, float, int]] = [(self.drafter, rate, 0)]
+        if self.adapted and (settings := self.recipe.target_adapter):
+            parts.append((self.adapted, settings.learning_rate, settings.heads_only_steps))
+        return [
+            {
+                "params": [weight for weight in part.parameters() if weight.requires_grad],
+                "peak": peak,
+                "from_step": start,
+            }
+            for part, peak, start in parts
+        ]
+
+    def save(self, folder: Path) -> None:
+        """Write the drafter folder. A student's LoRA weights are merged, so this ends its training."""
+        recipe = self.recipe
+        if "student" in self._peft:
+            self._peft.pop("student").merge_and_unload()
+        if "target" in self._peft:
+            self._peft["target"].peft_config["default"].base_model_name_or_path = self.target.identity.id
+            with writing(folder):
+                self._peft["target"].save_pretrained(folder / ADAPTER, save_embedding_layers=False)
+        card = Card(
+            method=recipe.method,
+            target=self.target.identity,
+            taps=self.drafter.taps,
+            options=self.options,
+            chat=recipe.chat,
+            answers=Answers(temperature=recipe.data.temperature, max_new_tokens=recipe.data.max_new_tokens),
+            adapts_target=self.adapted is not None,
+        )
+        save_drafter(folder, self.drafter, card, self.target.tokenizer)
+
+    def _objective(self) -> Objective:
+        train, output = self.recipe.train, self.target.lm.output
+        return Objective(
+            teacher_logits=lambda hidden: output(hidden).div_(train.teacher_temperature),
+            student_logits=self.drafter.logits,
+            output_parameters=self.drafter.output_parameters(),
+            vocabulary=self.drafter.vocabulary,
+            loss=LOSSES[train.loss],
+            depth_decay=train.depth_decay,
+            chunk=train.chunk_tokens,
+        )
+
+    def _anchor(self) -> Objective:
+        """KL from the original target to the adapted one, over the whole vocabulary."""
+        lm = self.target.lm
+        vocabulary = torch.arange(lm.vocab_size, device=lm.device)
+        return Objective(lm.output, lm.output, (), vocabulary, forward_kl, 1.0, self.recipe.train.chunk_tokens)
+
+    def _choose_student_weights(self, model: Any) -> None:
+        options = self.recipe.options
+        if options.lora:
+            self._peft["student"] = add_adapter(model, options.lora)
+        else:
+            model.requires_grad_(True)
+            for layer in model.get_input_embeddings(), model.get_output_embeddings():
+                layer.requires_grad_(options.train_embeddings)
+
+
+def _initial_drafter(
+    recipe: Recipe, target: Target, examples: Iterable[Example], calibration: Sequence[Example]
+) -> tuple[Drafter, dict[str, Any]]:
+    """The drafter before training, and the options to record with it."""
+    options = recipe.options
+    recorded = options.model_dump(mode="json")
+    if recipe.init_from:
+        return _warm_start(recipe, target, DrafterFolder.open(recipe.init_from))
+    if recipe.method in HEADS:
+        vocabulary = frequent_tokens(examples, target.lm.vocab_size, options.draft_vocab_size)
+        return HEADS[recipe.method](target, options, vocabulary), recorded
+    if options.student in (CUT, FRESH):
+        model, layers = derive_student(target, options, calibration)
+        return DraftModel(target, CausalLM(model)), recorded | {"target_layers": layers}
+    return DrafterFolder(options.student, None).load(target, torch.float32), recorded
+
+
+def _warm_start(recipe: Recipe, target: Target, folder: DrafterFolder) -> tuple[Drafter, dict[str, Any]]:
+    """An existing drafter, with its own shape and its own draft vocabulary."""
+    method = folder.card.method if folder.card else draft_model.METHOD
+    if method != recipe.method:
+        raise DraftsmithError(
+            f"init_from names a {method} drafter, and the method is {recipe.method}. Make them agree."
+        )
+    if folder.adapter:
+        raise DraftsmithError(f"{folder.name} adapts its target, so init_from cannot take it. Start from plain heads.")
+    drafter = folder.load(target, torch.float32)
+    recorded = folder.card.options if folder.card else {"student": folder.name}
+    shape_keys = (
+        recipe.drafter.keys() if isinstance(drafter, Head) else recipe.drafter.keys() & {"layers", "intermediate_size"}
+    )
+    if changed := [key for key in shape_keys if recipe.drafter[key] != recorded.get(key)]:
+        raise DraftsmithError(
+            f"init_from keeps the shape of {folder.name}, so drafter.{changed[0]} cannot change. Remove it."
+        )
+    return drafter, recorded
