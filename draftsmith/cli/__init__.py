@@ -1,0 +1,35 @@
+"""The command line: parses arguments, calls the library, prints."""
+
+import os
+import sys
+
+import typer
+
+from draftsmith.cli.evaluate import evaluate
+from draftsmith.cli.generate import generate
+from draftsmith.cli.inspect import inspect
+from draftsmith.cli.train import train
+from draftsmith.errors import DraftsmithError
+from draftsmith.progress import log
+
+app = typer.Typer(
+    help="Train speculative-decoding drafters for any Hugging Face language model, and measure the speedup.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command("train")(train)
+app.command("eval")(evaluate)
+app.command("generate")(generate)
+app.command("inspect")(inspect)
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    try:
+        app(prog_name="draftsmith")
+    except DraftsmithError as error:
+        log(f"Error: {error}")
+        sys.exit(2)

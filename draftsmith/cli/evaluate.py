@@ -1,0 +1,30 @@
+"""`draftsmith eval`."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from draftsmith.cli.flags import Drafter, with_decoding_flags
+from draftsmith.cli.summary import print_summary
+
+
+@with_decoding_flags
+def evaluate(
+    drafter: Drafter,
+    data: Annotated[
+        str | None, typer.Option(help="Prompts: a file, a folder or a Hub dataset. By default, the held-out ones.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(help="Take this many evenly spaced rows.")] = None,
+    out: Annotated[str | None, typer.Option(help="A folder for results.json.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+    **flags: Any,
+) -> None:
+    """Measure acceptance and speedup against plain decoding."""
+    from draftsmith.evaluate.run import evaluate_drafter
+
+    evaluation = evaluate_drafter(drafter, data=data, limit=limit, out=out, **flags)
+    if as_json:
+        print(json.dumps(evaluation.to_dict(), indent=2))
+    else:
+        print_summary(evaluation)

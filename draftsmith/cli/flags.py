@@ -1,0 +1,50 @@
+"""The decoding flags that `generate` and `eval` share. One that is not given is None, and the library decides."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+Drafter = Annotated[
+    str, typer.Argument(help="A trained drafter's folder, a draft model's Hub id or folder, ngram, or none.")
+]
+
+_FLAGS: dict[str, tuple[type, str]] = {
+    "target": (str, "The model to speed up. A trained drafter knows its own."),
+    "max_new_tokens": (int, "The longest answer."),
+    "temperature": (float, "0 is greedy."),
+    "top_p": (float, "Sample from the likeliest tokens that hold this share."),
+    "top_k": (int, "Sample from this many tokens; 0 is off."),
+    "repetition_penalty": (float, "Above 1, tokens that were seen become less likely."),
+    "seed": (int, "Makes sampling repeatable."),
+    "stop": (list[str], "End the answer before this text. Repeatable."),
+    "dtype": (str, "auto, float32, bfloat16 or float16."),
+    "device": (str, "auto, cpu, mps, cuda or cuda:N."),
+    "batch_size": (int, "Sequences decoded together."),
+    "num_speculative_tokens": (int, "Draft a fixed chain of this length."),
+    "tree_size": (int, "Draft a tree of this many nodes. With neither this nor a chain, the size adapts."),
+    "lookup": (bool, "Add prompt lookup's candidates. On by default, except beside a fixed chain."),
+    "prompt_lookup_min": (int, "The shortest match that lookup continues."),
+    "prompt_lookup_max": (int, "The longest match that lookup searches for."),
+    "min_confidence": (float, "Stop drafting once the draft's chance falls below this."),
+    "draft_int8": (bool, "Run the drafter with int8 weights, on a CPU."),
+}
+
+
+def with_decoding_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Add the flags to a command that takes them as `**flags`. It receives only those that were given."""
+    signature = inspect.signature(command)
+    parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+    for name, (kind, text) in _FLAGS.items():
+        annotation: Any = Annotated[kind | None, typer.Option(help=text, rich_help_panel="Decoding")]
+        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+
+    @wraps(command)
+    def run(**arguments: Any) -> None:
+        command(**{name: value for name, value in arguments.items() if value is not None or name not in _FLAGS})
+
+    vars(run)["__signature__"] = signature.replace(parameters=parameters)
+    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    return run

@@ -1,0 +1,41 @@
+"""`draftsmith generate`."""
+
+import sys
+from typing import Annotated, Any
+
+import typer
+from rich.console import Console
+
+from draftsmith.cli.flags import Drafter, with_decoding_flags
+from draftsmith.progress import log, printable
+
+_COLOURS = {"drafter": "green", "lookup": "cyan"}
+
+
+@with_decoding_flags
+def generate(
+    drafter: Drafter, prompt: Annotated[str, typer.Argument(help="The user's message.")], **flags: Any
+) -> None:
+    """Answer a prompt. On a terminal, the drafter's accepted tokens are green and lookup's are cyan."""
+    from draftsmith.decode.decoder import Decoder
+    from draftsmith.decode.settings import Sampling
+
+    flags.pop("batch_size", None)  # one prompt is one sequence
+    sampling = {key: flags.pop(key) for key in Sampling.model_fields if key in flags}
+    Sampling.parse(sampling, "sampling settings")
+    decoder = Decoder.from_pretrained(drafter=drafter, **flags)
+
+    terminal = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    for chunk in decoder.stream(prompt, **sampling):
+        if terminal.is_terminal:
+            terminal.print(printable(chunk.text), style=_COLOURS.get(chunk.source), end="")
+        else:
+            sys.stdout.write(chunk.text)
+            sys.stdout.flush()
+        if result := chunk.result:
+            print(flush=True)
+            stats = result.stats
+            log(
+                f"{len(result.token_ids)} tokens, {stats.mean_accepted_length:.2f} per round, "
+                f"{stats.tokens_per_second:.1f} per second"
+            )

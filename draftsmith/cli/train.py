@@ -1,0 +1,50 @@
+"""`draftsmith train`."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from draftsmith.cli.summary import print_summary
+from draftsmith.progress import log, printable
+
+
+def train(
+    recipe: Annotated[str | None, typer.Argument(help="A YAML recipe, or the name of a bundled one.")] = None,
+    target: Annotated[str | None, typer.Option(help="The model to speed up: a Hub id or a folder.")] = None,
+    method: Annotated[str | None, typer.Option(help="medusa or draft-model.")] = None,
+    data: Annotated[
+        list[str] | None, typer.Option(help="A file, a folder or a Hub dataset. Without it the target writes prompts.")
+    ] = None,
+    minutes: Annotated[float | None, typer.Option(help="A wall-clock budget for the whole run.")] = None,
+    out: Annotated[str | None, typer.Option(help="The folder for the drafter and its results.")] = None,
+    assignments: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a recipe key. Repeatable.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")] = False,
+) -> None:
+    """Write data, train a drafter, and measure it on held-out prompts. The same command resumes."""
+    started = time.monotonic()
+    from draftsmith.train.recipe import Recipe
+    from draftsmith.train.recipe_file import parse_assignment
+
+    flags = {"target": target, "method": method, "data.sources": data, "minutes": minutes, "out": out}
+    overrides = dict(map(parse_assignment, assignments or ()))
+    loaded = Recipe.load(recipe, overrides | {key: value for key, value in flags.items() if value is not None})
+    if dry_run:
+        from draftsmith.pipeline.dry_run import describe_plan
+
+        for heading, text in describe_plan(loaded).items():
+            print(f"{heading:<12}{printable(text)}")
+        return
+
+    from draftsmith.pipeline.run import run_recipe
+    from draftsmith.train.interrupts import Interrupted
+
+    try:
+        evaluation = run_recipe(loaded, started)
+    except Interrupted as signal:
+        log("Saved a checkpoint. Run the same command again to resume.")
+        raise typer.Exit(128 + signal.number) from None
+    if evaluation:
+        print_summary(evaluation)

@@ -1,0 +1,1 @@
+"""Measuring a drafter on held-out prompts."""

@@ -1,0 +1,1 @@
+"""A whole run: plan, write data, train, publish, measure."""

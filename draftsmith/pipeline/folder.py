@@ -1,0 +1,115 @@
+"""A run's output folder, which only that run may write to."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate.results import RESULTS
+from draftsmith.files import PARTIAL, read_versioned, remove, write_json, write_text, writing
+from draftsmith.formats.folder import CONFIG
+from draftsmith.train.recipe import Recipe, differences
+from draftsmith.train.recipe_file import with_override
+from draftsmith.train.trainee import Trainee
+
+FORMAT_VERSION = 1
+_LOCK = ".lock"
+# These say how the work is done and not what it is, so they may change when a run is resumed.
+_FREE_KEYS = (
+    "out",
+    "loading.device",
+    "loading.device_map",
+    *(f"data.{key}" for key in ("batch_size", "features", "cache_dir")),
+    *(f"train.{key}" for key in ("micro_batch_tokens", "chunk_tokens", "gradient_checkpointing", "sharding")),
+    *(f"train.{key}" for key in ("checkpoint_minutes", "keep_checkpoints", "trackers")),
+)
+
+
+class RunFolder:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        name = re.sub(r"[^\w.-]", "-", Path(recipe.target).name)
+        self.path = Path(recipe.out).expanduser() if recipe.out else Path("runs") / f"{name}-{recipe.method}"
+        self._record = self.path / "run.json"
+
+    @property
+    def published(self) -> bool:
+        return (self.path / CONFIG).exists()
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / RESULTS).exists()
+
+    def check(self, fingerprint: str | None = None) -> None:
+        """Refuse a folder that holds anything but this same run, or a run that has nothing to lose."""
+        if not self._record.exists():
+            if self.path.is_file() or any(not _is_scratch(entry) for entry in self.path.glob("*")):
+                raise DraftsmithError(f"{self.path} holds files that are not this run's. Choose another --out.")
+        elif (changed := self._changes(fingerprint)) and (self.published or any(self.path.glob("checkpoints/step-*"))):
+            raise DraftsmithError(
+                f"{self.path} holds another run, which differs in {', '.join(changed[:5])}. Choose another --out; "
+                "to go on from a finished drafter, name it in init_from."
+            )
+
+    @contextmanager
+    def claimed(self, fingerprint: str) -> Iterator[None]:
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = FileLock(self.path / _LOCK)
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                raise DraftsmithError(f"Another process is training in {self.path}. Choose another --out.") from None
+        try:
+            self.check(fingerprint)
+            for leftover in self.path.glob(f"{PARTIAL}*"):
+                remove(leftover)
+            if not self._record.exists() or self._changes(fingerprint):
+                self._write({"recipe": self.recipe.model_dump(mode="json"), "fingerprint": fingerprint, "rows": None})
+            yield
+        finally:
+            lock.release()
+
+    def rows(self) -> int | None:
+        """How many rows of data the run has settled on."""
+        return self._read()["rows"]
+
+    def settle_rows(self, rows: int) -> None:
+        self._write(self._read() | {"rows": rows})
+
+    def publish(self, trainee: Trainee, steps: int) -> None:
+        """Move the drafter in, its config last, with the recipe that repeats this run without a clock."""
+        repeat = self.recipe.model_dump(mode="json")
+        for key, value in {"minutes": None, "out": None, "data.rows": self.rows(), "train.steps": steps}.items():
+            repeat = with_override(repeat, key, value)
+        write_text(self.path / "recipe.yaml", yaml.safe_dump(repeat, sort_keys=False, allow_unicode=True))
+
+        staging = self.path / f"{PARTIAL}drafter"
+        trainee.save(staging)
+        with writing(self.path):
+            for entry in sorted(staging.iterdir(), key=lambda entry: entry.name == CONFIG):
+                remove(self.path / entry.name)
+                entry.rename(self.path / entry.name)
+            staging.rmdir()
+
+    def _changes(self, fingerprint: str | None) -> list[str]:
+        record = self._read()
+        # Parsed again, so that a key which a later release adds counts as its default.
+        recorded = Recipe.parse(record["recipe"], str(self._record)).model_dump(mode="json")
+        changed = differences(recorded, self.recipe.model_dump(mode="json"), _FREE_KEYS)
+        return changed or (["the target's weights"] if fingerprint not in (None, record["fingerprint"]) else [])
+
+    def _read(self) -> dict[str, Any]:
+        return read_versioned(self._record, FORMAT_VERSION)
+
+    def _write(self, record: dict[str, Any]) -> None:
+        write_json(self._record, {"format_version": FORMAT_VERSION, **record})
+
+
+def _is_scratch(entry: Path) -> bool:
+    return entry.name == _LOCK or entry.name.startswith(PARTIAL)

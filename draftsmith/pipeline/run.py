@@ -1,0 +1,146 @@
+"""The entry point of training."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from draftsmith.data.chat import ChatFormat
+from draftsmith.data.rows import Row
+from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.settings import Sampling, Speculation
+from draftsmith.distill.author import Author
+from draftsmith.distill.heldout import HeldOut, invent_rows
+from draftsmith.distill.store import Store
+from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate.measure import measure
+from draftsmith.evaluate.results import Evaluation
+from draftsmith.evaluate.run import evaluation_sampling
+from draftsmith.files import write_text
+from draftsmith.formats.folder import HELD_OUT
+from draftsmith.pipeline.corpus import CorpusWriter
+from draftsmith.pipeline.folder import RunFolder
+from draftsmith.pipeline.plan import Survey, caches_features, expected_tokens, free_bytes, size, survey_data
+from draftsmith.pipeline.timing import Budget, time_rates
+from draftsmith.progress import console, log
+from draftsmith.target.loading import Target, load_target
+from draftsmith.train.loop import Corpus, Loop
+from draftsmith.train.metrics import check_trackers
+from draftsmith.train.ranks import Ranks
+from draftsmith.train.recipe import Recipe
+from draftsmith.train.trainee import Trainee
+
+_CALIBRATION_EXAMPLES = 8
+
+
+def train_drafter(recipe: Recipe) -> Evaluation | None:
+    """Write data, train, and measure on held-out prompts, as `draftsmith train` does.
+
+    The recipe's output folder is left usable as a drafter. Calling it again resumes. Under `accelerate launch` only
+    rank 0 measures, and the others return None.
+    """
+    return run_recipe(recipe, time.monotonic())
+
+
+def run_recipe(recipe: Recipe, started: float) -> Evaluation | None:
+    """`started` is when the user's wait began, on the monotonic clock."""
+    folder, ranks = RunFolder(recipe), Ranks(recipe.train.sharding)
+    if ranks.sharded and recipe.train.on_policy:
+        raise DraftsmithError("train.on_policy needs the whole student on every rank. Set train.sharding=ddp.")
+    with _quiet_unless(ranks.is_main):
+        folder.check()
+        if ranks.is_main:
+            check_trackers(recipe)
+        loading = recipe.loading
+        if ranks.size > 1 and loading.device == "auto":
+            loading = loading.model_copy(update={"device": ranks.device})
+        log(f"Loading {recipe.target}.")
+        target = load_target(recipe.target, loading)
+        folder.check(target.identity.fingerprint)
+        if folder.finished:
+            log(f"{folder.path} already holds this run, finished.")
+            return Evaluation.load(folder.path) if ranks.is_main else None
+
+        survey = survey_data(recipe, ChatFormat(target.tokenizer, recipe.chat), target.lm.context_length)
+        author, budget = _prepare(recipe, target, survey, ranks, started)
+        with folder.claimed(target.identity.fingerprint) if ranks.is_main else nullcontext():
+            with ranks.main_first():
+                held_out = survey.held_out or _invent_held_out(recipe, author)
+            corpus = CorpusWriter(recipe, author, survey, held_out, folder, ranks, budget).write()
+            _train(recipe, corpus, folder, ranks, budget, held_out.test)
+            if not ranks.is_main:
+                return None
+            evaluation = _measure(target, folder, held_out.test, budget)
+            evaluation.save(folder.path)
+            return evaluation
+
+
+def _prepare(
+    recipe: Recipe, target: Target, survey: Survey, ranks: Ranks, started: float
+) -> tuple[Author, Budget | None]:
+    """Build the drafter once without data, so that a wrong one is refused now, and time it if there is a clock."""
+    data, probe = recipe.data, Trainee(recipe, target)
+    rates = time_rates(probe) if recipe.minutes else None
+    store, taps = Store(target, data.cache_dir), probe.drafter.taps
+    tokens = expected_tokens(recipe, survey, rates, ranks.size)
+    needed = tokens and tokens * target.lm.width * (1 + len(taps)) * target.lm.dtype.itemsize
+    store.keeps_features = ranks.from_main(caches_features(recipe, needed, free_bytes(store.root)))
+    features = f"up to {size(needed)} of features" if needed else "features"
+    log(f"Caching answers and {features} in {store.root}." if store.keeps_features else "Computing features online.")
+
+    given = {"temperature": data.temperature, "max_new_tokens": data.max_new_tokens, "seed": recipe.seed}
+    longest = min(data.max_length, probe.drafter.context_length or data.max_length)
+    chat = ChatFormat(target.tokenizer, recipe.chat)
+    author = Author(store, chat, Sampling.resolve(given, target.generation_config), longest, taps)
+    if recipe.minutes and rates:
+        return author, Budget.divide(started, recipe.minutes, rates, data.test_prompts * data.max_new_tokens)
+    return author, None
+
+
+def _invent_held_out(recipe: Recipe, author: Author) -> HeldOut:
+    data = recipe.data
+    wanted = data.validation_prompts + data.test_prompts
+    log(f"The target writes its own prompts, and {wanted} of them are held out.")
+    rows = invent_rows(author, "held out", wanted, data.batch_size)
+    cut = min(data.validation_prompts, len(rows) - 1)
+    return HeldOut(rows[:cut], rows[cut:])
+
+
+def _train(
+    recipe: Recipe, corpus: Corpus, folder: RunFolder, ranks: Ranks, budget: Budget | None, test: list[Row]
+) -> None:
+    def initial() -> Trainee:
+        calibration = [corpus.store.load(entry) for entry in corpus.training[:_CALIBRATION_EXAMPLES]]
+        return Trainee(recipe, corpus.store.target, map(corpus.store.load, corpus.training), calibration)
+
+    loop = Loop(initial(), corpus, ranks, folder.path)
+    position, checkpoints = loop.run(budget.training_ends if budget else None), loop.checkpoints
+    del loop
+    if ranks.is_main and not folder.published:
+        lines = (row.to_json() | ({"category": row.category} if row.category else {}) for row in test)
+        write_text(folder.path / HELD_OUT, "".join(json.dumps(line) + "\n" for line in lines))
+        # Rebuilt from the checkpoint, which is whole even where the trained module is sharded.
+        trainee = initial()
+        best = position.best_step if recipe.train.publish == "best" else None
+        checkpoints.load_weights(best or position.step, trainee)
+        folder.publish(trainee, position.steps)
+        log(f"Saved the drafter in {folder.path}.")
+
+
+def _measure(target: Target, folder: RunFolder, rows: list[Row], budget: Budget | None) -> Evaluation:
+    """Measures what was saved, loaded as any user would load it."""
+    pairing = load_pairing(target, str(folder.path), Speculation(), target.loading)
+    sampling = evaluation_sampling(pairing, {})
+    if budget:
+        sampling = sampling.model_copy(update={"max_new_tokens": min(sampling.max_new_tokens, budget.answer_tokens())})
+    return measure(pairing, str(folder.path), rows, sampling, batch_size=1, deadline=budget.ends if budget else None)
+
+
+@contextmanager
+def _quiet_unless(speaks: bool) -> Iterator[None]:
+    before = console.quiet
+    console.quiet = before or not speaks
+    try:
+        yield
+    finally:
+        console.quiet = before
