@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from draftsmith.errors import DraftsmithError
@@ -45,6 +46,24 @@ def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
             partial.replace(path)
         finally:
             remove(partial)
+
+
+@contextmanager
+def exclusive(lock_file: Path, guarded: Path) -> Iterator[None]:
+    """Keep a second process away from `guarded`. The lock dies with its process."""
+    lock = FileLock(lock_file)
+    with writing(guarded):
+        lock_file.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise DraftsmithError(
+                f"Another process is writing {guarded}. Wait for it, or choose another --out."
+            ) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def _flush(path: Path) -> None:

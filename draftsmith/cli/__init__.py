@@ -8,6 +8,7 @@ import typer
 from draftsmith.cli.evaluate import evaluate
 from draftsmith.cli.generate import generate
 from draftsmith.cli.inspect import inspect
+from draftsmith.cli.regenerate import regenerate
 from draftsmith.cli.train import train
 from draftsmith.errors import DraftsmithError
 from draftsmith.progress import log
@@ -22,6 +23,7 @@ app.command("train")(train)
 app.command("eval")(evaluate)
 app.command("generate")(generate)
 app.command("inspect")(inspect)
+app.command("regenerate")(regenerate)
 
 
 def main() -> None:

@@ -40,6 +40,11 @@ class ChatOptions(Schema):
             raise ValueError(f"Draftsmith sets {reserved[0]!r} itself. Give only variables such as enable_thinking")
         return args
 
+    def with_system_prompt(self, messages: Sequence[Message]) -> list[Message]:
+        if self.system_prompt is None or any(message["role"] == "system" for message in messages):
+            return list(messages)
+        return [{"role": "system", "content": self.system_prompt}, *messages]
+
 
 _NO_OPTIONS = ChatOptions()
 
@@ -190,7 +195,7 @@ class ChatFormat:
         return self._render(messages, tools, ask=ask, tokenize=False) if self.is_chat else self._plain_text(messages)
 
     def _render(self, messages: Sequence[Message], tools: Tools, *, ask: bool, tokenize: bool) -> Any:
-        messages = self._with_system_prompt(messages)
+        messages = self.options.with_system_prompt(messages)
         try:
             return self.tokenizer.apply_chat_template(
                 messages,
@@ -210,15 +215,10 @@ class ChatFormat:
     def _plain_text(self, messages: Sequence[Message]) -> str:
         """The contents, with a blank line wherever they bring no white space of their own."""
         text = ""
-        for message in self._with_system_prompt(messages):
+        for message in self.options.with_system_prompt(messages):
             content = message["content"]
             text += f"\n\n{content}" if text[-1:].strip() and content[:1].strip() else content
         return text
-
-    def _with_system_prompt(self, messages: Sequence[Message]) -> list[Message]:
-        if self.options.system_prompt is None or any(message["role"] == "system" for message in messages):
-            return list(messages)
-        return [{"role": "system", "content": self.options.system_prompt}, *messages]
 
     def _encode(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)

@@ -30,7 +30,9 @@ class Row:
             content = next((message["content"] for message in self.messages if message["role"] == "user"), "")
         return hashlib.sha256("".join(content.casefold().split()).encode()).hexdigest()
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, *, with_category: bool = False) -> dict[str, Any]:
+        if with_category and self.category:
+            return self.to_json() | {"category": self.category}
         if self.input_ids is not None:
             mask = self.loss_mask or (True,) * len(self.input_ids)
             return {"input_ids": list(self.input_ids), "loss_mask": [int(supervised) for supervised in mask]}

@@ -104,12 +104,16 @@ class Decoder:
         vocabulary = range(self._pairing.target.lm.vocab_size)
         if isinstance(prompt, Sequence) and all(isinstance(each, int) and each in vocabulary for each in prompt):
             return list(prompt)
-        if isinstance(prompt, Sequence) and all(isinstance(each, Mapping) and "role" in each for each in prompt):
+        if isinstance(prompt, Sequence) and all(map(_is_message, prompt)):
             return self._chat.prompt(prompt)
         raise DraftsmithError(
             "A prompt is a string, a list of messages that each have a role and content, or a list of token ids "
             f"below {len(vocabulary):,}."
         )
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and "role" in value and ("content" in value or "tool_calls" in value)
 
 
 def _result(generation: Generation) -> Result:

@@ -25,13 +25,12 @@ class PromptLookup:
         self.indexed = 0
 
     def offer(self, tokens: Sequence[int], root: Candidate, depth: int) -> None:
-        offered: set[int] = set()
+        """Add continuations to a `root` that has no children yet."""
         for matched, start in self._matches(tokens):
-            if tokens[start] in offered or len(offered) == _CONTINUATIONS:
+            if tokens[start] in root.children or len(root.children) == _CONTINUATIONS:
                 continue
             # A lesser match is right only where the better ones are wrong.
-            share = 1 - sum(root.children[token].chance for token in offered)
-            offered.add(tokens[start])
+            share = 1 - sum(child.chance for child in root.children.values())
             node, period = root, len(tokens) - start
             for step in range(depth):
                 # A copy that reaches the end of the text goes on by copying itself.

@@ -24,8 +24,8 @@ class Author:
     def __init__(
         self, store: Store, chat: ChatFormat, sampling: Sampling, max_length: int, taps: Sequence[int] = ()
     ) -> None:
-        self.store, self.chat, self.sampling, self.taps = store, chat, sampling, taps
-        self.target = store.target
+        self.store, self.target, self.chat, self.taps = store, store.target, chat, taps
+        self.sampling = Sampling.resolve(sampling.model_dump(exclude_unset=True), self.target.generation_config)
         self.max_length = min(max_length, self.target.lm.context_length or max_length)
         self.skipped: Counter[str] = Counter()
 

@@ -12,7 +12,7 @@ import torch
 from draftsmith.decode.stats import Stats
 from draftsmith.files import read_versioned, write_json
 from draftsmith.target.linears import kernels_in_use
-from draftsmith.target.loading import Target
+from draftsmith.target.loading import Target, dtype_name
 
 FORMAT_VERSION = 1
 RESULTS = "results.json"
@@ -82,7 +82,7 @@ def environment(target: Target) -> dict[str, Any]:
         "device": str(device),
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
         "threads": torch.get_num_threads(),
-        "dtype": str(target.lm.dtype).removeprefix("torch."),
+        "dtype": dtype_name(target.lm.dtype),
         "linear_kernels": kernels_in_use(target.lm),
         "python": platform.python_version(),
         **{package: version(package) for package in ("draftsmith", "torch", "transformers")},

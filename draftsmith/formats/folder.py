@@ -20,7 +20,7 @@ from draftsmith.heads.draft_model import DraftModel
 from draftsmith.progress import warn
 from draftsmith.schema import Schema
 from draftsmith.target.identity import Identity, require_same_tokens, tokenizer_digest
-from draftsmith.target.loading import Loading, Target, load_model, load_tokenizer
+from draftsmith.target.loading import Loading, Target, dtype_name, load_model, load_tokenizer
 from draftsmith.target.support import adopt
 
 FORMAT_VERSION = 1
@@ -74,7 +74,7 @@ class DrafterFolder:
             drafter: Drafter = self._load_head(self.card, target).to(target.lm.device, dtype)
         else:
             require_same_tokens(self.name, load_tokenizer(self.name), target.identity.id, target.tokenizer)
-            loading = Loading.parse({"device": str(target.lm.device), "dtype": str(dtype)[len("torch.") :]}, "dtype")
+            loading = Loading().model_copy(update={"device": str(target.lm.device), "dtype": dtype_name(dtype)})
             drafter = DraftModel(target, adopt(self.name, load_model(self.name, loading)))
         if self.card and self.card.target.fingerprint != target.identity.fingerprint:
             warn(
@@ -90,7 +90,9 @@ class DrafterFolder:
             tensors = load_file(file)
         except (OSError, SafetensorError) as error:
             raise DraftsmithError(f"Could not read {file}: {error}. Restore the file, or train again.") from error
-        vocabulary = tensors.get("vocabulary", torch.zeros(1, dtype=torch.long))
+        vocabulary = tensors.get("vocabulary", torch.empty(0))
+        if not torch.equal(vocabulary, vocabulary.clamp(0, target.lm.vocab_size - 1).unique()) or not len(vocabulary):
+            raise DraftsmithError(f"{file} has no valid draft vocabulary. Restore the file, or train again.")
         head = kind(target, kind.Options.parse(card.options, f"options in {self.name}"), vocabulary)
         expected = {name: tensor.shape for name, tensor in head.own_tensors().items()}
         found = {name: tensor.shape for name, tensor in tensors.items()}

@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.results import RESULTS
-from draftsmith.files import PARTIAL, read_versioned, remove, write_json, write_text, writing
+from draftsmith.files import PARTIAL, exclusive, read_versioned, remove, write_json, write_text, writing
 from draftsmith.formats.folder import CONFIG
 from draftsmith.train.recipe import Recipe, differences
 from draftsmith.train.recipe_file import with_override
@@ -58,22 +57,13 @@ class RunFolder:
 
     @contextmanager
     def claimed(self, fingerprint: str) -> Iterator[None]:
-        with writing(self.path):
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / _LOCK)
-            try:
-                lock.acquire(blocking=False)
-            except Timeout:
-                raise DraftsmithError(f"Another process is training in {self.path}. Choose another --out.") from None
-        try:
+        with exclusive(self.path / _LOCK, self.path):
             self.check(fingerprint)
             for leftover in self.path.glob(f"{PARTIAL}*"):
                 remove(leftover)
             if not self._record.exists() or self._changes(fingerprint):
                 self._write({"recipe": self.recipe.model_dump(mode="json"), "fingerprint": fingerprint, "rows": None})
             yield
-        finally:
-            lock.release()
 
     def rows(self) -> int | None:
         """How many rows of data the run has settled on."""

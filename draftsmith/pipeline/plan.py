@@ -14,6 +14,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.pipeline.timing import Rates
 from draftsmith.progress import warn
 from draftsmith.train.recipe import SELF_WRITTEN_ROWS, Recipe
+from draftsmith.train.trainee import Trainee
 
 # Held-out prompts come from this many rows, so that a streamed dataset is not read whole before the work starts.
 _SURVEYED_ROWS = 100_000
@@ -78,6 +79,12 @@ def expected_tokens(recipe: Recipe, survey: Survey, rates: Rates | None, ranks: 
     if recipe.minutes and rates:
         limits.append(recipe.minutes * 60 * ranks / (1 / rates.write + 1 / rates.train))
     return round(min(limits)) if limits else None
+
+
+def feature_bytes(trainee: Trainee) -> int:
+    """Of one token."""
+    lm = trainee.target.lm
+    return lm.width * (1 + len(trainee.drafter.taps)) * lm.dtype.itemsize
 
 
 def free_bytes(folder: Path) -> int:

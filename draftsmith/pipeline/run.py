@@ -8,7 +8,7 @@ from contextlib import contextmanager, nullcontext
 from draftsmith.data.chat import ChatFormat
 from draftsmith.data.rows import Row
 from draftsmith.decode.pairing import load_pairing
-from draftsmith.decode.settings import Sampling, Speculation
+from draftsmith.decode.settings import Speculation
 from draftsmith.distill.author import Author
 from draftsmith.distill.heldout import HeldOut, invent_rows
 from draftsmith.distill.store import Store
@@ -20,7 +20,15 @@ from draftsmith.files import write_text
 from draftsmith.formats.folder import HELD_OUT
 from draftsmith.pipeline.corpus import CorpusWriter
 from draftsmith.pipeline.folder import RunFolder
-from draftsmith.pipeline.plan import Survey, caches_features, expected_tokens, free_bytes, size, survey_data
+from draftsmith.pipeline.plan import (
+    Survey,
+    caches_features,
+    expected_tokens,
+    feature_bytes,
+    free_bytes,
+    size,
+    survey_data,
+)
 from draftsmith.pipeline.timing import Budget, time_rates
 from draftsmith.progress import console, log
 from draftsmith.target.loading import Target, load_target
@@ -83,15 +91,14 @@ def _prepare(
     rates = time_rates(probe) if recipe.minutes else None
     store, taps = Store(target, data.cache_dir), probe.drafter.taps
     tokens = expected_tokens(recipe, survey, rates, ranks.size)
-    needed = tokens and tokens * target.lm.width * (1 + len(taps)) * target.lm.dtype.itemsize
+    needed = tokens and tokens * feature_bytes(probe)
     store.keeps_features = ranks.from_main(caches_features(recipe, needed, free_bytes(store.root)))
     features = f"up to {size(needed)} of features" if needed else "features"
     log(f"Caching answers and {features} in {store.root}." if store.keeps_features else "Computing features online.")
 
-    given = {"temperature": data.temperature, "max_new_tokens": data.max_new_tokens, "seed": recipe.seed}
     longest = min(data.max_length, probe.drafter.context_length or data.max_length)
     chat = ChatFormat(target.tokenizer, recipe.chat)
-    author = Author(store, chat, Sampling.resolve(given, target.generation_config), longest, taps)
+    author = Author(store, chat, recipe.answering, longest, taps)
     if recipe.minutes and rates:
         return author, Budget.divide(started, recipe.minutes, rates, data.test_prompts * data.max_new_tokens)
     return author, None
@@ -117,8 +124,8 @@ def _train(
     position, checkpoints = loop.run(budget.training_ends if budget else None), loop.checkpoints
     del loop
     if ranks.is_main and not folder.published:
-        lines = (row.to_json() | ({"category": row.category} if row.category else {}) for row in test)
-        write_text(folder.path / HELD_OUT, "".join(json.dumps(line) + "\n" for line in lines))
+        lines = (json.dumps(row.to_json(with_category=True)) + "\n" for row in test)
+        write_text(folder.path / HELD_OUT, "".join(lines))
         # Rebuilt from the checkpoint, which is whole even where the trained module is sharded.
         trainee = initial()
         best = position.best_step if recipe.train.publish == "best" else None

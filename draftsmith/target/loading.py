@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
+from pydantic import field_validator
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
@@ -31,6 +32,17 @@ class Loading(Schema):
     device_map: str | dict[str, int | str] | None = None
     quantization: dict[str, Any] | None = None
 
+    @field_validator("device")
+    @classmethod
+    def _holds_weights(cls, device: str) -> str:
+        if device == "meta":
+            raise ValueError("meta holds no weights. Try auto or cpu")
+        return device
+
+    def shapes_only(self) -> "Loading":
+        """Loads the architecture without fetching a weight, for planning."""
+        return self.model_copy(update={"device": "meta", "dtype": dtype_name(self.torch_dtype())})
+
     def torch_device(self) -> torch.device:
         if self.device == "auto":
             found = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
@@ -48,6 +60,10 @@ class Loading(Schema):
         if kind == "cpu":
             return torch.float32  # most CPUs emulate 16-bit arithmetic, several times slower
         return torch.bfloat16 if kind == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float16
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
@@ -99,11 +115,15 @@ def load_model(name: str, loading: Loading) -> Any:
     check_architecture(name, config)
     device = loading.torch_device()
     with _fetching(base):
+        if device.type == "meta":
+            with device:
+                return AutoModelForCausalLM.from_config(config, dtype=loading.torch_dtype())
         model, report = AutoModelForCausalLM.from_pretrained(
             base,
             dtype=loading.torch_dtype(),
             device_map=loading.device_map or (None if device.type == "cpu" else device),
             output_loading_info=True,
+            trust_remote_code=False,
             **_quantization(loading),
         )
     if missing := sorted(report["missing_keys"]):

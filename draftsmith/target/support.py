@@ -22,10 +22,13 @@ def check_architecture(name: str, config: Any) -> None:
 @torch.no_grad()
 def adopt(name: str, model: Any) -> CausalLM:
     """Wrap `model`, once a cached, branching, batched pass has reproduced the logits of its own forward pass."""
-    if getattr(model, "_is_stateful", False):  # before 5.27 recurrent models say so here, not in `layer_types`
+    if getattr(model, "_is_stateful", False):  # how older releases mark recurrent models
         raise _refusal(name, model.config, "has recurrent layers, whose state cannot be rolled back")
     if not model._can_set_attn_implementation():
         raise _refusal(name, model.config, "does not use transformers' attention interface, which draft trees need")
+
+    if model.device.type == "meta":
+        return CausalLM(model)
 
     tokens = [3, 1, 4, 1, 5]
     model.set_attn_implementation("eager")  # the only one that applies every family's soft cap and sinks

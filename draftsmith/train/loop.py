@@ -134,6 +134,7 @@ class Loop:
             "grad_norm": norm,
             "learning_rate": self.optimizer.param_groups[0]["lr"],
             "supervised_tokens": supervised,
+            "ranks": self.ranks.size,
             "tokens_per_second": sum(entry.tokens for entry in entries) / (time.perf_counter() - started),
         }
 

@@ -16,6 +16,7 @@ from pydantic import (
 
 from draftsmith.data.chat import ChatOptions
 from draftsmith.data.source import Source
+from draftsmith.decode.settings import Sampling
 from draftsmith.distill.students import StudentOptions
 from draftsmith.heads import HEADS, draft_model
 from draftsmith.schema import Schema
@@ -116,6 +117,11 @@ class Recipe(Schema):
     def options(self) -> Any:
         """The `drafter` section, as the method's own typed options."""
         return METHODS[self.method].parse(self.drafter, f"drafter section for {self.method}")
+
+    @property
+    def answering(self) -> Sampling:
+        """How the target writes answers. What is left unset comes from its generation config."""
+        return Sampling(temperature=self.data.temperature, max_new_tokens=self.data.max_new_tokens, seed=self.seed)
 
     @model_validator(mode="before")
     @classmethod

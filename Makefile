@@ -1,0 +1,35 @@
+PYTHON ?= python3
+BIN := .venv/bin
+OLDEST := .venv/oldest-transformers
+# One thread for each test process: tiny models gain nothing from more.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
+
+.PHONY: install quickstart test test-oldest lint
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+quickstart: install
+	$(BIN)/draftsmith train quickstart --out runs/quickstart
+
+test: install
+	$(PYTEST)
+
+# The oldest supported transformers is laid over the environment, which leaves the pinned one as it is.
+$(OLDEST): .venv/installed
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --target $@ "transformers==5.17.0" "huggingface_hub<2"
+
+test-oldest: $(OLDEST)
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c "import transformers as t; assert t.__version__ == '5.17.0'"
+	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m "not slow"
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

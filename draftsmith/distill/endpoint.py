@@ -1,0 +1,100 @@
+"""Answers from an OpenAI-compatible server."""
+
+import os
+import random
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import httpx
+
+from draftsmith.data.chat import ChatOptions
+from draftsmith.data.rows import Message
+from draftsmith.decode.settings import Sampling
+from draftsmith.errors import DraftsmithError
+
+KEY_VARIABLE = "OPENAI_API_KEY"
+ATTEMPTS = 7
+FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0  # seconds
+_RETRIED = frozenset({408, 409, 429, 500, 502, 503, 504})
+_ABOUT_THE_ROW = frozenset({400, 413, 422})
+
+
+class RowRefused(Exception):
+    """The server will not answer this conversation: it is too long, say."""
+
+
+class Endpoint:
+    """Safe to share between threads."""
+
+    def __init__(self, url: str, model: str, chat: ChatOptions, connections: int) -> None:
+        try:
+            address = httpx.URL(url)
+        except httpx.InvalidURL:
+            address = httpx.URL()
+        if address.scheme not in ("http", "https") or not address.host:
+            raise DraftsmithError("--endpoint takes the server's URL, such as http://localhost:8000/v1.")
+        path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+        self.url = address.copy_with(path=f"{path}/chat/completions")
+        self.name = str(address.copy_with(userinfo=b"", query=None))  # either may hold a secret
+        self.model, self.chat = model, chat
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise DraftsmithError(f"{KEY_VARIABLE} holds characters that no key has. Set it again.")
+        self._closed = threading.Event()
+        self._client = httpx.Client(
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=httpx.Timeout(600, connect=10),
+            limits=httpx.Limits(max_connections=connections),
+        )
+
+    def close(self) -> None:
+        self._closed.set()
+        self._client.close()
+
+    def answer(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]], sampling: Sampling) -> Any:
+        """The server's message, as it sent it."""
+        body = {
+            "model": self.model,
+            "messages": messages,
+            "max_tokens": sampling.max_new_tokens,
+            "temperature": sampling.temperature,
+            "seed": sampling.seed,
+        }
+        optional = {"tools": list(tools), "chat_template_kwargs": self.chat.template_args}
+        response = self._post(body | {key: value for key, value in optional.items() if value})
+        try:
+            return dict(response.json()["choices"][0]["message"])
+        except (ValueError, LookupError, TypeError):
+            raise DraftsmithError(
+                f"{self.name} did not answer with a chat completion: {self._redacted(response.text)}. Check the URL."
+            ) from None
+
+    def _post(self, body: dict[str, Any]) -> httpx.Response:
+        for attempt in range(ATTEMPTS):
+            wait = FIRST_WAIT * 2**attempt * random.uniform(0.5, 1)
+            try:
+                response = self._client.post(self.url, json=body)
+            except httpx.RequestError as error:
+                problem = self._redacted(f"{type(error).__name__}: {error}")
+            else:
+                if response.is_success:
+                    return response
+                problem = f"status {response.status_code}: {self._redacted(response.text)}"
+                if response.status_code in _ABOUT_THE_ROW:
+                    raise RowRefused(problem)
+                if response.status_code not in _RETRIED:
+                    raise DraftsmithError(
+                        f"{self.name} answered with {problem}. Check the URL, --target and the key in {KEY_VARIABLE}."
+                    )
+                if (asked := response.headers.get("Retry-After", "")).isdecimal():
+                    wait = max(wait, int(asked))
+            if attempt + 1 < ATTEMPTS and self._closed.wait(min(wait, LONGEST_WAIT)):
+                break
+        raise DraftsmithError(
+            f"{self.name} failed {ATTEMPTS} times, last with {problem}. Once it is back, the same command resumes."
+        )
+
+    def _redacted(self, text: str) -> str:
+        """Some servers quote the key that they refuse."""
+        return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:300]

@@ -1,0 +1,148 @@
+"""Rewriting a dataset's assistant turns with the target, locally or through a server."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+from draftsmith.data.chat import ChatFormat, ChatOptions
+from draftsmith.data.limits import BrokenRow, UnusableRow
+from draftsmith.data.rows import Message, Row
+from draftsmith.data.shapes import Columns, to_row
+from draftsmith.data.source import Reader, Source
+from draftsmith.decode.engine import Engine
+from draftsmith.decode.sequence import Request, fits
+from draftsmith.decode.settings import Sampling
+from draftsmith.distill.endpoint import Endpoint, RowRefused
+from draftsmith.distill.jobs import Job, run_jobs
+from draftsmith.distill.journal import Journal
+from draftsmith.distill.turns import turns_to_answer
+from draftsmith.errors import DraftsmithError
+from draftsmith.progress import log, progress_bar, warn
+from draftsmith.target.loading import Loading, load_target
+
+_NAMED_REFUSALS = 5
+_REFUSALS_BEFORE_AN_ANSWER = 20
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    index: int
+    row: Row
+    refusal: str | None = None  # why the row could not be answered
+
+
+@dataclass(frozen=True)
+class Regeneration:
+    source: Source
+    target: str
+    chat: ChatOptions
+    sampling: Sampling
+    loading: Loading
+    batch_size: int  # with an endpoint, the requests in flight
+    endpoint: str | None = None
+
+    def write(self, out: Path) -> None:
+        reader = Reader(self.source)
+        origin = {"target": self.target, "source": _content_digest(reader), "rows": reader.rows}
+        journal = Journal(out, origin | {"chat": self.chat.model_dump(), "sampling": self.sampling.model_dump()})
+        total = reader.rows
+        if skipped := reader.describe_skipped():
+            warn(skipped)
+        journal.check()
+        if out.exists():
+            log(f"{out} is already complete.")
+            return
+
+        with journal.opened(), progress_bar("Regenerating") as show:
+            rows = ((index, self._with_traffic(row)) for index, row in enumerate(reader) if index not in journal)
+            refused: list[Rewritten] = []
+            for done in self._remotely(rows, self.endpoint) if self.endpoint else self._locally(rows):
+                if done.refusal is None:
+                    journal.add(done.index, done.row.to_json(with_category=True))
+                else:
+                    refused.append(done)
+                # Refusals are not recorded, so they are asked again. With no answer at all, the cause is no row's.
+                if not len(journal) and len(refused) >= min(total, _REFUSALS_BEFORE_AN_ANSWER):
+                    raise DraftsmithError(f"No row could be answered. {done.row.origin}: {done.refusal}.")
+                show(len(journal) / total, f"{len(journal):,} of {total:,} rows")
+            written = journal.finish()
+        for each in refused[:_NAMED_REFUSALS]:
+            warn(f"Left out {each.row.origin}: {each.refusal}.")
+        log(f"Wrote {written:,} of {total:,} rows to {out}.")
+
+    def _with_traffic(self, row: Row) -> Row:
+        """The system prompt and the tools go into the output, since the answers depend on them."""
+        messages = tuple(self.chat.with_system_prompt(row.messages))
+        return replace(row, messages=messages, tools=row.tools or tuple(self.chat.tools))
+
+    def _locally(self, rows: Iterable[tuple[int, Row]]) -> Iterator[Rewritten]:
+        target = load_target(self.target, self.loading)
+        chat = ChatFormat(target.tokenizer, self.chat)
+        sampling = Sampling.resolve(self.sampling.model_dump(exclude_unset=True), target.generation_config)
+
+        def rewrite(index: int, row: Row) -> Job[Rewritten]:
+            history: list[Message] = []
+            for _ in turns_to_answer(row.messages, history):
+                if not fits(prompt := chat.row_prompt(row, history), target):
+                    return Rewritten(index, row, f"its {len(prompt):,} tokens fill the target's context")
+                generation = yield Request(prompt, sampling.for_sequence(index))
+                history.append({"role": "assistant", "content": generation.transcript.text})
+            return Rewritten(index, replace(row, messages=tuple(history)))
+
+        return run_jobs(Engine(target, slots=self.batch_size), (rewrite(*each) for each in rows))
+
+    def _remotely(self, rows: Iterable[tuple[int, Row]], url: str) -> Iterator[Rewritten]:
+        endpoint = Endpoint(url, self.target, self.chat, self.batch_size)
+
+        def rewrite(index: int, row: Row) -> Rewritten:
+            history: list[Message] = []
+            try:
+                for _ in turns_to_answer(row.messages, history):
+                    sent = [_on_the_wire(message) for message in history]
+                    history.append(_normalised(endpoint.answer(sent, row.tools, self.sampling.for_sequence(index))))
+            except (RowRefused, BrokenRow, UnusableRow) as reason:
+                return Rewritten(index, row, str(reason))
+            return Rewritten(index, replace(row, messages=tuple(history)))
+
+        pending = iter(rows)
+        running: set[Future[Rewritten]] = set()
+        with ThreadPoolExecutor(self.batch_size) as pool, closing(endpoint):
+            while running := running | {
+                pool.submit(rewrite, *each) for each in islice(pending, self.batch_size - len(running))
+            }:
+                finished, running = wait(running, return_when=FIRST_COMPLETED)
+                yield from (future.result() for future in sorted(finished, key=lambda f: f.exception() is not None))
+
+
+def _content_digest(reader: Reader) -> str:
+    """One pass over the source, which also finds a broken row before any answer is paid for."""
+    content = hashlib.sha256()
+    for row in reader:
+        if not row.messages:
+            raise DraftsmithError(
+                f"{row.origin} is text or token ids, with no turns to rewrite. Give conversations or prompts."
+            )
+        content.update(json.dumps(row.to_json(with_category=True)).encode())
+    return content.hexdigest()
+
+
+def _on_the_wire(message: Message) -> Message:
+    """The API takes a tool call's arguments as a JSON string."""
+    calls = [
+        {"id": f"call_{number}", **call, "function": {**call["function"], "arguments": arguments}}
+        for number, call in enumerate(message.get("tool_calls", ()))
+        for arguments in [json.dumps(call["function"]["arguments"], ensure_ascii=False)]
+    ]
+    return message | {"tool_calls": calls} if calls else message
+
+
+def _normalised(answer: Message) -> Message:
+    """A server's message in the shape that every source is read as."""
+    exchange = [{"role": "user", "content": "?"}, answer | {"role": "assistant"}]
+    last = to_row({"messages": exchange}, Columns(), "")[1].messages[-1]
+    return last if last["role"] == "assistant" else {"role": "assistant", "content": ""}

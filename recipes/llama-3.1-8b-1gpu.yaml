@@ -1,0 +1,19 @@
+# Medusa heads on one GPU of 40 GB or more. Never run on a GPU: see --dry-run first.
+target: meta-llama/Llama-3.1-8B-Instruct
+method: medusa
+data:
+  rows: 50000
+  max_new_tokens: 1024
+  max_length: 2048
+  batch_size: 48
+  validation_prompts: 64
+  test_prompts: 64
+train:
+  epochs: 3
+  batch_tokens: 16384
+  micro_batch_tokens: 8192
+  chunk_tokens: 1024
+  learning_rate: 5.0e-4
+  warmup_steps: 100
+  validate_every: 500
+  checkpoint_minutes: 15

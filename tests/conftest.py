@@ -1,0 +1,46 @@
+import os
+
+import pytest
+
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+from draftsmith import train_drafter
+from draftsmith.target.loading import load_target
+from tests import tiny
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("DRAFTSMITH_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return tiny.build(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def near_copy(tmp_path_factory):
+    return tiny.build(tmp_path_factory.mktemp("near-copy"), noise=0.015)
+
+
+@pytest.fixture(scope="session")
+def target(llama):
+    return load_target(llama)
+
+
+@pytest.fixture(scope="session")
+def prompts(tmp_path_factory):
+    return tiny.write_rows(tmp_path_factory.mktemp("data") / "prompts.jsonl", tiny.questions(30))
+
+
+@pytest.fixture(scope="session")
+def medusa(llama, prompts, tmp_path_factory):
+    """A finished run, whose heads know their training answers by heart."""
+    folder = tmp_path_factory.mktemp("medusa")
+    settings = {"train__steps": 150, "train__learning_rate": 0.02, "train__loss": "ce", "drafter__num_layers": 2}
+    data = {"data__sources": prompts, "data__rows": 3, "data__cache_dir": str(folder / "cache")}
+    train_drafter(tiny.recipe(llama, folder / "run", **settings, **data))
+    return folder / "run"

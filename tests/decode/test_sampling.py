@@ -1,0 +1,128 @@
+"""Sampled output follows the target's own law over whole sequences."""
+
+import itertools
+from collections import Counter
+
+import pytest
+import torch
+from tokenizers import Tokenizer, models
+from transformers import (
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedTokenizerFast,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
+
+from draftsmith import Decoder, train_drafter
+from draftsmith.decode import verify
+from draftsmith.decode.sampling import distribution, draw
+from draftsmith.decode.settings import Sampling
+from tests import tiny
+
+SIZE, LENGTH, DRAWS = 6, 4, 1500
+PROMPT = [2, 3, 2, 4, 2]
+PLAIN = {"temperature": 1.0}
+SHAPED = {"temperature": 1.5, "top_k": 4, "top_p": 0.9, "repetition_penalty": 1.4}
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """A target of six tokens and no EOS, an unrelated draft model, and untrained heads with a reduced vocabulary."""
+    folder = tmp_path_factory.mktemp("small")
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(models.BPE({c: i for i, c in enumerate("abcdef")}, []))
+    )
+    settings = {"tokenizer": tokenizer, "vocab_size": SIZE, "eos_token_id": None, "num_hidden_layers": 1}
+    names = {name: tiny.build(folder / name, seed=seed, **settings) for seed, name in enumerate(["target", "model"])}
+    rows = tiny.write_rows(folder / "rows.jsonl", [{"prompt": "".join(each)} for each in itertools.permutations("abc")])
+    data = {"data__sources": rows, "data__cache_dir": str(folder / "cache")}
+    train_drafter(tiny.recipe(names["target"], folder / "heads", train__steps=0, drafter__draft_vocab_size=4, **data))
+    return names | {"heads": str(folder / "heads"), "ngram": "ngram"}
+
+
+def processors(temperature, top_k=SIZE, top_p=1.0, repetition_penalty=1.0):
+    steps = RepetitionPenaltyLogitsProcessor(repetition_penalty), TemperatureLogitsWarper(temperature)
+    return LogitsProcessorList([*steps, TopKLogitsWarper(top_k), TopPLogitsWarper(top_p)])
+
+
+@torch.no_grad()
+def exact_law(name, settings):
+    answers = list(itertools.product(range(SIZE), repeat=LENGTH))
+    ids = torch.tensor([[*PROMPT, *answer] for answer in answers])
+    logits, chances = tiny.stock(name)(ids).logits, torch.ones(len(answers))
+    for at in range(len(PROMPT), len(PROMPT) + LENGTH):
+        chances *= processors(**settings)(ids[:, :at], logits[:, at - 1]).softmax(-1).gather(1, ids[:, at, None])[:, 0]
+    return dict(zip(answers, chances.tolist(), strict=True))
+
+
+def misfit(small, drafter, speculation, settings):
+    """Pearson's chi-squared against the enumerated law, in standard deviations above its mean."""
+    decoder = Decoder.from_pretrained(small["target"], small[drafter], **speculation)
+    results = decoder.generate_batch([PROMPT] * DRAWS, batch_size=250, max_new_tokens=LENGTH, seed=0, **settings)
+    assert sum(result.stats.accepted for result in results) > DRAWS / 50
+    seen, law = Counter(tuple(result.token_ids) for result in results), exact_law(small["target"], settings)
+    if any(law[answer] == 0 for answer in seen):
+        return float("inf")
+    cells = [(seen[answer], DRAWS * chance) for answer, chance in law.items() if DRAWS * chance >= 5]
+    cells.append((DRAWS - sum(found for found, _ in cells), max(1, DRAWS - sum(due for _, due in cells))))
+    return (sum((found - due) ** 2 / due for found, due in cells) - len(cells)) / (2 * len(cells)) ** 0.5
+
+
+@pytest.mark.parametrize(
+    ("drafter", "speculation", "settings"),
+    [
+        ("model", {"num_speculative_tokens": 2}, PLAIN),
+        ("model", {"num_speculative_tokens": 2}, SHAPED),
+        ("model", {"num_speculative_tokens": 2, "min_confidence": 0.4}, PLAIN),
+        ("model", {"tree_size": 5}, SHAPED),
+        ("heads", {"num_speculative_tokens": 2}, SHAPED),
+        ("heads", {"tree_size": 5}, PLAIN),
+        ("ngram", {"num_speculative_tokens": 2}, SHAPED),
+    ],
+)
+def test_whole_sequences_follow_the_targets_law(small, drafter, speculation, settings):
+    assert misfit(small, drafter, speculation, settings) < 4
+
+
+def test_that_test_catches_a_rule_that_ignores_what_the_draft_was_drawn_from(small, monkeypatch):
+    right = verify._accept_by_ratio
+
+    def as_if_uniform(generation, draft, qs, logits):
+        return right(generation, draft, [torch.full_like(q, 1 / SIZE) for q in qs], logits)
+
+    monkeypatch.setattr(verify, "_accept_by_ratio", as_if_uniform)
+    assert misfit(small, "model", {"num_speculative_tokens": 2}, PLAIN) > 8
+
+
+def test_a_chain_drawn_from_the_target_itself_is_always_accepted(small):
+    decoder = Decoder.from_pretrained(small["target"], small["target"], num_speculative_tokens=4)
+    assert decoder.generate(PROMPT, max_new_tokens=41, temperature=2.0, seed=1).stats.acceptance_rate == 1
+
+
+def test_a_seed_gives_the_same_answer_with_any_tree_and_in_any_batch(llama, near_copy):
+    options, prompt = {"temperature": 0.7, "max_new_tokens": 24}, tiny.random_tokens(6)
+    plain, drafted = Decoder.from_pretrained(llama), Decoder.from_pretrained(llama, near_copy, tree_size=8)
+    alone = [plain.generate(prompt, seed=seed, **options).token_ids for seed in (5, 6)]
+    assert [result.token_ids for result in drafted.generate_batch([prompt] * 2, seed=5, **options)] == alone
+    assert alone[0] != alone[1]
+
+
+@pytest.mark.parametrize("settings", [{"temperature": 0.3, "top_p": 0.8}, {"temperature": 3.0, "top_p": 0.9}])
+def test_a_narrow_or_a_wide_nucleus_is_transformers(settings):
+    logits = torch.randn(2000, generator=torch.Generator().manual_seed(0))
+    expected = processors(top_k=2000, **settings)(torch.tensor([[0]]), logits[None]).softmax(-1)[0]
+    torch.testing.assert_close(distribution(logits, Sampling(**settings)), expected)
+
+
+@pytest.mark.parametrize("chance", [0.0, 1 - 2**-53])
+def test_a_token_of_no_weight_is_never_drawn(chance):
+    assert draw(torch.tensor([0.0, 0.25, 0.0, 0.5, 0.0]), chance) in (1, 3)
+
+
+def test_a_flag_wins_over_the_generation_config_which_wins_over_the_defaults():
+    config = GenerationConfig(do_sample=True, temperature=0.6, top_p=0.9)
+    assert Sampling.resolve({"top_p": 0.5, "seed": None}, config) == Sampling(temperature=0.6, top_p=0.5)
+    assert Sampling.resolve({}, GenerationConfig()) == Sampling()

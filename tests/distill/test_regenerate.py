@@ -1,0 +1,142 @@
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from draftsmith import Decoder, DraftsmithError
+from draftsmith.data.chat import ChatOptions
+from draftsmith.data.source import Source
+from draftsmith.decode.settings import Sampling
+from draftsmith.distill import endpoint
+from draftsmith.distill.regenerate import Regeneration
+from draftsmith.target.loading import Loading
+from tests import tiny
+from tests.pipeline.test_kills import kill_when
+
+KEY = "sk-test-secret"
+
+
+class Server(ThreadingHTTPServer):
+    """Answers with the last message reversed, after first sending the statuses in `failures`."""
+
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.requests, self.failures, self.busy, self.busiest, self.lock = [], [], 0, 0, threading.Lock()
+
+    def handle_error(self, request, address):
+        """A killed client breaks its connections."""
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with server.lock:
+            server.requests.append(body | {"path": self.path, "authorization": self.headers["Authorization"]})
+            status = server.failures.pop(0) if server.failures else 200
+            server.busy += 1
+            server.busiest = max(server.busiest, server.busy)
+        question = body["messages"][-1]["content"]
+        time.sleep(0.002 * (len(question) % 5 + 1))
+        with server.lock:
+            server.busy -= 1
+        status = 400 if question == "too long" else status
+        answer = {"choices": [{"message": {"role": "assistant", "content": f"<{question[::-1]}>", "refusal": None}}]}
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write(json.dumps(answer if status == 200 else {"error": self.headers["Authorization"]}).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setattr(endpoint, "FIRST_WAIT", 0.001)
+    with Server() as running:
+        threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
+        yield running
+        running.shutdown()
+
+
+def regeneration(folder, rows, target="served", url=None, **chat):
+    source = Source(path=tiny.write_rows(folder / "rows.jsonl", rows))
+    return Regeneration(source, target, ChatOptions(**chat), Sampling(max_new_tokens=8, seed=0), Loading(), 3, url)
+
+
+def said(path):
+    return [[message["content"] for message in json.loads(line)["messages"]] for line in path.read_bytes().splitlines()]
+
+
+def test_locally_every_turn_is_the_targets_answer_to_the_rewritten_history(llama, tmp_path, capsys):
+    turns = [
+        {"from": who, "value": text} for who, text in zip(["human", "gpt"] * 2, ["a", "old", "b", "old"], strict=True)
+    ]
+    rows = [{"conversations": turns}, {"prompt": "x" * 300}, {"prompt": "c"}]
+    regeneration(tmp_path, rows, llama, system_prompt="Hi.").write(tmp_path / "out.jsonl")
+
+    decoder = Decoder.from_pretrained(llama)
+    written = [json.loads(line)["messages"] for line in (tmp_path / "out.jsonl").read_bytes().splitlines()]
+    assert [[texts[0], *texts[1::2]] for texts in said(tmp_path / "out.jsonl")] == [["Hi.", "a", "b"], ["Hi.", "c"]]
+    for messages in written:
+        for turn in range(2, len(messages), 2):
+            assert messages[turn]["content"] == decoder.generate(messages[:turn], max_new_tokens=8).text
+    assert "line 2: its 3" in capsys.readouterr().err
+
+
+def test_a_server_gets_the_recipes_traffic_at_a_bounded_rate_and_failures_are_retried(server, tmp_path):
+    server.failures = [429, 503, 500]
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    chat = {"system_prompt": "Hi.", "tools": tools, "template_args": {"enable_thinking": False}}
+    rows = [{"turns": [f"q{'?' * index}", "ab"]} for index in range(12)]
+
+    regeneration(tmp_path, rows, url=server.url, **chat).write(tmp_path / "out.jsonl")
+
+    assert said(tmp_path / "out.jsonl") == [["Hi.", f"q{'?' * i}", f"<{'?' * i}q>", "ab", "<ba>"] for i in range(12)]
+    assert (len(server.requests), server.busiest <= 3) == (27, True)
+    expected = {"model": "served", "max_tokens": 8, "tools": tools, "chat_template_kwargs": {"enable_thinking": False}}
+    expected |= {"path": "/v1/chat/completions", "authorization": f"Bearer {KEY}"}
+    assert all(expected.items() <= request.items() for request in server.requests)
+
+
+@pytest.mark.parametrize(("status", "message"), [(401, "status 401"), (503, "failed 7 times"), (400, "No row")])
+def test_a_failing_server_is_a_clear_error_that_never_shows_the_key(status, message, server, tmp_path, capsys):
+    server.failures = [status] * 99
+    with pytest.raises(DraftsmithError, match=message) as error:
+        regeneration(tmp_path, tiny.questions(4), url=server.url).write(tmp_path / "out.jsonl")
+    assert KEY not in str(error.value) + capsys.readouterr().err + "".join(f.read_text() for f in tmp_path.iterdir())
+
+
+def test_a_row_that_the_server_refuses_is_named_and_the_rest_are_written(server, tmp_path, capsys):
+    regeneration(tmp_path, [{"prompt": "too long"}, {"prompt": "ab"}], url=server.url).write(tmp_path / "out.jsonl")
+    assert said(tmp_path / "out.jsonl") == [["ab", "<ba>"]]
+    assert "line 1: status 400" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_after_kills_no_row_is_lost_or_doubled(server, tmp_path):
+    job, out = regeneration(tmp_path, tiny.questions(150), url=server.url), tmp_path / "out.jsonl"
+    for requests in 10, 40, 70:
+        kill_when(lambda at=requests: len(server.requests) >= at, 0, job.write, out)
+        with (tmp_path / "out.jsonl.partial").open("a") as journal:
+            journal.write('[149, {"messages": [{"ro')
+    job.write(out)
+    assert said(out) == [[row["prompt"], f"<{row['prompt'][::-1]}>"] for row in tiny.questions(150)]
+    assert len(server.requests) <= 150 + 3 * 4
+
+
+def test_output_made_from_something_else_is_not_touched(server, tmp_path):
+    out = tmp_path / "out.jsonl"
+    for _ in range(2):
+        regeneration(tmp_path, tiny.questions(2), url=server.url).write(out)
+    before = out.read_bytes()
+    for path in out, tmp_path / "rows.jsonl":
+        with pytest.raises(DraftsmithError, match="other data or settings"):
+            regeneration(tmp_path, tiny.questions(3), url=server.url).write(path)
+    assert (out.read_bytes(), len(server.requests)) == (before, 2)

@@ -1,0 +1,81 @@
+import pytest
+import torch
+
+from draftsmith import DraftsmithError, Evaluation, evaluate_drafter, train_drafter
+from draftsmith.data.chat import ChatFormat
+from draftsmith.decode import engine
+from draftsmith.evaluate import measure
+from tests import tiny
+
+
+def test_the_counts_of_a_perfect_drafter_are_the_worked_ones(llama, prompts, tmp_path):
+    # After the first token, ten remain: two rounds of 3 + 1, and one of 1 + 1.
+    options = {"num_speculative_tokens": 3, "max_new_tokens": 11, "batch_size": 2}
+    found = evaluate_drafter(llama, target=llama, data=prompts, limit=2, out=tmp_path / "out", **options)
+
+    assert (found.prompts, found.rounds, found.drafted, found.accepted, found.tokens) == (2, 6, 14, 14, 20)
+    assert (found.mean_accepted_length, found.acceptance_rate, found.identical) == (20 / 6, 1.0, 2)
+    assert found.accepted_by_position == found.drafted_by_position == [6, 4, 4]
+    assert found.speedup == found.tokens_per_second / found.baseline_tokens_per_second
+    assert {name: figures["tokens"] for name, figures in found.by_category.items()} == {"a": 10, "b": 10}
+    assert Evaluation.load(tmp_path / "out") == found
+    with pytest.raises(DraftsmithError, match="holds other results"):
+        evaluate_drafter("none", target=llama, out=tmp_path / "out")
+
+
+def test_the_drafter_and_lookup_are_each_measured_alone(medusa, llama):
+    both = evaluate_drafter(medusa, tree_size=6)
+    alone = {
+        "drafter": evaluate_drafter(medusa, tree_size=6, lookup=False),
+        "lookup": evaluate_drafter(
+            "ngram", target=llama, data=medusa / "heldout.jsonl", tree_size=6, max_new_tokens=12
+        ),
+        "both": both,
+    }
+    assert {name: (row["rounds"], row["drafted"]) for name, row in both.by_proposer.items()} == {
+        name: (each.rounds, each.drafted) for name, each in alone.items()
+    }
+
+
+def test_a_divergence_is_reported_with_its_place_and_logit_gap(llama, target, tmp_path, monkeypatch):
+    verify = engine.verify
+
+    def faulty(generation, draft, logits, likeliest):
+        if generation.lookup and len(generation.sources) == 3:
+            return [], int(logits[0].topk(2).indices[1])
+        return verify(generation, draft, logits, likeliest)
+
+    monkeypatch.setattr(engine, "verify", faulty)
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "x"}])
+    found = evaluate_drafter("ngram", target=llama, data=data, max_new_tokens=6)
+
+    model, prompt = tiny.stock(llama), ChatFormat(target.tokenizer).prompt([{"role": "user", "content": "x"}])
+    best, second = model(torch.tensor([prompt + tiny.greedy(model, prompt, 3)])).logits[0, -1].topk(2).values.tolist()
+    assert found.identical == 0
+    assert found.divergences == [{"prompt": 0, "position": 3, "logit_gap": pytest.approx(best - second, abs=1e-4)}]
+
+
+def test_in_half_precision_answers_part_only_at_near_ties(llama, near_copy, prompts):
+    found = evaluate_drafter(near_copy, target=llama, data=prompts, limit=4, max_new_tokens=20, dtype="bfloat16")
+    assert found.identical + len(found.divergences) == 4
+    assert all(divergence["logit_gap"] < 0.15 for divergence in found.divergences)
+
+
+def test_the_drafters_record_of_its_traffic_is_reused(llama, prompts, target, tmp_path, monkeypatch):
+    traffic = {"chat__system_prompt": "Hi.", "data__temperature": 0.7, "data__max_new_tokens": 5}
+    train_drafter(tiny.recipe(llama, tmp_path / "run", data__sources=prompts, **traffic))
+    asked, interleaved = [], measure._interleaved
+    monkeypatch.setattr(measure, "_interleaved", lambda *given: asked.extend(given[1]) or interleaved(*given))
+
+    found = evaluate_drafter(tmp_path / "run")
+
+    assert (found.settings["temperature"], found.settings["max_new_tokens"], found.identical) == (0.7, 5, None)
+    assert target.tokenizer.decode(asked[0].prompt).startswith("<|im_start|>system\nHi.")
+
+
+def test_without_data_the_target_writes_the_prompts(llama, near_copy):
+    assert evaluate_drafter(near_copy, target=llama, limit=2, max_new_tokens=4).prompts == 2
+
+
+def test_answers_that_end_at_once_have_no_speedup(llama, prompts):
+    assert evaluate_drafter("ngram", target=llama, data=prompts, limit=1, max_new_tokens=1).speedup is None

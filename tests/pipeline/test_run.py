@@ -1,0 +1,190 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+import yaml
+from safetensors.torch import load_file
+
+from draftsmith import DraftsmithError, Evaluation, Recipe, train_drafter
+from draftsmith.data.chat import ChatFormat
+from draftsmith.data.source import Reader, Source
+from draftsmith.decode.engine import Engine
+from draftsmith.files import exclusive
+from draftsmith.pipeline import dry_run, run, timing
+from draftsmith.pipeline.corpus import CorpusWriter
+from draftsmith.pipeline.timing import Rates
+from tests import tiny
+
+
+@pytest.fixture
+def corpora(monkeypatch, target):
+    """The training and the validation texts of each run, as (prompt, answer)."""
+    seen, write = [], CorpusWriter.write
+
+    def texts(corpus, entries):
+        for example in map(corpus.store.load, entries):
+            start = example.mask.index(True)
+            yield tuple(map(target.tokenizer.decode, (example.tokens[:start], example.tokens[start:])))
+
+    def spy(writer):
+        corpus = write(writer)
+        seen.append((list(texts(corpus, corpus.training)), list(texts(corpus, corpus.validation))))
+        return corpus
+
+    monkeypatch.setattr(CorpusWriter, "write", spy)
+    return seen
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("template", [tiny.CHATML, None])
+def test_a_model_alone_is_enough_for_a_drafter_and_its_results(template, tmp_path):
+    name = tiny.build(tmp_path / "target", tokenizer=tiny.byte_tokenizer(template))
+    evaluation = train_drafter(tiny.recipe(name, tmp_path / "run", data__max_length=200))
+    assert Evaluation.load(tmp_path / "run") == evaluation
+    assert (evaluation.prompts, evaluation.identical) == (2, 2)
+    assert list(evaluation.by_proposer) == ["drafter", "lookup", "both"]
+
+
+def test_no_held_out_prompt_is_trained_on_even_through_a_duplicate(llama, target, corpora, tmp_path):
+    rows = [{"prompt": f"{word} {index}"} for index in range(20) for word in ("say", "SAY ")]
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    train_drafter(tiny.recipe(llama, tmp_path / "run", data__sources=data, data__rows=None))
+
+    def keys(prompts):
+        return {"".join(prompt.lower().split()) for prompt in prompts}
+
+    chat, measured = ChatFormat(target.tokenizer), Reader(Source(path=str(tmp_path / "run" / "heldout.jsonl")))
+    training, validation = (keys(prompt for prompt, _ in part) for part in corpora[0])
+    test = keys(target.tokenizer.decode(chat.first_prompt(row)) for row in measured)
+    assert (len(training), len(validation), len(test), len(training | validation | test)) == (16, 2, 2, 20)
+
+
+def test_a_datasets_answers_train_and_the_targets_own_validate_under_the_recipes_chat(llama, corpora, tmp_path, capsys):
+    rows = [{"prompt": str(index), "completion": "given"} for index in range(20)] + [{"prompt": "unanswered"}]
+    data = {"data__sources": tiny.write_rows(tmp_path / "rows.jsonl", rows), "data__rows": None}
+    train_drafter(tiny.recipe(llama, tmp_path / "run", data__answers="dataset", chat__system_prompt="Hi.", **data))
+
+    training, validation = corpora[0]
+    assert {answer for _, answer in training} == {"given<|im_end|>"}
+    assert not any("given" in answer for _, answer in validation)
+    assert all(prompt.startswith("<|im_start|>system\nHi.") for prompt, _ in training + validation)
+    log = capsys.readouterr().err
+    assert log.index(f"{6 * len(training)} of them supervised") < log.index("no answer: 1") < log.index("Step 0")
+
+
+def test_data_with_nothing_to_supervise_stops_the_run(llama, prompts, tmp_path):
+    with pytest.raises(DraftsmithError, match=r"no token to train on \(no answer: 12\)"):
+        train_drafter(tiny.recipe(llama, tmp_path / "run", data__sources=prompts, data__answers="dataset"))
+    # Nothing was worth keeping, so the corrected recipe may have the folder.
+    assert train_drafter(tiny.recipe(llama, tmp_path / "run", data__sources=prompts)).prompts == 2
+
+
+def test_a_later_run_reuses_the_cache(llama, tmp_path, monkeypatch):
+    train_drafter(tiny.recipe(llama, tmp_path / "first", data__max_length=200))
+    add, written = Engine.add, []
+    monkeypatch.setattr(Engine, "add", lambda engine, request: written.append(request.stop_ids) or add(engine, request))
+    train_drafter(tiny.recipe(llama, tmp_path / "second", data__max_length=200, method="draft-model"))
+    assert set(written) == {frozenset()}  # only measuring decoded
+
+
+def test_minutes_resolve_into_counts_that_repeat_the_run(llama, prompts, tmp_path, monkeypatch):
+    class Clock:
+        """Each reading is a second later than the last."""
+
+        now = 0
+
+        def monotonic(self):
+            self.now += 1
+            return self.now
+
+    clock = Clock()
+    for module in "pipeline.run", "pipeline.timing", "train.loop", "evaluate.measure":
+        monkeypatch.setattr(f"draftsmith.{module}.time", clock)
+    clock.perf_counter = clock.monotonic
+    monkeypatch.setattr(run, "time_rates", lambda _: Rates(decode=50, write=500, read=500, train=500))
+    timed = {"minutes": 0.6, "data__rows": None, "train__steps": None, "data__batch_size": 2, "train__epochs": 50}
+    train_drafter(tiny.recipe(llama, tmp_path / "timed", data__sources=prompts, **timed))
+
+    stored = yaml.safe_load((tmp_path / "timed" / "recipe.yaml").read_text())
+    assert 4 < stored["data"]["rows"] < 26
+    assert 1 < stored["train"]["steps"] < 20
+    train_drafter(Recipe.load(tmp_path / "timed" / "recipe.yaml", {"out": str(tmp_path / "again")}))
+    first, second = (load_file(tmp_path / name / "model.safetensors") for name in ("timed", "again"))
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+
+
+def test_a_folder_with_another_run_or_other_files_is_left_untouched(llama, prompts, tmp_path):
+    recipe = tiny.recipe(llama, tmp_path / "run", data__sources=prompts)
+    first = train_drafter(recipe)
+    before = contents(tmp_path)
+
+    assert train_drafter(recipe) == first
+    with pytest.raises(DraftsmithError, match=r"holds another run, which differs in train\.loss"):
+        train_drafter(tiny.recipe(llama, tmp_path / "run", data__sources=prompts, train__loss="tv"))
+    with pytest.raises(DraftsmithError, match="not this run's"):
+        train_drafter(tiny.recipe(llama, tmp_path))
+    assert contents(tmp_path) == before
+
+
+def test_two_processes_cannot_share_a_folder(llama, tmp_path):
+    with exclusive(tmp_path / "run" / ".lock", tmp_path), pytest.raises(DraftsmithError, match="Another process"):
+        train_drafter(tiny.recipe(llama, tmp_path / "run"))
+
+
+def test_a_checkpoint_is_not_resumed_on_changed_data(llama, tmp_path):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.questions(20))
+    train_drafter(recipe := tiny.recipe(llama, tmp_path / "run", data__sources=data))
+    for name in "config.json", "results.json":
+        (tmp_path / "run" / name).unlink()
+    tiny.write_rows(tmp_path / "rows.jsonl", tiny.questions(40))
+    with pytest.raises(DraftsmithError, match="data has changed"):
+        train_drafter(recipe)
+
+
+def test_the_disk_estimate_decides_whether_features_are_cached(llama, prompts, cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "free_bytes", lambda _: 10_000)
+    with pytest.raises(DraftsmithError, match=r"may take 0\.1 MB.*features=online"):
+        train_drafter(tiny.recipe(llama, tmp_path / "run", data__sources=prompts, data__features="cached"))
+    assert not cache.exists()
+    train_drafter(tiny.recipe(llama, tmp_path / "run", data__sources=prompts))
+    assert {path.suffix for path in cache.rglob("*.*")} == {".json"}
+
+
+def test_a_dry_run_foresees_the_run_and_writes_nothing(llama, prompts, cache, tmp_path):
+    recipe = tiny.recipe(llama, tmp_path / "run", data__sources=prompts)
+    plan = dry_run.describe_plan(recipe)
+    assert not cache.exists()
+    assert not (tmp_path / "run").exists()
+
+    train_drafter(recipe)
+    stored = [json.loads(path.read_text())["tokens"] for path in cache.rglob("*.json")]
+    assert int(plan["Tokens"].split()[-1]) == pytest.approx(12 * sum(map(len, stored)) / len(stored), rel=0.15)
+    assert f"{4 * (32 * 32 + 32):,} trained parameters" in plan["Drafter"]
+    assert f"{tiny.stock(llama).num_parameters():,} parameters" in plan["Target"]
+    assert "hours" in plan["Time"]
+
+
+@pytest.mark.parametrize("drafter", [{}, {"method": "draft-model"}, {"target_adapter": {}}])
+def test_a_dry_run_plans_for_a_target_that_is_too_large_to_load(drafter, tmp_path):
+    name = tiny.build(tmp_path / "target")
+    config = json.loads((tmp_path / "target" / "config.json").read_text())
+    (tmp_path / "target" / "config.json").write_text(
+        json.dumps(config | {"hidden_size": 2**20, "intermediate_size": 2**20})
+    )
+    plan = dry_run.describe_plan(tiny.recipe(name, tmp_path / "run", **drafter))
+    assert "does not fit" in plan["Time"]
+
+
+def test_writing_stops_at_its_share_of_the_time_or_once_one_pass_would_fill_the_rest(monkeypatch):
+    monkeypatch.setattr(timing.time, "monotonic", lambda: 0)
+    budget = timing.Budget(
+        writing_ends=50, training_ends=100, ends=120, rates=Rates(decode=10, write=100, read=50, train=50)
+    )
+    assert not budget.has_enough(tokens=2000, unwritten=1000, rounds=100, features_ready=True)
+    assert budget.has_enough(tokens=2000, unwritten=1000, rounds=400, features_ready=True)
+    assert budget.has_enough(tokens=4000, unwritten=1000, rounds=100, features_ready=True)
+    assert replace(budget, training_ends=90).has_enough(tokens=2000, unwritten=1000, rounds=100, features_ready=False)

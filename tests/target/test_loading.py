@@ -1,0 +1,77 @@
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from draftsmith import Decoder, DraftsmithError
+from draftsmith.target.loading import Loading, load_target
+from draftsmith.target.output import OutputLayer
+from tests import tiny
+
+SMALL = {"vocab_size": tiny.VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("mamba", {}, "rolled back"),
+        ("rwkv", {}, ""),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "num_attention_heads": 8}, "conv layers.*rolled back"),
+        ("bloom", {}, "attention interface"),
+    ],
+)
+def test_a_model_that_cannot_be_driven_is_refused_by_name(family, settings, reason, tmp_path):
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SMALL, **settings)).save_pretrained(tmp_path)
+    tiny.byte_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(DraftsmithError, match=rf"\({family}\).*{reason}"):
+        load_target(str(tmp_path))
+
+
+def test_a_model_whose_logits_we_cannot_reproduce_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(OutputLayer, "of", lambda model: OutputLayer(model.get_output_embeddings()))
+    with pytest.raises(DraftsmithError, match="other logits"):
+        load_target(tiny.build(tmp_path, "granite"))
+
+
+def test_the_fingerprint_follows_the_weights_and_the_tokenizer_but_not_the_folder(llama, near_copy, target, tmp_path):
+    moved = shutil.copytree(llama, tmp_path / "moved")
+    retokenized = tiny.build(tmp_path / "other", tokenizer=tiny.byte_tokenizer(extra=["ab"]))
+    same = [
+        load_target(str(name)).identity.fingerprint == target.identity.fingerprint
+        for name in (moved, near_copy, retokenized)
+    ]
+    assert same == [True, False, False]
+
+
+def test_a_peft_adapter_is_a_target(llama, target, tmp_path):
+    torch.manual_seed(0)
+    adapted = get_peft_model(tiny.stock(llama), LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    adapted.save_pretrained(tmp_path / "adapter")
+    prompt = tiny.random_tokens(8)
+
+    answer = Decoder.from_pretrained(tmp_path / "adapter", "ngram").generate(prompt, max_new_tokens=16).token_ids
+
+    assert answer == tiny.greedy(adapted.base_model.model, prompt, 16) != tiny.greedy(tiny.stock(llama), prompt, 16)
+    assert load_target(str(tmp_path / "adapter")).identity.fingerprint != target.identity.fingerprint
+
+
+def test_a_target_split_by_device_map_gives_the_same_features(llama, target):
+    placement = {"model.embed_tokens": "cpu", "model.layers": "cpu", "model.norm": "cpu", "lm_head": "cpu"}
+    split = load_target(llama, Loading(device_map=placement | {"model.rotary_emb": "cpu"}))
+    tokens = [tiny.random_tokens(9)]
+    torch.testing.assert_close(split.lm.whole(tokens).hidden, target.lm.whole(tokens).hidden, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("missing", ["config.json", "model.safetensors", "tokenizer*"])
+def test_an_incomplete_folder_is_a_clear_error(missing, llama, tmp_path):
+    folder = Path(shutil.copytree(llama, tmp_path / "model", ignore=shutil.ignore_patterns(missing)))
+    with pytest.raises(DraftsmithError, match=str(folder)):
+        load_target(str(folder))
+
+
+def test_an_absent_device_is_a_clear_error(llama):
+    with pytest.raises(DraftsmithError, match="'cuda:99' is not available"):
+        load_target(llama, Loading(device="cuda:99"))

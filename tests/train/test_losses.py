@@ -1,0 +1,82 @@
+"""Each loss against a slow reference: its textbook formula in float64, one token at a time."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from draftsmith.heads.base import Prediction
+from draftsmith.train.losses import LOSSES
+from draftsmith.train.objective import Objective
+
+
+def kl(p, q):
+    return sum(a * torch.log(a / b) for a, b in zip(p, q, strict=True) if a > 0)
+
+
+def reference(name, p, q, label):
+    """p and q over the whole vocabulary; q is zero outside the draft vocabulary."""
+    a = sum(min(one, other) for one, other in zip(p, q, strict=True))
+    inside = p * (q > 0)
+    forward = inside.sum() * kl(inside / inside.sum(), q)
+    blend = torch.exp(-3 * a).item()
+    return {
+        "ce": lambda: -torch.log(q[label]) if q[label] > 0 else 0,
+        "kl": lambda: forward,
+        "reverse_kl": lambda: kl(q, p),
+        "js": lambda: (kl(p, (p + q) / 2) + kl(q, (p + q) / 2)) / 2,
+        "tv": lambda: (p - q).abs().sum() / 2,
+        "lk_log": lambda: -torch.log(a),
+        "lk_hybrid": lambda: blend * forward + (1 - blend) * (1 - a),
+    }[name]()
+
+
+@pytest.mark.parametrize("vocabulary", [list(range(7)), [1, 2, 5]])
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_chunked_loss_has_the_references_value_and_gradients(name, vocabulary):
+    torch.manual_seed(0)
+    teacher, student, vocabulary = nn.Linear(4, 7), nn.Linear(4, len(vocabulary)), torch.tensor(vocabulary)
+    hidden, labels = 2 * torch.randn(9, 4), torch.arange(9) % 7
+    states, mask = torch.randn(2, 9, 4, requires_grad=True), torch.rand(2, 9) < 0.7
+    objective = Objective(teacher, student, list(student.parameters()), vocabulary, LOSSES[name], 0.5, chunk=4)
+
+    fast = objective.total(Prediction(states, mask), hidden, labels)
+    slow = 0
+    for depth, row in mask.nonzero().tolist():
+        p = teacher(hidden[row]).detach().double().softmax(0)
+        q = torch.zeros(7).double().index_put((vocabulary,), student(states[depth, row]).double().softmax(0))
+        slow = slow + 0.5**depth * reference(name, p, q, labels[row])
+
+    inputs = [states, *student.parameters()]
+    torch.testing.assert_close(fast, slow.float())
+    torch.testing.assert_close(torch.autograd.grad(fast / 3, inputs), torch.autograd.grad(slow / 3, inputs))
+
+
+def test_acceptance_is_not_flattered_by_a_reduced_vocabulary():
+    p, vocabulary = torch.tensor([[0.6, 0.3, 0.1], [0.2, 0.6, 0.2]]), torch.tensor([1, 2])
+    objective = Objective(torch.log, torch.log, [], vocabulary, LOSSES["tv"], 1.0, chunk=1)
+    prediction = Prediction(torch.tensor([[[0.75, 0.25]] * 2]), torch.ones(1, 2, dtype=torch.bool))
+    means = objective.tally(prediction, p, torch.tensor([0, 1])).means()
+    assert means["overlap"] == pytest.approx([(0.4 + 0.8) / 2])
+    assert means["acceptance"] == [0.5]
+
+
+def test_with_a_large_vocabulary_no_tensor_outgrows_the_chunk_and_none_is_kept():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    size, chunk, rows = 150_000, 8, 64
+    layer = nn.Linear(4, size)
+    objective = Objective(layer, layer, list(layer.parameters()), torch.arange(size), LOSSES["kl"], 1.0, chunk)
+    prediction = Prediction(torch.randn(2, rows, 4, requires_grad=True), torch.ones(2, rows, dtype=torch.bool))
+    with Largest() as largest:
+        loss = objective.total(prediction, torch.randn(rows, 4), torch.zeros(rows, dtype=torch.long))
+    with Largest() as in_backward:
+        loss.backward()
+    assert largest.size == chunk * size
+    assert in_backward.size == layer.weight.numel()
