@@ -68,7 +68,7 @@ def copy_weights(lm: CausalLM, student: Any, kept: Sequence[int], sequences: Seq
 def _ranked_neurons(lm: CausalLM, layers: Sequence[int], sequences: Sequence[Sequence[int]]) -> dict[int, Tensor]:
     """Each MLP's neurons by how much they add to the residual stream, most first."""
     size = lm.config.intermediate_size
-    energy = {layer: torch.ones(size) for layer in layers}
+    energy = {layer: torch.zeros(size) for layer in layers}
     downs: dict[int, Any] = {}
     for layer in layers:
         for part in lm.layers[layer].get_submodule("mlp").children() if hasattr(lm.layers[layer], "mlp") else ():

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -58,7 +60,7 @@ def test_a_worked_table_of_features_labels_and_masks_at_every_depth(llama, targe
 def test_heads_that_know_their_answers_by_heart_draft_them_in_the_real_decoder(medusa):
     decoder = Decoder.from_pretrained(drafter=medusa, num_speculative_tokens=4)
     results = decoder.generate_batch([row["prompt"] for row in tiny.questions(30)], max_new_tokens=11)
-    assert sum(result.stats.mean_accepted_length == 5 for result in results) >= 3
+    assert sum(result.stats.rounds == math.ceil(result.stats.tokens / 5) for result in results) >= 3
 
 
 def test_the_draft_vocabulary_is_the_commonest_answer_tokens_and_then_the_lowest_ids():

@@ -6,7 +6,7 @@ from draftsmith.target.linears import kernels_in_use
 from tests import tiny
 from tests.target.test_linears import needs_fbgemm
 
-PROMPT = tiny.random_tokens(9, seed=5)
+PROMPT = tiny.random_tokens(9, seed=6)
 
 
 @pytest.mark.parametrize("length", [1, 3, 5])

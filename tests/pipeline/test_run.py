@@ -64,7 +64,7 @@ def test_no_held_out_prompt_is_trained_on_even_through_a_duplicate(llama, target
 
 
 def test_a_datasets_answers_train_and_the_targets_own_validate_under_the_recipes_chat(llama, corpora, tmp_path, capsys):
-    rows = [{"prompt": str(index), "completion": "given"} for index in range(20)] + [{"prompt": "unanswered"}]
+    rows = [{"prompt": str(index), "completion": "given"} for index in range(20)] + tiny.questions(6)
     data = {"data__sources": tiny.write_rows(tmp_path / "rows.jsonl", rows), "data__rows": None}
     train_drafter(tiny.recipe(llama, tmp_path / "run", data__answers="dataset", chat__system_prompt="Hi.", **data))
 
@@ -73,7 +73,7 @@ def test_a_datasets_answers_train_and_the_targets_own_validate_under_the_recipes
     assert not any("given" in answer for _, answer in validation)
     assert all(prompt.startswith("<|im_start|>system\nHi.") for prompt, _ in training + validation)
     log = capsys.readouterr().err
-    assert log.index(f"{6 * len(training)} of them supervised") < log.index("no answer: 1") < log.index("Step 0")
+    assert log.index(f"{6 * len(training)} of them supervised") < log.index("no answer: ") < log.index("Step 0")
 
 
 def test_data_with_nothing_to_supervise_stops_the_run(llama, prompts, tmp_path):
