@@ -28,6 +28,11 @@ class Schema(BaseModel):
             raise DraftsmithError(f"Invalid {what}: {'; '.join(problems)}") from None
 
     @classmethod
+    def take(cls, options: dict[str, Any], what: str) -> Self:
+        """Parse this schema's keys out of `options`, and leave the others there."""
+        return cls.parse({key: options.pop(key) for key in cls.model_fields if key in options}, what)
+
+    @classmethod
     def dotted_keys(cls) -> list[str]:
         keys = list(cls.model_fields)
         for name, field in cls.model_fields.items():

@@ -22,6 +22,8 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "stop": (list[str], "End the answer before this text. Repeatable."),
     "dtype": (str, "auto, float32, bfloat16 or float16."),
     "device": (str, "auto, cpu, mps, cuda or cuda:N."),
+    "device_map": (str, "auto splits the target by layers over the GPUs."),
+    "quantization": (str, "A transformers quantization config for the target, as JSON."),
     "batch_size": (int, "Sequences decoded together."),
     "num_speculative_tokens": (int, "Draft a fixed chain of this length."),
     "tree_size": (int, "Draft a tree of this many nodes. With neither this nor a chain, the size adapts."),

@@ -21,8 +21,7 @@ def generate(
     from draftsmith.decode.settings import Sampling
 
     flags.pop("batch_size", None)  # one prompt is one sequence
-    sampling = {key: flags.pop(key) for key in Sampling.model_fields if key in flags}
-    Sampling.parse(sampling, "sampling settings")
+    sampling = Sampling.take(flags, "sampling settings").model_dump(exclude_unset=True)
     decoder = Decoder.from_pretrained(drafter=drafter, **flags)
 
     terminal = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -56,7 +56,8 @@ def _json_line(value: object) -> str:
 
 
 def _summarise(reader: Reader, target: str | None) -> None:
-    answered, categories, first_rows = 0, Counter[str](), []
+    answered, categories = 0, Counter[str]()
+    first_rows: list[Row] = []
     for row in reader:
         answered += not row.messages or any(message["role"] == "assistant" for message in row.messages)
         categories.update([row.category] if row.category else [])

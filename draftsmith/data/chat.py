@@ -75,6 +75,12 @@ class ChatFormat:
         length = prompt_length(example.mask) or min(_OPENING_TOKENS, (len(example.tokens) + 1) // 2)
         return list(example.tokens[:length])
 
+    def prompt_key(self, row: Row) -> str:
+        """`row.content_key()`, except that rendered text is known by its prompt and not by its answers too."""
+        if row.text is None:
+            return row.content_key()
+        return Row(text=self.tokenizer.decode(self.first_prompt(row))).content_key()
+
     def examples(self, row: Row) -> list[Example]:
         """The row's own answers, each after exactly the prompt that a server would build for it.
 

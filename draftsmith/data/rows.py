@@ -46,6 +46,13 @@ class Example:
     tokens: tuple[int, ...]
     mask: tuple[bool, ...]  # mask[t]: token t is supervised. Not shifted.
 
+    def to_json(self) -> dict[str, Any]:
+        return {"input_ids": self.tokens, "loss_mask": [int(supervised) for supervised in self.mask]}
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Example":
+        return cls(tuple(content["input_ids"]), tuple(map(bool, content["loss_mask"])))
+
 
 def prompt_length(mask: tuple[bool, ...]) -> int | None:
     """How many tokens precede the first supervised one. None when there is no prompt, or only a BOS."""

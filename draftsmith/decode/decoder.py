@@ -52,18 +52,17 @@ class Decoder:
         cls,
         target: str | PathLike[str] | None = None,
         drafter: str | PathLike[str] = NONE,
-        *,
-        device: str | None = None,
-        dtype: str | None = None,
-        **speculation: Any,
+        **options: Any,
     ) -> Self:
         """Load a target and a drafter: a trained folder, a causal language model, "ngram" or "none".
 
-        A trained drafter knows its target. Speculation options are `num_speculative_tokens`, `tree_size`, `lookup`,
-        `prompt_lookup_min`, `prompt_lookup_max`, `min_confidence` and `draft_int8`.
+        A trained drafter knows its target. The options for loading are `device`, `dtype`, `device_map` and
+        `quantization`, and those for drafting `num_speculative_tokens`, `tree_size`, `lookup`, `prompt_lookup_min`,
+        `prompt_lookup_max`, `min_confidence` and `draft_int8`.
         """
-        settings = Speculation.parse(without_none(speculation), "decoding settings")
-        loading = Loading.parse(without_none({"device": device, "dtype": dtype}), "decoding settings")
+        options = without_none(options)
+        loading = Loading.take(options, "decoding settings")
+        settings = Speculation.parse(options, "decoding settings")
         return cls(load_pairing(fspath(target) if target else None, fspath(drafter), settings, loading))
 
     def generate(self, prompt: Prompt, **sampling: Any) -> Result:

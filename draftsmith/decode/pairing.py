@@ -10,7 +10,7 @@ from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads.base import Drafter
 from draftsmith.progress import warn
 from draftsmith.target.linears import kernels_in_use, pack_linears
-from draftsmith.target.loading import Loading, Target, load_config, load_target
+from draftsmith.target.loading import Loading, Target, load_target
 
 NONE, NGRAM = "none", "ngram"
 
@@ -23,6 +23,7 @@ class Pairing:
     drafter: Drafter | None
     speculation: Speculation
     folder: DrafterFolder | None = None
+    unadapted: Target | None = None  # the target without the drafter's adapter, if that is loaded already
 
     @property
     def chat(self) -> ChatFormat:
@@ -30,18 +31,23 @@ class Pairing:
         card = self.folder and self.folder.card
         return ChatFormat(self.target.tokenizer, card.chat if card else ChatOptions())
 
+    def original(self) -> Target:
+        """The target as it was before any adapter of the drafter's."""
+        if not (self.folder and self.folder.adapter):
+            return self.target
+        return self.unadapted or load_target(self.target.identity.id, self.target.loading)
+
     def engine(self, slots: int) -> Engine:
         return Engine(self.target, self.drafter, self.speculation, slots)
 
 
 def load_pairing(target: str | Target | None, drafter: str, speculation: Speculation, loading: Loading) -> Pairing:
     folder = None if drafter in (NONE, NGRAM) else DrafterFolder.open(drafter)
-    if folder and not folder.card:
-        load_config(drafter)  # a mistyped name is reported as such, and before the target is loaded
     if target is None:
         if not (folder and folder.card):
             raise DraftsmithError(f"The drafter {drafter!r} does not record a target. Name one with --target.")
         target = folder.card.target.id
+    unadapted = None if isinstance(target, str) else target
     if folder and folder.adapter:
         warn(f"{drafter} brings an adapter that changes the target, so the output is not the original model's.")
         name = target if isinstance(target, str) else target.identity.id
@@ -59,4 +65,4 @@ def load_pairing(target: str | Target | None, drafter: str, speculation: Specula
     pack_linears(model, "int8" if speculation.draft_int8 else "fp16")
     if speculation.draft_int8 and "int8" not in kernels_in_use(model):
         raise DraftsmithError("An int8 draft needs float32 on a CPU with torch's quantized kernels. Leave it off here.")
-    return Pairing(target, model, speculation, folder)
+    return Pairing(target, model, speculation, folder, unadapted)

@@ -15,8 +15,8 @@ class Sampling(Schema):
 
     max_new_tokens: PositiveInt = 256
     temperature: NonNegativeFloat = 0.0  # 0 is greedy
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=-1)  # 0 and -1 are off
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=0, ge=-1)  # 0 and -1 are off
     repetition_penalty: PositiveFloat = 1.0
     seed: int | None = None
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
@@ -50,9 +50,9 @@ class Speculation(Schema):
     num_speculative_tokens: DraftSize | None = None  # a fixed chain
     tree_size: DraftSize | None = None  # a fixed number of draft nodes
     lookup: bool | None = None  # by default on, except beside a drafter's fixed chain
-    prompt_lookup_min: int = Field(1, ge=1, le=32)
-    prompt_lookup_max: int = Field(4, ge=1, le=32)
-    min_confidence: float | None = Field(None, ge=0, le=1)  # stop drafting below this chance
+    prompt_lookup_min: int = Field(default=1, ge=1, le=32)
+    prompt_lookup_max: int = Field(default=4, ge=1, le=32)
+    min_confidence: float | None = Field(default=None, ge=0, le=1)  # stop drafting below this chance
     draft_int8: bool = False
 
     @model_validator(mode="before")

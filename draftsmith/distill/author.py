@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 
 from draftsmith.data.chat import ChatFormat
 from draftsmith.data.rows import Example, Message, Row
@@ -70,7 +69,7 @@ class Author:
                 key = digest(example.tokens, example.mask)
                 if self.store.find(key) is None:
                     self.store.save(key, example)
-                entries.append(_entry(key, example))
+                entries.append(Entry(key, len(example.tokens)))
         if not entries:
             self.skipped["no answer within data.max_length" if examples else "no answer"] += 1
         return entries
@@ -83,12 +82,15 @@ class Author:
         seed = 0 if self.sampling.greedy else int(digest(self.sampling.seed, prompt), 16)
         sampling = self.sampling.model_copy(update={"max_new_tokens": length, "seed": seed})
         key, example = yield from self._complete(Request(prompt, sampling, keep_features=self.store.keeps_features))
-        entries.append(_entry(key, example))
+        entries.append(Entry(key, len(example.tokens)))
         return self._text(example)
 
     def _complete(self, request: Request) -> Job[tuple[str, Example]]:
-        request = replace(request, stop_ids=request.stop_ids | self.target.eos_ids)
-        key = digest(request.prompt, request.sampling.model_dump(), sorted(request.stop_ids))
+        # Settings at their defaults are left out, so that one which a later release adds leaves the keys as they are.
+        settings = request.sampling.model_dump(exclude_defaults=True) | {
+            "max_new_tokens": request.sampling.max_new_tokens
+        }
+        key = digest(request.prompt, settings, sorted(request.stop_ids | self.target.eos_ids))
         if (example := self.store.find(key)) is None:
             generation = yield request
             mask = (False,) * len(request.prompt) + (True,) * len(generation.new_tokens)
@@ -100,7 +102,3 @@ class Author:
 
     def _text(self, example: Example) -> str:
         return self.target.tokenizer.decode(example.tokens[example.mask.index(True) :], skip_special_tokens=True)
-
-
-def _entry(key: str, example: Example) -> Entry:
-    return Entry(key, len(example.tokens), sum(example.mask[1:]))

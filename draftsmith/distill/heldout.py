@@ -1,9 +1,10 @@
 """Prompts that training never sees. They are told apart by content, so a duplicate cannot leak one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
 
+from draftsmith.data.chat import ChatFormat
 from draftsmith.data.rows import Row
 from draftsmith.decode.engine import Engine
 from draftsmith.distill.author import Author
@@ -19,18 +20,18 @@ class HeldOut:
     validation: list[Row]  # watched during training
     test: list[Row]  # measured once, at the end
 
-    def keys(self) -> frozenset[str]:
-        return frozenset(row.content_key() for row in (*self.validation, *self.test))
+    def keys(self, chat: ChatFormat) -> frozenset[str]:
+        return frozenset(chat.prompt_key(row) for row in (*self.validation, *self.test))
 
 
-def split_rows(rows: Iterable[Row], validation: int, test: int, usable: Callable[[Row], bool]) -> HeldOut:
+def split_rows(rows: Iterable[Row], validation: int, test: int, chat: ChatFormat, max_length: int) -> HeldOut:
     """Hold out the prompts with the lowest digests: the same ones in any order, and mostly so as data grows."""
     wanted = validation + test
     enough = round(wanted / _LARGEST_SHARE)
     lowest: dict[str, Row] = {}
     bound = "g"  # above every hexadecimal digest
     for row in rows:
-        if (key := row.content_key()) < bound and key not in lowest and usable(row):
+        if (key := chat.prompt_key(row)) < bound and key not in lowest and 0 < len(chat.first_prompt(row)) < max_length:
             lowest[key] = row
             if len(lowest) > enough:
                 del lowest[bound := max(lowest)]

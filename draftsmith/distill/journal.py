@@ -1,7 +1,7 @@
 """The output of `regenerate`, written so that a kill loses no row and doubles none.
 
-Rows are appended to FILE.partial as they finish, each with its index. Only when all are there is FILE written, in
-the source's order. FILE.meta.json says what they were made from.
+Rows are appended to FILE.partial as they finish, each with its index. At the end FILE is written, in the source's
+order. FILE.meta.json says what they were made from.
 """
 
 import json
@@ -29,6 +29,10 @@ class Journal:
     def __len__(self) -> int:
         return len(self._offsets)
 
+    @property
+    def complete(self) -> bool:
+        return self.out.exists() and not self._partial.exists()
+
     def check(self) -> None:
         """Refuse to touch what another source or other settings made."""
         has_rows = self.out.exists() or (self._partial.exists() and self._partial.stat().st_size)
@@ -55,16 +59,16 @@ class Journal:
             while line:
                 line = line[self._file.write(line) :]
 
-    def finish(self) -> int:
-        """Write the output, and return how many rows it has."""
+    def finish(self, total: int) -> None:
+        """Write the output. While it lacks some of the `total` rows, the journal stays for another attempt."""
         offsets = [offset for _, offset in sorted(self._offsets.items())]
         with atomic(self.out) as partial, partial.open("wb") as rows, self._partial.open("rb") as journal:
             for offset in offsets:
                 journal.seek(offset)
                 text = json.dumps(json.loads(journal.readline())[1], ensure_ascii=False)
                 rows.write(text.encode(errors="backslashreplace") + b"\n")
-        self._partial.unlink()
-        return len(offsets)
+        if len(offsets) == total:
+            self._partial.unlink()
 
     def _recover(self) -> None:
         """Take in the whole lines, and cut off one that a kill left unfinished."""

@@ -26,7 +26,6 @@ from draftsmith.progress import log, progress_bar, warn
 from draftsmith.target.loading import Loading, load_target
 
 _NAMED_REFUSALS = 5
-_REFUSALS_BEFORE_AN_ANSWER = 20
 
 
 @dataclass(frozen=True)
@@ -54,26 +53,26 @@ class Regeneration:
         if skipped := reader.describe_skipped():
             warn(skipped)
         journal.check()
-        if out.exists():
+        if journal.complete:
             log(f"{out} is already complete.")
             return
 
         with journal.opened(), progress_bar("Regenerating") as show:
             rows = ((index, self._with_traffic(row)) for index, row in enumerate(reader) if index not in journal)
-            refused: list[Rewritten] = []
+            refusals: list[str] = []
             for done in self._remotely(rows, self.endpoint) if self.endpoint else self._locally(rows):
                 if done.refusal is None:
                     journal.add(done.index, done.row.to_json(with_category=True))
-                else:
-                    refused.append(done)
-                # Refusals are not recorded, so they are asked again. With no answer at all, the cause is no row's.
-                if not len(journal) and len(refused) >= min(total, _REFUSALS_BEFORE_AN_ANSWER):
-                    raise DraftsmithError(f"No row could be answered. {done.row.origin}: {done.refusal}.")
+                elif len(refusals) < _NAMED_REFUSALS:
+                    refusals.append(f"{done.row.origin}: {done.refusal}")
+                    warn(f"Leaving out {refusals[-1]}.")
                 show(len(journal) / total, f"{len(journal):,} of {total:,} rows")
-            written = journal.finish()
-        for each in refused[:_NAMED_REFUSALS]:
-            warn(f"Left out {each.row.origin}: {each.refusal}.")
-        log(f"Wrote {written:,} of {total:,} rows to {out}.")
+            if not len(journal):
+                raise DraftsmithError(f"No row could be answered. {refusals[0]}.")
+            journal.finish(total)
+        log(f"Wrote {len(journal):,} of {total:,} rows to {out}.")
+        if refusals:
+            warn(f"{total - len(journal):,} rows were left out. The same command asks for them again.")
 
     def _with_traffic(self, row: Row) -> Row:
         """The system prompt and the tools go into the output, since the answers depend on them."""

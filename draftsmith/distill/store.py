@@ -26,11 +26,10 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A stored example. A run holds only these in memory."""
+    """A stored example."""
 
     key: str
     tokens: int
-    supervised: int
 
 
 def default_cache() -> Path:
@@ -47,10 +46,9 @@ class Store:
 
     def find(self, key: str) -> Example | None:
         try:
-            content = json.loads(self._path("answers", key, ".json").read_bytes())
+            return Example.from_json(json.loads(self._path("answers", key, ".json").read_bytes()))
         except (OSError, ValueError):  # absent, or emptied by a power cut: either way it is written again
             return None
-        return Example(tuple(content["tokens"]), tuple(map(bool, content["mask"])))
 
     def load(self, entry: Entry) -> Example:
         if (example := self.find(entry.key)) is None:
@@ -62,7 +60,7 @@ class Store:
 
     def save(self, key: str, example: Example) -> None:
         with atomic(self._path("answers", key, ".json"), durable=False) as partial:
-            partial.write_text(json.dumps({"tokens": example.tokens, "mask": list(map(int, example.mask))}))
+            partial.write_text(json.dumps(example.to_json()))
 
     def save_features(self, example: Example, taps: Sequence[int], features: Features) -> None:
         if self.keeps_features:

@@ -13,7 +13,6 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.quality import drift, first_divergence
 from draftsmith.evaluate.results import Evaluation, environment, figures
 from draftsmith.progress import progress_bar
-from draftsmith.target.loading import load_target
 
 _PLAIN = "plain"
 _WARM_UP_TOKENS = 6
@@ -42,7 +41,7 @@ def measure(
     ]
     target, moved = pairing.target, None
     if pairing.folder and pairing.folder.adapter:
-        moved = drift(load_target(target.identity.id, target.loading), target, requests[: len(plain)], batch_size)
+        moved = drift(pairing.original(), target, requests[: len(plain)], batch_size)
     speculation = pairing.speculation.model_dump() | {"lookup": engines[list(engines)[-1]].proposer.uses_lookup}
     return Evaluation(
         target=target.identity.id,

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -53,7 +53,9 @@ class Evaluation:
     @classmethod
     def load(cls, folder: str | Path) -> Self:
         """Read the `results.json` in `folder`."""
-        return cls(**read_versioned(Path(folder) / RESULTS, FORMAT_VERSION))
+        # Within a format version keys are only added, each with a default.
+        content = read_versioned(Path(folder) / RESULTS, FORMAT_VERSION)
+        return cls(**{field.name: content[field.name] for field in fields(cls) if field.name in content})
 
 
 def figures(speculative: Iterable[Stats], plain: Iterable[Stats]) -> dict[str, Any]:

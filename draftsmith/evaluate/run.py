@@ -17,8 +17,7 @@ from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.files import writing
 from draftsmith.formats.folder import HELD_OUT
 from draftsmith.progress import log, warn
-from draftsmith.schema import Schema
-from draftsmith.target.loading import Loading, load_target
+from draftsmith.target.loading import Loading
 
 SELF_WRITTEN_PROMPTS = 8
 _UNRECORDED_NEW_TOKENS = 128
@@ -40,8 +39,8 @@ def evaluate_drafter(
     drafter's held-out ones, or else the target writes some.
     """
     name, options = fspath(drafter), without_none(options)
-    speculation = Speculation.parse(_take(options, Speculation), "decoding settings")
-    loading = Loading.parse(_take(options, Loading), "decoding settings")
+    speculation = Speculation.take(options, "decoding settings")
+    loading = Loading.take(options, "decoding settings")
     Sampling.parse(options, "decoding settings")
     if batch_size < 1 or (limit is not None and limit < 1):
         raise DraftsmithError("The batch size and the limit must be at least 1.")
@@ -75,14 +74,8 @@ def evaluation_sampling(pairing: Pairing, given: dict[str, Any]) -> Sampling:
     return Sampling.resolve(defaults | given, pairing.target.generation_config)
 
 
-def _take(options: dict[str, Any], schema: type[Schema]) -> dict[str, Any]:
-    return {key: options.pop(key) for key in schema.model_fields if key in options}
-
-
 def _self_written(pairing: Pairing, count: int) -> list[Row]:
     log(f"No --data was given, so the target writes {count} prompts.")
-    target = pairing.target
-    if pairing.folder and pairing.folder.adapter:  # the cache belongs to the original
-        target = load_target(target.identity.id, target.loading)
+    target = pairing.original()  # whose cache it is
     author = Author(Store(target), pairing.chat, Sampling(seed=0), target.lm.context_length or 2048)
     return invent_rows(author, "evaluation", count, batch_size=count)

@@ -4,6 +4,7 @@ A draft model's folder is also an ordinary transformers folder, with our keys ad
 """
 
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,12 @@ from draftsmith.heads.draft_model import DraftModel
 from draftsmith.progress import warn
 from draftsmith.schema import Schema
 from draftsmith.target.identity import Identity, require_same_tokens, tokenizer_digest
-from draftsmith.target.loading import Loading, Target, dtype_name, load_model, load_tokenizer
+from draftsmith.target.loading import Loading, Target, dtype_name, load_config, load_model, load_tokenizer
 from draftsmith.target.support import adopt
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, ADAPTER, HELD_OUT = "config.json", "model.safetensors", "adapter", "heldout.jsonl"
+RUN = "run.json"  # in the output folder of a training run
 
 
 class Answers(Schema):
@@ -56,7 +58,10 @@ class DrafterFolder:
     @classmethod
     def open(cls, name: str) -> "DrafterFolder":
         config = Path(name) / CONFIG
-        if not config.is_file() or "format_version" not in read_json(config):
+        if not config.is_file() and (Path(name) / RUN).is_file():
+            raise DraftsmithError(f"The run in {name} has not finished. Run its train command again to resume it.")
+        if not config.is_file() or "draftsmith_version" not in read_json(config):
+            load_config(name)  # so that a mistyped name is reported as such, and early
             return cls(name, None)
         content = read_versioned(config, FORMAT_VERSION)
         card = Card.parse({key: content[key] for key in Card.model_fields if key in content}, str(config))
@@ -120,7 +125,8 @@ class DrafterFolder:
 
 
 def save_drafter(folder: Path, drafter: Drafter, card: Card, tokenizer: Any) -> None:
-    config = {"format_version": FORMAT_VERSION, **card.model_dump(mode="json")}
+    config: dict[str, Any] = {"format_version": FORMAT_VERSION, "draftsmith_version": version("draftsmith")}
+    config |= card.model_dump(mode="json")
     with writing(folder):
         if isinstance(drafter, DraftModel):
             drafter.lm.model.save_pretrained(folder)

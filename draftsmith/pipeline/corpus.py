@@ -16,8 +16,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.plan import Survey, training_rows
 from draftsmith.pipeline.timing import Budget
-from draftsmith.progress import log, progress_bar, warn
-from draftsmith.train.loop import Corpus
+from draftsmith.progress import progress_bar, warn
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.recipe import Recipe
 
@@ -41,11 +40,12 @@ class CorpusWriter:
 
     def __post_init__(self) -> None:
         self.engine = Engine(self.author.target, slots=self.recipe.data.batch_size, taps=self.author.taps)
-        self.excluded = self.held_out.keys()
+        self.excluded = self.held_out.keys(self.author.chat)
         self.tokens = 0
         self.inventing = 0  # rows whose prompt is being written, and whose answer is still to come
 
-    def write(self) -> Corpus:
+    def write(self) -> None:
+        """Leave the corpus and the test prompts in the run's folder."""
         # Validation rows take the negative indices.
         written: dict[int, list[Entry]] = {}
         began = time.monotonic()
@@ -62,12 +62,23 @@ class CorpusWriter:
         for entries_by_index, reasons in self.ranks.gather((written, self.author.skipped)):
             written |= entries_by_index
             skipped += reasons
-        rows = self.folder.rows() or 0
-        training = [entry for index in sorted(written) if 0 <= index < rows for entry in written[index]]
+        if self.ranks.is_main:
+            self._save(written, skipped)
+        self.ranks.gather(None)
+
+    def _save(self, written: dict[int, list[Entry]], skipped: Counter[str]) -> None:
+        rows, load = self.folder.rows() or 0, self.author.store.load
+        training = {entry.key: entry for index in sorted(written) if 0 <= index < rows for entry in written[index]}
         validation = [entry for index in sorted(written) if index < 0 for entry in written[index]]
-        corpus = Corpus(self.author.store, list(dict.fromkeys(training)), validation)
-        _report(corpus, skipped)
-        return corpus
+        reasons = "; ".join(f"{reason}: {number:,}" for reason, number in skipped.items())
+        if not training or not validation:
+            raise DraftsmithError(
+                f"There is no token to train on ({reasons or 'no rows'}). Check the data with `draftsmith inspect`, "
+                "raise data.max_length, or let the target write the answers."
+            )
+        if skipped:
+            warn(f"Skipped {skipped.total():,} ({reasons}).")
+        self.folder.save_data(map(load, training.values()), map(load, validation), self.held_out.test)
 
     def _jobs(self) -> Iterator[Job[tuple[int, list[Entry]]]]:
         rank, ranks = self.ranks.rank, self.ranks.size
@@ -76,7 +87,7 @@ class CorpusWriter:
 
         rows: Iterator[Row | None] = repeat(None)
         if self.recipe.data.sources:
-            rows = (row for row in training_rows(self.recipe) if row.content_key() not in self.excluded)
+            rows = (row for row in training_rows(self.recipe) if self.author.chat.prompt_key(row) not in self.excluded)
         limit = self.recipe.data.rows if self.recipe.data.sources else self.survey.rows
         taken, settled = 0, self.folder.rows()
         for index, row in enumerate(islice(rows, limit)):
@@ -87,7 +98,7 @@ class CorpusWriter:
                     break
                 yield self._job(index, row)
             taken = index + 1
-        if self.ranks.is_main:
+        if self.ranks.is_main and settled is None:
             self.folder.settle_rows(taken)
 
     def _is_enough(self, rows: int) -> bool:
@@ -110,17 +121,3 @@ class CorpusWriter:
         if self.recipe.data.answers == "dataset" and index >= 0:
             return index, self.author.copy(row)
         return index, (yield from self.author.answer(row))
-
-
-def _report(corpus: Corpus, skipped: Counter[str]) -> None:
-    reasons = "; ".join(f"{reason}: {number:,}" for reason, number in skipped.items())
-    supervised = sum(entry.supervised for entry in corpus.training)
-    if not supervised or not corpus.validation:
-        raise DraftsmithError(
-            f"There is no token to train on ({reasons or 'no rows'}). Check the data with `draftsmith inspect`, raise "
-            "data.max_length, or let the target write the answers."
-        )
-    total = sum(entry.tokens for entry in corpus.training)
-    log(f"Training data: {len(corpus.training):,} examples, {total:,} tokens, {supervised:,} of them supervised.")
-    if skipped:
-        warn(f"Skipped {skipped.total():,} ({reasons}).")

@@ -25,7 +25,7 @@ _LAYER_ACTIVATIONS = 24  # floats that a layer keeps for backward, per token and
 
 def describe_plan(recipe: Recipe) -> dict[str, str]:
     folder = RunFolder(recipe)
-    folder.check()
+    folder.check({})
     target = load_target(recipe.target, recipe.loading.shapes_only())
     with torch.device("meta") if not recipe.init_from else nullcontext():
         trainee = Trainee(recipe, target)

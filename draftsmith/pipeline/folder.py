@@ -1,17 +1,20 @@
 """A run's output folder, which only that run may write to."""
 
+import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from draftsmith.data.rows import Example, Row
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.results import RESULTS
 from draftsmith.files import PARTIAL, exclusive, read_versioned, remove, write_json, write_text, writing
-from draftsmith.formats.folder import CONFIG
+from draftsmith.formats.folder import CONFIG, HELD_OUT, RUN
+from draftsmith.train.corpus import Corpus
 from draftsmith.train.recipe import Recipe, differences
 from draftsmith.train.recipe_file import with_override
 from draftsmith.train.trainee import Trainee
@@ -34,7 +37,8 @@ class RunFolder:
         self.recipe = recipe
         name = re.sub(r"[^\w.-]", "-", Path(recipe.target).name)
         self.path = Path(recipe.out).expanduser() if recipe.out else Path("runs") / f"{name}-{recipe.method}"
-        self._record = self.path / "run.json"
+        self.corpus = self.path / "corpus"
+        self._record = self.path / RUN
 
     @property
     def published(self) -> bool:
@@ -42,27 +46,31 @@ class RunFolder:
 
     @property
     def finished(self) -> bool:
-        return (self.path / RESULTS).exists()
+        return self.published and (self.path / RESULTS).exists()
 
-    def check(self, fingerprint: str | None = None) -> None:
-        """Refuse a folder that holds anything but this same run, or a run that has nothing to lose."""
+    def check(self, digests: Mapping[str, str | None]) -> None:
+        """Refuse a folder that holds anything but this same run, or a run that has nothing to lose.
+
+        `digests` are those of the target and the data, as far as they are known yet.
+        """
         if not self._record.exists():
             if self.path.is_file() or any(not _is_scratch(entry) for entry in self.path.glob("*")):
                 raise DraftsmithError(f"{self.path} holds files that are not this run's. Choose another --out.")
-        elif (changed := self._changes(fingerprint)) and (self.published or any(self.path.glob("checkpoints/step-*"))):
+        elif (changed := self._changes(digests)) and (self.published or any(self.path.glob("checkpoints/step-*"))):
             raise DraftsmithError(
                 f"{self.path} holds another run, which differs in {', '.join(changed[:5])}. Choose another --out; "
                 "to go on from a finished drafter, name it in init_from."
             )
 
     @contextmanager
-    def claimed(self, fingerprint: str) -> Iterator[None]:
+    def claimed(self, digests: Mapping[str, str | None]) -> Iterator[None]:
         with exclusive(self.path / _LOCK, self.path):
-            self.check(fingerprint)
+            self.check(digests)
             for leftover in self.path.glob(f"{PARTIAL}*"):
                 remove(leftover)
-            if not self._record.exists() or self._changes(fingerprint):
-                self._write({"recipe": self.recipe.model_dump(mode="json"), "fingerprint": fingerprint, "rows": None})
+            if not self._record.exists() or self._changes(digests):
+                remove(self.corpus)
+                self._write({"recipe": self.recipe.model_dump(mode="json"), "digests": digests, "rows": None})
             yield
 
     def rows(self) -> int | None:
@@ -71,6 +79,11 @@ class RunFolder:
 
     def settle_rows(self, rows: int) -> None:
         self._write(self._read() | {"rows": rows})
+
+    def save_data(self, training: Iterable[Example], validation: Iterable[Example], test: Iterable[Row]) -> None:
+        lines = (json.dumps(row.to_json(with_category=True)) + "\n" for row in test)
+        write_text(self.path / HELD_OUT, "".join(lines))
+        Corpus.write(self.corpus, training, validation)
 
     def publish(self, trainee: Trainee, steps: int) -> None:
         """Move the drafter in, its config last, with the recipe that repeats this run without a clock."""
@@ -87,12 +100,12 @@ class RunFolder:
                 entry.rename(self.path / entry.name)
             staging.rmdir()
 
-    def _changes(self, fingerprint: str | None) -> list[str]:
+    def _changes(self, digests: Mapping[str, str | None]) -> list[str]:
         record = self._read()
         # Parsed again, so that a key which a later release adds counts as its default.
         recorded = Recipe.parse(record["recipe"], str(self._record)).model_dump(mode="json")
         changed = differences(recorded, self.recipe.model_dump(mode="json"), _FREE_KEYS)
-        return changed or (["the target's weights"] if fingerprint not in (None, record["fingerprint"]) else [])
+        return changed or [f"the {name}'s content" for name in digests if digests[name] != record["digests"][name]]
 
     def _read(self) -> dict[str, Any]:
         return read_versioned(self._record, FORMAT_VERSION)

@@ -1,5 +1,7 @@
 """What a run will take, worked out before anything is spent."""
 
+import hashlib
+import json
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,6 +32,7 @@ class Survey:
     held_out: HeldOut | None  # None where the target writes its own prompts
     rows: int | None  # to train on; None if the clock or a long stream decides
     tokens_per_row: float  # at most, if the target writes the answers
+    content: str | None = None  # a digest of the rows
 
 
 def training_rows(recipe: Recipe) -> Iterator[Row]:
@@ -45,17 +48,17 @@ def survey_data(recipe: Recipe, chat: ChatFormat, context_length: int | None) ->
 
     readers, count = [Reader(source) for source in data.sources], 0
     sample: list[Row] = []
+    content = hashlib.sha256()
 
     def counted() -> Iterator[Row]:
         nonlocal count
         for count, row in enumerate(islice(mix(readers, recipe.seed), _SURVEYED_ROWS), start=1):
             if count <= _TOKENIZED_ROWS:
                 sample.append(row)
+            content.update(json.dumps(row.to_json()).encode())
             yield row
 
-    held_out = split_rows(
-        counted(), data.validation_prompts, data.test_prompts, lambda row: 0 < len(chat.first_prompt(row)) < longest
-    )
+    held_out = split_rows(counted(), data.validation_prompts, data.test_prompts, chat, longest)
     for reader in readers:
         if skipped := reader.describe_skipped():
             warn(f"{reader.source.path}: {skipped}")
@@ -67,9 +70,9 @@ def survey_data(recipe: Recipe, chat: ChatFormat, context_length: int | None) ->
         exchange = len(chat.first_prompt(row)) + data.max_new_tokens
         return sum(min(longest, exchange * turn) for turn in range(1, turns + 1))
 
-    available = count - len(held_out.keys()) if count < _SURVEYED_ROWS else None
+    available = count - len(held_out.keys(chat)) if count < _SURVEYED_ROWS else None
     rows = min(filter(None, (available, data.rows)), default=None)
-    return Survey(held_out, rows, sum(map(tokens, sample)) / len(sample))
+    return Survey(held_out, rows, sum(map(tokens, sample)) / len(sample), content.hexdigest())
 
 
 def expected_tokens(recipe: Recipe, survey: Survey, rates: Rates | None, ranks: int) -> int | None:

@@ -1,12 +1,12 @@
 """The entry point of training."""
 
-import json
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from itertools import islice
 
 from draftsmith.data.chat import ChatFormat
-from draftsmith.data.rows import Row
+from draftsmith.data.source import Reader, Source
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.settings import Speculation
 from draftsmith.distill.author import Author
@@ -16,7 +16,6 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.measure import measure
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.run import evaluation_sampling
-from draftsmith.files import write_text
 from draftsmith.formats.folder import HELD_OUT
 from draftsmith.pipeline.corpus import CorpusWriter
 from draftsmith.pipeline.folder import RunFolder
@@ -30,9 +29,10 @@ from draftsmith.pipeline.plan import (
     survey_data,
 )
 from draftsmith.pipeline.timing import Budget, time_rates
-from draftsmith.progress import console, log
+from draftsmith.progress import console, log, warn
 from draftsmith.target.loading import Target, load_target
-from draftsmith.train.loop import Corpus, Loop
+from draftsmith.train.corpus import Corpus
+from draftsmith.train.loop import Loop
 from draftsmith.train.metrics import check_trackers
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.recipe import Recipe
@@ -56,7 +56,7 @@ def run_recipe(recipe: Recipe, started: float) -> Evaluation | None:
     if ranks.sharded and recipe.train.on_policy:
         raise DraftsmithError("train.on_policy needs the whole student on every rank. Set train.sharding=ddp.")
     with _quiet_unless(ranks.is_main):
-        folder.check()
+        folder.check({})
         if ranks.is_main:
             check_trackers(recipe)
         loading = recipe.loading
@@ -64,23 +64,23 @@ def run_recipe(recipe: Recipe, started: float) -> Evaluation | None:
             loading = loading.model_copy(update={"device": ranks.device})
         log(f"Loading {recipe.target}.")
         target = load_target(recipe.target, loading)
-        folder.check(target.identity.fingerprint)
+        survey = survey_data(recipe, ChatFormat(target.tokenizer, recipe.chat), target.lm.context_length)
+        digests = {"target": target.identity.fingerprint, "data": survey.content}
+        folder.check(digests)
         if folder.finished:
             log(f"{folder.path} already holds this run, finished.")
             return Evaluation.load(folder.path) if ranks.is_main else None
 
-        survey = survey_data(recipe, ChatFormat(target.tokenizer, recipe.chat), target.lm.context_length)
         author, budget = _prepare(recipe, target, survey, ranks, started)
-        with folder.claimed(target.identity.fingerprint) if ranks.is_main else nullcontext():
-            with ranks.main_first():
-                held_out = survey.held_out or _invent_held_out(recipe, author)
-            corpus = CorpusWriter(recipe, author, survey, held_out, folder, ranks, budget).write()
-            _train(recipe, corpus, folder, ranks, budget, held_out.test)
-            if not ranks.is_main:
-                return None
-            evaluation = _measure(target, folder, held_out.test, budget)
-            evaluation.save(folder.path)
-            return evaluation
+        with folder.claimed(digests) if ranks.is_main else nullcontext():
+            published, written = ranks.from_main((folder.published, folder.corpus.exists()))
+            if not (published or written):
+                with ranks.main_first():
+                    held_out = survey.held_out or _invent_held_out(recipe, author)
+                CorpusWriter(recipe, author, survey, held_out, folder, ranks, budget).write()
+            if not published:
+                _train(recipe, author.store, folder, ranks, budget)
+            return _measure(target, folder, budget) if ranks.is_main else None
 
 
 def _prepare(
@@ -113,19 +113,23 @@ def _invent_held_out(recipe: Recipe, author: Author) -> HeldOut:
     return HeldOut(rows[:cut], rows[cut:])
 
 
-def _train(
-    recipe: Recipe, corpus: Corpus, folder: RunFolder, ranks: Ranks, budget: Budget | None, test: list[Row]
-) -> None:
-    def initial() -> Trainee:
-        calibration = [corpus.store.load(entry) for entry in corpus.training[:_CALIBRATION_EXAMPLES]]
-        return Trainee(recipe, corpus.store.target, map(corpus.store.load, corpus.training), calibration)
+def _train(recipe: Recipe, store: Store, folder: RunFolder, ranks: Ranks, budget: Budget | None) -> None:
+    corpus = Corpus(folder.corpus)
+    examples = corpus.training
+    log(
+        f"Training data: {len(examples):,} examples, {sum(examples.lengths):,} tokens, "
+        f"{examples.supervised:,} of them supervised."
+    )
 
-    loop = Loop(initial(), corpus, ranks, folder.path)
+    def initial() -> Trainee:
+        return Trainee(recipe, store.target, examples, list(islice(examples, _CALIBRATION_EXAMPLES)))
+
+    loop = Loop(initial(), corpus, store, ranks, folder.path)
     position, checkpoints = loop.run(budget.training_ends if budget else None), loop.checkpoints
     del loop
-    if ranks.is_main and not folder.published:
-        lines = (json.dumps(row.to_json(with_category=True)) + "\n" for row in test)
-        write_text(folder.path / HELD_OUT, "".join(lines))
+    if recipe.target_adapter and position.steps <= recipe.target_adapter.heads_only_steps:
+        warn("The run ended within target_adapter.heads_only_steps, so the adapter is untrained and changes nothing.")
+    if ranks.is_main:
         # Rebuilt from the checkpoint, which is whole even where the trained module is sharded.
         trainee = initial()
         best = position.best_step if recipe.train.publish == "best" else None
@@ -134,13 +138,16 @@ def _train(
         log(f"Saved the drafter in {folder.path}.")
 
 
-def _measure(target: Target, folder: RunFolder, rows: list[Row], budget: Budget | None) -> Evaluation:
+def _measure(target: Target, folder: RunFolder, budget: Budget | None) -> Evaluation:
     """Measures what was saved, loaded as any user would load it."""
     pairing = load_pairing(target, str(folder.path), Speculation(), target.loading)
+    rows = list(Reader(Source(path=str(folder.path / HELD_OUT))))
     sampling = evaluation_sampling(pairing, {})
     if budget:
         sampling = sampling.model_copy(update={"max_new_tokens": min(sampling.max_new_tokens, budget.answer_tokens())})
-    return measure(pairing, str(folder.path), rows, sampling, batch_size=1, deadline=budget.ends if budget else None)
+    evaluation = measure(pairing, str(folder.path), rows, sampling, 1, deadline=budget.ends if budget else None)
+    evaluation.save(folder.path)
+    return evaluation
 
 
 @contextmanager

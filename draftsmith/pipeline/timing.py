@@ -43,7 +43,7 @@ def time_rates(trainee: Trainee) -> Rates:
 
     @torch.no_grad()
     def read() -> Batch:
-        return Batch.pack([example], lm.whole([tokens[:-1]], trainee.drafter.taps))
+        return Batch.pack([example], lm.whole([tokens[:-1]], trainee.drafter.taps).to(lm.device))
 
     def train() -> float:
         with trainee.autocast():

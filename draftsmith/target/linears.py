@@ -52,7 +52,7 @@ def _works(packer: Packer) -> bool:
         return False
 
 
-def _fits_fp16(weight: Tensor) -> bool:
+def fits_fp16(weight: Tensor) -> bool:
     """True for 16-bit checkpoints: only values below fp16's normal range move, by less than fp32's own rounding."""
     return bool((weight.half().float() - weight).abs().max() <= 2**-21 * weight.abs().max())
 
@@ -99,7 +99,7 @@ def _pack(layer: Any, precision: Precision) -> PackedLinear | None:
     bias = None if layer.bias is None else layer.bias.detach()
     choices: list[tuple[str, Packer, bool]] = [
         ("int8", _int8, precision == "int8"),
-        ("fbgemm-fp16", _fbgemm_fp16, precision != "exact" or _fits_fp16(weight)),
+        ("fbgemm-fp16", _fbgemm_fp16, precision != "exact" or fits_fp16(weight)),
         ("onednn-fp32", _onednn_fp32, True),
     ]
     for kind, packer, allowed in choices:

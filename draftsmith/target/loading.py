@@ -17,11 +17,12 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.schema import Schema
 from draftsmith.target.adapters import merge_adapter
 from draftsmith.target.identity import Identity, digest, files_digest, tokenizer_digest
-from draftsmith.target.linears import pack_linears
+from draftsmith.target.linears import fits_fp16, pack_linears
 from draftsmith.target.model import CausalLM
 from draftsmith.target.support import adopt, check_architecture
 
 _DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_PLACEMENTS = {None, "auto", "balanced", "balanced_low_0", "sequential", "disk"}  # in a device map, but not devices
 
 
 class Loading(Schema):
@@ -39,6 +40,11 @@ class Loading(Schema):
             raise ValueError("meta holds no weights. Try auto or cpu")
         return device
 
+    @field_validator("quantization", mode="before")
+    @classmethod
+    def _from_a_flag(cls, settings: Any) -> Any:
+        return json.loads(settings) if isinstance(settings, str) else settings
+
     def shapes_only(self) -> "Loading":
         """Loads the architecture without fetching a weight, for planning."""
         return self.model_copy(update={"device": "meta", "dtype": dtype_name(self.torch_dtype())})
@@ -47,11 +53,7 @@ class Loading(Schema):
         if self.device == "auto":
             found = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
             return torch.device(found)
-        try:
-            device = torch.empty(0, device=self.device).device
-        except (RuntimeError, AssertionError, ImportError) as error:
-            raise DraftsmithError(f"The device {self.device!r} is not available here. Try auto or cpu.") from error
-        return device
+        return _available(self.device)
 
     def torch_dtype(self) -> torch.dtype:
         if self.dtype != "auto":
@@ -60,6 +62,13 @@ class Loading(Schema):
         if kind == "cpu":
             return torch.float32  # most CPUs emulate 16-bit arithmetic, several times slower
         return torch.bfloat16 if kind == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float16
+
+
+def _available(device: str) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise DraftsmithError(f"The device {device!r} is not available here. Try auto or cpu.") from error
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -86,11 +95,13 @@ def load_target(name: str, loading: Loading | None = None, adapter: Path | None 
     loading = loading or Loading()
     tokenizer = load_tokenizer(name)
     model = load_model(name, loading)
+    # Merging adds bits that a 16-bit checkpoint would not hold. Rounding them keeps the target as fast as it was.
+    rounded = adapter is not None and all(fits_fp16(weight.detach().float()) for weight in model.parameters())
     if adapter is not None:
         model = merge_adapter(model, adapter)
     lm = adopt(name, model.requires_grad_(False))
     if not loading.device_map:
-        pack_linears(lm)
+        pack_linears(lm, "fp16" if rounded else "exact")
 
     folders = [folder for _, folder in _lineage(name)]
     local = Path(name).is_dir()
@@ -114,6 +125,9 @@ def load_model(name: str, loading: Loading) -> Any:
     config = load_config(name)
     check_architecture(name, config)
     device = loading.torch_device()
+    places = loading.device_map.values() if isinstance(loading.device_map, dict) else [loading.device_map]
+    for place in set(places) - _PLACEMENTS if device.type != "meta" else ():
+        _available(f"cuda:{place}" if isinstance(place, int) else str(place))
     with _fetching(base):
         if device.type == "meta":
             with device:
@@ -131,6 +145,10 @@ def load_model(name: str, loading: Loading) -> Any:
             f"{name} lacks {len(missing)} of a causal language model's weights, such as {missing[0]}. "
             "Choose a complete checkpoint."
         )
+    if any(weight.is_meta for weight in model.parameters()):
+        raise DraftsmithError(
+            f"The device map offloads part of {name}, which must stay on its devices. Add devices, or quantize it."
+        )
     for _, folder in adapters:
         model = merge_adapter(model, folder)
     return model
@@ -141,7 +159,10 @@ def _quantization(loading: Loading) -> dict[str, Any]:
         return {}
     from transformers.quantizers import AutoQuantizationConfig
 
-    return {"quantization_config": AutoQuantizationConfig.from_dict(dict(loading.quantization))}
+    try:
+        return {"quantization_config": AutoQuantizationConfig.from_dict(dict(loading.quantization))}
+    except (TypeError, ValueError) as error:
+        raise DraftsmithError(f"Invalid quantization settings: {error}") from error
 
 
 def load_config(name: str) -> Any:

@@ -51,7 +51,7 @@ class CausalLM(nn.Module):
         self.model = model.eval()
         self.config = model.config.get_text_config()
         self.vocab_size, self.width = model.get_output_embeddings().weight.shape
-        self.context_length: int | None = getattr(self.config, "max_position_embeddings", None)
+        self.context_length: int | None = _context_length(self.config)
         self._backbone_name = next(name for name, part in model.named_modules() if part is model.get_decoder())
 
     @property
@@ -111,11 +111,19 @@ class CausalLM(nn.Module):
                 lambda _, __, output: tapped.update({tap: output[0] if isinstance(output, tuple) else output})
             )
 
-        layers = self.layers if taps else []
+        layers = self.layers if taps else nn.ModuleList()
         with ExitStack() as hooks:
             for tap in taps:
                 hooks.enter_context(watch(tap))
             yield tapped
+
+
+def _context_length(config: Any) -> int | None:
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Beyond this length it rotates every position differently, which would spoil the cache and the whole batch.
+        return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
+    return getattr(config, "max_position_embeddings", None)
 
 
 def _in_passes(chains: Sequence[Segment]) -> Iterator[list[Segment]]:

@@ -23,7 +23,6 @@ class Position:
 
     step: int
     steps: int
-    data: str  # a digest of the examples
     best_step: int | None = None
     best_loss: float | None = None
 
@@ -41,7 +40,8 @@ class Checkpoints:
         return None
 
     def save(self, position: Position, trainee: Trainee, optimizer: torch.optim.Optimizer, ranks: Ranks) -> None:
-        weights, moments = {}, {}
+        weights: dict[str, Tensor] = {}
+        moments: dict[str, Tensor] = {}
         for name, weight in trainee.trained().items():
             weights[name] = whole(weight.detach()).cpu()
             moments |= {f"{name}/{kind}": whole(value).cpu() for kind, value in optimizer.state[weight].items()}

@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import reduce
 from itertools import islice
 from operator import add
@@ -13,12 +13,12 @@ from pathlib import Path
 import torch
 
 from draftsmith.data.rows import Example
-from draftsmith.distill.store import Entry, Store
+from draftsmith.distill.store import Store
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads.base import Batch
 from draftsmith.progress import log, progress_bar
-from draftsmith.target.identity import digest
 from draftsmith.train.checkpoints import Checkpoints, Position
+from draftsmith.train.corpus import Corpus
 from draftsmith.train.interrupts import Interrupted, deferred_signals
 from draftsmith.train.metrics import Metrics
 from draftsmith.train.on_policy import with_student_answers
@@ -30,16 +30,9 @@ from draftsmith.train.trainee import Trainee
 _NOTHING = Example((0, 0), (False, False))
 
 
-@dataclass(frozen=True)
-class Corpus:
-    store: Store
-    training: Sequence[Entry]
-    validation: Sequence[Entry]
-
-
 class Loop:
-    def __init__(self, trainee: Trainee, corpus: Corpus, ranks: Ranks, folder: Path) -> None:
-        self.trainee, self.corpus, self.ranks, self.folder = trainee, corpus, ranks, folder
+    def __init__(self, trainee: Trainee, corpus: Corpus, store: Store, ranks: Ranks, folder: Path) -> None:
+        self.trainee, self.corpus, self.store, self.ranks, self.folder = trainee, corpus, store, ranks, folder
         self.recipe, self.settings = trainee.recipe, trainee.recipe.train
         self.checkpoints = Checkpoints(folder / "checkpoints", self.settings.keep_checkpoints)
         self.model = ranks.prepare(trainee)
@@ -69,7 +62,7 @@ class Loop:
 
     def _train(self, position: Position, deadline: float | None) -> Position:
         settings, most = self.settings, position.steps
-        batches = global_batches(self.corpus.training, settings.batch_tokens, self.recipe.seed)
+        batches = global_batches(self.corpus.training.lengths, settings.batch_tokens, self.recipe.seed)
         batches = islice(batches, position.step, None)
         began = saved = time.monotonic()
         with deferred_signals() as signals, progress_bar("Training") as show:
@@ -94,11 +87,14 @@ class Loop:
                 if received:
                     raise Interrupted(received[0])
                 show(position.step / steps, f"step {position.step:,} of {steps:,}, loss {figures['loss']:.3f}")
+        if late := [number for numbers in self.ranks.gather(signals) for number in numbers]:  # during the last save
+            raise Interrupted(late[0])
         return position
 
-    def _step(self, entries: Sequence[Entry], position: Position) -> dict[str, float]:
+    def _step(self, indices: Sequence[int], position: Position) -> dict[str, float]:
         started = time.perf_counter()
-        examples = [self.corpus.store.load(entry) for entry in share_of(entries, self.ranks.rank, self.ranks.size)]
+        training = self.corpus.training
+        examples = [training[at] for at in share_of(indices, training.lengths, self.ranks.rank, self.ranks.size)]
         if self.settings.on_policy:
             examples = with_student_answers(self.trainee, examples, position.step)
         groups = self._micro_batches(examples)
@@ -135,14 +131,13 @@ class Loop:
             "learning_rate": self.optimizer.param_groups[0]["lr"],
             "supervised_tokens": supervised,
             "ranks": self.ranks.size,
-            "tokens_per_second": sum(entry.tokens for entry in entries) / (time.perf_counter() - started),
+            "tokens_per_second": sum(training.lengths[at] for at in indices) / (time.perf_counter() - started),
         }
 
     def _validate(self, position: Position) -> Position:
         """Every rank scores all of the validation answers, which keeps FSDP's ranks in step."""
-        examples = [self.corpus.store.load(entry) for entry in self.corpus.validation]
         tallies = []
-        for batch in map(self._batch, self._micro_batches(examples)):
+        for batch in map(self._batch, self._micro_batches(self.corpus.validation)):
             with torch.no_grad(), self.trainee.autocast():
                 tallies.append(self.trainee(batch, position.step, validating=True))
         self.ranks.reshard(self.trainee)
@@ -159,24 +154,19 @@ class Loop:
         return position
 
     def _resume(self) -> Position:
-        entries, settings = self.corpus.training, self.settings
-        data = digest([(entry.key, entry.tokens) for entry in entries])
+        settings = self.settings
         if (position := self.checkpoints.position()) is None:
-            steps = steps_for(settings.epochs, entries, settings.batch_tokens, self.recipe.seed)
-            return Position(0, steps if settings.steps is None else settings.steps, data)
-        if position.data != data:
-            raise DraftsmithError(
-                f"The data has changed since {self.folder} was checkpointed. Restore it, or use a new --out."
-            )
+            steps = steps_for(settings.epochs, self.corpus.training.lengths, settings.batch_tokens, self.recipe.seed)
+            return Position(0, steps if settings.steps is None else settings.steps)
         self.checkpoints.load_weights(position.step, self.trainee)
         self.checkpoints.load_optimizer(position.step, self.trainee, self.optimizer)
         return position
 
-    def _micro_batches(self, examples: Sequence[Example]) -> list[list[Example]]:
+    def _micro_batches(self, examples: Iterable[Example]) -> list[list[Example]]:
         return list(packed(examples, lambda example: len(example.tokens), self.settings.micro_batch_tokens))
 
     def _batch(self, examples: Sequence[Example]) -> Batch:
-        return Batch.pack(examples, self.corpus.store.features(examples, self.trainee.drafter.taps))
+        return Batch.pack(examples, self.store.features(examples, self.trainee.drafter.taps))
 
     def _save(self, position: Position) -> None:
         self.checkpoints.save(position, self.trainee, self.optimizer, self.ranks)

@@ -6,38 +6,39 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
 from typing import TypeVar
 
-from draftsmith.distill.store import Entry
-
 T = TypeVar("T")
 
 DECAY_SHARE = 0.4
 
 
-def global_batches(entries: Sequence[Entry], batch_tokens: int, seed: int) -> Iterator[list[Entry]]:
-    """Endless batches of whole examples, each just reaching `batch_tokens`, whatever the number of ranks."""
+def global_batches(lengths: Sequence[int], batch_tokens: int, seed: int) -> Iterator[list[int]]:
+    """Endless batches of example indices, each just reaching `batch_tokens`, whatever the number of ranks."""
     batch, tokens = [], 0
     for epoch in count():
-        for entry in random.Random(f"{seed}/{epoch}").sample(entries, len(entries)):
-            batch.append(entry)
-            tokens += entry.tokens
-            if tokens >= batch_tokens or len(batch) == len(entries):
+        for index in random.Random(f"{seed}/{epoch}").sample(range(len(lengths)), len(lengths)):
+            batch.append(index)
+            tokens += lengths[index]
+            if tokens >= batch_tokens or len(batch) == len(lengths):
                 yield batch
                 batch, tokens = [], 0
 
 
-def steps_for(epochs: float, entries: Sequence[Entry], batch_tokens: int, seed: int) -> int:
-    batches, steps, examples = global_batches(entries, batch_tokens, seed), 0, 0
-    while examples < epochs * len(entries):
+def steps_for(epochs: float, lengths: Sequence[int], batch_tokens: int, seed: int) -> int:
+    batches, steps, examples = global_batches(lengths, batch_tokens, seed), 0, 0
+    while examples < epochs * len(lengths):
         steps, examples = steps + 1, examples + len(next(batches))
     return steps
 
 
-def share_of(batch: Sequence[Entry], rank: int, ranks: int) -> list[Entry]:
+def share_of(batch: Sequence[int], lengths: Sequence[int], rank: int, ranks: int) -> list[int]:
     """One rank's part of a batch, with about as many tokens as the others'."""
-    shares: list[list[Entry]] = [[] for _ in range(ranks)]
-    for entry in sorted(batch, key=lambda entry: -entry.tokens):
-        min(shares, key=lambda share: sum(each.tokens for each in share)).append(entry)
-    return shares[rank]
+    share, loads = [], [0] * ranks
+    for index in sorted(batch, key=lambda index: -lengths[index]):
+        lightest = loads.index(min(loads))
+        loads[lightest] += lengths[index]
+        if lightest == rank:
+            share.append(index)
+    return share
 
 
 def packed(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:

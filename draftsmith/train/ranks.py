@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, InitProcessGroupKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -71,6 +71,9 @@ class Ranks:
         if self.size == 1:
             return trainee
         if not self.sharded:
+            # An adapter on the target gets no gradient while the heads warm up.
+            idle_weights = trainee.adapted is not None
+            self.accelerator.ddp_handler = DistributedDataParallelKwargs(find_unused_parameters=idle_weights)
             return self.accelerator.prepare_model(trainee)
         mesh = init_device_mesh(self.accelerator.device.type, (self.size,))
         for model in trainee.language_models():

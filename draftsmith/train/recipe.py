@@ -38,7 +38,7 @@ class Data(Schema):
     answers: Literal["target", "dataset"] = "target"
     temperature: NonNegativeFloat = 0.0
     max_new_tokens: PositiveInt = 256
-    max_length: int = Field(2048, ge=4)
+    max_length: int = Field(default=2048, ge=4)
     batch_size: PositiveInt = 64
     validation_prompts: PositiveInt = 8
     test_prompts: PositiveInt = 24
@@ -60,8 +60,8 @@ class Data(Schema):
 class Train(Schema):
     loss: LossName = "kl"
     teacher_temperature: PositiveFloat = 1.0
-    depth_decay: float = Field(0.8, gt=0, le=1)
-    on_policy: float = Field(0.0, ge=0, le=1)
+    depth_decay: float = Field(default=0.8, gt=0, le=1)
+    on_policy: float = Field(default=0.0, ge=0, le=1)
     epochs: PositiveFloat = 4
     steps: NonNegativeInt | None = None
     learning_rate: PositiveFloat | None = None
@@ -96,7 +96,7 @@ class Recipe(Schema):
     method: str = "medusa"
     minutes: PositiveFloat | None = None
     out: str | None = None
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     init_from: str | None = None
     loading: Loading = Loading()
     chat: ChatOptions = ChatOptions()

@@ -29,7 +29,7 @@ class _Loader(yaml.SafeLoader):
 
 
 # A date stays text, as chat templates expect it and as JSON can store it.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def read_recipe(name: str) -> dict[str, Any]:

@@ -51,15 +51,11 @@ class Trainee(nn.Module):
         """The summed loss, or with `validating` the tally. Both go through here, so that FSDP sees them."""
         teacher, objective = batch.features.hidden, self._objective()
         drift: Tensor | float = 0.0
-        if self.adapted and (settings := self.recipe.target_adapter):
-            if step < settings.heads_only_steps:
-                # DDP expects a gradient for every weight.
-                drift = 0 * sum(weight.sum() for weight in self.adapted.parameters() if weight.requires_grad)
-            else:
-                batch = replace(batch, features=self.adapted.whole(batch.sequences, self.drafter.taps))
-                if not validating:
-                    own = Prediction(batch.features.hidden[None], batch.supervised[None])
-                    drift = settings.kl_weight * self._anchor().total(own, teacher, batch.labels)
+        if self.adapted and (settings := self.recipe.target_adapter) and step >= settings.heads_only_steps:
+            batch = replace(batch, features=self.adapted.whole(batch.sequences, self.drafter.taps))
+            if not validating:
+                own = Prediction(batch.features.hidden[None], batch.supervised[None])
+                drift = settings.kl_weight * self._anchor().total(own, teacher, batch.labels)
         if validating:
             return objective.tally(self.drafter(batch), teacher, batch.labels)
         return objective.total(self.drafter(batch), teacher, batch.labels) + drift

@@ -84,18 +84,29 @@ def test_chat_and_base_models_write_distinct_prompts_of_their_own(template, targ
     assert len({each.content_key() for each in rows}) == 8
 
 
-def test_the_held_out_prompts_depend_on_content_and_not_on_order():
-    rows = [row(f"Question {index}") for index in range(100)]
+def test_the_held_out_prompts_depend_on_content_and_not_on_order(target):
+    chat, rows = ChatFormat(target.tokenizer), [row(f"Question {index}") for index in range(100)]
     shouted = [row(f"QUESTION  {index}") for index in reversed(range(100))]
-    held = split_rows(rows, 2, 4, lambda _: True)
-    assert (len(held.validation), len(held.test), len(held.keys())) == (2, 4, 6)
-    assert split_rows(shouted + rows, 2, 4, lambda _: True).keys() == held.keys()
+    held = split_rows(rows, 2, 4, chat, 99)
+    assert (len(held.validation), len(held.test), len(held.keys(chat))) == (2, 4, 6)
+    assert split_rows(shouted + rows, 2, 4, chat, 99).keys(chat) == held.keys(chat)
 
 
-def test_little_data_keeps_most_for_training_and_too_little_is_refused():
-    assert len(split_rows([row(str(index)) for index in range(10)], 8, 24, lambda _: True).keys()) == 2
+def test_rendered_text_is_known_by_its_prompt_whatever_its_answer(target):
+    def key(question, answer):
+        messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        return ChatFormat(target.tokenizer).prompt_key(
+            Row(text=target.tokenizer.apply_chat_template(messages, tokenize=False))
+        )
+
+    assert key("a", "one") == key("a", "another") != key("b", "one")
+
+
+def test_little_data_keeps_most_for_training_and_too_little_is_refused(target):
+    chat = ChatFormat(target.tokenizer)
+    assert len(split_rows([row(str(index)) for index in range(10)], 8, 24, chat, 99).keys(chat)) == 2
     with pytest.raises(DraftsmithError, match="2 distinct prompts"):
-        split_rows([row("a"), row("b"), row("A")], 8, 24, lambda _: True)
+        split_rows([row("a"), row("b"), row("A"), row("c" * 99)], 8, 24, chat, 99)
 
 
 @pytest.mark.parametrize(

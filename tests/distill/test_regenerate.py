@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -44,7 +45,6 @@ class Handler(BaseHTTPRequestHandler):
         time.sleep(0.002 * (len(question) % 5 + 1))
         with server.lock:
             server.busy -= 1
-        status = 400 if question == "too long" else status
         answer = {"choices": [{"message": {"role": "assistant", "content": f"<{question[::-1]}>", "refusal": None}}]}
         self.send_response(status)
         self.end_headers()
@@ -113,10 +113,14 @@ def test_a_failing_server_is_a_clear_error_that_never_shows_the_key(status, mess
     assert KEY not in str(error.value) + capsys.readouterr().err + "".join(f.read_text() for f in tmp_path.iterdir())
 
 
-def test_a_row_that_the_server_refuses_is_named_and_the_rest_are_written(server, tmp_path, capsys):
-    regeneration(tmp_path, [{"prompt": "too long"}, {"prompt": "ab"}], url=server.url).write(tmp_path / "out.jsonl")
-    assert said(tmp_path / "out.jsonl") == [["ab", "<ba>"]]
-    assert "line 1: status 400" in capsys.readouterr().err
+def test_a_row_that_the_server_refuses_is_named_and_asked_for_again_by_the_next_run(server, tmp_path, capsys):
+    job, out = regeneration(tmp_path, [{"prompt": "ab"}, {"prompt": "cd"}], url=server.url), tmp_path / "out.jsonl"
+    server.failures = [400]
+    job.write(out)
+    assert len(said(out)) == 1
+    assert re.search(r"line \d: status 400", capsys.readouterr().err)
+    job.write(out)
+    assert (said(out), len(server.requests)) == ([["ab", "<ba>"], ["cd", "<dc>"]], 3)
 
 
 @pytest.mark.slow

@@ -60,6 +60,6 @@ def test_loading_is_strict(change, folder):
 
 
 def test_a_later_format_is_refused(folder):
-    (folder / "config.json").write_text(json.dumps({"format_version": 2}))
+    (folder / "config.json").write_text(json.dumps({"format_version": 2, "draftsmith_version": "9"}))
     with pytest.raises(DraftsmithError, match=r"format version 2.*upgrade"):
         Decoder.from_pretrained(drafter=folder)

@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -6,34 +7,28 @@ import torch
 import yaml
 from safetensors.torch import load_file
 
-from draftsmith import DraftsmithError, Evaluation, Recipe, train_drafter
+from draftsmith import Decoder, DraftsmithError, Evaluation, Recipe, train_drafter
 from draftsmith.data.chat import ChatFormat
 from draftsmith.data.source import Reader, Source
 from draftsmith.decode.engine import Engine
 from draftsmith.files import exclusive
 from draftsmith.pipeline import dry_run, run, timing
-from draftsmith.pipeline.corpus import CorpusWriter
 from draftsmith.pipeline.timing import Rates
+from draftsmith.train.corpus import Corpus
 from tests import tiny
 
 
-@pytest.fixture
-def corpora(monkeypatch, target):
-    """The training and the validation texts of each run, as (prompt, answer)."""
-    seen, write = [], CorpusWriter.write
-
-    def texts(corpus, entries):
-        for example in map(corpus.store.load, entries):
-            start = example.mask.index(True)
-            yield tuple(map(target.tokenizer.decode, (example.tokens[:start], example.tokens[start:])))
-
-    def spy(writer):
-        corpus = write(writer)
-        seen.append((list(texts(corpus, corpus.training)), list(texts(corpus, corpus.validation))))
-        return corpus
-
-    monkeypatch.setattr(CorpusWriter, "write", spy)
-    return seen
+def texts(folder):
+    """The training and the validation examples of a run, each as (prompt, answer)."""
+    corpus, decode = Corpus(folder / "corpus"), tiny.byte_tokenizer().decode
+    return [
+        [
+            (decode(each.tokens[:start]), decode(each.tokens[start:]))
+            for each in part
+            for start in [each.mask.index(True)]
+        ]
+        for part in (corpus.training, corpus.validation)
+    ]
 
 
 def contents(folder):
@@ -49,7 +44,7 @@ def test_a_model_alone_is_enough_for_a_drafter_and_its_results(template, tmp_pat
     assert list(evaluation.by_proposer) == ["drafter", "lookup", "both"]
 
 
-def test_no_held_out_prompt_is_trained_on_even_through_a_duplicate(llama, target, corpora, tmp_path):
+def test_no_held_out_prompt_is_trained_on_even_through_a_duplicate(llama, target, tmp_path):
     rows = [{"prompt": f"{word} {index}"} for index in range(20) for word in ("say", "SAY ")]
     data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
     train_drafter(tiny.recipe(llama, tmp_path / "run", data__sources=data, data__rows=None))
@@ -58,22 +53,22 @@ def test_no_held_out_prompt_is_trained_on_even_through_a_duplicate(llama, target
         return {"".join(prompt.lower().split()) for prompt in prompts}
 
     chat, measured = ChatFormat(target.tokenizer), Reader(Source(path=str(tmp_path / "run" / "heldout.jsonl")))
-    training, validation = (keys(prompt for prompt, _ in part) for part in corpora[0])
+    training, validation = (keys(prompt for prompt, _ in part) for part in texts(tmp_path / "run"))
     test = keys(target.tokenizer.decode(chat.first_prompt(row)) for row in measured)
     assert (len(training), len(validation), len(test), len(training | validation | test)) == (16, 2, 2, 20)
 
 
-def test_a_datasets_answers_train_and_the_targets_own_validate_under_the_recipes_chat(llama, corpora, tmp_path, capsys):
+def test_a_datasets_answers_train_and_the_targets_own_validate_under_the_recipes_chat(llama, tmp_path, capsys):
     rows = [{"prompt": str(index), "completion": "given"} for index in range(20)] + tiny.questions(6)
     data = {"data__sources": tiny.write_rows(tmp_path / "rows.jsonl", rows), "data__rows": None}
     train_drafter(tiny.recipe(llama, tmp_path / "run", data__answers="dataset", chat__system_prompt="Hi.", **data))
 
-    training, validation = corpora[0]
+    training, validation = texts(tmp_path / "run")
     assert {answer for _, answer in training} == {"given<|im_end|>"}
     assert not any("given" in answer for _, answer in validation)
     assert all(prompt.startswith("<|im_start|>system\nHi.") for prompt, _ in training + validation)
     log = capsys.readouterr().err
-    assert log.index(f"{6 * len(training)} of them supervised") < log.index("no answer: ") < log.index("Step 0")
+    assert log.index("no answer: ") < log.index(f"{6 * len(training)} of them supervised") < log.index("Step 0")
 
 
 def test_data_with_nothing_to_supervise_stops_the_run(llama, prompts, tmp_path):
@@ -135,14 +130,30 @@ def test_two_processes_cannot_share_a_folder(llama, tmp_path):
         train_drafter(tiny.recipe(llama, tmp_path / "run"))
 
 
-def test_a_checkpoint_is_not_resumed_on_changed_data(llama, tmp_path):
+def test_changed_data_under_the_same_path_is_another_run(llama, tmp_path):
     data = tiny.write_rows(tmp_path / "rows.jsonl", tiny.questions(20))
-    train_drafter(recipe := tiny.recipe(llama, tmp_path / "run", data__sources=data))
-    for name in "config.json", "results.json":
-        (tmp_path / "run" / name).unlink()
-    tiny.write_rows(tmp_path / "rows.jsonl", tiny.questions(40))
-    with pytest.raises(DraftsmithError, match="data has changed"):
+    first = train_drafter(recipe := tiny.recipe(llama, tmp_path / "run", data__sources=data))
+    tiny.write_rows(tmp_path / "rows.jsonl", tiny.questions(19))
+    with pytest.raises(DraftsmithError, match="differs in the data's content"):
         train_drafter(recipe)
+    tiny.write_rows(tmp_path / "rows.jsonl", tiny.questions(20))
+    assert train_drafter(recipe) == first
+
+
+def test_a_run_resumes_on_its_own_examples_after_the_cache_and_the_template_have_moved_on(prompts, cache, tmp_path):
+    name, out = tiny.build(tmp_path / "target"), tmp_path / "run"
+    train_drafter(recipe := tiny.recipe(name, out, data__sources=prompts, train__validate_every=3))
+    expected = {key: each.clone() for key, each in load_file(out / "model.safetensors").items()}
+    for path in cache, out / "checkpoints" / "step-0000006":
+        shutil.rmtree(path)
+    (out / "config.json").unlink()
+    tiny.byte_tokenizer("Another day. " + tiny.CHATML).save_pretrained(name)
+
+    with pytest.raises(DraftsmithError, match="has not finished"):
+        Decoder.from_pretrained(drafter=out)
+    train_drafter(recipe)
+
+    torch.testing.assert_close(load_file(out / "model.safetensors"), expected, atol=1e-5, rtol=0)
 
 
 def test_the_disk_estimate_decides_whether_features_are_cached(llama, prompts, cache, tmp_path, monkeypatch):
@@ -161,7 +172,7 @@ def test_a_dry_run_foresees_the_run_and_writes_nothing(llama, prompts, cache, tm
     assert not (tmp_path / "run").exists()
 
     train_drafter(recipe)
-    stored = [json.loads(path.read_text())["tokens"] for path in cache.rglob("*.json")]
+    stored = [json.loads(path.read_text())["input_ids"] for path in cache.rglob("*.json")]
     assert int(plan["Tokens"].split()[-1]) == pytest.approx(12 * sum(map(len, stored)) / len(stored), rel=0.15)
     assert f"{4 * (32 * 32 + 32):,} trained parameters" in plan["Drafter"]
     assert f"{tiny.stock(llama).num_parameters():,} parameters" in plan["Target"]

@@ -72,6 +72,23 @@ def test_an_incomplete_folder_is_a_clear_error(missing, llama, tmp_path):
         load_target(str(folder))
 
 
-def test_an_absent_device_is_a_clear_error(llama):
-    with pytest.raises(DraftsmithError, match="'cuda:99' is not available"):
-        load_target(llama, Loading(device="cuda:99"))
+@pytest.mark.parametrize(
+    ("loading", "message"),
+    [
+        ({"device": "cuda:99"}, "'cuda:99' is not available"),
+        ({"device_map": {"": 99}}, "'cuda:99' is not available"),
+        ({"device_map": {"model": "cpu", "lm_head": "disk"}}, "offloads"),
+        ({"quantization": '{"quant_method": "gptq"}'}, "quantization settings"),
+    ],
+)
+def test_a_target_that_cannot_be_placed_as_asked_is_a_clear_error(loading, message, llama):
+    with pytest.raises(DraftsmithError, match=message):
+        Decoder.from_pretrained(llama, **loading)
+
+
+def test_the_context_ends_where_longrope_would_switch(tmp_path):
+    factors = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    name = tiny.build(tmp_path, "phi3", rope_parameters=factors, original_max_position_embeddings=24)
+    prompts = [tiny.random_tokens(4), tiny.random_tokens(20)]
+    results = Decoder.from_pretrained(name, "ngram").generate_batch(prompts, max_new_tokens=12)
+    assert [result.token_ids for result in results] == list(map(tiny.greedy, [tiny.stock(name)] * 2, prompts, [12, 4]))

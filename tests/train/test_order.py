@@ -3,7 +3,6 @@ from itertools import islice
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftsmith.distill.store import Entry
 from draftsmith.train.order import global_batches, rate_factor, refit, share_of, steps_for
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -12,12 +11,12 @@ quick = settings(max_examples=40, derandomize=True, deadline=None, database=None
 @quick
 @given(st.lists(st.integers(2, 50), min_size=1, max_size=20), st.integers(1, 200), st.integers(1, 4))
 def test_an_epoch_sees_every_example_once_however_the_ranks_share_it(lengths, batch_tokens, ranks):
-    entries = [Entry(str(index), length, 1) for index, length in enumerate(lengths)]
-    batches = list(islice(global_batches(entries, batch_tokens, seed=0), steps_for(1, entries, batch_tokens, seed=0)))
-    assert set([entry for batch in batches for entry in batch][: len(entries)]) == set(entries)
+    batches = list(islice(global_batches(lengths, batch_tokens, seed=0), steps_for(1, lengths, batch_tokens, seed=0)))
+    assert sorted([index for batch in batches for index in batch][: len(lengths)]) == list(range(len(lengths)))
     for batch in batches:
-        shared = [entry.key for rank in range(ranks) for entry in share_of(batch, rank, ranks)]
-        assert sorted(shared) == sorted(entry.key for entry in batch)
+        assert sorted(index for rank in range(ranks) for index in share_of(batch, lengths, rank, ranks)) == sorted(
+            batch
+        )
 
 
 @quick

@@ -1,0 +1,55 @@
+"""The examples of one run, in a file of its own.
+
+Answers depend on more than a recipe can pin (a template that prints the date, rounding in other batches), so a
+resumed run reads what it was trained on instead of writing it again. Only offsets and lengths are held in memory.
+"""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from draftsmith.data.rows import Example
+from draftsmith.files import atomic
+
+
+class Examples:
+    """A file with one example on each line."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lengths: list[int] = []
+        self.supervised = 0
+        self._offsets = [0]
+        with path.open("rb") as lines:
+            for line in lines:
+                example = Example.from_json(json.loads(line))
+                self.lengths.append(len(example.tokens))
+                self.supervised += sum(example.mask[1:])
+                self._offsets.append(self._offsets[-1] + len(line))
+
+    @staticmethod
+    def write(path: Path, examples: Iterable[Example]) -> None:
+        with atomic(path) as partial, partial.open("w") as lines:
+            lines.writelines(json.dumps(example.to_json(), separators=(",", ":")) + "\n" for example in examples)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Example:
+        with self.path.open("rb") as lines:
+            lines.seek(self._offsets[index])
+            return Example.from_json(json.loads(lines.readline()))
+
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
+
+
+class Corpus:
+    def __init__(self, folder: Path) -> None:
+        self.training, self.validation = Examples(folder / "training.jsonl"), Examples(folder / "validation.jsonl")
+
+    @staticmethod
+    def write(folder: Path, training: Iterable[Example], validation: Iterable[Example]) -> None:
+        with atomic(folder) as partial:
+            Examples.write(partial / "training.jsonl", training)
+            Examples.write(partial / "validation.jsonl", validation)
