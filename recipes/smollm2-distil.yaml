@@ -9,5 +9,5 @@ drafter:
   student: HuggingFaceTB/SmolLM2-135M-Instruct
 train:
   batch_tokens: 512
-  learning_rate: 1.0e-4
+  learning_rate: 2.0e-4
   teacher_temperature: 0.5
