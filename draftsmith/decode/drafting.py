@@ -17,10 +17,9 @@ from draftsmith.heads.base import Accepted, Drafter, Node
 _BRANCHES = 8
 _DEEPEST_TREE = 12
 _ADAPTIVE_SIZE = 16
-# One more node costs about this share of a round for each sequence in the batch, so a less likely one is left out.
-_NODE_COST, _HIGHEST_FLOOR = 0.06, 0.6
-# Under greedy decoding a drafter's favourite is right more often than its probability says.
-_GREEDY_TEMPERATURE = 0.7
+# On a CPU one more node takes as long as this share of a token, for each sequence in the batch. A node that is less
+# likely than that to be accepted is left out.
+_NODE_COST, _HIGHEST_FLOOR = 0.08, 0.6
 
 
 @dataclass
@@ -34,11 +33,13 @@ class _Tree:
     expanded: dict[Candidate, int] = field(default_factory=dict)
 
     def grow(self, logits: Tensor, ids: Tensor, depth: int, min_confidence: float) -> list[Node]:
-        sampling = self.generation.sampling
-        temperature = _GREEDY_TEMPERATURE if sampling.greedy else max(sampling.temperature, _GREEDY_TEMPERATURE)
-        chances, columns = (logits / temperature).softmax(dim=-1).topk(min(self.shape.branches, len(ids)))
-        for parent, tokens, row in zip(self.frontier, ids[columns].tolist(), chances.tolist(), strict=True):
-            for token, chance in zip(tokens, row, strict=True):
+        temperature = max(1.0, self.generation.sampling.temperature)
+        top, columns = (logits / temperature).softmax(dim=-1).topk(min(self.shape.branches, len(ids)))
+        tokens, probabilities, trust = ids[columns].tolist(), top.tolist(), self.generation.trust
+        if depth == 1:
+            trust.guess(self.generation.tokens, tokens[0][0], probabilities[0][0])
+        for parent, children, row in zip(self.frontier, tokens, probabilities, strict=True):
+            for token, chance in zip(children, trust.chances(row), strict=True):
                 parent.offer(token, chance, DRAFTER)
 
         # A node outside the best tree so far cannot have a descendant in the final one.

@@ -11,9 +11,9 @@ _LONGEST_EVIDENCE = 24
 
 
 def _chance(matched: int) -> float:
-    """That a copy goes on for one more token, once it has matched this many."""
+    """That a copy goes on for one more token, once it has matched this many: 0.17, 0.41, 0.55, 0.63, ..."""
     matched = min(matched, _LONGEST_EVIDENCE)
-    return matched / (matched + 2.5)
+    return (matched - 0.6) / (matched + 1.4)
 
 
 class PromptLookup:

@@ -12,6 +12,7 @@ from draftsmith.decode.sampling import distribution, penalised, uniform
 from draftsmith.decode.settings import Sampling
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.text import Transcript
+from draftsmith.decode.trust import Trust
 from draftsmith.errors import DraftsmithError
 from draftsmith.target.loading import Target
 from draftsmith.target.model import Features
@@ -39,6 +40,7 @@ class Generation:
         self.finish_reason: FinishReason | None = None
         self.slot = -1
         self.lookup: PromptLookup | None = None
+        self.trust = Trust()
         self.transcript = Transcript(target.tokenizer, request.prompt, self.sampling.stop)
         self._seed = secrets.randbits(63) if self.sampling.seed is None else self.sampling.seed
         self._stop_ids = target.eos_ids | request.stop_ids

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from draftsmith import Decoder, DraftsmithError
 from draftsmith.decode.lookup import PromptLookup
 from draftsmith.decode.tree import DRAFTER, LOOKUP, Candidate, Shape, best_first, select
+from draftsmith.decode.trust import Trust
+from tests import tiny
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -50,6 +52,25 @@ def test_lookup_continues_the_best_match(tokens, shortest, expected):
     for end in range(1, len(tokens) + 1):
         lookup.offer(tokens[:end], root := Candidate(tokens[end - 1]), depth=3)
     assert select(root, Shape(3, 3, branches=1)).tokens[1:] == expected
+
+
+def test_trust_follows_how_often_the_drafter_is_right():
+    def chance_after(hits):
+        trust, tokens = Trust(), [0]
+        for hit in hits:
+            trust.guess(tokens, token=1, probability=0.5)
+            tokens.append(int(hit))
+        return trust.chances([0.5, 0.1])[0]
+
+    assert chance_after([True, False, False, False] * 100) == pytest.approx(0.25, abs=0.01)
+    assert chance_after([True, True, True, False] * 100) == pytest.approx(0.75, abs=0.01)
+    assert sum(Trust(delivered=30, promised=3).chances([0.5, 0.1])) < 1
+
+
+def test_an_adaptive_tree_shrinks_for_a_confident_drafter_that_is_always_wrong(llama, tmp_path):
+    wrong = tiny.build(tmp_path, seed=1, initializer_range=2.0)
+    stats = Decoder.from_pretrained(llama, wrong, lookup=False).generate("x", max_new_tokens=100).stats
+    assert stats.drafted < stats.rounds / 2
 
 
 def test_a_fixed_tree_has_that_many_nodes(medusa):
