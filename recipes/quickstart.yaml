@@ -1,6 +1,6 @@
-# What `make quickstart` runs: no data, two CPU cores, under a quarter of an hour.
+# What `make quickstart` runs: no data, two CPU cores, ten minutes.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 method: medusa
-minutes: 13
+minutes: 10
 data:
   max_new_tokens: 128

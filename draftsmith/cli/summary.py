@@ -17,9 +17,10 @@ def print_summary(evaluation: "Evaluation") -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     settings, environment = evaluation.settings, evaluation.environment
     mode = "greedy" if evaluation.identical is not None else f"temperature {settings['temperature']}"
+    prompts = f"{evaluation.prompts} {'prompt' if evaluation.prompts == 1 else 'prompts'}"
     console.print(printable(f"{evaluation.drafter} for {evaluation.target}"), style="bold")
     console.print(
-        f"{evaluation.prompts} prompts, {mode}, up to {settings['max_new_tokens']} new tokens, "
+        f"{prompts}, {mode}, up to {settings['max_new_tokens']} new tokens, "
         f"{environment['dtype']} on {environment['device']}\n"
     )
 

@@ -1,5 +1,6 @@
 """The entry point of evaluation."""
 
+import time
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,8 @@ from draftsmith.formats.folder import HELD_OUT
 from draftsmith.progress import log, warn
 from draftsmith.target.loading import Loading
 
-SELF_WRITTEN_PROMPTS = 8
+# With no prompts and no limit given, the answer should come soon however large the target is.
+_QUICK_PROMPTS, _QUICK_SECONDS = 8, 120
 _UNRECORDED_NEW_TOKENS = 128
 
 
@@ -59,8 +61,10 @@ def evaluate_drafter(
         with writing(Path(out)):
             Path(out).mkdir(parents=True, exist_ok=True)
 
-    rows = rows or _self_written(pairing, limit or SELF_WRITTEN_PROMPTS)
-    evaluation = measure(pairing, name, rows, evaluation_sampling(pairing, options), batch_size)
+    quick = not rows and limit is None
+    rows = rows or _self_written(pairing, limit or _QUICK_PROMPTS)
+    deadline = time.monotonic() + _QUICK_SECONDS if quick else None
+    evaluation = measure(pairing, name, rows, evaluation_sampling(pairing, options), batch_size, deadline)
     if out is not None:
         evaluation.save(Path(out))
     return evaluation

@@ -35,7 +35,7 @@ def describe_plan(recipe: Recipe) -> dict[str, str]:
 
     data, trained = recipe.data, _count(trainee.trained().values())
     tokens = expected_tokens(recipe, survey, rates, ranks=1)
-    features, cache = tokens and tokens * feature_bytes(trainee), Store(target, data.cache_dir).root
+    features, cache = tokens and tokens * feature_bytes(trainee), Store(target, data.cache_dir).root.parents[1]
     cached = caches_features(recipe, features, free_bytes(cache))
     checkpoints = (recipe.train.keep_checkpoints + 2) * trained * _CHECKPOINT_BYTES  # with the best and the next
     prompts = ", ".join(source.path for source in data.sources) or "self-written prompts"

@@ -68,7 +68,7 @@ def test_trust_follows_how_often_the_drafter_is_right():
 
 
 def test_an_adaptive_tree_shrinks_for_a_confident_drafter_that_is_always_wrong(llama, tmp_path):
-    wrong = tiny.build(tmp_path, seed=1, initializer_range=2.0)
+    wrong = tiny.build(tmp_path, seed=1, initializer_range=1.0)
     stats = Decoder.from_pretrained(llama, wrong, lookup=False).generate("x", max_new_tokens=100).stats
     assert stats.drafted < stats.rounds / 2
 
