@@ -8,6 +8,5 @@ data:
 drafter:
   student: HuggingFaceTB/SmolLM2-135M-Instruct
 train:
-  batch_tokens: 512
-  learning_rate: 2.0e-4
-  teacher_temperature: 0.5
+  learning_rate: 5.0e-5  # a student that is already good is made worse by the default
+  warmup_steps: 5
