@@ -4,14 +4,16 @@ import json
 import re
 from collections import Counter
 from itertools import groupby
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from draftsmith.data.rows import Example, Row
-from draftsmith.data.source import Reader, Source
 from draftsmith.errors import DraftsmithError
 from draftsmith.progress import printable, warn
+
+if TYPE_CHECKING:
+    from draftsmith.data.source import Reader
 
 _TOKENIZED_ROWS = 1000
 _SHOWN_CHARACTERS = 1000
@@ -35,6 +37,7 @@ def inspect(
     ] = False,
 ) -> None:
     """Show how a dataset is read: its shape, its counts, the rows skipped and a sample."""
+    from draftsmith.data.source import Reader, Source
 
     if jsonl and target:
         raise DraftsmithError("--jsonl prints rows before they are tokenized, so it takes no --target. Give only one.")
@@ -55,7 +58,7 @@ def _json_line(value: object) -> str:
     return re.sub("[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def _summarise(reader: Reader, target: str | None) -> None:
+def _summarise(reader: "Reader", target: str | None) -> None:
     answered, categories = 0, Counter[str]()
     first_rows: list[Row] = []
     for row in reader:
@@ -111,7 +114,6 @@ def _show_tokens(rows: list[Row], target: str) -> None:
 
 
 def _show(label: str, value: str | None) -> None:
-
     if value:
         typer.echo(f"{label:<{_LABEL_WIDTH}}" + printable(value).replace("\n", "\n" + " " * _LABEL_WIDTH))
 
