@@ -128,7 +128,7 @@ class Engine:
             if occupant is None and self.waiting:
                 generation = self.slots[slot] = self.waiting.popleft()
                 generation.slot = slot
-                self.cache.clear(slot)
+                self.cache.truncate(slot, 0)
                 admitted.append(generation)
         return admitted
 

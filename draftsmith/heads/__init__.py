@@ -1,8 +1,18 @@
 """Drafter architectures, one file each."""
 
 from draftsmith.heads.base import Head
+from draftsmith.heads.dflash import DFlash
+from draftsmith.heads.eagle import Eagle
+from draftsmith.heads.eagle3 import Eagle3
 from draftsmith.heads.medusa import Medusa
+from draftsmith.heads.mtp import Mtp
+from draftsmith.heads.redrafter import Redrafter
 
 HEADS: dict[str, type[Head]] = {
     "medusa": Medusa,
+    "redrafter": Redrafter,
+    "eagle": Eagle,
+    "eagle3": Eagle3,
+    "mtp": Mtp,
+    "dflash": DFlash,
 }

@@ -3,13 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any, ClassVar, Protocol
 
 import torch
+from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from draftsmith.data.rows import Example
+from draftsmith.errors import DraftsmithError
 from draftsmith.schema import Schema
+from draftsmith.target.layout import Segment
 from draftsmith.target.loading import Target
 from draftsmith.target.model import Features
 
@@ -23,9 +27,10 @@ class Batch:
     supervised: Tensor  # [rows]: whether x[j+1] is part of an answer
     positions: Tensor  # [rows]: j, within its own sequence
     features: Features
+    seed: int = 0  # for a head's own random choices
 
     @classmethod
-    def pack(cls, examples: Sequence[Example], features: Features) -> "Batch":
+    def pack(cls, examples: Sequence[Example], features: Features, seed: int = 0) -> "Batch":
         device = features.hidden.device
         return cls(
             sequences=[example.tokens[:-1] for example in examples],
@@ -33,6 +38,7 @@ class Batch:
             supervised=torch.tensor([flag for example in examples for flag in example.mask[1:]], device=device),
             positions=torch.cat([torch.arange(len(example.tokens) - 1, device=device) for example in examples]),
             features=features,
+            seed=seed,
         )
 
 
@@ -42,6 +48,7 @@ class Prediction:
 
     states: Tensor  # [depths, rows, width], before the output layer
     mask: Tensor  # [depths, rows]: the guesses that count
+    penalty: Tensor | None = None  # [depths, rows]: a loss of the head's own, beside that on the tokens
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,6 +71,11 @@ class Node:
     depth: int  # from 1
 
 
+def as_segments(nodes: Sequence[Node]) -> list[Segment]:
+    groups = ((slot, list(group)) for slot, group in groupby(nodes, key=lambda node: node.slot))
+    return [Segment(slot, [node.token for node in group], [node.parent for node in group]) for slot, group in groups]
+
+
 class Session(Protocol):
     """A drafter's incremental pass over a batch of sequences. Calls list their slots in ascending order."""
 
@@ -74,7 +86,7 @@ class Session(Protocol):
         """Logits of each slot's first draft token: [slots, draft vocabulary]."""
 
     def extend(self, nodes: Sequence[Node]) -> Tensor:
-        """Logits of the token after each node: [nodes, draft vocabulary]."""
+        """Logits of the token after each node, all of one depth: [nodes, draft vocabulary]."""
 
 
 class Drafter(nn.Module, ABC):
@@ -102,16 +114,32 @@ class Drafter(nn.Module, ABC):
     def session(self, slots: int) -> Session: ...
 
 
-class Head(Drafter):
-    """A drafter on the target's hidden states, which borrows the rows of the target's frozen output layer."""
+class HeadOptions(Schema):
+    draft_vocab_size: PositiveInt | None = None
 
-    Options: ClassVar[type[Schema]]
+
+class Head(Drafter):
+    """A drafter on the target's hidden states, which borrows its frozen embedding and output layer."""
+
+    Options: ClassVar[type[HeadOptions]]
 
     def __init__(self, target: Target, options: Any, vocabulary: Tensor) -> None:
         super().__init__()
         self.options = options
         self.register_buffer("vocabulary", vocabulary)
         self.output = target.lm.output.restricted(vocabulary)
+        self._embed = target.lm.embed  # a bound method, so the embedding is neither stored nor cast with the head
+
+    @property
+    def device(self) -> torch.device:
+        return self.vocabulary.device
+
+    def cast(self, tensor: Tensor) -> Tensor:
+        """To the head's device and dtype, which in training is fp32 whatever the target's."""
+        return tensor.to(self.device, self.output.projection.weight.dtype)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.cast(self._embed(tokens))
 
     def logits(self, states: Tensor) -> Tensor:
         return self.output(states)
@@ -122,6 +150,14 @@ class Head(Drafter):
     def own_tensors(self) -> dict[str, Tensor]:
         """What a drafter folder stores: everything but what is borrowed from the target."""
         return {name: tensor for name, tensor in self.state_dict().items() if not name.startswith("output.")}
+
+
+def choose_taps(target: Target, asked: Sequence[int] | None) -> tuple[int, ...]:
+    """By default a low, a middle and a high layer: the ones that serving engines assume."""
+    layers = target.identity.num_layers
+    if asked and max(asked) > layers:
+        raise DraftsmithError(f"drafter.taps names layer {max(asked)}, and the target has {layers}. Choose lower ones.")
+    return tuple(sorted(set(asked or ((2, layers // 2, layers - 3) if layers >= 7 else range(1, layers + 1)[-3:]))))
 
 
 def frequent_tokens(examples: Iterable[Example], vocab_size: int, size: int | None) -> Tensor:

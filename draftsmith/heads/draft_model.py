@@ -1,12 +1,11 @@
 """A small causal language model as the drafter. It reads tokens alone, so any engine can run it."""
 
 from collections.abc import Sequence
-from itertools import groupby
 
 import torch
 from torch import Tensor, nn
 
-from draftsmith.heads.base import Accepted, Batch, Drafter, Node, Prediction
+from draftsmith.heads.base import Accepted, Batch, Drafter, Node, Prediction, as_segments
 from draftsmith.target.cache import KVCache
 from draftsmith.target.layout import Segment
 from draftsmith.target.loading import Target
@@ -56,9 +55,7 @@ class DraftModelSession:
         # in any case.
         chains = []
         for update in updates:
-            if update.start == 0:
-                self.cache.clear(update.slot)
-            self.cache.commit(update.slot, [])
+            self.cache.truncate(update.slot, self.cache.committed[update.slot] if update.start else 0)
             unread = update.tokens[self.cache.committed[update.slot] - update.start :]
             chains.append(Segment(update.slot, self.drafter.readable(unread)))
         for chain, features in zip(chains, self.drafter.lm.prefill(chains, self.cache), strict=True):
@@ -68,8 +65,4 @@ class DraftModelSession:
         return self.drafter.logits(torch.stack([self.hidden[slot] for slot in slots]))
 
     def extend(self, nodes: Sequence[Node]) -> Tensor:
-        segments = []
-        for slot, group in groupby(nodes, key=lambda node: node.slot):
-            tokens, parents = zip(*((node.token, node.parent) for node in group), strict=True)
-            segments.append(Segment(slot, self.drafter.readable(tokens), parents))
-        return self.drafter.logits(self.drafter.lm(segments, self.cache).hidden)
+        return self.drafter.logits(self.drafter.lm(as_segments(nodes), self.cache).hidden)

@@ -10,26 +10,15 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from draftsmith.heads.base import Accepted, Batch, Head, Node, Prediction
-from draftsmith.schema import Schema
+from draftsmith.heads.anchors import Anchors
+from draftsmith.heads.base import Accepted, Batch, Head, HeadOptions, Node, Prediction
+from draftsmith.heads.layers import ResidualBlock
 from draftsmith.target.loading import Target
 
 
-class MedusaOptions(Schema):
+class MedusaOptions(HeadOptions):
     num_heads: PositiveInt = 4
     num_layers: PositiveInt = 1
-    draft_vocab_size: PositiveInt | None = None
-
-
-class ResidualBlock(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.linear = nn.Linear(width, width)
-        nn.init.zeros_(self.linear.weight)
-        nn.init.zeros_(self.linear.bias)
-
-    def forward(self, state: Tensor) -> Tensor:
-        return state + nn.functional.silu(self.linear(state))
 
 
 class Medusa(Head):
@@ -45,12 +34,9 @@ class Medusa(Head):
         )
 
     def forward(self, batch: Batch) -> Prediction:
-        states, masks = [], []
-        for depth, head in enumerate(self.heads, start=1):
-            # Row j is guessed from the state `depth` rows earlier, where a draft could have begun.
-            states.append(head(batch.features.hidden.float().roll(depth, dims=0)))
-            masks.append(batch.supervised & batch.supervised.roll(depth) & (batch.positions >= depth))
-        return Prediction(torch.stack(states), torch.stack(masks))
+        anchors = Anchors.of(batch)
+        hidden = self.cast(batch.features.hidden[anchors.rows])
+        return anchors.prediction([head(hidden) for head in self.heads])
 
     def session(self, slots: int) -> "MedusaSession":
         return MedusaSession(self)
@@ -66,7 +52,7 @@ class MedusaSession:
         self.hidden |= {update.slot: update.features.hidden[-1] for update in updates}
 
     def first(self, slots: Sequence[int]) -> Tensor:
-        hidden = torch.stack([self.hidden[slot] for slot in slots]).to(next(self.medusa.heads.parameters()))
+        hidden = self.medusa.cast(torch.stack([self.hidden[slot] for slot in slots]))
         logits = self.medusa.logits(torch.stack([head(hidden) for head in self.medusa.heads], dim=1))
         self.logits = dict(zip(slots, logits, strict=True))
         return logits[:, 0]

@@ -18,18 +18,29 @@ IMPLEMENTATION = "draftsmith"
 
 def tree_attention(
     module: nn.Module,
-    query: Tensor,  # [1, heads, tokens, head size]
-    key: Tensor,  # [1, kv heads, tokens, head size]
-    value: Tensor,  # [1, kv heads, tokens, head size]
-    attention_mask: Tensor | None,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
     *,
     layout: Layout,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,  # [heads]: attention sinks
     **options: Any,
 ) -> tuple[Tensor, None]:
     window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
+    scaling, softcap, sinks = (options.get(name) for name in ("scaling", "softcap", "s_aux"))
+    return attend_through(layout, query, key, value, window, scaling, softcap, sinks), None
+
+
+def attend_through(
+    layout: Layout,
+    query: Tensor,  # [1, heads, tokens, head size]
+    key: Tensor,  # [1, kv heads, tokens, head size]
+    value: Tensor,  # [1, kv heads, tokens, head size]
+    window: int | None = None,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,  # [heads]
+) -> Tensor:  # [1, tokens, heads, head size]
     heads, kv_heads = query.shape[1], key.shape[1]
     # Layers are told apart by the order of their calls, which also suits those that attend twice.
     layer = layout.layers_done
@@ -46,7 +57,7 @@ def tree_attention(
         else:
             keys, values = _unpack(key, group.tokens, size), _unpack(value, group.tokens, size)
 
-        stock_softmax = softcap is None and s_aux is None
+        stock_softmax = softcap is None and sinks is None
         if stock_softmax and group.is_plainly_causal(window):
             output = scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scaling, enable_gqa=True)
         else:
@@ -56,9 +67,9 @@ def tree_attention(
             if stock_softmax:
                 output = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
             else:
-                output = _explicit_attention(queries, keys, values, mask, scaling, softcap, s_aux)
+                output = _explicit_attention(queries, keys, values, mask, scaling, softcap, sinks)
         outputs.append(output.reshape(size, heads, count, -1).transpose(1, 2).reshape(1, size * count, heads, -1))
-    return (outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)), None
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
 
 
 def _unpack(packed: Tensor, tokens: slice, size: int) -> Tensor:

@@ -28,8 +28,9 @@ class KVCache:
             for index, tensor in enumerate(self._tensors):
                 self._tensors[index] = torch.nn.functional.pad(tensor, (0, 0, 0, extra))
 
-    def clear(self, slot: int) -> None:
-        self.committed[slot] = 0
+    def truncate(self, slot: int, length: int) -> None:
+        """Keep the first `length` committed entries, and nothing else."""
+        self.committed[slot] = length
         self.tentative[slot] = []
 
     def commit(self, slot: int, path: Sequence[int]) -> None:

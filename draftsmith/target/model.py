@@ -81,6 +81,9 @@ class CausalLM(nn.Module):
         streams = [tapped[tap][0].to(hidden.device) for tap in taps]
         return Features(hidden, torch.cat(streams, dim=-1) if taps else hidden[:, :0])
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.model.get_input_embeddings()(tokens)
+
     def whole(self, sequences: Sequence[Sequence[int]], taps: Sequence[int] = ()) -> Features:
         """The features of whole sequences, one after another."""
         return self([Segment(slot, tokens) for slot, tokens in enumerate(sequences)], None, taps)

@@ -103,7 +103,7 @@ class Loop:
 
         total = 0.0
         for index, group in enumerate(groups + [[_NOTHING]] * (passes - len(groups))):
-            batch = self._batch(group)
+            batch = self._batch(group, seed=self.recipe.seed + 7919 * position.step)
             with self.ranks.accumulating(self.model, more_to_come=index < passes - 1):
                 with self.trainee.autocast():
                     loss = self.model(batch, position.step) / supervised
@@ -165,8 +165,8 @@ class Loop:
     def _micro_batches(self, examples: Iterable[Example]) -> list[list[Example]]:
         return list(packed(examples, lambda example: len(example.tokens), self.settings.micro_batch_tokens))
 
-    def _batch(self, examples: Sequence[Example]) -> Batch:
-        return Batch.pack(examples, self.store.features(examples, self.trainee.drafter.taps))
+    def _batch(self, examples: Sequence[Example], seed: int = 0) -> Batch:
+        return Batch.pack(examples, self.store.features(examples, self.trainee.drafter.taps), seed)
 
     def _save(self, position: Position) -> None:
         self.checkpoints.save(position, self.trainee, self.optimizer, self.ranks)

@@ -42,6 +42,9 @@ class Objective:
         inputs = [prediction.states, *trained]
         gradients = [torch.zeros_like(tensor) for tensor in inputs]
         value = torch.zeros((), device=labels.device)
+        if prediction.penalty is not None:
+            weights = self.depth_decay ** torch.arange(len(prediction.mask), device=labels.device)
+            value = (prediction.penalty * prediction.mask).sum(dim=1).mul(weights).sum()
         for rows in self._chunks(prediction):
             lesson = self._lesson(teacher_hidden[rows], labels[rows])
             for depth, mask in enumerate(prediction.mask[:, rows]):
@@ -51,7 +54,7 @@ class Objective:
                 gradients[0][depth, rows], *parts = torch.autograd.grad(loss, [states, *trained])
                 for gradient, part in zip(gradients[1:], parts, strict=True):
                     gradient += part
-                value += loss.detach()
+                value = value + loss.detach()
         # Worth `value`, with those gradients. It depends on every input even where nothing is supervised, so each
         # rank runs the same backward pass.
         return value + sum(

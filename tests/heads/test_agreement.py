@@ -3,24 +3,40 @@ import math
 import pytest
 import torch
 
-from draftsmith import Decoder
+from draftsmith import Decoder, train_drafter
 from draftsmith.data.rows import Example
+from draftsmith.heads import HEADS, anchors
 from draftsmith.heads.base import Accepted, Batch, Node, frequent_tokens
+from draftsmith.target.loading import Loading, load_target
 from draftsmith.target.model import Features
+from draftsmith.train.corpus import Corpus
 from draftsmith.train.recipe import METHODS
 from draftsmith.train.trainee import Trainee
 from tests import tiny
 
+OPTIONS = {"dflash": {"anchor_share": 1.0}} | {name: {"unroll": 4} for name in ("redrafter", "eagle", "eagle3", "mtp")}
+VARIANTS = [
+    *((method, {}) for method in METHODS),
+    ("eagle", {"num_layers": 2}),
+    ("eagle3", {"fc_norm": False, "norm_output": False, "taps": [0, 2]}),
+    ("mtp", {"shared": False}),
+    ("dflash", {"num_layers": 2, "previous_token_rank": 4}),
+]
 
-@pytest.mark.parametrize("method", METHODS)
+
+@pytest.mark.parametrize(("method", "options"), VARIANTS)
 @torch.no_grad()
-def test_the_teacher_forced_and_incremental_passes_agree(method, llama, target, tmp_path):
-    drafter = Trainee(tiny.recipe(llama, tmp_path, method=method), target).drafter
+def test_the_teacher_forced_and_incremental_passes_agree(method, options, llama, target, tmp_path, monkeypatch):
+    monkeypatch.setattr(anchors, "_QUERIES_AT_ONCE", 10)
+    recipe = tiny.recipe(llama, tmp_path, method=method, drafter=OPTIONS.get(method, {}) | options)
+    drafter = Trainee(recipe, target).drafter
     for weight in drafter.parameters():
         weight += 0.1 * torch.randn_like(weight)
     tokens, root = tiny.random_tokens(14), 8
-    features = target.lm.whole([tokens[:-1]], drafter.taps)
-    states = drafter(Batch.pack([Example(tuple(tokens), (True,) * 14)], features)).states
+    # Another sequence is packed in front, which the one under test must not see.
+    examples = [Example(tuple(each), (True,) * len(each)) for each in (tiny.random_tokens(7, seed=1), tokens)]
+    features = target.lm.whole([example.tokens[:-1] for example in examples], drafter.taps)
+    states, features = drafter(Batch.pack(examples, features)).states[:, 6:], features[6:]
 
     session = drafter.session(slots=2)
     session.observe([Accepted(1, 0, tokens[:6], features[:5])])
@@ -57,10 +73,68 @@ def test_a_worked_table_of_features_labels_and_masks_at_every_depth(llama, targe
     assert table == [[(11, 13), (12, 14), (13, 15), (20, 22), (21, 23)], [(11, 14), (12, 15), (20, 23)]]
 
 
-def test_heads_that_know_their_answers_by_heart_draft_them_in_the_real_decoder(medusa):
-    decoder = Decoder.from_pretrained(drafter=medusa, num_speculative_tokens=4)
-    results = decoder.generate_batch([row["prompt"] for row in tiny.questions(30)], max_new_tokens=11)
-    assert sum(result.stats.rounds == math.ceil(result.stats.tokens / 5) for result in results) >= 3
+@pytest.mark.parametrize("method", HEADS)
+def test_a_head_that_knows_its_answers_by_heart_drafts_them_in_the_real_decoder(method, llama, prompts, tmp_path):
+    settings = {"train__steps": 120, "train__learning_rate": 0.01, "train__loss": "ce", "data__rows": 2}
+    options = OPTIONS.get(method, {"num_layers": 2})
+    train_drafter(
+        tiny.recipe(llama, tmp_path / "run", method=method, drafter=options, data__sources=prompts, **settings)
+    )
+    learnt = [list(each.tokens[: each.mask.index(True)]) for each in Corpus(tmp_path / "run" / "corpus").training]
+
+    chain = Decoder.from_pretrained(drafter=tmp_path / "run", num_speculative_tokens=4)
+    for result in chain.generate_batch(learnt, max_new_tokens=11):
+        assert result.stats.rounds == math.ceil(result.stats.tokens / 5)
+
+    # On any prompt, as a tree with lookup and in a ragged batch, it changes neither greedy nor sampled output.
+    mixed, plain = [*learnt, tiny.random_tokens(3), tiny.random_tokens(6) * 3], Decoder.from_pretrained(llama)
+    tree = Decoder.from_pretrained(drafter=tmp_path / "run", tree_size=10)
+    for sampling in {}, {"temperature": 0.5, "seed": 0}:
+        ours, theirs = (
+            each.generate_batch(mixed, batch_size=3, max_new_tokens=16, **sampling) for each in (tree, plain)
+        )
+        assert [result.token_ids for result in ours] == [result.token_ids for result in theirs]
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gemma3_text", "gpt_neox", "gpt_oss"])
+def test_every_head_sizes_itself_to_the_target_and_trains_under_bf16(family, tmp_path):
+    name = tiny.build(tmp_path, family)
+    target, example = load_target(name, Loading(dtype="bfloat16")), Example(tuple(range(2, 14)), (True,) * 12)
+    for method in HEADS:
+        trainee = Trainee(tiny.recipe(name, tmp_path, method=method, train__precision="bf16"), target)
+        with trainee.autocast():
+            loss = trainee(Batch.pack([example], target.lm.whole([example.tokens[:-1]], trainee.drafter.taps)), step=0)
+        loss.backward()
+        assert all(weight.grad.isfinite().all() and weight.grad.any() for weight in trainee.trained().values()), method
+
+
+@pytest.mark.parametrize("method", ["eagle3", "dflash"])
+def test_what_training_keeps_for_backward_grows_linearly_with_the_context(method, llama, target, tmp_path):
+    head = Trainee(tiny.recipe(llama, tmp_path, method=method), target).drafter
+
+    def kept(length):
+        storages = {}
+
+        def note(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        example = Example(tuple(tiny.random_tokens(length + 1)), (True,) * (length + 1))
+        features = Features(torch.randn(length, 32), torch.randn(length, 32 * len(head.taps)))
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            head(Batch.pack([example], features))
+        return sum(storages.values())
+
+    assert kept(8000) < 8.5 * kept(1000)
+
+
+def test_a_head_rotates_with_the_targets_own_base_and_scaling(tmp_path):
+    rope = {"rope_type": "linear", "rope_theta": 50.0, "factor": 2.0}
+    name, positions = tiny.build(tmp_path, rope_parameters=rope), torch.arange(200)
+    head = Trainee(tiny.recipe(name, tmp_path, method="eagle3"), load_target(name)).drafter.bfloat16()
+    cos, sin = tiny.stock(name).model.rotary_emb(torch.zeros(1), positions[None])
+    rotation = head.rope.at(positions)
+    torch.testing.assert_close((rotation.cos[:, 0], rotation.sin[:, 0]), (cos[0], sin[0]))
 
 
 def test_the_draft_vocabulary_is_the_commonest_answer_tokens_and_then_the_lowest_ids():

@@ -33,9 +33,9 @@ def noting_answer(self, row):
     return answer(self, row)
 
 
-def noting_batch(self, examples):
+def noting_batch(self, examples, seed=0):
     notes["idle"] += examples == [loop._NOTHING]
-    return batch(self, examples)
+    return batch(self, examples, seed)
 
 
 loop.Loop.run, Author.answer, loop.Loop._batch = noting_run, noting_answer, noting_batch

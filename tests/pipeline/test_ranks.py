@@ -30,6 +30,8 @@ RUNS = {
     "fsdp-heads-idle": FSDP | ONE_EXAMPLE,
     "fsdp-student": FSDP | STUDENT | UNEVEN | {"train__gradient_checkpointing": True},
     "fsdp-adapter": FSDP | ADAPTER | UNEVEN,
+    "ddp-dflash-idle": ONE_EXAMPLE | {"method": "dflash", "drafter__previous_token_rank": 2},
+    "fsdp-eagle3": FSDP | UNEVEN | {"method": "eagle3"},
     "slow": {},
 }
 

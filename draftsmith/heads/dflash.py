@@ -1,0 +1,139 @@
+"""DFlash (arXiv 2602.06036): drafts a whole block in one pass, with DSpark's previous-token bias as an option.
+
+The block is the target's token x[t+1] and then mask tokens, at positions t+1 onward. It attends to itself in both
+directions, and to keys made from the target's features up to t. Slot j guesses the token at its own position.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+
+from draftsmith.heads.anchors import Anchors
+from draftsmith.heads.base import Accepted, Batch, Head, HeadOptions, Node, Prediction, choose_taps
+from draftsmith.heads.layers import Layer, Rope, rms_norm
+from draftsmith.target.cache import KVCache
+from draftsmith.target.layout import Layout, Segment
+from draftsmith.target.loading import Target
+from draftsmith.target.model import Features
+from draftsmith.target.sizes import Sizes, final_gain
+
+# From a layer's index and its queries, keys and values [blocks, block size, heads, head size] to what it attends to.
+BlockAttend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
+
+
+class DFlashOptions(HeadOptions):
+    block_size: int = Field(default=5, ge=2)  # one more than the tokens drafted
+    num_layers: PositiveInt = 1
+    intermediate_size: PositiveInt | None = None
+    taps: list[PositiveInt] | None = Field(default=None, min_length=1)
+    anchor_share: float = Field(default=0.5, gt=0, le=1)  # of the answers' tokens, at which a block begins in training
+    previous_token_rank: NonNegativeInt = 0  # above 0, DSpark's bias
+
+
+class DFlash(Head):
+    Options = DFlashOptions
+    learning_rate = 1e-3
+
+    def __init__(self, target: Target, options: DFlashOptions, vocabulary: Tensor) -> None:
+        super().__init__(target, options, vocabulary)
+        sizes = Sizes.of(target.lm, options.intermediate_size)
+        self.width, self.rope = sizes.width, Rope(sizes)
+        self.taps, self.max_depth = choose_taps(target, options.taps), options.block_size - 1
+        tokenizer = target.tokenizer
+        self.mask_token = next(
+            each for each in (tokenizer.mask_token_id, tokenizer.pad_token_id, 0) if each is not None
+        )
+        self.fc = nn.Linear(len(self.taps) * sizes.width, sizes.width, bias=False)
+        self.hidden_norm = rms_norm(sizes)
+        self.layers = nn.ModuleList(Layer(sizes, qk_norm=True) for _ in range(options.num_layers))
+        self.norm = rms_norm(sizes, final_gain(target.lm))
+        if rank := options.previous_token_rank:
+            self.bias_in, self.bias_out = (
+                nn.Embedding(target.lm.vocab_size, rank),
+                nn.Linear(rank, len(vocabulary), False),
+            )
+            nn.init.zeros_(self.bias_out.weight)
+
+    def context(self, features: Features, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's keys and values for the target's features: [tokens, kv heads, head size]."""
+        fused, at = self.hidden_norm(self.cast(self.fc(self.cast(features.tapped)))), self.rope.at(positions)
+        return [layer.self_attn.keys_and_values(fused, at) for layer in self.layers if isinstance(layer, Layer)]
+
+    def blocks(self, tokens: Tensor, positions: Tensor, attend: BlockAttend) -> Tensor:
+        """From each block's first token and position [blocks] to its states [blocks, block size − 1, width]."""
+        shape = len(tokens), self.options.block_size
+        stream = self.embed(nn.functional.pad(tokens[:, None], (0, shape[1] - 1), value=self.mask_token).flatten())
+        at = self.rope.at((positions[:, None] + torch.arange(shape[1], device=positions.device)).flatten())
+
+        def by_block(index: int, *tensors: Tensor) -> Tensor:
+            queries, keys, values = (each.unflatten(0, shape) for each in tensors)
+            return attend(index, queries, keys, values).flatten(0, 1)
+
+        for index, layer in enumerate(self.layers):
+            stream = layer(stream, at, partial(by_block, index))
+        return self.norm(stream).unflatten(0, shape)[:, 1:]
+
+    def after(self, states: Tensor, previous: Tensor) -> Tensor:
+        """The states, with what the bias needs of the token before each."""
+        return torch.cat([states, self.bias_in(previous)], dim=-1) if self.options.previous_token_rank else states
+
+    def logits(self, states: Tensor) -> Tensor:
+        logits = self.output(states[..., : self.width])
+        return logits + self.bias_out(states[..., self.width :]) if self.options.previous_token_rank else logits
+
+    def output_parameters(self) -> list[nn.Parameter]:
+        return [*self.output.parameters(), *(self.bias_out.parameters() if self.options.previous_token_rank else ())]
+
+    def forward(self, batch: Batch) -> Prediction:
+        anchors, context = Anchors.of(batch, self.options.anchor_share), self.context(batch.features, batch.positions)
+        states = self.blocks(
+            anchors.tokens(0),
+            anchors.positions(1),
+            lambda layer, queries, keys, values: anchors.attend(queries, context[layer], (keys, values)),
+        )
+        return anchors.prediction([self.after(each, anchors.tokens(at)) for at, each in enumerate(states.unbind(1))])
+
+    def session(self, slots: int) -> "DFlashSession":
+        return DFlashSession(self, slots)
+
+
+class DFlashSession:
+    def __init__(self, head: DFlash, slots: int) -> None:
+        self.head = head
+        self.cache = KVCache(slots)
+        self.roots: dict[int, int] = {}  # by slot: x[t+1]
+        self.states: dict[int, Tensor] = {}  # by slot: [block size − 1, width]
+
+    def observe(self, updates: Sequence[Accepted]) -> None:
+        for update in updates:
+            self.cache.truncate(update.slot, update.start)
+            self.roots[update.slot] = update.tokens[-1]
+        layout = Layout([Segment(each.slot, each.tokens[:-1]) for each in updates], self.cache, self.head.device)
+        context = self.head.context(Features.join([update.features for update in updates]), layout.positions)
+        for layer, (keys, values) in enumerate(context):
+            self.cache.write(layer, layout.slots, layout.places, keys.transpose(0, 1), values.transpose(0, 1))
+
+    def first(self, slots: Sequence[int]) -> Tensor:
+        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            outputs = []
+            for slot, *block in zip(slots, queries, keys, values, strict=True):
+                query, *own = (each.transpose(0, 1)[None] for each in block)
+                cached = self.cache.read(layer, slice(slot, slot + 1), self.cache.committed[slot])
+                key, value = (torch.cat(pair, dim=2) for pair in zip(cached, own, strict=True))
+                outputs.append(scaled_dot_product_attention(query, key, value, enable_gqa=True))
+            return torch.cat(outputs).transpose(1, 2)
+
+        starts = [(self.roots[slot], self.cache.committed[slot]) for slot in slots]
+        tokens, positions = torch.tensor(starts, device=self.head.device).T
+        states = self.head.blocks(tokens, positions, attend)
+        self.states = dict(zip(slots, states, strict=True))
+        return self.head.logits(self.head.after(states[:, 0], tokens))
+
+    def extend(self, nodes: Sequence[Node]) -> Tensor:
+        states = torch.stack([self.states[node.slot][node.depth] for node in nodes])
+        previous = torch.tensor([node.token for node in nodes], device=self.head.device)
+        return self.head.logits(self.head.after(states, previous))

@@ -1,0 +1,38 @@
+"""EAGLE (Li et al., arXiv 2401.15077): the head continues the target's last hidden state, and learns to match it."""
+
+from dataclasses import replace
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor, nn
+
+from draftsmith.heads.base import Batch, Prediction
+from draftsmith.heads.layers import Attend, Layer, Rotation
+from draftsmith.heads.unrolled import UnrolledHead, UnrolledOptions
+from draftsmith.target.loading import Target
+
+
+class EagleOptions(UnrolledOptions):
+    num_layers: PositiveInt = 1
+    feature_weight: NonNegativeFloat = 1.0
+
+
+class Eagle(UnrolledHead):
+    Options = EagleOptions
+
+    def __init__(self, target: Target, options: EagleOptions, vocabulary: Tensor) -> None:
+        super().__init__(target, options, vocabulary)
+        self.fc = nn.Linear(2 * self.sizes.width, self.sizes.width, bias=False)
+        self.layers = nn.ModuleList(Layer(self.sizes, input_norm=index > 0) for index in range(options.num_layers))
+
+    def step(self, index: int, embedded: Tensor, state: Tensor, at: Rotation, attend: Attend) -> tuple[Tensor, Tensor]:
+        state = self.fc(torch.cat([embedded, state], dim=-1))
+        for layer in self.layers:
+            state = layer(state, at, attend)
+        return state, state
+
+    def forward(self, batch: Batch) -> Prediction:
+        prediction = super().forward(batch)
+        true = batch.features.hidden.detach().float().expand_as(prediction.states)
+        errors = nn.functional.smooth_l1_loss(prediction.states.float(), true, reduction="none").mean(dim=-1)
+        return replace(prediction, penalty=self.options.feature_weight * errors)

@@ -1,0 +1,43 @@
+"""Multi-token prediction, with the module of DeepSeek-V3 (arXiv 2412.19437).
+
+With a module for each depth, the later ones attend to the keys that the first wrote for the accepted text, so that a
+draft needs one cache. DeepSeek-V3 itself gives every module keys of its own.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from draftsmith.heads.layers import Attend, Layer, Rotation, rms_norm
+from draftsmith.heads.unrolled import UnrolledHead, UnrolledOptions
+from draftsmith.target.loading import Target
+from draftsmith.target.sizes import Sizes, final_gain
+
+
+class MtpOptions(UnrolledOptions):
+    shared: bool = True  # or else one module for each of the `unroll` depths
+
+
+class MtpModule(nn.Module):
+    def __init__(self, sizes: Sizes, gain: Tensor) -> None:
+        super().__init__()
+        self.enorm, self.hnorm = rms_norm(sizes), rms_norm(sizes)
+        self.eh_proj = nn.Linear(2 * sizes.width, sizes.width, bias=False)
+        self.layer = Layer(sizes)
+        self.norm = rms_norm(sizes, gain)
+
+    def forward(self, embedded: Tensor, state: Tensor, at: Rotation, attend: Attend) -> Tensor:
+        joined = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(state)], dim=-1))
+        return self.norm(self.layer(joined, at, attend))
+
+
+class Mtp(UnrolledHead):
+    Options = MtpOptions
+
+    def __init__(self, target: Target, options: MtpOptions, vocabulary: Tensor) -> None:
+        super().__init__(target, options, vocabulary)
+        self.max_depth = None if options.shared else options.unroll
+        self.layers = nn.ModuleList(MtpModule(self.sizes, final_gain(target.lm)) for _ in range(self.max_depth or 1))
+
+    def step(self, index: int, embedded: Tensor, state: Tensor, at: Rotation, attend: Attend) -> tuple[Tensor, Tensor]:
+        state = self.layers[index % len(self.layers)](embedded, state, at, attend)
+        return state, state
