@@ -8,21 +8,28 @@ from draftsmith.data.rows import Example, Message, Row
 from draftsmith.decode.sequence import Request, fits
 from draftsmith.decode.settings import Sampling
 from draftsmith.distill.jobs import Job
+from draftsmith.distill.steering import UNSTEERED, choose_opening
 from draftsmith.distill.store import Entry, Store
 from draftsmith.distill.turns import turns_to_answer
 from draftsmith.target.identity import digest
 from draftsmith.target.model import Features
 
-# A chat model writes a whole question, and a base model the opening of a document.
-_QUESTION_TOKENS, _OPENING_TOKENS = 96, 24
+_OPENING_TOKENS = 24  # a chat model writes a whole question, and a base model only the opening of a document
 
 
 class Author:
     """Makes jobs that write prompts and answers. What the store already has is not written again."""
 
     def __init__(
-        self, store: Store, chat: ChatFormat, sampling: Sampling, max_length: int, taps: Sequence[int] = ()
+        self,
+        store: Store,
+        chat: ChatFormat,
+        sampling: Sampling,
+        max_length: int,
+        taps: Sequence[int] = (),
+        steered: bool = False,
     ) -> None:
+        self.steered = steered and chat.is_chat
         self.store, self.target, self.chat, self.taps = store, store.target, chat, taps
         self.sampling = Sampling.resolve(sampling.model_dump(exclude_unset=True), self.target.generation_config)
         self.max_length = min(max_length, self.target.lm.context_length or max_length)
@@ -30,18 +37,18 @@ class Author:
 
     def invent(self, purpose: str, index: int) -> Job[Row | None]:
         """Sample from the chat template cut off where the user's text begins (Magpie, arXiv 2406.08464)."""
-        opening, closing = self.chat.user_opening(), self.chat.user_closing()
-        length = _QUESTION_TOKENS if self.chat.is_chat else _OPENING_TOKENS
-        sampling = Sampling(
-            max_new_tokens=min(length, max(1, (self.max_length - len(opening)) // 2)),
-            temperature=1.0,
-            top_p=0.95,
-            seed=int(digest(self.sampling.seed, purpose, index), 16),
-        )
+        seed = int(digest(self.sampling.seed, purpose, index), 16)
+        words, length = choose_opening(seed) if self.steered else ("", UNSTEERED.tokens)
+        template, closing = self.chat.user_opening(), self.chat.user_closing()
+        opening = template + self.target.tokenizer.encode(words, add_special_tokens=False)
+        if len(opening) >= self.max_length // 2:
+            opening = template
+        length = min(length if self.chat.is_chat else _OPENING_TOKENS, max(1, (self.max_length - len(opening)) // 2))
+        sampling = Sampling(max_new_tokens=length, temperature=1.0, top_p=0.95, seed=seed)
         _, example = yield from self._complete(
             Request(opening, sampling, frozenset(() if closing is None else [closing]))
         )
-        if not (text := self._text(example).strip()):
+        if not (text := self._text(example.tokens[len(template) :]).strip()):
             self.skipped["empty self-written prompt"] += 1
             return None
         return Row(messages=({"role": "user", "content": text},), origin=f"self-written prompt {index}")
@@ -83,7 +90,7 @@ class Author:
         sampling = self.sampling.model_copy(update={"max_new_tokens": length, "seed": seed})
         key, example = yield from self._complete(Request(prompt, sampling, keep_features=self.store.keeps_features))
         entries.append(Entry(key, len(example.tokens)))
-        return self._text(example)
+        return self._text(example.tokens[len(prompt) :])
 
     def _complete(self, request: Request) -> Job[tuple[str, Example]]:
         # Settings at their defaults are left out, so that one which a later release adds leaves the keys as they are.
@@ -100,5 +107,5 @@ class Author:
             self.store.save(key, example)
         return key, example
 
-    def _text(self, example: Example) -> str:
-        return self.target.tokenizer.decode(example.tokens[example.mask.index(True) :], skip_special_tokens=True)
+    def _text(self, tokens: Sequence[int]) -> str:
+        return self.target.tokenizer.decode(tokens, skip_special_tokens=True)

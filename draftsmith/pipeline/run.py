@@ -98,7 +98,7 @@ def _prepare(
 
     longest = min(data.max_length, probe.drafter.context_length or data.max_length)
     chat = ChatFormat(target.tokenizer, recipe.chat)
-    author = Author(store, chat, recipe.answering, longest, taps)
+    author = Author(store, chat, recipe.answering, longest, taps, data.steer_prompts)
     if recipe.minutes and rates:
         return author, Budget.divide(started, recipe.minutes, rates, data.test_prompts * data.max_new_tokens)
     return author, None

@@ -35,6 +35,7 @@ METHODS: dict[str, type[Schema]] = {name: head.Options for name, head in HEADS.i
 class Data(Schema):
     sources: list[Source] = Field(default_factory=list)
     rows: PositiveInt | None = None
+    steer_prompts: bool = True
     answers: Literal["target", "dataset"] = "target"
     temperature: NonNegativeFloat = 0.0
     max_new_tokens: PositiveInt = 256
