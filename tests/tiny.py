@@ -109,5 +109,16 @@ def recipe(target, out, **overrides):
     return Recipe.load(None, keys | {key.replace("__", "."): value for key, value in overrides.items()})
 
 
+def fix_costs(decoder, pass_seconds, draft_seconds=0.0):
+    """Give the decoder's controller a machine whose times are these, whatever the clock says."""
+    controller = decoder._pairing.controller
+    record_round, worth = controller.record_round, controller.worth
+    controller.record_round = lambda sequences, rows, tokens, *_: record_round(
+        sequences, rows, tokens, pass_seconds(rows), pass_seconds(rows)
+    )
+    controller.record_step = lambda *_: None
+    controller.drafting_cost = lambda _, sequences: worth(draft_seconds, sequences)
+
+
 def metrics(folder):
     return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]

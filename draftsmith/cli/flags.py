@@ -27,6 +27,7 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "batch_size": (int, "Sequences decoded together."),
     "num_speculative_tokens": (int, "Draft a fixed chain of this length."),
     "tree_size": (int, "Draft a tree of this many nodes. With neither this nor a chain, the size adapts."),
+    "preset": (str, "chat for steady latency, batch for throughput, or code for deep drafts."),
     "lookup": (bool, "Add prompt lookup's candidates. On by default, except beside a fixed chain."),
     "prompt_lookup_min": (int, "The shortest match that lookup continues."),
     "prompt_lookup_max": (int, "The longest match that lookup searches for."),

@@ -8,7 +8,7 @@ from typing import Any
 from jinja2 import TemplateError
 from pydantic import Field, field_validator
 
-from draftsmith.data.rows import Example, Message, Row, prompt_length
+from draftsmith.data.rows import Example, Message, Row, prompt_length, shared_length
 from draftsmith.errors import DraftsmithError
 from draftsmith.schema import Schema
 
@@ -132,7 +132,7 @@ class ChatFormat:
         else:
             # The template writes the prompt differently once it is answered: it moves the system prompt, say.
             before, _ = self._around_probe([*messages[:-1], _PROBE_ANSWER], tools, ask=False)
-            answer = tokens[_shared_length(before, tokens) :]
+            answer = tokens[shared_length(before, tokens) :]
         if not self.is_chat:
             return answer if not answer or self._end_of_turn is None else [*answer, self._end_of_turn]
         # Generation stops at the end of the turn, so what the template writes after it is not the target's.
@@ -195,7 +195,7 @@ class ChatFormat:
             raise DraftsmithError("The target's chat template leaves out a message's text. Check the template.")
         # The tokens before the text are those that do not depend on it: a space may join its first word.
         one, another = self._encode(before + "The"), self._encode(before + "A")
-        return one[: _shared_length(one, another)], self._encode(after)
+        return one[: shared_length(one, another)], self._encode(after)
 
     def _text(self, messages: Sequence[Message], tools: Tools, *, ask: bool) -> str:
         return self._render(messages, tools, ask=ask, tokenize=False) if self.is_chat else self._plain_text(messages)
@@ -250,11 +250,6 @@ def _first_question(row: Row) -> int:
 def _through_last(tokens: list[int], token: int | None) -> list[int]:
     """`tokens` up to and including the last `token`, or [] without one."""
     return tokens[: max((index + 1 for index, other in enumerate(tokens) if other == token), default=0)]
-
-
-def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _starts_with(tokens: Sequence[int], prefix: Sequence[int]) -> bool:

@@ -58,3 +58,8 @@ def prompt_length(mask: tuple[bool, ...]) -> int | None:
     """How many tokens precede the first supervised one. None when there is no prompt, or only a BOS."""
     length = mask.index(True) if True in mask else len(mask)
     return length if length > 1 else None
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

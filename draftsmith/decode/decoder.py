@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from draftsmith.decode.pairing import NONE, Pairing, load_pairing
 from draftsmith.decode.sequence import FinishReason, Generation, Request
-from draftsmith.decode.settings import Sampling, Speculation, without_none
+from draftsmith.decode.settings import PRESETS, Sampling, Speculation, without_none
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.tree import TARGET
 from draftsmith.errors import DraftsmithError
@@ -15,8 +15,6 @@ from draftsmith.target.loading import Loading
 
 # A string is one user message (plain text for a base model), a list of ids is used as it is.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
-
-DEFAULT_BATCH_SIZE = 8
 
 
 @dataclass(frozen=True)
@@ -57,8 +55,8 @@ class Decoder:
         """Load a target and a drafter: a trained folder, a causal language model, "ngram" or "none".
 
         A trained drafter knows its target. The options for loading are `device`, `dtype`, `device_map` and
-        `quantization`, and those for drafting `num_speculative_tokens`, `tree_size`, `lookup`, `prompt_lookup_min`,
-        `prompt_lookup_max`, `min_confidence` and `draft_int8`.
+        `quantization`, and those for drafting `preset`, `num_speculative_tokens`, `tree_size`, `lookup`,
+        `prompt_lookup_min`, `prompt_lookup_max`, `min_confidence` and `draft_int8`.
         """
         options = without_none(options)
         loading = Loading.take(options, "decoding settings")
@@ -69,9 +67,11 @@ class Decoder:
         return self.generate_batch([prompt], **sampling)[0]
 
     def generate_batch(
-        self, prompts: Sequence[Prompt], *, batch_size: int = DEFAULT_BATCH_SIZE, **sampling: Any
+        self, prompts: Sequence[Prompt], *, batch_size: int | None = None, **sampling: Any
     ) -> list[Result]:
         """Answer every prompt, `batch_size` at a time. With a `seed`, prompt i is sampled with `seed + i`."""
+        if batch_size is None:
+            batch_size = PRESETS[self._pairing.speculation.preset].batch_size
         if isinstance(prompts, str) or batch_size < 1:
             raise DraftsmithError("generate_batch takes a list of prompts, and a batch_size of at least 1.")
         requests = [self._request(prompt, sampling, index) for index, prompt in enumerate(prompts)]

@@ -1,159 +1,170 @@
-"""Growing each sequence's draft, one depth per drafter step, for a whole batch at once."""
+"""Making a round's drafts, one depth per drafter step, for a whole batch at once."""
 
+import time
+from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
+from draftsmith.decode.calibration import Calibration
+from draftsmith.decode.controller import Controller, Prices
+from draftsmith.decode.feed import Feed
+from draftsmith.decode.growth import SampledChain, Tree
 from draftsmith.decode.lookup import PromptLookup
-from draftsmith.decode.sampling import draw
 from draftsmith.decode.sequence import Generation
 from draftsmith.decode.settings import Speculation
-from draftsmith.decode.tree import DRAFTER, TARGET, Candidate, Draft, Shape, best_first, select
+from draftsmith.decode.tree import Candidate, Draft, as_draft
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads.base import Accepted, Drafter, Node
 
-_BRANCHES = 8
 _DEEPEST_TREE = 12
-_ADAPTIVE_SIZE = 16
-# On a CPU one more node takes as long as this share of a token, for each sequence in the batch. A node that is less
-# likely than that to be accepted is left out.
-_NODE_COST, _HIGHEST_FLOOR = 0.08, 0.6
+# Greedy decoding takes the target's likeliest token, which a sharpened guess at its distribution scores better.
+_COLDEST_SCORES = 0.7
 
-
-@dataclass
-class _Tree:
-    """Chosen candidates: the drafter's top tokens, merged with those of prompt lookup."""
-
-    generation: Generation
-    shape: Shape
-    root: Candidate
-    frontier: list[Candidate]
-    expanded: dict[Candidate, int] = field(default_factory=dict)
-
-    def grow(self, logits: Tensor, ids: Tensor, depth: int, min_confidence: float) -> list[Node]:
-        temperature = max(1.0, self.generation.sampling.temperature)
-        top, columns = (logits / temperature).softmax(dim=-1).topk(min(self.shape.branches, len(ids)))
-        tokens, probabilities, trust = ids[columns].tolist(), top.tolist(), self.generation.trust
-        if depth == 1:
-            trust.guess(self.generation.tokens, tokens[0][0], probabilities[0][0])
-        for parent, children, row in zip(self.frontier, tokens, probabilities, strict=True):
-            for token, chance in zip(children, trust.chances(row), strict=True):
-                parent.offer(token, chance, DRAFTER)
-
-        # A node outside the best tree so far cannot have a descendant in the final one.
-        best = list(best_first(self.root, self.shape))
-        parents = set(self.frontier)
-        leaves = [node for node in best if node.depth == depth and best[node.parent].candidate in parents]
-        if sum(leaf.chance for leaf in leaves) < min_confidence:
-            return []
-        self.frontier = [leaf.candidate for leaf in leaves]
-        for candidate in self.frontier:
-            self.expanded[candidate] = len(self.expanded)
-        slot = self.generation.slot
-        return [
-            Node(slot, leaf.candidate.token, self.expanded.get(best[leaf.parent].candidate, -1), depth)
-            for leaf in leaves
-        ]
-
-    def draft(self) -> Draft:
-        return select(self.root, self.shape)
-
-
-@dataclass
-class _SampledChain:
-    """Tokens drawn from the drafter's distribution q, under the sequence's own sampling settings."""
-
-    generation: Generation
-    shape: Shape
-    vocab_size: int
-    tokens: list[int] = field(default_factory=list)
-    qs: list[Tensor] = field(default_factory=list)
-    confidence: float = 1.0
-
-    def grow(self, logits: Tensor, ids: Tensor, depth: int, min_confidence: float) -> list[Node]:
-        spread = logits.new_full([self.vocab_size], -torch.inf).index_put((ids,), logits[0])
-        q = self.generation.distribution(spread, self.tokens)
-        token = draw(q, self.generation.chance(self.tokens, "draft"))
-        # Dropping a token for its own score would bias the output. Low confidence only stops what follows it.
-        self.tokens.append(token)
-        self.qs.append(q)
-        self.confidence *= float(q[token])
-        return [Node(self.generation.slot, token, depth - 2, depth)] if self.confidence >= min_confidence else []
-
-    def draft(self) -> Draft:
-        count = len(self.tokens)
-        tokens = [self.generation.tokens[-1], *self.tokens]
-        return Draft(tokens, list(range(-1, count)), [TARGET, *[DRAFTER] * count], self.qs)
+Growing = Tree | SampledChain
 
 
 class Proposer:
     """Makes every round's drafts, from a drafter, from prompt lookup, from both or from neither."""
 
-    def __init__(self, drafter: Drafter | None, speculation: Speculation, slots: int, vocab_size: int) -> None:
+    def __init__(
+        self, drafter: Drafter | None, speculation: Speculation, slots: int, vocab_size: int, controller: Controller
+    ) -> None:
         self.drafter, self.speculation, self.vocab_size = drafter, speculation, vocab_size
-        self.session = drafter.session(slots) if drafter else None
+        self.feed = Feed(drafter.session(slots)) if drafter else None
         self.uses_lookup = speculation.uses_lookup(drafter is not None)
+        self.controller = controller if speculation.adapts and (drafter or self.uses_lookup) else None
+        self.rounds = 0
+        self._roots: dict[int, Candidate] = {}  # by slot: this round's candidates
         chain = speculation.num_speculative_tokens
         if chain and drafter and drafter.max_depth and chain > drafter.max_depth and not self.uses_lookup:
             raise DraftsmithError(
                 f"This drafter drafts at most {drafter.max_depth} tokens ahead, not {chain}. "
                 "Lower num_speculative_tokens, or add lookup."
             )
-        self.min_confidence = speculation.min_confidence or 0.0
-        if drafter and speculation.min_confidence is None and not (chain or speculation.tree_size):
-            self.min_confidence = drafter.min_confidence
 
-    def observe(self, updates: Sequence[Accepted]) -> None:
-        if self.drafter and self.session:
+    def begin(self, generation: Generation) -> None:
+        """Take on a new sequence. With a fixed size its drafts depend on nothing else, so its counts repeat."""
+        if self.uses_lookup:
+            generation.lookup = PromptLookup(self.speculation.prompt_lookup_min, self.speculation.prompt_lookup_max)
+        if self.controller:
+            generation.calibration = Calibration(
+                self.controller.calibrations[round(generation.sampling.temperature, 1)]
+            )
+
+    def observe(self, generations: Sequence[Generation], updates: Sequence[Accepted]) -> None:
+        for generation, update in zip(generations, updates, strict=True):
+            if root := self._roots.pop(update.slot, None):
+                generation.calibration.settle(root, update.tokens[1:])
+        if self.drafter and self.feed:
             limit = self.drafter.context_length
-            if updates := [each for each in updates if limit is None or each.start + len(each.tokens) <= limit]:
-                self.session.observe(updates)
+            self.feed.add(
+                update
+                for generation, update in zip(generations, updates, strict=True)
+                if not generation.finish_reason and (limit is None or len(generation.tokens) <= limit)
+            )
 
     def propose(self, generations: Sequence[Generation]) -> list[Draft]:
-        drafts = [self._begin(generation, len(generations)) for generation in generations]
-        if self.drafter and self.session and (growing := [each for each in drafts if self._reach(each) > 0]):
-            logits = self.session.first([each.generation.slot for each in growing])
-            sizes, depth = [1] * len(growing), 1
-            while True:
-                ids = self.drafter.vocabulary.to(logits.device)
-                wanted = [
-                    (each, nodes)
-                    for each, rows in zip(growing, logits.split(sizes), strict=True)
-                    if (nodes := each.grow(rows, ids, depth, self.min_confidence)) and depth < self._reach(each)
-                ]
-                if not wanted:
-                    break
-                growing, sizes = [each for each, _ in wanted], [len(nodes) for _, nodes in wanted]
-                logits = self.session.extend([node for _, nodes in wanted for node in nodes])
-                depth += 1
-        return [each.draft() for each in drafts]
+        self.rounds += 1
+        prices = self.controller.prices(len(generations)) if self.controller else None
+        if not (self.drafter or self.uses_lookup) or (self.controller and not prices):
+            return [Draft.empty(generation.tokens[-1]) for generation in generations]
+        drafts = [self._plant(generation, prices) for generation in generations]
+        growing = [each for each in drafts if self._reach(each) > 0]
+        if self.controller and prices:
+            trees = [each for each in drafts if isinstance(each, Tree)]
+            self._grow_where_it_pays(self.controller, [tree for tree in trees if tree in growing], prices)
+            return self._pruned(self.controller, trees)
+        self._grow(growing, None)
+        return [as_draft(each.best) if isinstance(each, Tree) else each.draft() for each in drafts]
 
-    def _begin(self, generation: Generation, batch_size: int) -> _Tree | _SampledChain:
-        speculation = self.speculation
-        shape = self._shape(generation, batch_size)
-        if speculation.num_speculative_tokens and not self.uses_lookup and not generation.sampling.greedy:
-            return _SampledChain(generation, shape, self.vocab_size)
-        root = Candidate(generation.tokens[-1])
-        if self.uses_lookup:
-            if generation.lookup is None:
-                generation.lookup = PromptLookup(speculation.prompt_lookup_min, speculation.prompt_lookup_max)
-            generation.lookup.offer(generation.tokens, root, shape.depth)
-        return _Tree(generation, shape, root, [root])
+    def _plant(self, generation: Generation, prices: Prices | None) -> Growing:
+        # The last token of a round is the target's own. The floor is low, since some nodes are cheaper than the mean.
+        shape = self.speculation.shape(generation.remaining - 1, prices.node * 0.6 if prices else 0.0)
+        if self.speculation.num_speculative_tokens and not self.uses_lookup and not generation.sampling.greedy:
+            return SampledChain(generation, shape, self.vocab_size)
+        root = self._roots[generation.slot] = Candidate(generation.tokens[-1])
+        if generation.lookup:
+            generation.lookup.offer(generation.tokens, root, shape, generation.calibration.ratio)
+        return Tree(generation, shape, root)
 
-    def _shape(self, generation: Generation, batch_size: int) -> Shape:
-        room = generation.remaining - 1  # the round's last token is the target's own
-        if chain := self.speculation.num_speculative_tokens:
-            return Shape(chain, min(chain, room), branches=1)
-        if size := self.speculation.tree_size:
-            return Shape(size, min(size, room), min(size, _BRANCHES))
-        floor = min(_NODE_COST * batch_size, _HIGHEST_FLOOR)
-        return Shape(_ADAPTIVE_SIZE, min(_ADAPTIVE_SIZE, room), _BRANCHES, floor)
+    def _grow_where_it_pays(self, controller: Controller, trees: list[Tree], prices: Prices) -> None:
+        awake = [tree for tree in trees if tree.generation.account.wakes <= self.rounds]
+        # Where lookup is all but sure, the drafter has too little to add. Whether it pays elsewhere, accounts tell.
+        awake = [tree for tree in awake if not tree.root.children or tree.promise(1.0, 0.0) > prices.step / len(trees)]
+        if not (awake and self.feed):
+            return
+        self.feed.catch_up([tree.generation.slot for tree in awake])
+        before, started = [tree.surplus(prices.node) for tree in awake], time.perf_counter()
+        self._grow(awake, prices)
+        cost = controller.drafting_cost(time.perf_counter() - started, len(self._roots)) / len(awake)
+        for tree, without in zip(awake, before, strict=True):
+            tree.generation.account.book(tree.surplus(prices.node) - without - cost, self.rounds)
 
-    def _reach(self, draft: _Tree | _SampledChain) -> int:
-        """How deep the drafter itself may go."""
+    def _grow(self, growing: Sequence[Growing], prices: Prices | None) -> None:
+        if not (growing and self.feed):
+            return
+        logits = self.feed.first([each.generation.slot for each in growing])
+        frontiers, depth = self._branch(growing, logits, [1] * len(growing), 1), 1
+        while wanted := self._worth_extending(frontiers, depth, prices):
+            depth, started = depth + 1, time.perf_counter()
+            logits = self.feed.session.extend([node for nodes in wanted.values() for node in nodes])
+            frontiers = self._branch(list(wanted), logits, [len(nodes) for nodes in wanted.values()], depth)
+            if self.controller:
+                self.controller.record_step(len(self._roots), time.perf_counter() - started)
+
+    def _branch(
+        self,
+        growing: Sequence[Growing],
+        logits: Tensor,  # [the frontiers' nodes, draft vocabulary]
+        sizes: Sequence[int],
+        depth: int,
+    ) -> dict[Growing, list[Node]]:
+        """Each draft's new frontier. The top tokens of the whole batch leave the device together."""
         assert self.drafter is not None
+        ids = self.drafter.vocabulary.to(logits.device)
+        heats = [max(_COLDEST_SCORES, each.generation.sampling.temperature) for each in growing]
+        by_row = logits.new_tensor([heat for heat, size in zip(heats, sizes, strict=True) for _ in range(size)])
+        top, columns = (logits / by_row[:, None]).softmax(dim=-1).topk(min(growing[0].shape.branches, len(ids)))
+        tokens, scores = ids[columns].tolist(), top.tolist()
+        frontiers, start = {}, 0
+        for each, size in zip(growing, sizes, strict=True):
+            rows = slice(start, start := start + size)
+            if isinstance(each, SampledChain):
+                frontiers[each] = each.grow(logits[rows.start], ids, depth)
+                continue
+            frontiers[each] = each.grow(tokens[rows], scores[rows], depth)
+            if self.controller and depth == 1:
+                self.controller.record_guess(each.root.children[tokens[rows][0][0]].chance)
+        return frontiers
+
+    def _worth_extending(
+        self, frontiers: dict[Growing, list[Node]], depth: int, prices: Prices | None
+    ) -> dict[Growing, list[Node]]:
+        least = self.speculation.min_confidence or 0.0
+        wanted = {
+            each: nodes for each, nodes in frontiers.items() if nodes and depth < self._reach(each)
+            if each.confidence >= least
+        }  # fmt: skip
+        if not (self.controller and prices):
+            return wanted
+        first = self.controller.first_chance
+        promises = {each: each.promise(first, prices.node * 0.6) for each in wanted if isinstance(each, Tree)}
+        return (
+            {each: wanted[each] for each in promises if promises[each]} if sum(promises.values()) > prices.step else {}
+        )
+
+    def _pruned(self, controller: Controller, trees: list[Tree]) -> list[Draft]:
+        """The likeliest nodes of the whole batch, as many as pay for their share of the pass."""
+        ranked = sorted((-node.chance, index) for index, tree in enumerate(trees) for node in tree.best[1:])
+        count = controller.nodes_to_verify([-chance for chance, _ in ranked], len(trees))
+        kept = Counter(index for _, index in ranked[:count])
+        return [as_draft(tree.best[: 1 + kept[index]]) for index, tree in enumerate(trees)]
+
+    def _reach(self, draft: Growing) -> int:
+        """How deep the drafter itself may go."""
+        if self.drafter is None:
+            return 0
         limits = [draft.shape.depth, self.drafter.max_depth or self.speculation.num_speculative_tokens or _DEEPEST_TREE]
         if self.drafter.context_length is not None:
             limits.append(self.drafter.context_length - len(draft.generation.tokens) + 1)

@@ -6,13 +6,15 @@ from collections.abc import Sequence
 
 import torch
 
+from draftsmith.decode.controller import Controller
 from draftsmith.decode.drafting import Proposer
-from draftsmith.decode.sequence import Generation, Request
+from draftsmith.decode.prefixes import Prefixes
+from draftsmith.decode.sequence import Generation, Request, choose
 from draftsmith.decode.settings import PLAIN, Speculation
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.tree import TARGET, Draft
-from draftsmith.decode.verify import verify
-from draftsmith.heads.base import Accepted, Drafter
+from draftsmith.decode.verify import Verdict, verify
+from draftsmith.heads.base import Accepted, Drafter, Head
 from draftsmith.target.cache import KVCache
 from draftsmith.target.layout import Segment
 from draftsmith.target.loading import Target
@@ -32,11 +34,13 @@ class Engine:
         speculation: Speculation = PLAIN,
         slots: int = 1,
         taps: Sequence[int] = (),
+        controller: Controller | None = None,
     ) -> None:
         self.target = target
         self.taps = drafter.taps if drafter else taps
-        self.proposer = Proposer(drafter, speculation, slots, target.lm.vocab_size)
+        self.proposer = Proposer(drafter, speculation, slots, target.lm.vocab_size, controller or Controller())
         self.cache = KVCache(slots)
+        self.prefixes = Prefixes(self.cache)
         self.slots: list[Generation | None] = [None] * slots
         self.waiting: deque[Generation] = deque()
 
@@ -48,7 +52,8 @@ class Engine:
         return [*filter(None, self.slots), *self.waiting]
 
     def add(self, request: Request) -> Generation:
-        generation = Generation(request, self.target)
+        # A head needs the features of a prefix that a later sequence shares.
+        generation = Generation(request, self.target, keeps_features=isinstance(self.proposer.drafter, Head))
         self.waiting.append(generation)
         return generation
 
@@ -64,23 +69,26 @@ class Engine:
         started = time.perf_counter()
         if batch := self._admit():
             self._prefill(batch)
-            share = Stats(prefill_seconds=self._since(started) / len(batch))
+            spent = Stats(prefill_seconds=self._since(started) / len(batch))
         else:
             batch = [generation for generation in self.slots if generation]
-            self._round(batch)
-            share = Stats(decode_seconds=self._since(started) / len(batch))
+            spent = self._round(batch, started)
+        now = time.perf_counter()
         for generation in batch:
-            generation.stats += share
+            generation.stats += spent
+            generation.times += [now] * (len(generation.sources) - len(generation.times))
             if generation.finish_reason:
                 self.slots[generation.slot] = None
+                generation.features = generation.features if generation.request.keep_features else []
         return [generation for generation in batch if generation.finish_reason]
 
-    def _round(self, batch: list[Generation]) -> None:
+    def _round(self, batch: list[Generation], started: float) -> Stats:
+        """Returns each sequence's share of the time."""
         drafts = self.proposer.propose(batch)
+        drafting = self._since(started)
 
-        segments = [Segment(each.slot, draft.tokens, draft.parents) for each, draft in zip(batch, drafts, strict=True)]
-        features = self.target.lm(segments, self.cache, self.taps)
-        verdicts = self._verify(batch, drafts, features)
+        features, verdicts = self._verify(batch, drafts)
+        verifying = self._since(started) - drafting
 
         updates = []
         parts = features.split([len(draft) for draft in drafts])
@@ -91,46 +99,55 @@ class Engine:
             )
             kept = [0, *path][:emitted]
             self.cache.commit(generation.slot, kept)
-            updates.append(Accepted(generation.slot, start, generation.tokens[start:], part[kept]))
+            part = part[kept] if len(draft) > 1 else part
+            updates.append(Accepted(generation.slot, start, generation.tokens[start:], part))
             generation.stats += Stats(1, len(draft) - 1, emitted - 1, (1,) * draft.depth(), (1,) * (emitted - 1))
-        self._publish(batch, updates)
+            if generation.keeps_features:
+                generation.features.append(updates[-1].features)
+        self.proposer.observe(batch, updates)
+
+        seconds, count = self._since(started), len(batch)
+        if controller := self.proposer.controller:
+            tokens = sum(len(update.features) for update in updates)
+            controller.record_round(count, len(features), tokens, verifying, seconds)
+        return Stats(decode_seconds=seconds / count, draft_seconds=drafting / count, verify_seconds=verifying / count)
+
+    def _verify(self, batch: list[Generation], drafts: list[Draft]) -> tuple[Features, list[Verdict]]:
+        segments = [Segment(each.slot, draft.tokens, draft.parents) for each, draft in zip(batch, drafts, strict=True)]
+        features = self.target.lm(segments, self.cache, self.taps)
+        return features, verify(batch, drafts, self.target.lm.output(features.hidden))
 
     def _prefill(self, batch: list[Generation]) -> None:
-        parts = self.target.lm.prefill([Segment(each.slot, each.tokens) for each in batch], self.cache, self.taps)
-        roots = [Draft(each.tokens[-1:], [-1], [TARGET]) for each in batch]
-        verdicts = self._verify(batch, roots, Features.join([part[-1:] for part in parts]))
-        for generation, (_, token) in zip(batch, verdicts, strict=True):
+        updates = []
+        for generation, part, token in zip(batch, *self._read_prompts(batch), strict=True):
             generation.extend([token], [TARGET])
-        self._publish(
-            batch, [Accepted(each.slot, 0, each.tokens, part) for each, part in zip(batch, parts, strict=True)]
-        )
+            if generation.keeps_features:
+                generation.features[:] = [part := Features.join([*generation.features, part])]
+            updates.append(Accepted(generation.slot, 0, list(generation.tokens), part))
+        self.proposer.observe(batch, updates)
 
-    def _verify(self, batch: list[Generation], drafts: list[Draft], features: Features) -> list[tuple[list[int], int]]:
-        logits = self.target.lm.output(features.hidden)
-        likeliest = logits.argmax(dim=-1).tolist()
-        verdicts, start = [], 0
-        for generation, draft in zip(batch, drafts, strict=True):
-            rows = slice(start, start := start + len(draft))
-            verdicts.append(verify(generation, draft, logits[rows], likeliest[rows]))
-        return verdicts
-
-    def _publish(self, batch: list[Generation], updates: list[Accepted]) -> None:
-        """Hand the committed tokens and their features to those who learn from them."""
-        pairs = list(zip(batch, updates, strict=True))
-        for generation, update in pairs:
-            if generation.request.keep_features:
-                generation.features.append(update.features)
-        self.proposer.observe([update for generation, update in pairs if not generation.finish_reason])
+    def _read_prompts(self, batch: list[Generation]) -> tuple[list[Features], list[int]]:
+        """The features of what the cache lacked of each prompt, and each answer's first token."""
+        chains = [Segment(each.slot, each.tokens[self.cache.committed[each.slot] :]) for each in batch]
+        parts = self.target.lm.prefill(chains, self.cache, self.taps)
+        logits = self.target.lm.output(torch.stack([part.hidden[-1] for part in parts]))
+        return parts, choose(batch, [()] * len(batch), logits)
 
     def _admit(self) -> list[Generation]:
-        admitted = []
-        for slot, occupant in enumerate(self.slots):
-            if occupant is None and self.waiting:
-                generation = self.slots[slot] = self.waiting.popleft()
-                generation.slot = slot
-                self.cache.truncate(slot, 0)
-                admitted.append(generation)
-        return admitted
+        admitted: list[Generation] = []
+        free = [slot for slot, occupant in enumerate(self.slots) if occupant is None]
+        while free and self.waiting:
+            cached, source = self.prefixes.best(self.waiting[0])
+            if self.prefixes.should_wait(self.waiting[0], cached, admitted):
+                break
+            generation = self.waiting.popleft()
+            generation.slot = source if cached and source in free else free[0]
+            free.remove(generation.slot)
+            self.slots[generation.slot] = generation
+            self.prefixes.inherit(generation, cached, source)
+            self.proposer.begin(generation)
+            admitted.append(generation)
+        return sorted(admitted, key=lambda generation: generation.slot)
 
     def _since(self, started: float) -> float:
         if self.target.lm.device.type != "cpu":

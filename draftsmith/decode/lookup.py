@@ -1,9 +1,9 @@
 """Prompt lookup: what followed an earlier occurrence of the last few tokens may well follow again."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from draftsmith.decode.tree import LOOKUP, Candidate
+from draftsmith.decode.tree import LOOKUP, SUREST, Candidate, Claim, Shape
 
 _OCCURRENCES = 8  # the most recent ones are compared
 _CONTINUATIONS = 3
@@ -24,18 +24,25 @@ class PromptLookup:
         self.followers: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         self.indexed = 0
 
-    def offer(self, tokens: Sequence[int], root: Candidate, depth: int) -> None:
-        """Add continuations to a `root` that has no children yet."""
+    def offer(
+        self, tokens: Sequence[int], root: Candidate, shape: Shape, ratio: Callable[[tuple[str, int]], float]
+    ) -> None:
+        """Add continuations to a `root` that has no children yet. `ratio` calibrates a score by its kind."""
         for matched, start in self._matches(tokens):
             if tokens[start] in root.children or len(root.children) == _CONTINUATIONS:
                 continue
             # A lesser match is right only where the better ones are wrong.
             share = 1 - sum(child.chance for child in root.children.values())
-            node, period = root, len(tokens) - start
-            for step in range(depth):
+            node, period, reached = root, len(tokens) - start, 1.0
+            for step in range(shape.depth):
+                kind = LOOKUP, min(matched + step, _LONGEST_EVIDENCE).bit_length()
+                claim = Claim(kind, share * _chance(matched + step))
+                chance = min(claim.score * ratio(kind), share * SUREST)
                 # A copy that reaches the end of the text goes on by copying itself.
-                node = node.offer(tokens[start + step % period], share * _chance(matched + step), LOOKUP)
-                share = 1.0
+                node = node.offer(tokens[start + step % period], chance, claim)
+                share, reached = 1.0, reached * chance
+                if reached < shape.floor:
+                    break
 
     def _matches(self, tokens: Sequence[int]) -> list[tuple[int, int]]:
         """(tokens matched, where the continuation starts), longest and then latest first."""

@@ -1,15 +1,15 @@
 """From the names that a user gives to a loaded target and drafter."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from draftsmith.data.chat import ChatFormat, ChatOptions
+from draftsmith.decode.controller import Controller
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.settings import Speculation
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads.base import Drafter
 from draftsmith.progress import warn
-from draftsmith.target.linears import kernels_in_use, pack_linears
 from draftsmith.target.loading import Loading, Target, load_target
 
 NONE, NGRAM = "none", "ngram"
@@ -24,6 +24,7 @@ class Pairing:
     speculation: Speculation
     folder: DrafterFolder | None = None
     unadapted: Target | None = None  # the target without the drafter's adapter, if that is loaded already
+    controller: Controller = field(default_factory=Controller)
 
     @property
     def chat(self) -> ChatFormat:
@@ -38,7 +39,7 @@ class Pairing:
         return self.unadapted or load_target(self.target.identity.id, self.target.loading)
 
     def engine(self, slots: int) -> Engine:
-        return Engine(self.target, self.drafter, self.speculation, slots)
+        return Engine(self.target, self.drafter, self.speculation, slots, controller=self.controller)
 
 
 def load_pairing(target: str | Target | None, drafter: str, speculation: Speculation, loading: Loading) -> Pairing:
@@ -62,7 +63,7 @@ def load_pairing(target: str | Target | None, drafter: str, speculation: Specula
         return Pairing(target, None, speculation.model_copy(update={"lookup": lookup}))
 
     model = folder.load(target, target.lm.dtype).requires_grad_(False)
-    pack_linears(model, "int8" if speculation.draft_int8 else "fp16")
-    if speculation.draft_int8 and "int8" not in kernels_in_use(model):
+    kernels = model.tune("int8" if speculation.draft_int8 else "fp16")
+    if speculation.draft_int8 and "int8" not in kernels:
         raise DraftsmithError("An int8 draft needs float32 on a CPU with torch's quantized kernels. Leave it off here.")
     return Pairing(target, model, speculation, folder, unadapted)

@@ -1,7 +1,7 @@
 """From logits to a token. The order of penalty, temperature, top-k and top-p is transformers'."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 import torch
 from torch import Tensor
@@ -26,24 +26,31 @@ def penalised(logits: Tensor, penalty: float, seen: Collection[int]) -> Tensor:
 
 
 def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
-    """[vocabulary] -> the probabilities that sampling draws from."""
+    """[rows, vocabulary] -> the probabilities that sampling draws from."""
     logits = logits / sampling.temperature
-    if 0 < sampling.top_k < len(logits):
-        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[-1], -torch.inf)
-    probabilities = logits.softmax(dim=0)
+    if 0 < sampling.top_k < logits.shape[1]:
+        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
+    probabilities = logits.softmax(dim=1)
     return _nucleus(probabilities, sampling.top_p) if sampling.top_p < 1 else probabilities
 
 
 def _nucleus(probabilities: Tensor, top_p: float) -> Tensor:
-    top, ids = probabilities.topk(min(_LIKELY_NUCLEUS, len(probabilities)))
-    if top.sum() < top_p:  # sorting everything is slow, and seldom needed
-        top, ids = probabilities.sort(descending=True)
-    kept = top * (top.cumsum(dim=0) - top < top_p)
-    return torch.zeros_like(probabilities).index_put((ids,), kept / kept.sum())
+    top, ids = probabilities.topk(min(_LIKELY_NUCLEUS, probabilities.shape[1]))
+    kept = top * (top.cumsum(dim=1) - top < top_p)
+    nucleus = torch.zeros_like(probabilities).scatter_(1, ids, kept / kept.sum(dim=1, keepdim=True))
+    # Sorting everything is slow, and seldom needed. Tokens below this cannot together fill what the nucleus leaves.
+    least = (1 - top_p) / probabilities.shape[1]
+    for row in (top.sum(dim=1) < top_p).nonzero()[:, 0].tolist():
+        (likely,) = (probabilities[row] >= least).nonzero(as_tuple=True)
+        top, order = probabilities[row, likely].sort(descending=True)
+        kept = top * (top.cumsum(dim=0) - top < top_p)
+        nucleus[row, likely[order]] = kept / kept.sum()
+    return nucleus
 
 
-def draw(weights: Tensor, chance: float) -> int:
-    """Invert the cumulative distribution of `weights`, which need not sum to 1, at `chance`."""
-    cumulative = weights.cumsum(dim=0)
+def draw(weights: Tensor, chances: Sequence[float]) -> list[int]:
+    """Invert the cumulative distribution of each row of `weights`, which need not sum to 1, at its chance."""
+    cumulative = weights.cumsum(dim=1)
     # The first entry that reaches a positive threshold has positive weight, even where rounding hits the total.
-    return int(torch.searchsorted(cumulative, cumulative[-1] * (1 - chance)))
+    thresholds = cumulative[:, -1:] * cumulative.new_tensor([[1 - chance] for chance in chances])
+    return torch.searchsorted(cumulative, thresholds)[:, 0].tolist()

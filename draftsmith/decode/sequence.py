@@ -1,18 +1,21 @@
 """One request on its way through the decoder."""
 
 import secrets
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import Tensor
 
+from draftsmith.decode.calibration import Calibration
+from draftsmith.decode.controller import Account
 from draftsmith.decode.lookup import PromptLookup
-from draftsmith.decode.sampling import distribution, penalised, uniform
+from draftsmith.decode.sampling import distribution, draw, penalised, uniform
 from draftsmith.decode.settings import Sampling
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.text import Transcript
-from draftsmith.decode.trust import Trust
 from draftsmith.errors import DraftsmithError
 from draftsmith.target.loading import Target
 from draftsmith.target.model import Features
@@ -31,16 +34,19 @@ class Request:
 class Generation:
     """The tokens of a request so far, and the rules that end it."""
 
-    def __init__(self, request: Request, target: Target) -> None:
+    def __init__(self, request: Request, target: Target, keeps_features: bool = False) -> None:
         self.request, self.sampling = request, request.sampling
         self.tokens = list(request.prompt)
         self.sources: list[str] = []  # who proposed each new token
+        self.keeps_features = keeps_features or request.keep_features
         self.features: list[Features] = []  # at every token but the last, if they are kept
         self.stats = Stats()
+        self.arrived = time.perf_counter()
+        self.times: list[float] = []  # when each new token was ready
         self.finish_reason: FinishReason | None = None
         self.slot = -1
         self.lookup: PromptLookup | None = None
-        self.trust = Trust()
+        self.calibration, self.account = Calibration(), Account()
         self.transcript = Transcript(target.tokenizer, request.prompt, self.sampling.stop)
         self._seed = secrets.randbits(63) if self.sampling.seed is None else self.sampling.seed
         self._stop_ids = target.eos_ids | request.stop_ids
@@ -54,13 +60,17 @@ class Generation:
     def remaining(self) -> int:
         return self._end - len(self.tokens)
 
+    @property
+    def takes_likeliest(self) -> bool:
+        return self.sampling.greedy and self.sampling.repetition_penalty == 1
+
     def scores(self, logits: Tensor, drafted: Sequence[int]) -> Tensor:
         """The logits after this sequence and then `drafted`, with the repetition penalty."""
         penalty = self.sampling.repetition_penalty
         return logits if penalty == 1 else penalised(logits, penalty, {*self.tokens, *drafted})
 
     def distribution(self, logits: Tensor, drafted: Sequence[int]) -> Tensor:
-        return distribution(self.scores(logits, drafted), self.sampling)
+        return distribution(self.scores(logits, drafted)[None], self.sampling)[0]
 
     def chance(self, drafted: Sequence[int], purpose: str) -> float:
         return uniform(self._seed, len(self.sources) + len(drafted), purpose)
@@ -76,6 +86,28 @@ class Generation:
                 self.finish_reason = "stop" if token in self._stop_ids or self.transcript.stopped else "length"
                 return count
         return len(tokens)
+
+
+def choose(
+    generations: Sequence[Generation],
+    drafted: Sequence[Sequence[int]],
+    logits: Tensor,  # [sequences, vocabulary]
+) -> list[int]:
+    """The token that plain decoding picks after each sequence and its drafted tokens. Like settings go together."""
+    groups: dict[tuple[float, int, float], list[int]] = {}
+    for row, each in enumerate(generations):
+        groups.setdefault((each.sampling.temperature, each.sampling.top_k, each.sampling.top_p), []).append(row)
+    tokens: dict[int, int] = {}
+    for rows in groups.values():
+        sampling = generations[rows[0]].sampling
+        scores = torch.stack([generations[row].scores(logits[row], drafted[row]) for row in rows])
+        if sampling.greedy:
+            chosen = scores.argmax(dim=1).tolist()
+        else:
+            chances = [generations[row].chance(drafted[row], "target") for row in rows]
+            chosen = draw(distribution(scores, sampling), chances)
+        tokens.update(zip(rows, chosen, strict=True))
+    return [tokens[row] for row in range(len(generations))]
 
 
 def fits(prompt: Sequence[int], target: Target) -> bool:

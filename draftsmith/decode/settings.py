@@ -1,13 +1,34 @@
 """The decoding settings and their defaults."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Self
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from draftsmith.decode.tree import Shape
 from draftsmith.schema import Schema
 
 DraftSize = Annotated[int, Field(ge=1, le=256)]
+
+
+@dataclass(frozen=True)
+class Preset:
+    """The limits within which the controller sizes drafts, and the defaults that go with them."""
+
+    nodes: int = 32
+    branches: int = 8
+    prompt_lookup_min: int = 1
+    prompt_lookup_max: int = 4
+    batch_size: int = 8  # of `generate_batch`
+
+
+PRESETS = {
+    None: Preset(),
+    "chat": Preset(nodes=5, batch_size=4),  # no round takes much longer than another
+    "batch": Preset(nodes=8, branches=2, prompt_lookup_min=2, batch_size=64),  # little work on unlikely candidates
+    "code": Preset(nodes=64, branches=1, prompt_lookup_max=8),  # one deep chain
+}
 
 
 class Sampling(Schema):
@@ -47,21 +68,26 @@ class Sampling(Schema):
 class Speculation(Schema):
     """How drafts are made. None of it changes the output's distribution."""
 
+    preset: Literal["chat", "batch", "code"] | None = None
     num_speculative_tokens: DraftSize | None = None  # a fixed chain
     tree_size: DraftSize | None = None  # a fixed number of draft nodes
     lookup: bool | None = None  # by default on, except beside a drafter's fixed chain
-    prompt_lookup_min: int = Field(default=1, ge=1, le=32)
-    prompt_lookup_max: int = Field(default=4, ge=1, le=32)
+    prompt_lookup_min: int = Field(default=Preset.prompt_lookup_min, ge=1, le=32)
+    prompt_lookup_max: int = Field(default=Preset.prompt_lookup_max, ge=1, le=32)
     min_confidence: float | None = Field(default=None, ge=0, le=1)  # stop drafting below this chance
     draft_int8: bool = False
 
     @model_validator(mode="before")
     @classmethod
-    def _raise_the_maximum_with_the_minimum(cls, values: Any) -> Any:
-        minimum = values.get("prompt_lookup_min")
-        if isinstance(minimum, int) and minimum > cls.model_fields["prompt_lookup_max"].default:
-            return {"prompt_lookup_max": minimum, **values}
-        return values
+    def _fill_in_the_lookup_lengths(cls, values: Any) -> Any:
+        """From the preset, though never in conflict with the one that is given."""
+        preset = PRESETS.get(str(values.get("preset")), PRESETS[None])
+        shortest, longest = preset.prompt_lookup_min, preset.prompt_lookup_max
+        if isinstance(given := values.get("prompt_lookup_min"), int):
+            longest = max(longest, given)
+        if isinstance(given := values.get("prompt_lookup_max"), int):
+            shortest = max(1, min(shortest, given))
+        return {"prompt_lookup_min": shortest, "prompt_lookup_max": longest, **values}
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -70,6 +96,17 @@ class Speculation(Schema):
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ValueError("prompt_lookup_min must not exceed prompt_lookup_max")
         return self
+
+    @property
+    def adapts(self) -> bool:
+        """Whether the controller sizes the drafts."""
+        return not (self.num_speculative_tokens or self.tree_size)
+
+    def shape(self, room: int, floor: float) -> Shape:
+        """The limits on a draft of at most `room` tokens in depth."""
+        preset = PRESETS[self.preset]
+        size = self.num_speculative_tokens or self.tree_size or preset.nodes
+        return Shape(size, min(size, room), 1 if self.num_speculative_tokens else min(size, preset.branches), floor)
 
     def uses_lookup(self, has_drafter: bool) -> bool:
         if self.lookup is not None:

@@ -18,6 +18,8 @@ class Stats:
     accepted_by_position: tuple[int, ...] = ()  # rounds that accepted at least this many
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0  # sequences that share a pass share its time
+    draft_seconds: float = 0.0  # this and the next are parts of the decode time
+    verify_seconds: float = 0.0
 
     @property
     def tokens(self) -> int:
@@ -44,6 +46,8 @@ class Stats:
             _add(self.accepted_by_position, other.accepted_by_position),
             self.prefill_seconds + other.prefill_seconds,
             self.decode_seconds + other.decode_seconds,
+            self.draft_seconds + other.draft_seconds,
+            self.verify_seconds + other.verify_seconds,
         )
 
 

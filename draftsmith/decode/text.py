@@ -12,24 +12,48 @@ class Transcript:
 
     def __init__(self, tokenizer: Any, prompt: Sequence[int], stop: Sequence[str]) -> None:
         self.tokenizer, self.stop = tokenizer, stop
-        self.text = ""
-        self.ends: list[int] = []  # the length of the text after each token
+        self.ends: list[int] = []  # the length of the text after each token, once the text has been read
+        self._text = ""
+        self._unspelt: list[int | None] = []  # None is the end
         self.stopped = False
         # Some tokenizers spell a token differently at the start of a text, so each is decoded after those before it.
         self._context = list(prompt[-_CONTEXT_TOKENS:])
         self._pending: list[int] = []
 
+    @property
+    def text(self) -> str:
+        """Spelt out only when it is read, or when there are stop strings to watch for."""
+        unspelt, self._unspelt = self._unspelt, []
+        for token in unspelt:
+            if token is None:
+                self._flush()
+            else:
+                self._spell(token)
+        return self._text
+
     def add(self, token: int) -> None:
+        if self.stop:
+            self._spell(token)
+        else:
+            self._unspelt.append(token)
+
+    def close(self) -> None:
+        if self.stop:
+            self._flush()
+        else:
+            self._unspelt.append(None)
+
+    def _spell(self, token: int) -> None:
         self._pending.append(token)
         addition = self._pending_text()
         if addition and not addition.endswith(_INCOMPLETE):
             self._context, self._pending = self._pending, []
             self._append(addition)
-        elif (whole := addition.rstrip(_INCOMPLETE)) and any(stop in self.text + whole for stop in self.stop):
-            self.close()
-        self.ends.append(len(self.text))
+        elif (whole := addition.rstrip(_INCOMPLETE)) and any(stop in self._text + whole for stop in self.stop):
+            self._flush()
+        self.ends.append(len(self._text))
 
-    def close(self) -> None:
+    def _flush(self) -> None:
         """Take in the bytes of a character that will never be completed."""
         if self._pending and not self.stopped:
             self._append(self._pending_text())
@@ -50,8 +74,8 @@ class Transcript:
         return after[len(before) :]
 
     def _append(self, addition: str) -> None:
-        known = len(self.text)
-        self.text += addition
-        found = [at for stop in self.stop if (at := self.text.find(stop, max(0, known - len(stop) + 1))) >= 0]
+        known = len(self._text)
+        self._text += addition
+        found = [at for stop in self.stop if (at := self._text.find(stop, max(0, known - len(stop) + 1))) >= 0]
         if found:
-            self.text, self.stopped = self.text[: min(found)], True
+            self._text, self.stopped = self._text[: min(found)], True

@@ -1,13 +1,14 @@
 """Draft trees. Every drafter offers scored candidates to one trie, and the likeliest part of it is verified."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
 from torch import Tensor
 
 DRAFTER, LOOKUP, TARGET = "drafter", "lookup", "target"
+SUREST = 0.98
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,10 @@ class Draft:
     parents: list[int]
     sources: list[str]
     sampled_from: list[Tensor] | None = None  # for a sampled chain, the distribution q of each drafted token
+
+    @classmethod
+    def empty(cls, last_token: int) -> "Draft":
+        return cls([last_token], [-1], [TARGET])
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -33,21 +38,31 @@ class Draft:
         return max(depths)
 
 
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """A proposer's own score for a candidate."""
+
+    kind: tuple[str, int]  # the proposer, and which of its scores are calibrated together
+    score: float
+
+
 @dataclass(slots=True, eq=False)
 class Candidate:
     token: int
     source: str = TARGET
     chance: float = 1.0  # of being accepted, given that its parent is
     children: dict[int, "Candidate"] = field(default_factory=dict)
+    claims: list[Claim] = field(default_factory=list)
 
-    def offer(self, token: int, chance: float, source: str) -> "Candidate":
+    def offer(self, token: int, chance: float, claim: Claim) -> "Candidate":
         """Add a child. Two offers of the same token count as independent evidence for it."""
-        child = self.children.get(token)
+        child, source = self.children.get(token), claim.kind[0]
         if child is None:
             child = self.children[token] = Candidate(token, source, chance)
         else:
             child.source = source if chance > child.chance else child.source
             child.chance = 1 - (1 - child.chance) * (1 - chance)
+        child.claims.append(claim)
         return child
 
 
@@ -84,10 +99,15 @@ def best_first(root: Candidate, shape: Shape) -> Iterator[Chosen]:
                     heapq.heappush(queue, (-chance, next(order), Chosen(child, index, chosen.depth + 1, chance)))
 
 
-def select(root: Candidate, shape: Shape) -> Draft:
-    nodes = list(best_first(root, shape))
+def as_draft(nodes: Sequence[Chosen]) -> Draft:
+    """Depth first, so that the likeliest path comes first and needs no moving in the cache if it is accepted."""
+    paths: list[tuple[int, ...]] = [()]
+    for index, node in enumerate(nodes[1:], start=1):
+        paths.append((*paths[node.parent], index))
+    order = sorted(range(len(nodes)), key=paths.__getitem__)
+    places = {index: place for place, index in enumerate(order)}
     return Draft(
-        tokens=[node.candidate.token for node in nodes],
-        parents=[node.parent for node in nodes],
-        sources=[node.candidate.source for node in nodes],
+        tokens=[nodes[index].candidate.token for index in order],
+        parents=[places.get(nodes[index].parent, -1) for index in order],
+        sources=[nodes[index].candidate.source for index in order],
     )

@@ -45,8 +45,9 @@ class Author:
             opening = template
         length = min(length if self.chat.is_chat else _OPENING_TOKENS, max(1, (self.max_length - len(opening)) // 2))
         sampling = Sampling(max_new_tokens=length, temperature=1.0, top_p=0.95, seed=seed)
+        # The features are kept so that the answer can take over the prompt from the KV cache.
         _, example = yield from self._complete(
-            Request(opening, sampling, frozenset(() if closing is None else [closing]))
+            Request(opening, sampling, frozenset(() if closing is None else [closing]), self.store.keeps_features)
         )
         if not (text := self._text(example.tokens[len(template) :]).strip()):
             self.skipped["empty self-written prompt"] += 1
@@ -88,11 +89,12 @@ class Author:
         length = min(self.sampling.max_new_tokens, self.max_length - len(prompt))
         seed = 0 if self.sampling.greedy else int(digest(self.sampling.seed, prompt), 16)
         sampling = self.sampling.model_copy(update={"max_new_tokens": length, "seed": seed})
-        key, example = yield from self._complete(Request(prompt, sampling, keep_features=self.store.keeps_features))
+        request = Request(prompt, sampling, keep_features=self.store.keeps_features)
+        key, example = yield from self._complete(request, is_answer=True)
         entries.append(Entry(key, len(example.tokens)))
         return self._text(example.tokens[len(prompt) :])
 
-    def _complete(self, request: Request) -> Job[tuple[str, Example]]:
+    def _complete(self, request: Request, is_answer: bool = False) -> Job[tuple[str, Example]]:
         # Settings at their defaults are left out, so that one which a later release adds leaves the keys as they are.
         settings = request.sampling.model_dump(exclude_defaults=True) | {
             "max_new_tokens": request.sampling.max_new_tokens
@@ -102,7 +104,7 @@ class Author:
             generation = yield request
             mask = (False,) * len(request.prompt) + (True,) * len(generation.new_tokens)
             example = Example(tuple(generation.tokens), mask)
-            if request.keep_features:
+            if is_answer and request.keep_features:
                 self.store.save_features(example, self.taps, Features.join(generation.features))
             self.store.save(key, example)
         return key, example

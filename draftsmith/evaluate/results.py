@@ -11,7 +11,6 @@ import torch
 
 from draftsmith.decode.stats import Stats
 from draftsmith.files import read_versioned, write_json
-from draftsmith.target.linears import kernels_in_use
 from draftsmith.target.loading import Target, dtype_name
 
 FORMAT_VERSION = 1
@@ -85,7 +84,7 @@ def environment(target: Target) -> dict[str, Any]:
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
         "threads": torch.get_num_threads(),
         "dtype": dtype_name(target.lm.dtype),
-        "linear_kernels": kernels_in_use(target.lm),
+        "linear_kernels": target.lm.kernels,
         "python": platform.python_version(),
         **{package: version(package) for package in ("draftsmith", "torch", "transformers")},
     }

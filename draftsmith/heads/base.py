@@ -14,6 +14,7 @@ from draftsmith.data.rows import Example
 from draftsmith.errors import DraftsmithError
 from draftsmith.schema import Schema
 from draftsmith.target.layout import Segment
+from draftsmith.target.linears import Precision, kernels_in_use, pack_linears
 from draftsmith.target.loading import Target
 from draftsmith.target.model import Features
 
@@ -96,7 +97,6 @@ class Drafter(nn.Module, ABC):
     max_depth: int | None = None  # the longest draft it can make
     context_length: int | None = None  # the longest sequence it can read
     taps: tuple[int, ...] = ()  # the target's layers whose input it reads
-    min_confidence: ClassVar[float] = 0.0  # below this chance, one more drafting step is not worth its cost
     learning_rate: ClassVar[float]
 
     @abstractmethod
@@ -112,6 +112,11 @@ class Drafter(nn.Module, ABC):
 
     @abstractmethod
     def session(self, slots: int) -> Session: ...
+
+    def tune(self, precision: Precision) -> list[str]:
+        """Make it fast, and no longer trainable. Returns the kernels in use."""
+        pack_linears(self, precision)
+        return kernels_in_use(self)
 
 
 class HeadOptions(Schema):

@@ -115,7 +115,7 @@ class DFlashSession:
         layout = Layout([Segment(each.slot, each.tokens[:-1]) for each in updates], self.cache, self.head.device)
         context = self.head.context(Features.join([update.features for update in updates]), layout.positions)
         for layer, (keys, values) in enumerate(context):
-            self.cache.write(layer, layout.slots, layout.places, keys.transpose(0, 1), values.transpose(0, 1))
+            self.cache.write(layer, layout.where, keys.transpose(0, 1)[None], values.transpose(0, 1)[None])
 
     def first(self, slots: Sequence[int]) -> Tensor:
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:

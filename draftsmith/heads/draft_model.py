@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from draftsmith.heads.base import Accepted, Batch, Drafter, Node, Prediction, as_segments
 from draftsmith.target.cache import KVCache
 from draftsmith.target.layout import Segment
+from draftsmith.target.linears import Precision
 from draftsmith.target.loading import Target
 from draftsmith.target.model import CausalLM
 
@@ -15,7 +16,6 @@ METHOD = "draft-model"
 
 
 class DraftModel(Drafter):
-    min_confidence = 0.4
     learning_rate = 3e-4
 
     def __init__(self, target: Target, lm: CausalLM) -> None:
@@ -42,6 +42,10 @@ class DraftModel(Drafter):
 
     def session(self, slots: int) -> "DraftModelSession":
         return DraftModelSession(self, slots)
+
+    def tune(self, precision: Precision) -> list[str]:
+        self.lm.tune(precision)
+        return self.lm.kernels
 
 
 class DraftModelSession:

@@ -23,7 +23,6 @@ class RedrafterOptions(HeadOptions):
 
 class Redrafter(Head):
     Options = RedrafterOptions
-    min_confidence = 0.1
     learning_rate = 1e-3
 
     def __init__(self, target: Target, options: RedrafterOptions, vocabulary: Tensor) -> None:

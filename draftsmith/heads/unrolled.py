@@ -30,7 +30,6 @@ class UnrolledOptions(HeadOptions):
 
 
 class UnrolledHead(Head):
-    min_confidence = 0.15
     learning_rate = 1e-3
 
     def __init__(self, target: Target, options: Any, vocabulary: Tensor) -> None:

@@ -26,7 +26,7 @@ def tree_attention(
     layout: Layout,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    window = options["sliding_window"] if "sliding_window" in options else _configured_window(module)
+    window = options["sliding_window"] if "sliding_window" in options else configured_window(module)
     scaling, softcap, sinks = (options.get(name) for name in ("scaling", "softcap", "s_aux"))
     return attend_through(layout, query, key, value, window, scaling, softcap, sinks), None
 
@@ -46,7 +46,7 @@ def attend_through(
     layer = layout.layers_done
     layout.layers_done += 1
     if layout.cache is not None:
-        layout.cache.write(layer, layout.slots, layout.places, key[0], value[0])
+        layout.cache.write(layer, layout.where, key, value)
 
     outputs = []
     for group in layout.groups:
@@ -75,11 +75,11 @@ def attend_through(
 def _unpack(packed: Tensor, tokens: slice, size: int) -> Tensor:
     """[1, heads, all tokens, head size] -> [size, heads, tokens of each, head size]."""
     if size == 1:
-        return packed[:, :, tokens]
+        return packed if tokens.stop - tokens.start == packed.shape[2] else packed[:, :, tokens]
     return packed[0, :, tokens].unflatten(1, (size, -1)).transpose(0, 1)
 
 
-def _configured_window(module: Any) -> int | None:
+def configured_window(module: Any) -> int | None:
     """The window of the families that leave it to their mask, instead of passing it on."""
     config = getattr(module, "config", None)
     if layer_types := getattr(config, "layer_types", None):

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+# Each new token's slot and place; or, if they are all one sequence's, its slot and their first place.
+Where = tuple[Tensor, Tensor] | tuple[int, int]
+
 
 class KVCache:
     """Keys and values of up to `slots` sequences.
@@ -43,21 +46,32 @@ class KVCache:
         self.committed[slot] += len(path)
         self.tentative[slot] = []
 
-    def write(
-        self,
-        layer: int,
-        slots: Tensor,  # [tokens]
-        places: Tensor,  # [tokens]
-        key: Tensor,  # [kv heads, tokens, head size]
-        value: Tensor,  # [kv heads, tokens, head size]
-    ) -> None:
+    def copy_prefix(self, source: int, slot: int, length: int) -> None:
+        """Make `slot` hold the first `length` entries of `source`, and nothing else."""
+        if length and source != slot:
+            for tensor in self._tensors:
+                tensor[slot, :, :length] = tensor[source, :, :length]
+        self.truncate(slot, length)
+
+    def write(self, layer: int, where: Where, key: Tensor, value: Tensor) -> None:
+        """Keys and values are [1, kv heads, tokens, head size]."""
         if 2 * layer == len(self._tensors):
             for new in key, value:
-                self._tensors.append(new.new_zeros(len(self.committed), new.shape[0], self._capacity, new.shape[2]))
-        slots, places = slots.to(key.device), places.to(key.device)
-        self._tensors[2 * layer][slots, :, places] = key.transpose(0, 1)
-        self._tensors[2 * layer + 1][slots, :, places] = value.transpose(0, 1)
+                self._tensors.append(new.new_zeros(len(self.committed), new.shape[1], self._capacity, new.shape[3]))
+        slots, places = where
+        for index, new in enumerate((key, value), start=2 * layer):
+            if isinstance(slots, Tensor) and isinstance(places, Tensor):
+                self._tensors[index][slots.to(new.device), :, places.to(new.device)] = new[0].transpose(0, 1)
+            else:
+                self._view(index, int(slots), 1, int(places), new.shape[2]).copy_(new)
 
     def read(self, layer: int, slots: slice, length: int) -> tuple[Tensor, Tensor]:
         """Views of the keys and the values, each [slots, kv heads, length, head size]."""
-        return self._tensors[2 * layer][slots, :, :length], self._tensors[2 * layer + 1][slots, :, :length]
+        first, count = slots.start, slots.stop - slots.start
+        return self._view(2 * layer, first, count, 0, length), self._view(2 * layer + 1, first, count, 0, length)
+
+    def _view(self, index: int, slot: int, slots: int, start: int, length: int) -> Tensor:
+        """tensor[slot : slot + slots, :, start : start + length] in one operation, since every layer needs four."""
+        tensor = self._tensors[index]
+        (_, heads, _, size), strides = tensor.shape, tensor.stride()
+        return tensor.as_strided((slots, heads, length, size), strides, slot * strides[0] + start * strides[2])

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftsmith.target.cache import KVCache
+from draftsmith.target.cache import KVCache, Where
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,7 +106,8 @@ class Layout:
             start += placed.count
             places = np.arange(len(placed.positions) - placed.count, len(placed.positions))
             columns.append(np.stack([segment.tokens, placed.positions[places], [placed.slot] * placed.count, places]))
-        self.tokens, self.positions, self.slots, self.places = torch.from_numpy(np.hstack(columns)).long().to(device)
+        self.tokens, self.positions, slots, entries = torch.from_numpy(np.hstack(columns)).long().to(device)
+        self.where: Where = (slots, entries) if len(segments) > 1 else (placed.slot, int(places[0]))
         if cache is not None:
             cache.reserve(max(group.length for group in self.groups))
 

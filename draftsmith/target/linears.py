@@ -6,7 +6,8 @@ plain steps. None of the kernels used instead is a stable API of torch, so each 
 
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
 
@@ -19,6 +20,12 @@ Packer = Callable[[Tensor, Tensor | None], Kernel]
 
 # A target's weights are kept exact. A drafter's may be rounded, since they never decide the output.
 Precision = Literal["exact", "fp16", "int8"]
+
+
+@dataclass(frozen=True, slots=True)
+class Product:
+    run: Kernel
+    kind: str
 
 
 def _fbgemm_fp16(weight: Tensor, bias: Tensor | None) -> Kernel:
@@ -82,21 +89,32 @@ class PackedLinear(nn.Module):
         return copy.deepcopy(self.stock, memo)
 
 
-def pack_linears(model: nn.Module, precision: Precision = "exact") -> None:
+def pack_linears(model: nn.Module, precision: Precision = "exact", skipped: nn.Module | None = None) -> None:
     """Replace every fp32 linear layer of `model` that is on the CPU by the fastest kernel that `precision` allows."""
-    for parent in list(model.modules()):
-        if isinstance(parent, PackedLinear):
-            continue
-        for name, layer in parent.named_children():
-            if type(layer) in (nn.Linear, Conv1D) and (packed := _pack(layer, precision)):
-                setattr(parent, name, packed)
+    for name, layer in model.named_children():
+        if type(layer) in (nn.Linear, Conv1D):
+            weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+            if packed := _pack(weight, layer.bias, precision):
+                setattr(model, name, PackedLinear(layer, packed.run, packed.kind))
+        elif layer is not skipped and not isinstance(layer, PackedLinear):
+            pack_linears(layer, precision, skipped)
 
 
-def _pack(layer: Any, precision: Precision) -> PackedLinear | None:
-    if layer.weight.device.type != "cpu" or layer.weight.dtype != torch.float32:
+def joined_kernel(layers: Sequence[nn.Linear], precision: Precision) -> Product:
+    """Frozen layers that read the same input, as one product whose outputs lie side by side."""
+    weight = torch.cat([layer.weight.detach() for layer in layers])
+    bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
+    if packed := _pack(weight, bias, precision):
+        return packed
+    for layer, rows in zip(layers, weight.split([layer.out_features for layer in layers]), strict=True):
+        layer.weight.data = rows  # so that the weights are held once
+    return Product(lambda inputs: nn.functional.linear(inputs, weight, bias), "stock")
+
+
+def _pack(weight: Any, bias: Any, precision: Precision) -> Product | None:
+    if weight.device.type != "cpu" or weight.dtype != torch.float32:
         return None
-    weight = (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).detach().contiguous()
-    bias = None if layer.bias is None else layer.bias.detach()
+    weight, bias = weight.detach().contiguous(), None if bias is None else bias.detach()
     choices: list[tuple[str, Packer, bool]] = [
         ("int8", _int8, precision == "int8"),
         ("fbgemm-fp16", _fbgemm_fp16, precision != "exact" or fits_fp16(weight)),
@@ -104,7 +122,7 @@ def _pack(layer: Any, precision: Precision) -> PackedLinear | None:
     ]
     for kind, packer, allowed in choices:
         if allowed and _works(packer):
-            return PackedLinear(layer, packer(weight, bias), kind)
+            return Product(packer(weight, bias), kind)
     return None
 
 

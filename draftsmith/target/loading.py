@@ -17,7 +17,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.schema import Schema
 from draftsmith.target.adapters import merge_adapter
 from draftsmith.target.identity import Identity, digest, files_digest, tokenizer_digest
-from draftsmith.target.linears import fits_fp16, pack_linears
+from draftsmith.target.linears import fits_fp16
 from draftsmith.target.model import CausalLM
 from draftsmith.target.support import adopt, check_architecture
 
@@ -101,7 +101,7 @@ def load_target(name: str, loading: Loading | None = None, adapter: Path | None 
         model = merge_adapter(model, adapter)
     lm = adopt(name, model.requires_grad_(False))
     if not loading.device_map:
-        pack_linears(lm, "fp16" if rounded else "exact")
+        lm.tune("fp16" if rounded else "exact")
 
     folders = [folder for _, folder in _lineage(name)]
     local = Path(name).is_dir()

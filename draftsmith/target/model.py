@@ -11,7 +11,9 @@ from torch import Tensor, nn
 
 from draftsmith.target.attention import IMPLEMENTATION
 from draftsmith.target.cache import KVCache
+from draftsmith.target.fused import FusedBackbone, fits_fused
 from draftsmith.target.layout import Layout, Segment
+from draftsmith.target.linears import Precision, kernels_in_use, pack_linears
 from draftsmith.target.output import OutputLayer
 
 # Prompts are read in passes of this many tokens, which bounds the masks and the activations.
@@ -39,6 +41,8 @@ class Features:
 
     @staticmethod
     def join(parts: Sequence["Features"]) -> "Features":
+        if len(parts) == 1:
+            return parts[0]
         return Features(torch.cat([part.hidden for part in parts]), torch.cat([part.tapped for part in parts]))
 
 
@@ -53,6 +57,18 @@ class CausalLM(nn.Module):
         self.vocab_size, self.width = model.get_output_embeddings().weight.shape
         self.context_length: int | None = _context_length(self.config)
         self._backbone_name = next(name for name, part in model.named_modules() if part is model.get_decoder())
+        self.fused: FusedBackbone | None = None
+
+    def tune(self, precision: Precision) -> None:
+        """Make a frozen model fast: fused layers if it is of a kind that they fit, and prepacked linear ones."""
+        backbone = self.model.get_decoder()
+        if fits_fused(backbone):
+            self.fused = FusedBackbone(backbone, precision)
+        pack_linears(self, precision, skipped=backbone if self.fused else None)
+
+    @property
+    def kernels(self) -> list[str]:
+        return sorted({*kernels_in_use(self), *(self.fused.kinds if self.fused else ())})
 
     @property
     def device(self) -> torch.device:
@@ -74,11 +90,7 @@ class CausalLM(nn.Module):
     def forward(self, segments: Sequence[Segment], cache: KVCache | None = None, taps: Sequence[int] = ()) -> Features:
         """One pass over the segments' tokens, in their order. Without a cache each segment is a whole sequence."""
         layout = Layout(segments, cache, self.device)
-        with self._tapping(taps) as tapped:
-            hidden = self.model.get_submodule(self._backbone_name)(
-                input_ids=layout.tokens[None], position_ids=layout.positions[None], use_cache=False, layout=layout
-            ).last_hidden_state[0]
-        streams = [tapped[tap][0].to(hidden.device) for tap in taps]
+        hidden, streams = (self.fused or self._stock)(layout, taps)
         return Features(hidden, torch.cat(streams, dim=-1) if taps else hidden[:, :0])
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -102,6 +114,13 @@ class CausalLM(nn.Module):
         # Layers recompute only in training mode. Their insides stay in evaluation mode, so dropout stays off.
         for layer in self.layers:
             layer.training = True
+
+    def _stock(self, layout: Layout, taps: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+        with self._tapping(taps) as tapped:
+            hidden = self.model.get_submodule(self._backbone_name)(
+                input_ids=layout.tokens[None], position_ids=layout.positions[None], use_cache=False, layout=layout
+            ).last_hidden_state[0]
+        return hidden, [tapped[tap][0].to(hidden.device) for tap in taps]
 
     @contextmanager
     def _tapping(self, taps: Sequence[int]) -> Iterator[dict[int, Tensor]]:

@@ -67,6 +67,7 @@ def copy_weights(lm: CausalLM, student: Any, kept: Sequence[int], sequences: Seq
 
 def _ranked_neurons(lm: CausalLM, layers: Sequence[int], sequences: Sequence[Sequence[int]]) -> dict[int, Tensor]:
     """Each MLP's neurons by how much they add to the residual stream, most first."""
+    lm = CausalLM(lm.shallow_copy())  # whose layers are the stock ones, which hooks can watch
     size = lm.config.intermediate_size
     energy = {layer: torch.zeros(size) for layer in layers}
     downs: dict[int, Any] = {}

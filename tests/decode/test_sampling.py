@@ -61,6 +61,7 @@ def exact_law(name, settings):
 def misfit(small, drafter, speculation, settings):
     """Pearson's chi-squared against the enumerated law, in standard deviations above its mean."""
     decoder = Decoder.from_pretrained(small["target"], small[drafter], **speculation)
+    tiny.fix_costs(decoder, lambda rows: 1 + rows / 1000)  # so that a controller takes some nodes, and not all
     results = decoder.generate_batch([PROMPT] * DRAWS, batch_size=250, max_new_tokens=LENGTH, seed=0, **settings)
     assert sum(result.stats.accepted for result in results) > DRAWS / 50
     seen, law = Counter(tuple(result.token_ids) for result in results), exact_law(small["target"], settings)
@@ -78,6 +79,7 @@ def misfit(small, drafter, speculation, settings):
         ("model", {"num_speculative_tokens": 2}, SHAPED),
         ("model", {"num_speculative_tokens": 2, "min_confidence": 0.4}, PLAIN),
         ("model", {"tree_size": 5}, SHAPED),
+        ("model", {}, SHAPED),  # the controller's sizes
         ("heads", {"num_speculative_tokens": 2}, SHAPED),
         ("heads", {"tree_size": 5}, PLAIN),
         ("ngram", {"num_speculative_tokens": 2}, SHAPED),
@@ -112,14 +114,14 @@ def test_a_seed_gives_the_same_answer_with_any_tree_and_in_any_batch(llama, near
 
 @pytest.mark.parametrize("settings", [{"temperature": 0.3, "top_p": 0.8}, {"temperature": 3.0, "top_p": 0.9}])
 def test_a_narrow_or_a_wide_nucleus_is_transformers(settings):
-    logits = torch.randn(2000, generator=torch.Generator().manual_seed(0))
-    expected = processors(top_k=2000, **settings)(torch.tensor([[0]]), logits[None]).softmax(-1)[0]
+    logits = torch.tensor([[1.0], [4.0]]) * torch.randn(2, 2000, generator=torch.Generator().manual_seed(0))
+    expected = processors(top_k=2000, **settings)(torch.tensor([[0], [0]]), logits).softmax(-1)
     torch.testing.assert_close(distribution(logits, Sampling(**settings)), expected)
 
 
 @pytest.mark.parametrize("chance", [0.0, 1 - 2**-53])
 def test_a_token_of_no_weight_is_never_drawn(chance):
-    assert draw(torch.tensor([0.0, 0.25, 0.0, 0.5, 0.0]), chance) in (1, 3)
+    assert draw(torch.tensor([[0.0, 0.25, 0.0, 0.5, 0.0]]), [chance]) in ([1], [3])
 
 
 def test_a_flag_wins_over_the_generation_config_which_wins_over_the_defaults():

@@ -7,9 +7,13 @@ from hypothesis import strategies as st
 
 from draftsmith import Decoder, DraftsmithError
 from draftsmith.decode.lookup import PromptLookup
-from draftsmith.decode.tree import DRAFTER, LOOKUP, Candidate, Shape, best_first, select
-from draftsmith.decode.trust import Trust
-from tests import tiny
+from draftsmith.decode.tree import DRAFTER, LOOKUP, Candidate, Claim, Shape, as_draft, best_first
+
+BY_DRAFTER, BY_LOOKUP = Claim((DRAFTER, 0), 0.5), Claim((LOOKUP, 0), 0.5)
+
+
+def select(root, shape):
+    return as_draft(list(best_first(root, shape)))
 
 
 @settings(max_examples=40, derandomize=True, deadline=None, database=None)
@@ -17,7 +21,7 @@ from tests import tiny
 def test_the_selected_tree_has_the_most_expected_tokens_of_its_size(offers, size):
     nodes, paths = [Candidate(0)], [()]
     for token, (parent, chance) in enumerate(offers, start=1):
-        nodes.append(nodes[parent % token].offer(token, chance, DRAFTER))
+        nodes.append(nodes[parent % token].offer(token, chance, BY_DRAFTER))
         paths.append((*paths[parent % token], token))
     trees = (
         tree
@@ -30,9 +34,9 @@ def test_the_selected_tree_has_the_most_expected_tokens_of_its_size(offers, size
 
 def test_two_drafters_share_the_nodes_on_which_they_agree():
     root = Candidate(0)
-    root.offer(7, 0.5, LOOKUP).offer(8, 0.5, LOOKUP)
-    root.offer(7, 0.6, DRAFTER).offer(9, 0.4, DRAFTER)
-    root.offer(5, 0.1, DRAFTER)
+    root.offer(7, 0.5, BY_LOOKUP).offer(8, 0.5, BY_LOOKUP)
+    root.offer(7, 0.6, BY_DRAFTER).offer(9, 0.4, BY_DRAFTER)
+    root.offer(5, 0.1, BY_DRAFTER)
     draft = select(root, Shape(size=9, depth=9, branches=9, floor=0.2))
     assert (draft.tokens, draft.parents) == ([0, 7, 8, 9], [-1, 0, 1, 1])
     assert draft.sources[1:] == [DRAFTER, LOOKUP, DRAFTER]
@@ -50,27 +54,8 @@ def test_two_drafters_share_the_nodes_on_which_they_agree():
 def test_lookup_continues_the_best_match(tokens, shortest, expected):
     lookup = PromptLookup(shortest, 4)
     for end in range(1, len(tokens) + 1):
-        lookup.offer(tokens[:end], root := Candidate(tokens[end - 1]), depth=3)
+        lookup.offer(tokens[:end], root := Candidate(tokens[end - 1]), Shape(3, 3, 1), lambda kind: 1.0)
     assert select(root, Shape(3, 3, branches=1)).tokens[1:] == expected
-
-
-def test_trust_follows_how_often_the_drafter_is_right():
-    def chance_after(hits):
-        trust, tokens = Trust(), [0]
-        for hit in hits:
-            trust.guess(tokens, token=1, probability=0.5)
-            tokens.append(int(hit))
-        return trust.chances([0.5, 0.1])[0]
-
-    assert chance_after([True, False, False, False] * 100) == pytest.approx(0.25, abs=0.01)
-    assert chance_after([True, True, True, False] * 100) == pytest.approx(0.75, abs=0.01)
-    assert sum(Trust(delivered=30, promised=3).chances([0.5, 0.1])) < 1
-
-
-def test_an_adaptive_tree_shrinks_for_a_confident_drafter_that_is_always_wrong(llama, tmp_path):
-    wrong = tiny.build(tmp_path, seed=1, initializer_range=1.0)
-    stats = Decoder.from_pretrained(llama, wrong, lookup=False).generate("x", max_new_tokens=100).stats
-    assert stats.drafted < stats.rounds / 2
 
 
 def test_a_fixed_tree_has_that_many_nodes(medusa):

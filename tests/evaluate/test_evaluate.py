@@ -40,10 +40,10 @@ def test_the_drafter_and_lookup_are_each_measured_alone(medusa, llama):
 def test_a_divergence_is_reported_with_its_place_and_logit_gap(llama, target, tmp_path, monkeypatch):
     verify = engine.verify
 
-    def faulty(generation, draft, logits, likeliest):
-        if generation.lookup and len(generation.sources) == 3:
-            return [], int(logits[0].topk(2).indices[1])
-        return verify(generation, draft, logits, likeliest)
+    def faulty(generations, drafts, logits):
+        if generations[0].lookup and len(generations[0].sources) == 3:
+            return [([], int(logits[0].topk(2).indices[1]))]
+        return verify(generations, drafts, logits)
 
     monkeypatch.setattr(engine, "verify", faulty)
     data = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "x"}])

@@ -2,7 +2,6 @@ import pytest
 import torch
 
 from draftsmith import Decoder, DraftsmithError
-from draftsmith.target.linears import kernels_in_use
 from tests import tiny
 from tests.target.test_linears import needs_fbgemm
 
@@ -60,5 +59,5 @@ def test_an_int8_draft_still_drafts_well_and_leaves_the_target_exact(llama):
     result = decoder.generate(PROMPT, max_new_tokens=40)
     assert result.token_ids == tiny.greedy(tiny.stock(llama), PROMPT, 40)
     assert result.stats.acceptance_rate > 0.4
-    assert kernels_in_use(decoder._pairing.drafter) == ["int8"]
+    assert decoder._pairing.drafter.lm.kernels == ["int8"]
     assert decoder._pairing.target.lm.dtype == torch.float32
