@@ -1,6 +1,5 @@
-"""Greedy acceptance of one or more drafters on the same prompts, with intervals. Nothing is timed, so it runs batched.
+"""Greedy acceptance before and after training, on the same recorded answers of up to 128 tokens.
 
-    python benchmarks/acceptance.py runs/medusa --data spec-bench-half.jsonl --limit 48 --tree-size 7
     python benchmarks/acceptance.py runs/before runs/after --data runs/after/heldout.jsonl --chain 1
 
 Every later drafter is compared with the first. The intervals are 95% bootstrap intervals over prompts, and a
@@ -11,20 +10,19 @@ import argparse
 
 import numpy as np
 
-from draftsmith.data.source import Reader, Source, evenly_spaced
+from draftsmith.data.source import Source
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.settings import Speculation
-from draftsmith.evaluate.measure import requests_for
-from draftsmith.evaluate.run import evaluation_sampling
-from draftsmith.target.loading import Loading, Target
+from draftsmith.evaluate.cases import Cases
+from draftsmith.evaluate.figures import bootstrap, interval
+from draftsmith.evaluate.replay import Replayer, record
+from draftsmith.evaluate.run import evaluation_sampling, read_rows
+from draftsmith.target.loading import Loading
 
-RESAMPLES = 10_000
 
-
-def interval(estimates: np.ndarray, sign: str = "") -> str:
-    """The estimate on the prompts as they are, followed by those on the resamples."""
-    low, high = np.percentile(estimates[1:], [2.5, 97.5])
-    return f"{estimates[0]:{sign}.3f} [{low:{sign}.3f}, {high:{sign}.3f}]"
+def shown(value: float, estimates: np.ndarray, sign: str = "") -> str:
+    low, high = interval(estimates) or (value, value)
+    return f"{value:{sign}.4f} [{low:{sign}.4f}, {high:{sign}.4f}]"
 
 
 def main() -> None:
@@ -33,35 +31,34 @@ def main() -> None:
     parser.add_argument("--target")
     parser.add_argument("--data", required=True)
     parser.add_argument("--limit", type=int)
-    parser.add_argument("--chain", type=int)
-    parser.add_argument("--tree-size", type=int)
-    parser.add_argument("--lookup", action="store_true")
-    parser.add_argument("--max-new-tokens", type=int, default=128)
-    parser.add_argument("--batch-size", type=int, default=16)
+    parser.add_argument("--chain", type=int, default=1)
+    parser.add_argument("--batch-size", type=int, default=48)
     parser.add_argument("--device", default="auto")
     given = parser.parse_args()
 
-    rows = evenly_spaced(Reader(Source.from_string(given.data)), given.limit)
-    picks = np.vstack([np.arange(len(rows)), np.random.default_rng(0).integers(len(rows), size=(RESAMPLES, len(rows)))])
-    target: str | Target | None = given.target
-    first: dict[str, np.ndarray] = {}
-    for name in given.drafters:
-        lookup = given.lookup or name == "ngram"
-        speculation = Speculation(num_speculative_tokens=given.chain, tree_size=given.tree_size, lookup=lookup)
-        pairing = load_pairing(target, name, speculation, Loading(device=given.device))
-        target = pairing.target
-        sampling = evaluation_sampling(pairing, {"temperature": 0.0, "max_new_tokens": given.max_new_tokens})
-        stats = [each.stats for each in pairing.engine(given.batch_size).run(requests_for(pairing, rows, sampling))]
-        counts = np.array(
-            [[s.tokens, s.rounds, sum(s.accepted_by_position[:1]), sum(s.drafted_by_position[:1])] for s in stats]
-        )
-        tokens, rounds, accepted, drafted = counts[picks].sum(axis=1).T
-        figures = {"tokens per round": tokens / rounds, "first position": accepted / drafted}
-        print(f"{name}: {len(rows)} prompts, {rounds[0]:,} rounds", flush=True)
-        for figure, estimates in figures.items():
-            change = f", change {interval(estimates - first[figure], '+')}" if first else ""
-            print(f"  {figure}: {interval(estimates)}{change}", flush=True)
-        first = first or figures
+    rows, speculation = read_rows(Source.from_string(given.data), given.limit), Speculation(num_speculative_tokens=given.chain)
+    pairings = [load_pairing(given.target, given.drafters[0], speculation, Loading(device=given.device))]
+    target = pairings[0].target
+    pairings += [load_pairing(target, name, speculation, target.loading) for name in given.drafters[1:]]
+    sampling = evaluation_sampling(pairings[0], {"temperature": 0.0, "max_new_tokens": 128})
+    requests = [case.request for case in Cases(target, pairings[0].chat, rows, sampling, turns=1).pending]
+    taps = sorted({tap for pairing in pairings if pairing.drafter for tap in pairing.drafter.taps})
+    recordings = record(target, requests, taps, given.batch_size)
+
+    first: dict[str, tuple[float, np.ndarray]] = {}
+    for name, pairing in zip(given.drafters, pairings, strict=True):
+        answers = Replayer(target, pairing.drafter, pairing.speculation, given.batch_size).replay(recordings)
+        stats = [answer.stats for answer in answers]
+        sums = {
+            "tokens per round": [(each.tokens, each.rounds) for each in stats],
+            "first position": [(sum(s.accepted_by_position[:1]), sum(s.drafted_by_position[:1])) for s in stats],
+        }
+        print(f"{name}: {len(rows)} prompts, {sum(each.rounds for each in stats):,} rounds", flush=True)
+        for figure, pairs in sums.items():
+            value, estimates = np.divide(*np.sum(pairs, axis=0)), np.divide(*bootstrap(range(len(rows)), pairs))
+            before, before_estimates = first.setdefault(figure, (value, estimates))
+            change = f", change {shown(value - before, estimates - before_estimates, '+')}"
+            print(f"  {figure}: {shown(value, estimates)}{change if pairing is not pairings[0] else ''}", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ from draftsmith.cli.evaluate import evaluate
 from draftsmith.cli.generate import generate
 from draftsmith.cli.inspect import inspect
 from draftsmith.cli.regenerate import regenerate
+from draftsmith.cli.estimate import estimate
+from draftsmith.cli.sweep import sweep
 from draftsmith.cli.train import train
 from draftsmith.errors import DraftsmithError
 from draftsmith.progress import log
@@ -21,6 +23,8 @@ app = typer.Typer(
 )
 app.command("train")(train)
 app.command("eval")(evaluate)
+app.command("sweep")(sweep)
+app.command("estimate")(estimate)
 app.command("generate")(generate)
 app.command("inspect")(inspect)
 app.command("regenerate")(regenerate)

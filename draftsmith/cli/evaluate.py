@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from draftsmith.cli.flags import Drafter, with_decoding_flags
+from draftsmith.cli.flags import AcceptanceOnly, Drafter, Limit, Wandb, with_decoding_flags
 from draftsmith.cli.summary import print_summary
 
 
@@ -15,16 +15,19 @@ def evaluate(
     data: Annotated[
         str | None, typer.Option(help="Prompts: a file, a folder or a Hub dataset. By default, the held-out ones.")
     ] = None,
-    limit: Annotated[int | None, typer.Option(help="Take this many evenly spaced rows.")] = None,
-    out: Annotated[str | None, typer.Option(help="A folder for results.json.")] = None,
+    limit: Limit = None,
+    turns: Annotated[int | None, typer.Option(help="Of each conversation, at most. By default all.")] = None,
+    acceptance_only: AcceptanceOnly = False,
+    wandb: Wandb = False,
+    out: Annotated[str | None, typer.Option(help="A folder for results.json, report.html and a blind A/B test.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
     **flags: Any,
 ) -> None:
     """Measure acceptance and speedup against plain decoding."""
     from draftsmith.evaluate.run import evaluate_drafter
 
-    evaluation = evaluate_drafter(drafter, data=data, limit=limit, out=out, **flags)
+    evaluation = evaluate_drafter(drafter, data=data, limit=limit, out=out, turns=turns, acceptance_only=acceptance_only, wandb=wandb, **flags)
     if as_json:
         print(json.dumps(evaluation.to_dict(), indent=2))
     else:
-        print_summary(evaluation)
+        print_summary(evaluation, in_detail=True)

@@ -1,15 +1,25 @@
-"""The decoding flags that `generate` and `eval` share. One that is not given is None, and the library decides."""
+"""The decoding flags that commands share. One that is not given is None, and the library decides."""
 
 import inspect
 from collections.abc import Callable
 from functools import wraps
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
+
+from draftsmith.errors import DraftsmithError
+
+T = TypeVar("T")
 
 Drafter = Annotated[
     str, typer.Argument(help="A trained drafter's folder, a draft model's Hub id or folder, ngram, or none.")
 ]
+
+Limit = Annotated[int | None, typer.Option(min=1, help="Take this many evenly spaced rows.")]
+AcceptanceOnly = Annotated[
+    bool, typer.Option("--acceptance-only", help="Replay recorded answers instead of timing, which is far faster.")
+]
+Wandb = Annotated[bool, typer.Option("--wandb", help="Send the figures to Weights & Biases.")]
 
 _FLAGS: dict[str, tuple[type, str]] = {
     "target": (str, "The model to speed up. A trained drafter knows its own."),
@@ -36,17 +46,27 @@ _FLAGS: dict[str, tuple[type, str]] = {
 }
 
 
+def numbers(values: list[str] | None, kind: Callable[[str], T]) -> list[T]:
+    """From a flag that is repeated, or whose values are separated by commas."""
+    try:
+        return [kind(part) for value in values or () for part in value.split(",")]
+    except ValueError:
+        wanted = "whole numbers" if kind is int else "numbers"
+        raise DraftsmithError(f"{','.join(values or ())!r} is not a list of {wanted}. Write it as 1,2,4.") from None
+
+
 def with_decoding_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Add the flags to a command that takes them as `**flags`. It receives only those that were given."""
     signature = inspect.signature(command)
     parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
-    for name, (kind, text) in _FLAGS.items():
+    added = {name: flag for name, flag in _FLAGS.items() if name not in signature.parameters}
+    for name, (kind, text) in added.items():
         annotation: Any = Annotated[kind | None, typer.Option(help=text, rich_help_panel="Decoding")]
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
 
     @wraps(command)
     def run(**arguments: Any) -> None:
-        command(**{name: value for name, value in arguments.items() if value is not None or name not in _FLAGS})
+        command(**{name: value for name, value in arguments.items() if value is not None or name not in added})
 
     vars(run)["__signature__"] = signature.replace(parameters=parameters)
     run.__annotations__ = {each.name: each.annotation for each in parameters}

@@ -1,6 +1,7 @@
 """What every source is read as, and what a row becomes once it is tokenized."""
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -24,6 +25,16 @@ _COLDEST_SCORES = 0.7
 Growing = Tree | SampledChain
 
 
+@dataclass
+class Clock:
+    """The time spent on drafts, and the part of it in the steps after each one's first."""
+
+    rounds: int = 0
+    seconds: float = 0.0
+    steps: int = 0
+    step_seconds: float = 0.0
+
+
 class Proposer:
     """Makes every round's drafts, from a drafter, from prompt lookup, from both or from neither."""
 
@@ -34,7 +45,7 @@ class Proposer:
         self.feed = Feed(drafter.session(slots)) if drafter else None
         self.uses_lookup = speculation.uses_lookup(drafter is not None)
         self.controller = controller if speculation.adapts and (drafter or self.uses_lookup) else None
-        self.rounds = 0
+        self.clock = Clock()
         self._roots: dict[int, Candidate] = {}  # by slot: this round's candidates
         chain = speculation.num_speculative_tokens
         if chain and drafter and drafter.max_depth and chain > drafter.max_depth and not self.uses_lookup:
@@ -65,7 +76,13 @@ class Proposer:
             )
 
     def propose(self, generations: Sequence[Generation]) -> list[Draft]:
-        self.rounds += 1
+        started = time.perf_counter()
+        drafts = self._propose(generations)
+        self.clock.rounds += 1
+        self.clock.seconds += time.perf_counter() - started
+        return drafts
+
+    def _propose(self, generations: Sequence[Generation]) -> list[Draft]:
         prices = self.controller.prices(len(generations)) if self.controller else None
         if not (self.drafter or self.uses_lookup) or (self.controller and not prices):
             return [Draft.empty(generation.tokens[-1]) for generation in generations]
@@ -81,7 +98,7 @@ class Proposer:
     def _plant(self, generation: Generation, prices: Prices | None) -> Growing:
         # The last token of a round is the target's own. The floor is low, since some nodes are cheaper than the mean.
         shape = self.speculation.shape(generation.remaining - 1, prices.node * 0.6 if prices else 0.0)
-        if self.speculation.num_speculative_tokens and not self.uses_lookup and not generation.sampling.greedy:
+        if self.speculation.samples_chain(generation.sampling, self.drafter is not None):
             return SampledChain(generation, shape, self.vocab_size)
         root = self._roots[generation.slot] = Candidate(generation.tokens[-1])
         if generation.lookup:
@@ -89,7 +106,7 @@ class Proposer:
         return Tree(generation, shape, root)
 
     def _grow_where_it_pays(self, controller: Controller, trees: list[Tree], prices: Prices) -> None:
-        awake = [tree for tree in trees if tree.generation.account.wakes <= self.rounds]
+        awake = [tree for tree in trees if tree.generation.account.wakes <= self.clock.rounds]
         # Where lookup is all but sure, the drafter has too little to add. Whether it pays elsewhere, accounts tell.
         awake = [tree for tree in awake if not tree.root.children or tree.promise(1.0, 0.0) > prices.step / len(trees)]
         if not (awake and self.feed):
@@ -99,7 +116,7 @@ class Proposer:
         self._grow(awake, prices)
         cost = controller.drafting_cost(time.perf_counter() - started, len(self._roots)) / len(awake)
         for tree, without in zip(awake, before, strict=True):
-            tree.generation.account.book(tree.surplus(prices.node) - without - cost, self.rounds)
+            tree.generation.account.book(tree.surplus(prices.node) - without - cost, self.clock.rounds)
 
     def _grow(self, growing: Sequence[Growing], prices: Prices | None) -> None:
         if not (growing and self.feed):
@@ -110,8 +127,10 @@ class Proposer:
             depth, started = depth + 1, time.perf_counter()
             logits = self.feed.session.extend([node for nodes in wanted.values() for node in nodes])
             frontiers = self._branch(list(wanted), logits, [len(nodes) for nodes in wanted.values()], depth)
+            self.clock.steps += 1
+            self.clock.step_seconds += (seconds := time.perf_counter() - started)
             if self.controller:
-                self.controller.record_step(len(self._roots), time.perf_counter() - started)
+                self.controller.record_step(len(self._roots), seconds)
 
     def _branch(
         self,

@@ -101,7 +101,8 @@ class Engine:
             self.cache.commit(generation.slot, kept)
             part = part[kept] if len(draft) > 1 else part
             updates.append(Accepted(generation.slot, start, generation.tokens[start:], part))
-            generation.stats += Stats(1, len(draft) - 1, emitted - 1, (1,) * draft.depth(), (1,) * (emitted - 1))
+            rejected = emitted > len(path) and kept[-1] in draft.parents
+            generation.stats += Stats.of_round(len(draft) - 1, max(draft.depths()), emitted - 1, rejected)
             if generation.keeps_features:
                 generation.features.append(updates[-1].features)
         self.proposer.observe(batch, updates)

@@ -108,6 +108,10 @@ class Speculation(Schema):
         size = self.num_speculative_tokens or self.tree_size or preset.nodes
         return Shape(size, min(size, room), 1 if self.num_speculative_tokens else min(size, preset.branches), floor)
 
+    def samples_chain(self, sampling: Sampling, has_drafter: bool) -> bool:
+        """Whether drafts are drawn from the drafter's distribution, and not chosen."""
+        return bool(self.num_speculative_tokens and not self.uses_lookup(has_drafter) and not sampling.greedy)
+
     def uses_lookup(self, has_drafter: bool) -> bool:
         if self.lookup is not None:
             return self.lookup

@@ -16,10 +16,15 @@ class Stats:
     accepted: int = 0
     drafted_by_position: tuple[int, ...] = ()  # rounds whose draft was at least this deep
     accepted_by_position: tuple[int, ...] = ()  # rounds that accepted at least this many
+    rejected_by_position: tuple[int, ...] = ()  # rounds that got this far, and whose candidates there were all wrong
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0  # sequences that share a pass share its time
     draft_seconds: float = 0.0  # this and the next are parts of the decode time
     verify_seconds: float = 0.0
+
+    @classmethod
+    def of_round(cls, drafted: int, depth: int, accepted: int, rejected: bool) -> "Stats":
+        return cls(1, drafted, accepted, (1,) * depth, (1,) * accepted, (*(0,) * accepted, 1) if rejected else ())
 
     @property
     def tokens(self) -> int:
@@ -44,6 +49,7 @@ class Stats:
             self.accepted + other.accepted,
             _add(self.drafted_by_position, other.drafted_by_position),
             _add(self.accepted_by_position, other.accepted_by_position),
+            _add(self.rejected_by_position, other.rejected_by_position),
             self.prefill_seconds + other.prefill_seconds,
             self.decode_seconds + other.decode_seconds,
             self.draft_seconds + other.draft_seconds,

@@ -31,11 +31,11 @@ class Draft:
         nodes = range(parent + 1, len(self))
         return next((node for node in nodes if self.parents[node] == parent and self.tokens[node] == token), None)
 
-    def depth(self) -> int:
+    def depths(self) -> list[int]:
         depths = [0]
         for parent in self.parents[1:]:
             depths.append(depths[parent] + 1)
-        return max(depths)
+        return depths
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,109 +1,154 @@
-"""Timing speculative against plain decoding: the same engine, dtype and prompts, interleaved in one run."""
+"""One evaluation: which ways of decoding are compared, and what is reported of them."""
 
-import time
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from draftsmith.data.rows import Row
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import Pairing
-from draftsmith.decode.sequence import Generation, Request, room_after
-from draftsmith.decode.settings import Sampling
-from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.quality import drift, first_divergence
-from draftsmith.evaluate.results import Evaluation, environment, figures
-from draftsmith.progress import progress_bar
+from draftsmith.decode.settings import Sampling, Speculation
+from draftsmith.decode.stats import Stats
+from draftsmith.evaluate.cases import Case, Cases
+from draftsmith.evaluate.figures import counts, figures
+from draftsmith.evaluate.machine import drafting_seconds, environment, peak_memory, verify_seconds
+from draftsmith.evaluate.quality import coloured, drift, first_divergence, perplexity
+from draftsmith.evaluate.replay import Replayer, can_replay, greedy_chain
+from draftsmith.evaluate.results import Evaluation
+from draftsmith.evaluate.trial import PLAIN, Trial
+from draftsmith.formats.seen import seen_in_training
+from draftsmith.progress import warn
 
-_PLAIN = "plain"
-_WARM_UP_TOKENS = 6
+_CHAIN, _CHAIN_LENGTH = "chain", 4
+_UNTIMED_TREE = 7
+_SAMPLES = 3
+_CONTEXT_LENGTHS = 128, 512, 2048, 8192, 32768
 
 
-def measure(
-    pairing: Pairing, name: str, rows: Sequence[Row], sampling: Sampling, batch_size: int, deadline: float | None = None
-) -> Evaluation:
-    """Decode `rows` with each proposer, or as many of them as fit before `deadline`."""
-    requests = requests_for(pairing, rows, sampling)
-    engines = _engines(pairing, batch_size)
-    answers = _interleaved(engines, requests, batch_size, deadline)
-    plain, chosen = answers[_PLAIN], answers[list(engines)[-1]]
+@dataclass(frozen=True)
+class Method:
+    """How to measure."""
 
-    def summary(proposer: Sequence[Generation], indices: Sequence[int]) -> dict:
-        return figures((proposer[index].stats for index in indices), (plain[index].stats for index in indices))
+    batch_size: int = 1
+    timed: bool = True
+    turns: int | None = None  # of each conversation, at most
+    deadline: float | None = None  # on the monotonic clock
 
-    everything = range(len(plain))
-    categories: dict[str, list[int]] = {}
-    for index in everything:
-        categories.setdefault(rows[index].category or "uncategorised", []).append(index)
+
+def run_trial(pairing: Pairing, rows: Sequence[Row], sampling: Sampling, method: Method) -> Trial:
+    target, drafter, slots = pairing.target, pairing.drafter, min(method.batch_size, len(rows))
+    engines = {PLAIN: Engine(target, slots=slots, taps=drafter.taps if drafter and not method.timed else ())}
+    for name, speculation in _proposers(pairing, method.timed).items():
+        own = None if name == "lookup" else drafter
+        replays = not method.timed and can_replay(speculation, sampling, own is not None)
+        engines[name] = (Replayer if replays else Engine)(target, own, speculation, slots)
+    if drafter:
+        length = min(_CHAIN_LENGTH, drafter.max_depth or _CHAIN_LENGTH)
+        engines[_CHAIN] = Replayer(target, drafter, greedy_chain(length), slots)
+    # A timed baseline does nothing but decode, so the features are those that the drafter needed anyway.
+    trial = Trial(engines, "drafter" if drafter and method.timed else PLAIN)
+    trial.run(Cases(target, pairing.chat, rows, sampling, method.turns), slots, method.deadline)
+    return trial
+
+
+def asked_for(trial: Trial) -> str:
+    """The engine with the user's own settings."""
+    return [name for name in trial.engines if name != _CHAIN][-1]
+
+
+def evaluation_of(trial: Trial, pairing: Pairing, name: str, sampling: Sampling, method: Method) -> Evaluation:
+    cases, target, chosen = trial.cases, pairing.target, asked_for(trial)
+    plain, answers, proposer = trial.answers[PLAIN], trial.answers[chosen], trial.engines[chosen].proposer
+    everything, memory = range(len(cases)), peak_memory(target)
+
+    def summary(engine: str, indices: Sequence[int]) -> dict[str, Any]:
+        baseline = [plain[at] for at in indices] if method.timed else None
+        return figures([cases[at].row for at in indices], [trial.answers[engine][at] for at in indices], baseline)
+
+    def grouped(key: Callable[[Case], str], order: Sequence[int]) -> dict[str, dict[str, Any]]:
+        labels = dict.fromkeys(key(cases[at]) for at in order)
+        return {label: summary(chosen, [at for at in order if key(cases[at]) == label]) for label in labels}
+
+    compared = sampling.greedy and not isinstance(trial.engines[chosen], Replayer)
     divergences = [
-        {"prompt": index, **found}
-        for index in everything
-        if sampling.greedy and (found := first_divergence(pairing.target, plain[index], chosen[index]))
+        {"prompt": case.row, "turn": case.turn, **found}
+        for case, *pair in zip(cases, plain, answers, strict=True)
+        if compared and (found := first_divergence(target, *pair))
     ]
-    target, moved = pairing.target, None
-    if pairing.folder and pairing.folder.adapter:
-        moved = drift(pairing.original(), target, requests[: len(plain)], batch_size)
-    speculation = pairing.speculation.model_dump() | {"lookup": engines[list(engines)[-1]].proposer.uses_lookup}
+    first_turns = [case.request for case in cases if case.turn == 0]
+    seen = seen_in_training(pairing.folder, [request.prompt for request in first_turns])
+    if seen:
+        warn(f"{seen} of these {len(first_turns)} prompts were in the drafter's training data, which flatters it.")
+    adapted = pairing.folder and pairing.folder.adapter
     return Evaluation(
         target=target.identity.id,
         drafter=name,
-        settings={**sampling.model_dump(mode="json"), **speculation, "batch_size": batch_size},
+        settings=sampling.model_dump(mode="json")
+        | proposer.speculation.model_dump()
+        | {"lookup": proposer.uses_lookup, "batch_size": method.batch_size, "acceptance_only": not method.timed},
         environment=environment(target),
         **summary(chosen, everything),
-        identical=len(plain) - len(divergences) if sampling.greedy else None,
+        identical=len(first_turns) - len({each["prompt"] for each in divergences}) if compared else None,
         divergences=divergences,
-        by_category={category: summary(chosen, indices) for category, indices in categories.items()},
-        by_proposer={proposer: summary(answers[proposer], everything) for proposer in engines if proposer != _PLAIN},
-        drift=moved,
+        by_category=grouped(lambda case: case.category, everything),
+        by_context_length=grouped(_context_length, sorted(everything, key=lambda at: len(cases[at].request.prompt))),
+        by_proposer={engine: summary(engine, everything) for engine in trial.engines if engine not in (PLAIN, _CHAIN)},
+        chain=_chain(trial),
+        costs=_costs(trial) if method.timed and chosen != PLAIN else None,
+        peak_memory_bytes=memory,
+        seen_in_training=seen,
+        perplexity=None
+        if sampling.greedy or not method.timed
+        else {"plain": perplexity(target, plain), "speculative": perplexity(target, answers)},
+        drift=drift(pairing.original(), target, first_turns, method.batch_size) if adapted else None,
+        samples=[
+            {"prompt": cases[at].question, "answer": coloured(answers[at])}
+            for at in everything[:: max(1, len(cases) // _SAMPLES)][:_SAMPLES]
+        ],
     )
 
 
-def requests_for(pairing: Pairing, rows: Sequence[Row], sampling: Sampling) -> list[Request]:
-    """The first turn of each row. One that does not fit is named before anything is decoded."""
-    chat, requests = pairing.chat, []
-    for index, row in enumerate(rows):
-        prompt = chat.first_prompt(row)
-        try:
-            room_after(prompt, pairing.target)
-        except DraftsmithError as error:
-            raise DraftsmithError(f"{row.origin}: {error}") from None
-        requests.append(Request(prompt, sampling.for_sequence(index)))
-    return requests
-
-
-def _engines(pairing: Pairing, slots: int) -> dict[str, Engine]:
-    """Plain decoding first, and last what was asked for. Drafter and lookup also run alone, to share the credit."""
-    target, drafter, speculation = pairing.target, pairing.drafter, pairing.speculation
-    lookup = speculation.uses_lookup(drafter is not None)
-    engines = {_PLAIN: Engine(target, slots=slots)}
+def _proposers(pairing: Pairing, timed: bool) -> dict[str, Speculation]:
+    """Last comes what was asked for. Drafter and lookup also run alone, to share the credit."""
+    drafter, speculation = pairing.drafter, pairing.speculation
+    if speculation.adapts and not timed:  # the controller has no times to go by
+        speculation = speculation.model_copy(update={"tree_size": _UNTIMED_TREE})
+    lookup, proposers = speculation.uses_lookup(drafter is not None), {}
     if drafter:
-        alone = speculation.model_copy(update={"lookup": False})
-        if alone.num_speculative_tokens and lookup and drafter.max_depth:
-            depth = min(alone.num_speculative_tokens, drafter.max_depth)
-            alone = alone.model_copy(update={"num_speculative_tokens": depth})
-        engines["drafter"] = Engine(target, drafter, alone, slots)
+        alone: dict[str, Any] = {"lookup": False}
+        if speculation.num_speculative_tokens and lookup and drafter.max_depth:
+            alone["num_speculative_tokens"] = min(speculation.num_speculative_tokens, drafter.max_depth)
+        proposers["drafter"] = speculation.model_copy(update=alone)
     if lookup:
-        engines["lookup"] = Engine(target, None, speculation, slots)
+        proposers["lookup"] = speculation
     if drafter and lookup:
-        engines["both"] = pairing.engine(slots)
-    return engines
+        proposers["both"] = speculation
+    return proposers
 
 
-def _interleaved(
-    engines: dict[str, Engine], requests: Sequence[Request], batch_size: int, deadline: float | None
-) -> dict[str, list[Generation]]:
-    brief = requests[0].sampling.model_copy(update={"max_new_tokens": _WARM_UP_TOKENS})
-    for engine in engines.values():
-        engine.run([replace(requests[0], prompt=requests[0].prompt[-16:], sampling=brief)])
+def _context_length(case: Case) -> str:
+    length = len(case.request.prompt)
+    return next((f"up to {most:,}" for most in _CONTEXT_LENGTHS if length <= most), f"over {_CONTEXT_LENGTHS[-1]:,}")
 
-    answers: dict[str, list[Generation]] = {name: [] for name in engines}
-    names, began = list(engines), time.monotonic()
-    with progress_bar("Measuring") as show:
-        for turn, start in enumerate(range(0, len(requests), batch_size), start=1):
-            # The order rotates, so that no one always runs right after the same other.
-            for name in names[turn % len(names) :] + names[: turn % len(names)]:
-                answers[name] += engines[name].run(requests[start : start + batch_size])
-            done, now = len(answers[_PLAIN]), time.monotonic()
-            show(max(done / len(requests), (now - began) / (deadline - began) if deadline else 0), f"{done} prompts")
-            if deadline and now + (now - began) / turn > deadline:
-                break
-    return answers
+
+def _chain(trial: Trial) -> dict[str, Any] | None:
+    if _CHAIN not in trial.engines:
+        return None
+    proposer = trial.engines[_CHAIN].proposer
+    assert proposer.drafter is not None
+    total = sum((each.stats for each in trial.answers[_CHAIN]), Stats())
+    return {"length": proposer.speculation.tree_size, "longest": proposer.drafter.max_depth, **counts(total)}
+
+
+def _costs(trial: Trial) -> dict[str, Any]:
+    """The cost model's inputs, in plain steps."""
+    engine, plain = trial.engines[PLAIN], trial.answers[PLAIN]
+    typical = sorted(plain, key=lambda each: len(each.tokens))[len(plain) // 2]
+    passes = verify_seconds(engine.target, typical.tokens, len(engine.slots))
+    first, further = drafting_seconds(trial.engines.get(_CHAIN) or trial.engines[asked_for(trial)])
+    return {
+        "plain_step_seconds": passes[0],
+        "verify": [seconds / passes[0] for seconds in passes],
+        "first_draft_step": first / passes[0],
+        "further_draft_step": further / passes[0],
+    }

@@ -1,10 +1,12 @@
 """Whether the output is still the target's: where greedy answers part, and how far an adapted target has drifted."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Generation, Request
@@ -27,14 +29,40 @@ def first_divergence(target: Target, plain: Generation, speculative: Generation)
 
 
 @torch.inference_mode()
+def perplexity(target: Target, answers: Sequence[Generation]) -> float:
+    """The target's own, at temperature 1, per token of the answers."""
+    loss = 0.0
+    for answer in answers:
+        for log_p, labels in _log_probabilities(target, answer):
+            loss -= float(log_p.gather(1, labels[:, None]).sum())
+    return math.exp(loss / sum(len(answer.new_tokens) for answer in answers))
+
+
+def _log_probabilities(target: Target, answer: Generation) -> Iterator[tuple[Tensor, Tensor]]:
+    """The target's distributions along an answer [tokens, vocabulary] and the answer's tokens, a chunk at a time."""
+    hidden = target.lm.whole([answer.tokens[:-1]]).hidden[len(answer.request.prompt) - 1 :]
+    for states, labels in zip(hidden.split(_CHUNK), torch.tensor(answer.new_tokens).split(_CHUNK), strict=True):
+        log_p = target.lm.output(states).log_softmax(dim=-1)
+        yield log_p, labels.to(log_p.device)
+
+
+def coloured(answer: Generation) -> list[list[str]]:
+    """The answer's text in pieces, each with who proposed it."""
+    text, pieces = answer.transcript.text, []
+    ends = [0, *answer.transcript.ends[:-1], len(text)]
+    for source, tokens in groupby(range(len(answer.sources)), key=answer.sources.__getitem__):
+        run = list(tokens)
+        pieces.append([text[ends[run[0]] : ends[run[-1] + 1]], source])
+    return [piece for piece in pieces if piece[0]]
+
+
+@torch.inference_mode()
 def drift(original: Target, adapted: Target, requests: Sequence[Request], batch_size: int) -> dict[str, float]:
     """Per token of the original's own answers: KL(original‖adapted), and each model's perplexity."""
     sums, tokens = torch.zeros(3), 0
     for answer in Engine(original, slots=batch_size).run(requests):
-        start = len(answer.request.prompt) - 1
-        states = [each.lm.whole([answer.tokens[:-1]]).hidden[start:].split(_CHUNK) for each in (original, adapted)]
-        for before, after, labels in zip(*states, torch.tensor(answer.new_tokens).split(_CHUNK), strict=True):
-            log_p, log_q = original.lm.output(before).log_softmax(-1), adapted.lm.output(after).log_softmax(-1)
+        chunks = (_log_probabilities(each, answer) for each in (original, adapted))
+        for (log_p, labels), (log_q, _) in zip(*chunks, strict=True):
             rows = torch.arange(len(labels))
             parts = (log_p.exp() * (log_p - log_q)).sum(), -log_p[rows, labels].sum(), -log_q[rows, labels].sum()
             sums += torch.stack(parts).cpu()

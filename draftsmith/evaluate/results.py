@@ -1,17 +1,11 @@
-"""What an evaluation found. docs/measuring.md defines each figure."""
+"""What an evaluation found. docs/metrics.md defines each figure."""
 
-import platform
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-
-from draftsmith.decode.stats import Stats
+from draftsmith.errors import DraftsmithError
 from draftsmith.files import read_versioned, write_json
-from draftsmith.target.loading import Target, dtype_name
 
 FORMAT_VERSION = 1
 RESULTS = "results.json"
@@ -19,13 +13,17 @@ RESULTS = "results.json"
 
 @dataclass(frozen=True, kw_only=True)
 class Evaluation:
-    """The keys of `results.json`, as attributes. The figures at the top are those of the settings asked for."""
+    """The keys of `results.json`, as attributes. The figures at the top are those of the settings asked for.
+
+    Whatever needs a clock is None after an evaluation of acceptance only.
+    """
 
     target: str
     drafter: str
     settings: dict[str, Any]
     environment: dict[str, Any]
     prompts: int
+    turns: int
     rounds: int
     drafted: int
     accepted: int
@@ -34,14 +32,29 @@ class Evaluation:
     accepted_by_position: list[int]
     mean_accepted_length: float
     acceptance_rate: float
-    tokens_per_second: float
-    baseline_tokens_per_second: float
-    speedup: float | None  # None if every answer ended at its first token
+    conditional_acceptance: list[float]
+    cumulative_acceptance: list[float]
+    rejection_share: float
+    tokens_per_second: float | None
+    baseline_tokens_per_second: float | None
+    speedup: float | None  # also None if every answer ended at its first token
+    intervals: dict[str, list[float] | None]
+    latency: dict[str, dict[str, float] | None] | None
+    baseline_latency: dict[str, dict[str, float] | None] | None
+    seconds: dict[str, float] | None
+    peak_memory_bytes: int
+    repetition: float
+    seen_in_training: int | None  # None if the drafter does not record its prompts
     identical: int | None  # None under sampling
     divergences: list[dict[str, Any]]
-    by_category: dict[str, dict[str, Any]]
-    by_proposer: dict[str, dict[str, Any]]  # "drafter", "lookup" and "both", as far as they were run
+    perplexity: dict[str, float] | None  # under sampling
     drift: dict[str, float] | None  # of an adapted target from the original
+    by_category: dict[str, dict[str, Any]]
+    by_context_length: dict[str, dict[str, Any]]
+    by_proposer: dict[str, dict[str, Any]]  # "drafter", "lookup" and "both", as far as they were run
+    chain: dict[str, Any] | None  # the drafter alone as a chain, which is what a serving engine runs
+    costs: dict[str, Any] | None  # the cost model's inputs
+    samples: list[dict[str, Any]]
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -51,44 +64,11 @@ class Evaluation:
 
     @classmethod
     def load(cls, folder: str | Path) -> Self:
-        """Read the `results.json` in `folder`."""
+        """Read a `results.json`, given it or its folder."""
         # Within a format version keys are only added, each with a default.
-        content = read_versioned(Path(folder) / RESULTS, FORMAT_VERSION)
-        return cls(**{field.name: content[field.name] for field in fields(cls) if field.name in content})
-
-
-def figures(speculative: Iterable[Stats], plain: Iterable[Stats]) -> dict[str, Any]:
-    """Ratios of sums over the prompts, never means of ratios."""
-    each = list(speculative)
-    total, baseline = sum(each, Stats()), sum(plain, Stats())
-    return {
-        "prompts": len(each),
-        "rounds": total.rounds,
-        "drafted": total.drafted,
-        "accepted": total.accepted,
-        "tokens": total.tokens,
-        "drafted_by_position": list(total.drafted_by_position),
-        "accepted_by_position": list(total.accepted_by_position),
-        "mean_accepted_length": total.mean_accepted_length,
-        "acceptance_rate": total.acceptance_rate,
-        "tokens_per_second": total.tokens_per_second,
-        "baseline_tokens_per_second": baseline.tokens_per_second,
-        "speedup": total.tokens_per_second / baseline.tokens_per_second if total.rounds and baseline.rounds else None,
-    }
-
-
-def environment(target: Target) -> dict[str, Any]:
-    device = target.lm.device
-    return {
-        "device": str(device),
-        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
-        "threads": torch.get_num_threads(),
-        "dtype": dtype_name(target.lm.dtype),
-        "linear_kernels": target.lm.kernels,
-        "python": platform.python_version(),
-        **{package: version(package) for package in ("draftsmith", "torch", "transformers")},
-    }
-
-
-def _processor() -> str:
-    return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+        file = Path(folder) / RESULTS if Path(folder).is_dir() else Path(folder)
+        content = read_versioned(file, FORMAT_VERSION)
+        try:
+            return cls(**{field.name: content[field.name] for field in fields(cls) if field.name in content})
+        except TypeError:
+            raise DraftsmithError(f"{file} lacks some results. Give one that `eval` or `train` wrote.") from None

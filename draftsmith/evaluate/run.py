@@ -13,7 +13,11 @@ from draftsmith.distill.author import Author
 from draftsmith.distill.heldout import invent_rows
 from draftsmith.distill.store import Store
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.measure import measure
+from draftsmith.evaluate.measure import Method, evaluation_of, run_trial
+from draftsmith.evaluate.outputs import BLIND_TEST, save_outputs
+from draftsmith.evaluate.report import REPORT
+from draftsmith.evaluate.tracking import send_results
+from draftsmith.train.metrics import check_trackers
 from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.files import writing
 from draftsmith.formats.folder import HELD_OUT
@@ -23,6 +27,7 @@ from draftsmith.target.loading import Loading
 # With no prompts and no limit given, the answer should come soon however large the target is.
 _QUICK_PROMPTS, _QUICK_SECONDS = 8, 120
 _UNRECORDED_NEW_TOKENS = 128
+UNTIMED_BATCH_SIZE = 24
 
 
 def evaluate_drafter(
@@ -32,7 +37,10 @@ def evaluate_drafter(
     data: str | PathLike[str] | None = None,
     limit: int | None = None,
     out: str | PathLike[str] | None = None,
-    batch_size: int = 1,
+    batch_size: int | None = None,
+    turns: int | None = None,
+    acceptance_only: bool = False,
+    wandb: bool = False,
     **options: Any,
 ) -> Evaluation:
     """Measure acceptance and speedup, as `draftsmith eval` does.
@@ -40,34 +48,54 @@ def evaluate_drafter(
     `options` are those of `Decoder.from_pretrained` and `Decoder.generate`. Without `data`, the prompts are the
     drafter's held-out ones, or else the target writes some.
     """
-    name, options = fspath(drafter), without_none(options)
+    name, options, folder = fspath(drafter), without_none(options), None if out is None else Path(out)
     speculation = Speculation.take(options, "decoding settings")
     loading = Loading.take(options, "decoding settings")
     Sampling.parse(options, "decoding settings")
-    if batch_size < 1 or (limit is not None and limit < 1):
-        raise DraftsmithError("The batch size and the limit must be at least 1.")
-    if out is not None and (Path(out) / RESULTS).exists():
-        raise DraftsmithError(f"{Path(out) / RESULTS} holds other results. Choose another --out, or remove the file.")
+    if any(number is not None and number < 1 for number in (batch_size, limit, turns)):
+        raise DraftsmithError("The batch size, the limit and the turns must be at least 1.")
+    if folder and (taken := [folder / each for each in (RESULTS, REPORT, BLIND_TEST) if (folder / each).exists()]):
+        raise DraftsmithError(f"{taken[0]} holds other results. Choose another --out, or remove the file.")
+    check_trackers(["wandb"] if wandb else [])
 
-    held_out = Path(name) / HELD_OUT
-    rows = []
-    if data is not None or held_out.is_file():
-        reader = Reader(Source(path=str(held_out)) if data is None else Source.from_string(fspath(data)))
-        rows = evenly_spaced(reader, limit)
-        if skipped := reader.describe_skipped():
-            warn(skipped)
+    rows = own_rows(name, data, limit)
     pairing = load_pairing(fspath(target) if target else None, name, speculation, loading)
-    if out is not None:
-        with writing(Path(out)):
-            Path(out).mkdir(parents=True, exist_ok=True)
+    if folder:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
 
     quick = not rows and limit is None
-    rows = rows or _self_written(pairing, limit or _QUICK_PROMPTS)
-    deadline = time.monotonic() + _QUICK_SECONDS if quick else None
-    evaluation = measure(pairing, name, rows, evaluation_sampling(pairing, options), batch_size, deadline)
-    if out is not None:
-        evaluation.save(Path(out))
+    rows = rows or self_written(pairing, limit or _QUICK_PROMPTS)
+    batch_size = batch_size or (UNTIMED_BATCH_SIZE if acceptance_only else 1)
+    method = Method(batch_size, not acceptance_only, turns, time.monotonic() + _QUICK_SECONDS if quick else None)
+    return measure(pairing, name, rows, evaluation_sampling(pairing, options), method, folder, wandb)
+
+
+def measure(
+    pairing: Pairing, name: str, rows: list[Row], sampling: Sampling, method: Method, folder: Path | None, wandb: bool
+) -> Evaluation:
+    trial = run_trial(pairing, rows, sampling, method)
+    evaluation = evaluation_of(trial, pairing, name, sampling, method)
+    if folder:
+        save_outputs(folder, evaluation, trial)
+    if wandb:
+        send_results("eval", evaluation.settings, [evaluation.to_dict()], folder)
     return evaluation
+
+
+def own_rows(drafter: str, data: str | PathLike[str] | None, limit: int | None) -> list[Row]:
+    """The given prompts, or else the drafter's held-out ones if it has any."""
+    if data is not None:
+        return read_rows(Source.from_string(fspath(data)), limit)
+    held_out = Path(drafter) / HELD_OUT
+    return read_rows(Source(path=str(held_out)), limit) if held_out.is_file() else []
+
+
+def read_rows(source: Source, limit: int | None) -> list[Row]:
+    rows = evenly_spaced(reader := Reader(source), limit)
+    if skipped := reader.describe_skipped():
+        warn(skipped)
+    return rows
 
 
 def evaluation_sampling(pairing: Pairing, given: dict[str, Any]) -> Sampling:
@@ -78,7 +106,7 @@ def evaluation_sampling(pairing: Pairing, given: dict[str, Any]) -> Sampling:
     return Sampling.resolve(defaults | given, pairing.target.generation_config)
 
 
-def _self_written(pairing: Pairing, count: int) -> list[Row]:
+def self_written(pairing: Pairing, count: int) -> list[Row]:
     log(f"No --data was given, so the target writes {count} prompts.")
     target = pairing.original()  # whose cache it is
     author = Author(Store(target), pairing.chat, Sampling(seed=0), target.lm.context_length or 2048)

@@ -14,6 +14,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.results import RESULTS
 from draftsmith.files import PARTIAL, exclusive, read_versioned, remove, write_json, write_text, writing
 from draftsmith.formats.folder import CONFIG, HELD_OUT, RUN
+from draftsmith.formats.seen import save_seen
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.recipe import Recipe, differences
 from draftsmith.train.recipe_file import with_override
@@ -91,6 +92,8 @@ class RunFolder:
         for key, value in {"minutes": None, "out": None, "data.rows": self.rows(), "train.steps": steps}.items():
             repeat = with_override(repeat, key, value)
         write_text(self.path / "recipe.yaml", yaml.safe_dump(repeat, sort_keys=False, allow_unicode=True))
+
+        save_seen(self.path, Corpus(self.corpus).training, self.recipe.init_from)
 
         staging = self.path / f"{PARTIAL}drafter"
         trainee.save(staging)

@@ -13,9 +13,9 @@ from draftsmith.distill.author import Author
 from draftsmith.distill.heldout import HeldOut, invent_rows
 from draftsmith.distill.store import Store
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.measure import measure
+from draftsmith.evaluate.measure import Method
 from draftsmith.evaluate.results import Evaluation
-from draftsmith.evaluate.run import evaluation_sampling
+from draftsmith.evaluate.run import evaluation_sampling, measure, own_rows
 from draftsmith.formats.folder import HELD_OUT
 from draftsmith.pipeline.corpus import CorpusWriter
 from draftsmith.pipeline.folder import RunFolder
@@ -58,7 +58,7 @@ def run_recipe(recipe: Recipe, started: float) -> Evaluation | None:
     with _quiet_unless(ranks.is_main):
         folder.check({})
         if ranks.is_main:
-            check_trackers(recipe)
+            check_trackers(recipe.train.trackers)
         loading = recipe.loading
         if ranks.size > 1 and loading.device == "auto":
             loading = loading.model_copy(update={"device": ranks.device})
@@ -141,13 +141,12 @@ def _train(recipe: Recipe, store: Store, folder: RunFolder, ranks: Ranks, budget
 def _measure(target: Target, folder: RunFolder, budget: Budget | None) -> Evaluation:
     """Measures what was saved, loaded as any user would load it."""
     pairing = load_pairing(target, str(folder.path), Speculation(), target.loading)
-    rows = list(Reader(Source(path=str(folder.path / HELD_OUT))))
+    rows = own_rows(str(folder.path), None, None)
     sampling = evaluation_sampling(pairing, {})
     if budget:
         sampling = sampling.model_copy(update={"max_new_tokens": min(sampling.max_new_tokens, budget.answer_tokens())})
-    evaluation = measure(pairing, str(folder.path), rows, sampling, 1, deadline=budget.ends if budget else None)
-    evaluation.save(folder.path)
-    return evaluation
+    method, wandb = Method(deadline=budget.ends if budget else None), "wandb" in folder.recipe.train.trackers
+    return measure(pairing, str(folder.path), rows, sampling, method, folder.path, wandb)
 
 
 @contextmanager

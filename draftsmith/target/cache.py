@@ -39,7 +39,7 @@ class KVCache:
     def commit(self, slot: int, path: Sequence[int]) -> None:
         """Keep the tentative entries on `path` and drop the others. An empty path is a rollback."""
         base = self.committed[slot]
-        if any(entry != place for place, entry in enumerate(path)):
+        if self._tensors and any(entry != place for place, entry in enumerate(path)):
             sources = torch.tensor(path, device=self._tensors[0].device) + base
             for tensor in self._tensors:
                 tensor[slot, :, base : base + len(path)] = tensor[slot].index_select(1, sources.to(tensor.device))

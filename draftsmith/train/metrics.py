@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -13,14 +14,15 @@ from draftsmith.files import write_text, writing
 from draftsmith.train.recipe import Recipe
 
 FORMAT_VERSION = 1
+METRICS = "metrics.jsonl"
 
 
-def check_trackers(recipe: Recipe) -> None:
+def check_trackers(names: Sequence[str]) -> None:
     """Report what a tracker lacks before any time is spent."""
-    for name in recipe.train.trackers:
+    for name in names:
         if not find_spec(name):
             raise DraftsmithError(f"train.trackers names {name}, which is not installed. Run `pip install {name}`.")
-    if "wandb" in recipe.train.trackers and os.environ.get("WANDB_MODE") not in ("offline", "disabled"):
+    if "wandb" in names and os.environ.get("WANDB_MODE") not in ("offline", "disabled"):
         import wandb
 
         try:
@@ -31,7 +33,7 @@ def check_trackers(recipe: Recipe) -> None:
 
 class Metrics:
     def __init__(self, folder: Path, recipe: Recipe, resumed_step: int) -> None:
-        self.file = folder / "metrics.jsonl"
+        self.file = folder / METRICS
         # Steps after the checkpoint are about to be taken again, and a kill may have cut the last line short.
         lines = self.file.read_text().splitlines(keepends=True) if resumed_step and self.file.exists() else []
         kept = [line for line in lines if line.endswith("\n") and json.loads(line)["step"] <= resumed_step]

@@ -1,0 +1,66 @@
+"""Rows as requests to decode. A later turn follows the target's own answers to the earlier ones."""
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from draftsmith.data.chat import ChatFormat
+from draftsmith.data.rows import Message, Row
+from draftsmith.decode.sequence import Request, fits, room_after
+from draftsmith.decode.settings import Sampling
+from draftsmith.distill.turns import turns_to_answer
+from draftsmith.errors import DraftsmithError
+from draftsmith.progress import warn
+from draftsmith.target.loading import Target
+
+_SEEDS_BETWEEN_TURNS = 1_000_003
+
+
+@dataclass(frozen=True)
+class Case:
+    row: int
+    turn: int  # from 0
+    category: str
+    question: str
+    request: Request
+
+
+class Cases:
+    """Hands out the cases in batches. A first turn that does not fit is named before anything is decoded."""
+
+    def __init__(
+        self, target: Target, chat: ChatFormat, rows: Sequence[Row], sampling: Sampling, turns: int | None
+    ) -> None:
+        self.target, self.chat, self.sampling, self.turns = target, chat, sampling, turns
+        self._conversations = [self._conversation(index, row) for index, row in enumerate(rows)]
+        self.pending = [next(conversation) for conversation in self._conversations]
+
+    def take(self, count: int) -> list[Case]:
+        taken, self.pending = self.pending[:count], self.pending[count:]
+        return taken
+
+    def answered(self, cases: Sequence[Case], answers: Sequence[str]) -> None:
+        """The turns that follow these come next, so a run that is cut short holds whole conversations."""
+        following = []
+        for case, answer in zip(cases, answers, strict=True):
+            try:
+                following.append(self._conversations[case.row].send(answer))
+            except StopIteration:
+                continue
+        self.pending[:0] = following
+
+    def _conversation(self, index: int, row: Row) -> Generator[Case, str, None]:
+        history: list[Message] = []
+        for turn, _ in enumerate(islice(turns_to_answer(row.messages, history), self.turns) if row.messages else [0]):
+            prompt = self.chat.row_prompt(row, history) if row.messages else self.chat.first_prompt(row)
+            if turn and not fits(prompt, self.target):
+                warn(f"{row.origin}: turn {turn + 1} and those after it do not fit the context, and are left out.")
+                return
+            try:
+                room_after(prompt, self.target)
+            except DraftsmithError as error:
+                raise DraftsmithError(f"{row.origin}: {error}") from None
+            question = history[-1]["content"] if history else self.target.tokenizer.decode(prompt)
+            request = Request(prompt, self.sampling.for_sequence(index + turn * _SEEDS_BETWEEN_TURNS))
+            answer = yield Case(index, turn, row.category or "uncategorised", question, request)
+            history.append({"role": "assistant", "content": answer})

@@ -1,0 +1,100 @@
+"""From finished generations to figures: ratios of sums, never means of ratios. docs/metrics.md has the formulas."""
+
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from draftsmith.decode.sequence import Generation
+from draftsmith.decode.stats import Stats
+
+_RESAMPLES = 2000
+_PERCENTILES = 50, 95, 99
+_REPEATED_TOKENS = 4
+
+
+def counts(total: Stats) -> dict[str, Any]:
+    outcomes = list(zip_longest(total.accepted_by_position, total.rejected_by_position, fillvalue=0))
+    return {
+        "rounds": total.rounds,
+        "drafted": total.drafted,
+        "accepted": total.accepted,
+        "tokens": total.tokens,
+        "drafted_by_position": list(total.drafted_by_position),
+        "accepted_by_position": list(total.accepted_by_position),
+        "mean_accepted_length": total.mean_accepted_length,
+        "acceptance_rate": total.acceptance_rate,
+        "conditional_acceptance": [accepted / (accepted + rejected) for accepted, rejected in outcomes],
+        "cumulative_acceptance": [accepted / total.rounds for accepted, _ in outcomes],
+        "rejection_share": sum(total.rejected_by_position) / total.rounds if total.rounds else 0.0,
+    }
+
+
+def figures(rows: Sequence[int], answers: Sequence[Generation], plain: Sequence[Generation] | None) -> dict[str, Any]:
+    """`rows` says whose turn each answer is. Without `plain` answers to compare with, nothing was timed."""
+    total = sum((each.stats for each in answers), Stats())
+    lengths = bootstrap(rows, [(each.stats.tokens, each.stats.rounds) for each in answers])
+    found = {"prompts": len(set(rows)), "turns": len(rows), **counts(total), "repetition": repetition(answers)}
+    intervals = {"mean_accepted_length": interval(ratio(*lengths)), "speedup": None}
+    if plain is None:
+        untimed = "tokens_per_second", "baseline_tokens_per_second", "speedup", "latency", "baseline_latency", "seconds"
+        return found | dict.fromkeys(untimed) | {"intervals": intervals}
+
+    baseline = sum((each.stats for each in plain), Stats())
+    ours, theirs = (
+        ratio(*bootstrap(rows, [(each.stats.tokens, each.stats.decode_seconds) for each in side]))
+        for side in (answers, plain)
+    )
+    drafting, verifying = total.draft_seconds, total.verify_seconds
+    return found | {
+        "tokens_per_second": total.tokens_per_second,
+        "baseline_tokens_per_second": baseline.tokens_per_second,
+        "speedup": total.tokens_per_second / baseline.tokens_per_second if total.rounds and baseline.rounds else None,
+        "intervals": intervals | {"speedup": interval(ratio(ours, theirs))},
+        "latency": latency(answers),
+        "baseline_latency": latency(plain),
+        "seconds": {
+            "prefill": total.prefill_seconds,
+            "drafting": drafting,
+            "verifying": verifying,
+            "other": total.decode_seconds - drafting - verifying,
+        },
+    }
+
+
+def bootstrap(rows: Sequence[int], values: Sequence[Sequence[float]]) -> np.ndarray:
+    """[columns of `values`, resamples]: their sums over resampled rows. Equal `rows` are resampled alike."""
+    distinct, owner = np.unique(rows, return_inverse=True)
+    times_drawn = np.random.default_rng(0).multinomial(len(distinct), [1 / len(distinct)] * len(distinct), _RESAMPLES)
+    return (times_drawn[:, owner] @ np.array(values, dtype=float)).T
+
+
+def ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    return above / np.where(below > 0, below, np.nan)
+
+
+def interval(estimates: np.ndarray) -> list[float] | None:
+    """The middle 95%, or None if all are the same, as they are with one prompt."""
+    finite = estimates[np.isfinite(estimates)]
+    return np.percentile(finite, [2.5, 97.5]).tolist() if len(finite) and np.ptp(finite) > 1e-12 else None
+
+
+def percentiles(values: Sequence[float]) -> dict[str, float] | None:
+    return {f"p{rank}": float(np.percentile(values, rank)) for rank in _PERCENTILES} if values else None
+
+
+def latency(answers: Sequence[Generation]) -> dict[str, dict[str, float] | None]:
+    per_token = [(each.times[-1] - each.times[0]) / (len(each.times) - 1) for each in answers if len(each.times) > 1]
+    return {
+        "time_to_first_token": percentiles([each.times[0] - each.arrived for each in answers]),
+        "time_per_output_token": percentiles(per_token),
+        "throughput": percentiles([len(each.times) / (each.times[-1] - each.arrived) for each in answers]),
+    }
+
+
+def repetition(answers: Sequence[Generation]) -> float:
+    """The share of the answers' 4-grams that came earlier in the same answer."""
+    grams = [list(zip(*(each.new_tokens[at:] for at in range(_REPEATED_TOKENS)), strict=False)) for each in answers]
+    total = sum(map(len, grams))
+    return 1 - sum(len(set(each)) for each in grams) / total if total else 0.0

@@ -1,0 +1,108 @@
+"""The settings that a sweep tries, and what it has found of them so far."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveInt
+
+from draftsmith.decode.settings import DraftSize
+from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate.spreadsheet import write_csv
+from draftsmith.files import read_versioned, write_json
+from draftsmith.schema import Schema
+
+FORMAT_VERSION = 1
+SWEEP = "sweep.json"
+_DEFAULT_CHAINS = 1, 2, 3, 4
+
+
+class Cell(Schema):
+    """The first three are what the traffic dictates. The others are there to be chosen."""
+
+    temperature: NonNegativeFloat
+    top_p: float | None = Field(gt=0, le=1)
+    batch_size: PositiveInt
+    drafter: str
+    num_speculative_tokens: DraftSize | None = None
+    tree_size: DraftSize | None = None
+
+    @property
+    def traffic(self) -> tuple[float, float | None, int]:
+        return self.temperature, self.top_p, self.batch_size
+
+
+def cells(
+    drafters: Sequence[str],
+    chains: Sequence[int],
+    trees: Sequence[int],
+    temperatures: Sequence[float],
+    top_ps: Sequence[float],
+    batch_sizes: Sequence[int],
+) -> list[Cell]:
+    sizes = [{"num_speculative_tokens": length} for length in chains or (() if trees else _DEFAULT_CHAINS)]
+    sizes += [{"tree_size": size} for size in trees]
+    axes = product(temperatures or [0.0], top_ps or [None], batch_sizes or [1], drafters, sizes)
+    found = (
+        Cell.parse({"temperature": heat, "top_p": top_p, "batch_size": batch, "drafter": drafter, **size}, "sweep")
+        for heat, top_p, batch, drafter, size in axes
+    )
+    return list(dict.fromkeys(found))
+
+
+def cell_of(result: dict[str, Any]) -> Cell:
+    return Cell.model_validate({key: result[key] for key in Cell.model_fields})
+
+
+def speed(result: dict[str, Any]) -> float:
+    return result["speedup"] or result["predicted_speedup"] or 0.0
+
+
+@dataclass
+class Sweep:
+    """`sweep.json`. What is `fixed` is the same for every cell, and so must be for a sweep that is resumed."""
+
+    folder: Path
+    fixed: dict[str, Any]
+    results: list[dict[str, Any]]
+
+    @classmethod
+    def open(cls, folder: Path, fixed: dict[str, Any]) -> Self:
+        if not (folder / SWEEP).exists():
+            if folder.is_file() or any(not entry.name.startswith(".") for entry in folder.glob("*")):
+                raise DraftsmithError(f"{folder} holds files that are not this sweep's. Choose another --out.")
+            return cls(folder, fixed, [])
+        stored = read_versioned(folder / SWEEP, FORMAT_VERSION)
+        if changed := [key for key in stored["fixed"] if fixed.get(key) != stored["fixed"][key]]:
+            raise DraftsmithError(f"{folder} holds another sweep, which differs in {changed[0]}. Choose another --out.")
+        return cls(folder, fixed, stored["results"])
+
+    def add(self, result: dict[str, Any]) -> None:
+        self.results.append(result)
+        content = {"fixed": self.fixed, "results": self.results, "recommended": self.recommended()}
+        rows = [{key: value for key, value in each.items() if not isinstance(value, list | dict)} for each in self.results]
+        write_csv(self.folder / "sweep.csv", rows)
+        write_json(self.folder / SWEEP, {"format_version": FORMAT_VERSION, **content})
+
+    def recommended(self) -> list[dict[str, Any]]:
+        """For each kind of traffic, its fastest setting as flags: plain decoding's, if none pays."""
+        best: dict[tuple[float, float | None, int], dict[str, Any]] = {}
+        for result in sorted(self.results, key=speed):
+            best[cell_of(result).traffic] = result
+        return [{"flags": self._flags(result), "result": result} for _, result in sorted(best.items(), key=str)]
+
+    def _flags(self, result: dict[str, Any]) -> str:
+        settings = self.fixed["flags"] | cell_of(result).model_dump()
+        words = [settings.pop("drafter"), "--lookup" if result["lookup"] else "--no-lookup"]
+        if speed(result) <= 1:
+            words = ["none"]
+            settings |= {"target": result["target"], "num_speculative_tokens": None, "tree_size": None}
+        for key, value in settings.items():
+            flag = f"--{key.replace('_', '-')}"
+            if key != "lookup" and value is not None and value is not False:
+                for each in value if isinstance(value, list) else [value]:
+                    words += [flag] if each is True else [flag, str(each)]
+        return shlex.join(words)

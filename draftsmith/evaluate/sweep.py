@@ -1,0 +1,133 @@
+"""The entry point of a sweep: many settings on the same prompts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from draftsmith.data.rows import Row
+from draftsmith.data.source import Source
+from draftsmith.decode.engine import Engine
+from draftsmith.decode.pairing import Pairing, load_pairing
+from draftsmith.decode.sequence import Generation
+from draftsmith.decode.settings import Sampling, Speculation, without_none
+from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate.cases import Cases
+from draftsmith.evaluate.figures import figures
+from draftsmith.evaluate.grid import Cell, Sweep, cell_of
+from draftsmith.evaluate.machine import verify_seconds
+from draftsmith.evaluate.replay import Recording, Replayer, can_replay, record
+from draftsmith.evaluate.report import write_sweep_report
+from draftsmith.evaluate.run import UNTIMED_BATCH_SIZE, evaluation_sampling, read_rows
+from draftsmith.evaluate.trial import PLAIN, Trial
+from draftsmith.files import exclusive
+from draftsmith.formats.seen import seen_in_training
+from draftsmith.progress import log, warn
+from draftsmith.target.identity import digest
+from draftsmith.target.loading import Loading, Target
+
+_KEPT = (
+    *("prompts", "rounds", "drafted", "accepted", "tokens", "mean_accepted_length", "acceptance_rate"),
+    *("conditional_acceptance", "cumulative_acceptance", "repetition", "intervals", "seconds"),
+    *("tokens_per_second", "baseline_tokens_per_second", "speedup"),
+)
+
+
+def run_sweep(
+    grid: Sequence[Cell], data: str, out: Path, limit: int | None, timed: bool, flags: dict[str, Any]
+) -> Sweep:
+    """Measure the cells that `out` does not hold yet. Each is on the first turn of every row."""
+    options = without_none(flags)
+    name = options.pop("target", None)
+    drafting = Speculation.take(options, "decoding settings").model_dump(exclude_unset=True)
+    loading = Loading.take(options, "decoding settings")
+    Sampling.parse(options, "decoding settings")
+    rows = read_rows(Source.from_string(data), limit)
+    fixed = {"prompts": digest([row.to_json() for row in rows]), "acceptance_only": not timed, "flags": flags}
+    Sweep.open(out, fixed)
+
+    with exclusive(out / ".lock", out):
+        sweep = Sweep.open(out, fixed)
+        done = set(map(cell_of, sweep.results))
+        if pending := [cell for cell in grid if cell not in done]:
+            pairings = _load(list(dict.fromkeys(cell.drafter for cell in pending)), name, drafting, loading)
+            bench = _Bench(rows, options, sorted({tap for each in pairings.values() for tap in _taps(each)}))
+            for drafter, pairing in pairings.items():
+                if seen := seen_in_training(pairing.folder, [pairing.chat.first_prompt(row) for row in rows]):
+                    warn(f"{seen} of these {len(rows)} prompts were in the training data of {drafter}, which flatters it.")
+            for number, cell in enumerate(pending, start=len(grid) - len(pending) + 1):
+                if result := bench.measure(cell, pairings[cell.drafter], timed):
+                    sweep.add(result)
+                    log(f"Setting {number} of {len(grid)}: {result['mean_accepted_length']:.2f} tokens per round.")
+        if not sweep.results:
+            raise DraftsmithError("No drafter can draft any of these lengths. Choose shorter ones.")
+        write_sweep_report(sweep)
+    return sweep
+
+
+def _load(drafters: Sequence[str], name: str | None, drafting: dict[str, Any], loading: Loading) -> dict[str, Pairing]:
+    """All against one target: the named one, or else the first drafter's."""
+    pairings, target = {}, None
+    for drafter in drafters:
+        pairing = pairings[drafter] = load_pairing(target or name, drafter, Speculation(**drafting), loading)
+        target = target or pairing.original()
+    return pairings
+
+
+def _taps(pairing: Pairing) -> tuple[int, ...]:
+    return pairing.drafter.taps if pairing.drafter else ()
+
+
+@dataclass
+class _Bench:
+    """Measures cells, and keeps the target's latest recording for the next one."""
+
+    rows: Sequence[Row]
+    options: dict[str, Any]
+    taps: Sequence[int]
+    _recorded: tuple[object, list[Recording]] = (None, [])
+    _passes: dict[object, float] = field(default_factory=dict)
+
+    def measure(self, cell: Cell, pairing: Pairing, timed: bool) -> dict[str, Any] | None:
+        target, drafter = pairing.target, pairing.drafter
+        speculation = pairing.speculation.model_copy(update=cell.model_dump(include={"num_speculative_tokens", "tree_size"}))
+        lookup = speculation.uses_lookup(drafter is not None)
+        if drafter and drafter.max_depth and not lookup and (cell.num_speculative_tokens or 0) > drafter.max_depth:
+            warn(f"{cell.drafter} cannot draft {cell.num_speculative_tokens} tokens ahead, so that is left out.")
+            return None
+        given = self.options | without_none({"temperature": cell.temperature, "top_p": cell.top_p})
+        sampling, slots = evaluation_sampling(pairing, given), min(cell.batch_size, len(self.rows))
+        cases, plain, predicted = Cases(target, pairing.chat, self.rows, sampling, turns=1), None, None
+        if timed:
+            engines = {PLAIN: Engine(target, slots=slots), "cell": replace(pairing, speculation=speculation).engine(slots)}
+            (trial := Trial(engines)).run(cases, slots)
+            plain, answers = trial.answers[PLAIN], trial.answers["cell"]
+        else:
+            if can_replay(speculation, sampling, drafter is not None):
+                answers = Replayer(target, drafter, speculation, slots).replay(self._recordings(target, cases))
+            else:
+                answers = Engine(target, drafter, speculation, slots).run([case.request for case in cases.pending])
+            predicted = self._predicted_speedup(target, answers, slots)
+        found = figures(range(len(answers)), answers, plain)
+        known = {"target": target.identity.id, "lookup": lookup, "predicted_speedup": predicted}
+        return cell.model_dump() | known | {key: found[key] for key in _KEPT}
+
+    def _recordings(self, target: Target, cases: Cases) -> list[Recording]:
+        requests = [case.request for case in cases.pending]
+        if self._recorded[0] != (key := (id(target), requests)):
+            self._recorded = key, record(target, requests, self.taps, UNTIMED_BATCH_SIZE)
+        return self._recorded[1]
+
+    def _predicted_speedup(self, target: Target, answers: Sequence[Generation], slots: int) -> float | None:
+        """From the drafting time as it was, and a few timed passes of the drafts' mean size."""
+        rounds = sum(each.stats.rounds for each in answers)
+        if not rounds:
+            return None
+        size = 1 + round(sum(each.stats.drafted for each in answers) / rounds)
+        if (id(target), slots, size) not in self._passes:
+            typical = sorted((each.tokens for each in answers), key=len)[len(answers) // 2]
+            one, many = verify_seconds(target, typical, slots, (1, size))
+            self._passes.setdefault((id(target), slots), one)
+            self._passes[id(target), slots, size] = many / one
+        drafting = sum(each.stats.draft_seconds for each in answers) * slots / self._passes[id(target), slots]
+        return sum(each.stats.tokens for each in answers) / (drafting + rounds * self._passes[id(target), slots, size])

@@ -1,0 +1,82 @@
+"""Results as tables of text, for the terminal and the report alike."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from draftsmith.evaluate.grid import Sweep, speed
+from draftsmith.evaluate.results import Evaluation
+from draftsmith.evaluate.verdict import PROPOSERS, with_interval
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first column holds names, and the others figures."""
+
+    headings: list[str]
+    rows: list[list[str]]
+
+
+def _of_groups(heading: str, groups: Mapping[str, Mapping[str, Any]], timed: bool) -> Table:
+    rows = [
+        [
+            name,
+            with_interval(group["mean_accepted_length"], group["intervals"]["mean_accepted_length"]),
+            f"{group['acceptance_rate']:.0%}",
+            f"{group['tokens_per_second'] or 0:.1f}",
+            with_interval(group["speedup"], group["intervals"]["speedup"], "×"),
+        ]
+        for name, group in groups.items()
+    ]
+    width = 5 if timed else 3
+    return Table([heading, "tokens/round", "accepted", "tokens/s", "speedup"][:width], [row[:width] for row in rows])
+
+
+def by_proposer(results: Evaluation) -> Table:
+    baseline = results.baseline_tokens_per_second
+    table = _of_groups("", {PROPOSERS[name]: group for name, group in results.by_proposer.items()}, baseline is not None)
+    plain = [] if baseline is None else [["plain decoding", "1.00", "", f"{baseline:.1f}", "1.00×"]]
+    return Table(table.headings, plain + table.rows)
+
+
+def breakdowns(results: Evaluation) -> list[Table]:
+    """By category and by the prompt's length, where there is more than one."""
+    kinds = {"category": results.by_category, "prompt tokens": results.by_context_length}
+    return [
+        _of_groups(heading, {f"{name} ({group['turns']})": group for name, group in groups.items()}, bool(results.seconds))
+        for heading, groups in kinds.items()
+        if len(groups) > 1
+    ]
+
+
+def latencies(results: Evaluation) -> list[Table]:
+    if not (results.latency and results.baseline_latency):
+        return []
+    kinds = {
+        "time_to_first_token": ("first token, ms", 1000),
+        "time_per_output_token": ("per token, ms", 1000),
+        "throughput": ("tokens/s of a request", 1),
+    }
+    rows = [
+        [name, *(" / ".join(f"{value * scale:,.1f}" for value in (side[key] or {}).values()) for side in sides)]
+        for sides in [(results.baseline_latency, results.latency)]
+        for key, (name, scale) in kinds.items()
+    ]
+    return [Table(["P50 / P95 / P99", "plain", "speculative"], rows)]
+
+
+def sweep_table(sweep: Sweep) -> Table:
+    headings = ["drafter", "draft", "temperature", "top-p", "batch", "tokens/round", "accepted"]
+    rows = [
+        [
+            each["drafter"],
+            (f"tree {each['tree_size']}" if each["tree_size"] else f"chain {each['num_speculative_tokens']}")
+            + (" + lookup" if each["lookup"] else ""),
+            *(str(each[key] if each[key] is not None else "") for key in ("temperature", "top_p", "batch_size")),
+            f"{each['mean_accepted_length']:.2f}",
+            f"{each['acceptance_rate']:.0%}",
+            with_interval(speed(each), each["intervals"]["speedup"], "×"),
+        ]
+        for each in sweep.results
+    ]
+    return Table([*headings, "predicted speedup" if sweep.fixed["acceptance_only"] else "speedup"], rows)
