@@ -36,7 +36,10 @@ def main() -> None:
     parser.add_argument("--device", default="auto")
     given = parser.parse_args()
 
-    rows, speculation = read_rows(Source.from_string(given.data), given.limit), Speculation(num_speculative_tokens=given.chain)
+    rows, speculation = (
+        read_rows(Source.from_string(given.data), given.limit),
+        Speculation(num_speculative_tokens=given.chain),
+    )
     pairings = [load_pairing(given.target, given.drafters[0], speculation, Loading(device=given.device))]
     target = pairings[0].target
     pairings += [load_pairing(target, name, speculation, target.loading) for name in given.drafters[1:]]

@@ -12,10 +12,12 @@ _HOMES = {
     "Decoder": "decode.decoder",
     "DraftsmithError": "errors",
     "Evaluation": "evaluate.results",
+    "Export": "pipeline.export",
     "Recipe": "train.recipe",
     "Result": "decode.decoder",
     "Stats": "decode.stats",
     "evaluate_drafter": "evaluate.run",
+    "export_drafter": "pipeline.export",
     "train_drafter": "pipeline.run",
 }
 __all__ = list(_HOMES)

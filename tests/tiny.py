@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from draftsmith import Recipe
+from draftsmith.train.trainee import Trainee
 from tests.data.templates import CHATML
 
 VOCABULARY = 258
@@ -118,6 +119,15 @@ def fix_costs(decoder, pass_seconds, draft_seconds=0.0):
     )
     controller.record_step = lambda *_: None
     controller.drafting_cost = lambda _, sequences: worth(draft_seconds, sequences)
+
+
+def random_head(target, folder, method, **options):
+    """Save an untrained drafter whose every weight is random, so that none can go missing unnoticed."""
+    trainee = Trainee(recipe(target.identity.id, folder, method=method, drafter=options), target)
+    for weight in trainee.trained().values():
+        weight.data += 0.05 * torch.randn_like(weight)
+    trainee.save(folder)
+    return folder
 
 
 def metrics(folder):

@@ -5,11 +5,12 @@ import sys
 
 import typer
 
+from draftsmith.cli.estimate import estimate
 from draftsmith.cli.evaluate import evaluate
+from draftsmith.cli.export import export
 from draftsmith.cli.generate import generate
 from draftsmith.cli.inspect import inspect
 from draftsmith.cli.regenerate import regenerate
-from draftsmith.cli.estimate import estimate
 from draftsmith.cli.sweep import sweep
 from draftsmith.cli.train import train
 from draftsmith.errors import DraftsmithError
@@ -26,6 +27,7 @@ app.command("eval")(evaluate)
 app.command("sweep")(sweep)
 app.command("estimate")(estimate)
 app.command("generate")(generate)
+app.command("export")(export)
 app.command("inspect")(inspect)
 app.command("regenerate")(regenerate)
 

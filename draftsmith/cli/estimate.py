@@ -14,7 +14,9 @@ _ACCEPTANCES = 0.2, 0.4, 0.6, 0.8, 0.9
 
 
 def estimate(
-    results: Annotated[str | None, typer.Argument(help="A results.json, or its folder, to take the inputs from.")] = None,
+    results: Annotated[
+        str | None, typer.Argument(help="A results.json, or its folder, to take the inputs from.")
+    ] = None,
     acceptance: Annotated[
         float | None, typer.Option(help="The chance that a draft token is accepted if those before it were.")
     ] = None,
@@ -30,8 +32,12 @@ def estimate(
     from draftsmith.evaluate.tables import Table
 
     passes = numbers(verify_cost, float)
-    if not (0 <= (acceptance or 0) <= 1 and 0 <= (cost_ratio or 0) < math.inf and all(0 < v < math.inf for v in passes)):
-        raise DraftsmithError("--acceptance lies between 0 and 1, --cost-ratio is at least 0, and --verify-cost above 0.")
+    if not (
+        0 <= (acceptance or 0) <= 1 and 0 <= (cost_ratio or 0) < math.inf and all(0 < v < math.inf for v in passes)
+    ):
+        raise DraftsmithError(
+            "--acceptance lies between 0 and 1, --cost-ratio is at least 0, and --verify-cost above 0."
+        )
     if results is None and (acceptance is None or cost_ratio is None):
         raise DraftsmithError("Give both --acceptance and --cost-ratio, or a results.json.")
     measured = Evaluation.load(results) if results else None
@@ -47,11 +53,14 @@ def estimate(
     print_table(Table(["acceptance", *(f"K={length}" for length in model.lengths)], rows))
 
     best, even = model.best_length(), model.break_even()
-    say(f"Best K: {best}, with {model.tokens(best):.2f} tokens per round and a speedup of {1 / model.time_per_token(best):.2f}×.")
+    gain = 1 / model.time_per_token(best)
+    say(f"Best K: {best}, with {model.tokens(best):.2f} tokens per round and a speedup of {gain:.2f}×.")
     say("No acceptance breaks even at these costs." if even is None else f"Break-even acceptance: {even:.2f}.")
     if measured and (speedup := measured.by_proposer["drafter"]["speedup"]):
         length = measured.settings["num_speculative_tokens"]
         if length in model.lengths:
             say(f"At K={length}: predicted {1 / model.time_per_token(length):.2f}×, measured {speedup:.2f}×.")
         else:
-            say(f"Predicted {1 / model.time_per_token(best):.2f}× for the best chain, measured {speedup:.2f}× for trees.")
+            say(
+                f"Predicted {gain:.2f}× for the best chain, measured {speedup:.2f}× for trees."
+            )

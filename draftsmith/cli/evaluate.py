@@ -18,15 +18,30 @@ def evaluate(
     limit: Limit = None,
     turns: Annotated[int | None, typer.Option(help="Of each conversation, at most. By default all.")] = None,
     acceptance_only: AcceptanceOnly = False,
+    endpoint: Annotated[
+        str | None, typer.Option(metavar="URL", help="Compare with the acceptance of the vLLM server at this URL.")
+    ] = None,
     wandb: Wandb = False,
-    out: Annotated[str | None, typer.Option(help="A folder for results.json, report.html and a blind A/B test.")] = None,
+    out: Annotated[
+        str | None, typer.Option(help="A folder for results.json, report.html and a blind A/B test.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
     **flags: Any,
 ) -> None:
     """Measure acceptance and speedup against plain decoding."""
     from draftsmith.evaluate.run import evaluate_drafter
 
-    evaluation = evaluate_drafter(drafter, data=data, limit=limit, out=out, turns=turns, acceptance_only=acceptance_only, wandb=wandb, **flags)
+    evaluation = evaluate_drafter(
+        drafter,
+        data=data,
+        limit=limit,
+        out=out,
+        turns=turns,
+        acceptance_only=acceptance_only,
+        endpoint=endpoint,
+        wandb=wandb,
+        **flags,
+    )
     if as_json:
         print(json.dumps(evaluation.to_dict(), indent=2))
     else:

@@ -12,7 +12,10 @@ from draftsmith.errors import DraftsmithError
 T = TypeVar("T")
 
 Drafter = Annotated[
-    str, typer.Argument(help="A trained drafter's folder, a draft model's Hub id or folder, ngram, or none.")
+    str,
+    typer.Argument(
+        help="The folder or Hub id (with @revision if you like) of a drafter or a draft model, ngram, or none."
+    ),
 ]
 
 Limit = Annotated[int | None, typer.Option(min=1, help="Take this many evenly spaced rows.")]
@@ -34,6 +37,7 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "device": (str, "auto, cpu, mps, cuda or cuda:N."),
     "device_map": (str, "auto splits the target by layers over the GPUs."),
     "quantization": (str, "A transformers quantization config for the target, as JSON."),
+    "trust_remote_code": (bool, "Run the code that a model brings with it."),
     "batch_size": (int, "Sequences decoded together."),
     "num_speculative_tokens": (int, "Draft a fixed chain of this length."),
     "tree_size": (int, "Draft a tree of this many nodes. With neither this nor a chain, the size adapts."),

@@ -23,6 +23,8 @@ def train(
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a recipe key. Repeatable.")
     ] = None,
+    engine: Annotated[str | None, typer.Option(help="vllm or sglang: refuse what this engine cannot serve.")] = None,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the target's own code.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")] = False,
 ) -> None:
     """Write data, train a drafter, and measure it on held-out prompts. The same command resumes."""
@@ -31,6 +33,7 @@ def train(
     from draftsmith.train.recipe_file import parse_assignment
 
     flags = {"target": target, "method": method, "data.sources": data, "minutes": minutes, "out": out}
+    flags |= {"engine": engine, "loading.trust_remote_code": trust_remote_code or None}
     overrides = dict(map(parse_assignment, assignments or ()))
     loaded = Recipe.load(recipe, overrides | {key: value for key, value in flags.items() if value is not None})
     if dry_run:

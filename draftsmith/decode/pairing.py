@@ -43,11 +43,11 @@ class Pairing:
 
 
 def load_pairing(target: str | Target | None, drafter: str, speculation: Speculation, loading: Loading) -> Pairing:
-    folder = None if drafter in (NONE, NGRAM) else DrafterFolder.open(drafter)
+    folder = None if drafter in (NONE, NGRAM) else DrafterFolder.open(drafter, loading.trust_remote_code)
     if target is None:
-        if not (folder and folder.card):
+        if not (folder and folder.recorded_target):
             raise DraftsmithError(f"The drafter {drafter!r} does not record a target. Name one with --target.")
-        target = folder.card.target.id
+        target = folder.recorded_target
     unadapted = None if isinstance(target, str) else target
     if folder and folder.adapter:
         warn(f"{drafter} brings an adapter that changes the target, so the output is not the original model's.")

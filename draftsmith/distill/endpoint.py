@@ -35,7 +35,7 @@ class Endpoint:
         if address.scheme not in ("http", "https") or not address.host:
             raise DraftsmithError("--endpoint takes the server's URL, such as http://localhost:8000/v1.")
         path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-        self.url = address.copy_with(path=f"{path}/chat/completions")
+        self._address, self._path = address, path
         self.name = str(address.copy_with(userinfo=b"", query=None))  # either may hold a secret
         self.model, self.chat = model, chat
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
@@ -62,7 +62,9 @@ class Endpoint:
             "seed": sampling.seed,
         }
         optional = {"tools": list(tools), "chat_template_kwargs": self.chat.template_args}
-        response = self._post(body | {key: value for key, value in optional.items() if value})
+        response = self._send(
+            f"{self._path}/chat/completions", body | {key: value for key, value in optional.items() if value}
+        )
         try:
             return dict(response.json()["choices"][0]["message"])
         except (ValueError, LookupError, TypeError):
@@ -70,11 +72,28 @@ class Endpoint:
                 f"{self.name} did not answer with a chat completion: {self._redacted(response.text)}. Check the URL."
             ) from None
 
-    def _post(self, body: dict[str, Any]) -> httpx.Response:
+    def complete(self, prompt: Sequence[int], sampling: Sampling) -> None:
+        """Have the server continue these tokens."""
+        settings = sampling.model_dump(include={"temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop"})
+        body = {"model": self.model, "prompt": list(prompt), "max_tokens": sampling.max_new_tokens, **settings}
+        self._send(f"{self._path}/completions", body)
+
+    def first_model(self) -> str:
+        try:
+            return str(self._send(f"{self._path}/models").json()["data"][0]["id"])
+        except (ValueError, LookupError, TypeError):
+            raise DraftsmithError(f"{self.name} does not list a model. Check the URL.") from None
+
+    def metrics(self) -> str:
+        return self._send(f"{self._path.removesuffix('/v1')}/metrics").text
+
+    def _send(self, path: str, body: dict[str, Any] | None = None) -> httpx.Response:
         for attempt in range(ATTEMPTS):
             wait = FIRST_WAIT * 2**attempt * random.uniform(0.5, 1)
             try:
-                response = self._client.post(self.url, json=body)
+                response = self._client.request(
+                    "POST" if body else "GET", self._address.copy_with(path=path), json=body
+                )
             except httpx.RequestError as error:
                 problem = self._redacted(f"{type(error).__name__}: {error}")
             else:
@@ -92,7 +111,7 @@ class Endpoint:
             if attempt + 1 < ATTEMPTS and self._closed.wait(min(wait, LONGEST_WAIT)):
                 break
         raise DraftsmithError(
-            f"{self.name} failed {ATTEMPTS} times, last with {problem}. Once it is back, the same command resumes."
+            f"{self.name} failed {ATTEMPTS} times, last with {problem}. Once it is back, run the same command again."
         )
 
     def _redacted(self, text: str) -> str:

@@ -83,7 +83,9 @@ class Sweep:
     def add(self, result: dict[str, Any]) -> None:
         self.results.append(result)
         content = {"fixed": self.fixed, "results": self.results, "recommended": self.recommended()}
-        rows = [{key: value for key, value in each.items() if not isinstance(value, list | dict)} for each in self.results]
+        rows = [
+            {key: value for key, value in each.items() if not isinstance(value, list | dict)} for each in self.results
+        ]
         write_csv(self.folder / "sweep.csv", rows)
         write_json(self.folder / SWEEP, {"format_version": FORMAT_VERSION, **content})
 

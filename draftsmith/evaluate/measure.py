@@ -33,6 +33,7 @@ class Method:
     timed: bool = True
     turns: int | None = None  # of each conversation, at most
     deadline: float | None = None  # on the monotonic clock
+    served: dict[str, Any] | None = None  # what an engine counted on the same prompts
 
 
 def run_trial(pairing: Pairing, rows: Sequence[Row], sampling: Sampling, method: Method) -> Trial:
@@ -95,6 +96,7 @@ def evaluation_of(trial: Trial, pairing: Pairing, name: str, sampling: Sampling,
         by_proposer={engine: summary(engine, everything) for engine in trial.engines if engine not in (PLAIN, _CHAIN)},
         chain=_chain(trial),
         costs=_costs(trial) if method.timed and chosen != PLAIN else None,
+        served=method.served,
         peak_memory_bytes=memory,
         seen_in_training=seen,
         perplexity=None

@@ -48,9 +48,9 @@ def can_replay(speculation: Speculation, sampling: Sampling, has_drafter: bool) 
     return not (speculation.adapts or speculation.samples_chain(sampling, has_drafter))
 
 
-def greedy_chain(length: int) -> Speculation:
+def greedy_chain(length: int, lookup: bool = False) -> Speculation:
     """A chain of the drafter's likeliest tokens at any temperature, which is what serving engines draft."""
-    return Speculation(preset="code", tree_size=length, lookup=False)
+    return Speculation(preset="code", tree_size=length, lookup=lookup)
 
 
 class Replayer(Engine):
@@ -79,7 +79,7 @@ class Replayer(Engine):
         return parts, tokens
 
     def _verify(self, batch: list[Generation], drafts: list[Draft]) -> tuple[Features, list[Verdict]]:
-        """Each node is given what was recorded at its position. That is right on the accepted path, and unread off it."""
+        """Each node gets what was recorded at its position: right on the accepted path, and never read off it."""
         parts, verdicts = [], []
         for generation, draft in zip(batch, drafts, strict=True):
             recorded, features = self._recorded[generation]

@@ -88,7 +88,9 @@ def _evaluation_charts(results: Evaluation) -> Iterator[charts.Chart]:
         model = CostModel.measured(results)
         rates = [(model.tokens(length) - 1) / length for length in model.lengths]
         times = [model.time_per_token(length) for length in model.lengths]
-        yield charts.by_length("Fixed chains, as the cost model predicts them", "draft length K", model.lengths, rates, times)
+        yield charts.by_length(
+            "Fixed chains, as the cost model predicts them", "draft length K", model.lengths, rates, times
+        )
 
 
 def _training_charts(metrics: Path) -> Iterator[charts.Chart]:
@@ -113,7 +115,11 @@ def _sweep_charts(sweep: Sweep) -> Iterator[charts.Chart]:
         for (drafter, top_p, batch_size), group in groups.items():
             name = f"{drafter}, batch {batch_size}" + (f", top-p {top_p}" if top_p else "")
             coldest = min(each["temperature"] for each in group)
-            line = sorted((each[key], each["acceptance_rate"], 1 / speed(each)) for each in group if each["temperature"] == coldest)
+            line = sorted(
+                (each[key], each["acceptance_rate"], 1 / speed(each))
+                for each in group
+                if each["temperature"] == coldest
+            )
             sizes, rates, times = zip(*line, strict=True)
             yield charts.by_length(f"{name}, temperature {coldest}", unit, sizes, rates, times)
             speedups = {(each["temperature"], each[key]): speed(each) for each in group}

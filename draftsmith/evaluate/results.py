@@ -54,6 +54,7 @@ class Evaluation:
     by_proposer: dict[str, dict[str, Any]]  # "drafter", "lookup" and "both", as far as they were run
     chain: dict[str, Any] | None  # the drafter alone as a chain, which is what a serving engine runs
     costs: dict[str, Any] | None  # the cost model's inputs
+    served: dict[str, Any] | None  # the counters of the engine at `--endpoint`
     samples: list[dict[str, Any]]
 
     def to_dict(self) -> dict[str, Any]:

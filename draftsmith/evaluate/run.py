@@ -1,6 +1,7 @@
 """The entry point of evaluation."""
 
 import time
+from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
@@ -13,16 +14,19 @@ from draftsmith.distill.author import Author
 from draftsmith.distill.heldout import invent_rows
 from draftsmith.distill.store import Store
 from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.measure import Method, evaluation_of, run_trial
 from draftsmith.evaluate.outputs import BLIND_TEST, save_outputs
+from draftsmith.evaluate.replay import greedy_chain
 from draftsmith.evaluate.report import REPORT
-from draftsmith.evaluate.tracking import send_results
-from draftsmith.train.metrics import check_trackers
 from draftsmith.evaluate.results import RESULTS, Evaluation
+from draftsmith.evaluate.served import served_acceptance
+from draftsmith.evaluate.tracking import send_results
 from draftsmith.files import writing
 from draftsmith.formats.folder import HELD_OUT
 from draftsmith.progress import log, warn
 from draftsmith.target.loading import Loading
+from draftsmith.train.metrics import check_trackers
 
 # With no prompts and no limit given, the answer should come soon however large the target is.
 _QUICK_PROMPTS, _QUICK_SECONDS = 8, 120
@@ -40,6 +44,7 @@ def evaluate_drafter(
     batch_size: int | None = None,
     turns: int | None = None,
     acceptance_only: bool = False,
+    endpoint: str | None = None,
     wandb: bool = False,
     **options: Any,
 ) -> Evaluation:
@@ -66,9 +71,21 @@ def evaluate_drafter(
 
     quick = not rows and limit is None
     rows = rows or self_written(pairing, limit or _QUICK_PROMPTS)
+    sampling, served = evaluation_sampling(pairing, options), None
+    if endpoint is not None:
+        # Ours then drafts as the engine did, for comparison.
+        served = served_acceptance(
+            endpoint, [case.request for case in Cases(pairing.target, pairing.chat, rows, sampling, 1).pending]
+        )
+        pairing = replace(
+            pairing, speculation=greedy_chain(served["num_speculative_tokens"], lookup=not pairing.drafter)
+        )
+        acceptance_only, turns, quick = True, 1, False
     batch_size = batch_size or (UNTIMED_BATCH_SIZE if acceptance_only else 1)
-    method = Method(batch_size, not acceptance_only, turns, time.monotonic() + _QUICK_SECONDS if quick else None)
-    return measure(pairing, name, rows, evaluation_sampling(pairing, options), method, folder, wandb)
+    method = Method(
+        batch_size, not acceptance_only, turns, time.monotonic() + _QUICK_SECONDS if quick else None, served
+    )
+    return measure(pairing, name, rows, sampling, method, folder, wandb)
 
 
 def measure(
@@ -101,7 +118,7 @@ def read_rows(source: Source, limit: int | None) -> list[Row]:
 def evaluation_sampling(pairing: Pairing, given: dict[str, Any]) -> Sampling:
     """Greedy, unless the caller or the drafter's record of its traffic says otherwise."""
     defaults: dict[str, Any] = {"temperature": 0.0, "seed": 0, "max_new_tokens": _UNRECORDED_NEW_TOKENS}
-    if pairing.folder and pairing.folder.card:
+    if pairing.folder and pairing.folder.card and pairing.folder.card.answers:
         defaults |= pairing.folder.card.answers.model_dump()
     return Sampling.resolve(defaults | given, pairing.target.generation_config)
 

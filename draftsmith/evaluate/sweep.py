@@ -54,7 +54,9 @@ def run_sweep(
             bench = _Bench(rows, options, sorted({tap for each in pairings.values() for tap in _taps(each)}))
             for drafter, pairing in pairings.items():
                 if seen := seen_in_training(pairing.folder, [pairing.chat.first_prompt(row) for row in rows]):
-                    warn(f"{seen} of these {len(rows)} prompts were in the training data of {drafter}, which flatters it.")
+                    warn(
+                        f"{seen} of these {len(rows)} prompts were in the training data of {drafter}."
+                    )
             for number, cell in enumerate(pending, start=len(grid) - len(pending) + 1):
                 if result := bench.measure(cell, pairings[cell.drafter], timed):
                     sweep.add(result)
@@ -90,7 +92,9 @@ class _Bench:
 
     def measure(self, cell: Cell, pairing: Pairing, timed: bool) -> dict[str, Any] | None:
         target, drafter = pairing.target, pairing.drafter
-        speculation = pairing.speculation.model_copy(update=cell.model_dump(include={"num_speculative_tokens", "tree_size"}))
+        speculation = pairing.speculation.model_copy(
+            update=cell.model_dump(include={"num_speculative_tokens", "tree_size"})
+        )
         lookup = speculation.uses_lookup(drafter is not None)
         if drafter and drafter.max_depth and not lookup and (cell.num_speculative_tokens or 0) > drafter.max_depth:
             warn(f"{cell.drafter} cannot draft {cell.num_speculative_tokens} tokens ahead, so that is left out.")
@@ -99,7 +103,10 @@ class _Bench:
         sampling, slots = evaluation_sampling(pairing, given), min(cell.batch_size, len(self.rows))
         cases, plain, predicted = Cases(target, pairing.chat, self.rows, sampling, turns=1), None, None
         if timed:
-            engines = {PLAIN: Engine(target, slots=slots), "cell": replace(pairing, speculation=speculation).engine(slots)}
+            engines = {
+                PLAIN: Engine(target, slots=slots),
+                "cell": replace(pairing, speculation=speculation).engine(slots),
+            }
             (trial := Trial(engines)).run(cases, slots)
             plain, answers = trial.answers[PLAIN], trial.answers["cell"]
         else:

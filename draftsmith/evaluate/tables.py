@@ -34,7 +34,9 @@ def _of_groups(heading: str, groups: Mapping[str, Mapping[str, Any]], timed: boo
 
 def by_proposer(results: Evaluation) -> Table:
     baseline = results.baseline_tokens_per_second
-    table = _of_groups("", {PROPOSERS[name]: group for name, group in results.by_proposer.items()}, baseline is not None)
+    table = _of_groups(
+        "", {PROPOSERS[name]: group for name, group in results.by_proposer.items()}, baseline is not None
+    )
     plain = [] if baseline is None else [["plain decoding", "1.00", "", f"{baseline:.1f}", "1.00×"]]
     return Table(table.headings, plain + table.rows)
 
@@ -43,7 +45,9 @@ def breakdowns(results: Evaluation) -> list[Table]:
     """By category and by the prompt's length, where there is more than one."""
     kinds = {"category": results.by_category, "prompt tokens": results.by_context_length}
     return [
-        _of_groups(heading, {f"{name} ({group['turns']})": group for name, group in groups.items()}, bool(results.seconds))
+        _of_groups(
+            heading, {f"{name} ({group['turns']})": group for name, group in groups.items()}, bool(results.seconds)
+        )
         for heading, groups in kinds.items()
         if len(groups) > 1
     ]

@@ -28,7 +28,9 @@ class Trial:
         """Decode all the cases, or as many batches as fit before `deadline`."""
         first = cases.pending[0]
         brief = first.request.sampling.model_copy(update={"max_new_tokens": _WARM_UP_TOKENS})
-        self._answer([replace(first, request=replace(first.request, prompt=first.request.prompt[-16:], sampling=brief))], 0)
+        self._answer(
+            [replace(first, request=replace(first.request, prompt=first.request.prompt[-16:], sampling=brief))], 0
+        )
 
         began, batches = time.monotonic(), 0
         with progress_bar("Measuring") as show:

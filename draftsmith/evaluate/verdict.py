@@ -13,12 +13,19 @@ def with_interval(value: float | None, bounds: list[float] | None, unit: str = "
 
 
 def verdict(results: Evaluation) -> str:
+    if served := results.served:
+        return (
+            f"The engine makes {served['mean_accepted_length']:.2f} tokens per round with chains of "
+            f"{served['num_speculative_tokens']}, and Draftsmith's decoder {results.mean_accepted_length:.2f}."
+        )
     if results.speedup is None:
         return f"{results.mean_accepted_length:.2f} tokens per round. Speed was not measured."
     bounds = results.intervals["speedup"]
     if bounds is None or bounds[0] <= 1 <= bounds[1]:
         return f"{results.speedup:.2f}× the speed of plain decoding, which these prompts cannot tell from no gain."
-    return f"It {'pays' if results.speedup > 1 else 'does not pay'}: {results.speedup:.2f}× the speed of plain decoding."
+    return (
+        f"It {'pays' if results.speedup > 1 else 'does not pay'}: {results.speedup:.2f}× the speed of plain decoding."
+    )
 
 
 def conditions(results: Evaluation) -> str:
@@ -48,7 +55,9 @@ def remarks(results: Evaluation) -> list[str]:
             f"(prompt {widest['prompt']}, token {widest['position']})."
         )
     if both := results.perplexity:
-        found.append(f"The target's perplexity is {both['speculative']:.2f} on these answers, and {both['plain']:.2f} on plain ones.")
+        found.append(
+            f"Perplexity under the target: {both['speculative']:.2f}, and {both['plain']:.2f} with plain decoding."
+        )
     if drift := results.drift:
         found.append(
             f"The adapter changes the target: KL {drift['kl']:.4f} per token, and perplexity "

@@ -1,4 +1,4 @@
-"""Draftsmith's drafter folder: `config.json` and `model.safetensors`.
+"""Opening whatever names a drafter, and Draftsmith's own folder: `config.json` and `model.safetensors`.
 
 A draft model's folder is also an ordinary transformers folder, with our keys added to its config.
 """
@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from draftsmith.data.chat import ChatOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import read_json, read_versioned, write_json, writing
+from draftsmith.formats.foreign import may_be_foreign, read_foreign, read_tensors, recorded_target
+from draftsmith.formats.locate import fetch_config, fetch_folder, hub_parts
+from draftsmith.formats.portable import Imported
 from draftsmith.heads import HEADS, draft_model
 from draftsmith.heads.base import Drafter, Head
 from draftsmith.heads.draft_model import DraftModel
@@ -26,7 +28,9 @@ from draftsmith.target.support import adopt
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, ADAPTER, HELD_OUT = "config.json", "model.safetensors", "adapter", "heldout.jsonl"
+SIDECAR = "draftsmith.json"  # the card, beside a config of another format
 RUN = "run.json"  # in the output folder of a training run
+_MARK = "draftsmith_version"
 
 
 class Answers(Schema):
@@ -44,43 +48,62 @@ class Card(Schema):
     taps: tuple[int, ...]
     options: dict[str, Any]
     chat: ChatOptions
-    answers: Answers
+    answers: Answers | None  # None if another toolkit trained it
     adapts_target: bool = False  # a LoRA adapter for the target lies beside the weights
 
 
 @dataclass(frozen=True)
 class DrafterFolder:
-    """A folder that Draftsmith wrote, or else, with no card, the id or folder of any causal language model."""
+    """One of our folders, a head in another toolkit's format, or any causal language model."""
 
-    name: str
-    card: Card | None
+    name: str  # as it was given
+    path: Path | None = None  # None for a language model that transformers will fetch
+    card: Card | None = None
+    imported: Imported | None = None
+    recorded_target: str | None = None
 
     @classmethod
-    def open(cls, name: str) -> "DrafterFolder":
-        config = Path(name) / CONFIG
-        if not config.is_file() and (Path(name) / RUN).is_file():
-            raise DraftsmithError(f"The run in {name} has not finished. Run its train command again to resume it.")
-        if not config.is_file() or "draftsmith_version" not in read_json(config):
-            load_config(name)  # so that a mistyped name is reported as such, and early
-            return cls(name, None)
-        content = read_versioned(config, FORMAT_VERSION)
-        card = Card.parse({key: content[key] for key in Card.model_fields if key in content}, str(config))
-        if card.method not in (*HEADS, draft_model.METHOD):
-            raise DraftsmithError(f"{name} uses the method {card.method!r}, which this release lacks. Upgrade it.")
-        return cls(name, card)
+    def open(cls, name: str, trust_remote_code: bool = False) -> "DrafterFolder":
+        local, file = Path(name).is_dir(), Path(name) / CONFIG
+        if local and not file.is_file():
+            if (Path(name) / RUN).is_file():
+                raise DraftsmithError(f"The run in {name} has not finished. Run its train command again to resume it.")
+            load_config(name, trust_remote_code)  # it may be an adapter, and is otherwise reported
+            return cls(name, Path(name))
+        content = read_json(file if local else (file := fetch_config(name)))
+        if not (local or _MARK in content or may_be_foreign(content) or hub_parts(name)[1]):
+            load_config(name, trust_remote_code)
+            return cls(name)
+
+        path = Path(name) if local else fetch_folder(name, file)
+        holder = file if _MARK in content else path / SIDECAR
+        card = _read_card(name, holder) if holder.is_file() else None
+        imported = read_foreign(name, path, content) if _MARK not in content and may_be_foreign(content) else None
+        if not (card or imported):
+            load_config(str(path), trust_remote_code)
+        return cls(name, path, card, imported, card.target.id if card else recorded_target(content))
+
+    @property
+    def method(self) -> str:
+        return self.imported.method if self.imported else self.card.method if self.card else draft_model.METHOD
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.imported.options if self.imported else self.card.options if self.card else {"student": self.name}
 
     @property
     def adapter(self) -> Path | None:
-        return Path(self.name) / ADAPTER if self.card and self.card.adapts_target else None
+        return self.path / ADAPTER if self.path and self.card and self.card.adapts_target else None
 
     def load(self, target: Target, dtype: torch.dtype) -> Drafter:
-        """The drafter, on the target's device. Loading is strict, and never unpickles one of our folders."""
-        if self.card and self.card.method in HEADS:
-            drafter: Drafter = self._load_head(self.card, target).to(target.lm.device, dtype)
+        """The drafter, on the target's device. Loading is strict."""
+        if self.method in HEADS:
+            drafter: Drafter = self._load_head(target).to(target.lm.device, dtype)
         else:
-            require_same_tokens(self.name, load_tokenizer(self.name), target.identity.id, target.tokenizer)
-            loading = Loading().model_copy(update={"device": str(target.lm.device), "dtype": dtype_name(dtype)})
-            drafter = DraftModel(target, adopt(self.name, load_model(self.name, loading)))
+            source, trusted = str(self.path or self.name), target.loading.trust_remote_code
+            require_same_tokens(self.name, load_tokenizer(source, trusted), target.identity.id, target.tokenizer)
+            settings = {"device": str(target.lm.device), "dtype": dtype_name(dtype), "trust_remote_code": trusted}
+            drafter = DraftModel(target, adopt(self.name, load_model(source, Loading().model_copy(update=settings))))
         if self.card and self.card.target.fingerprint != target.identity.fingerprint:
             warn(
                 f"{self.name} was trained for {self.card.target.id}, and {target.identity.id} now has other weights. "
@@ -88,26 +111,38 @@ class DrafterFolder:
             )
         return drafter
 
-    def _load_head(self, card: Card, target: Target) -> Head:
-        self._require_same_shape(card.target, target)
-        kind, file = HEADS[card.method], Path(self.name) / WEIGHTS
-        try:
-            tensors = load_file(file)
-        except (OSError, SafetensorError) as error:
-            raise DraftsmithError(f"Could not read {file}: {error}. Restore the file, or train again.") from error
+    def _load_head(self, target: Target) -> Head:
+        assert self.path is not None
+        if self.card:
+            self._require_same_shape(self.card.target, target)
+        if self.imported:
+            tensors = {"vocabulary": torch.arange(target.lm.vocab_size)} | self.imported.tensors
+            self._drop_embedding(tensors, target)
+        else:
+            tensors = read_tensors(self.path, [WEIGHTS])
         vocabulary = tensors.get("vocabulary", torch.empty(0))
         if not torch.equal(vocabulary, vocabulary.clamp(0, target.lm.vocab_size - 1).unique()) or not len(vocabulary):
-            raise DraftsmithError(f"{file} has no valid draft vocabulary. Restore the file, or train again.")
-        head = kind(target, kind.Options.parse(card.options, f"options in {self.name}"), vocabulary)
+            raise DraftsmithError(
+                f"{self.name} has no valid draft vocabulary for this target. Restore it, or train again."
+            )
+        kind = HEADS[self.method]
+        head = kind(target, kind.Options.parse(self.options, f"options in {self.name}"), vocabulary)
         expected = {name: tensor.shape for name, tensor in head.own_tensors().items()}
         found = {name: tensor.shape for name, tensor in tensors.items()}
         if wrong := sorted(name for name in expected | found if expected.get(name) != found.get(name)):
             raise DraftsmithError(
-                f"{file} does not match its config: {', '.join(wrong[:4])} missing, unexpected or of another shape. "
-                "Restore the folder, or train again."
+                f"{self.name} does not match its config and {target.identity.id}: {', '.join(wrong[:4])} missing, "
+                "unexpected or of another shape. Check the target, restore the folder, or train again."
             )
-        head.load_state_dict(tensors, strict=False)
+        head.float().load_state_dict(tensors, strict=False)
         return head
+
+    def _drop_embedding(self, tensors: dict[str, torch.Tensor], target: Target) -> None:
+        shipped, own = tensors.pop("embed_tokens.weight", None), target.lm.model.get_input_embeddings().weight
+        if shipped is not None and not (
+            shipped.shape == own.shape and torch.allclose(shipped.to(own), own, 0.02, 1e-3)
+        ):
+            warn(f"{self.name} brings an embedding that is not this target's. The target's is used, as SGLang does.")
 
     def _require_same_shape(self, trained_for: Identity, target: Target) -> None:
         differences = [
@@ -124,9 +159,27 @@ class DrafterFolder:
             )
 
 
+def _read_card(name: str, file: Path) -> Card:
+    content = read_versioned(file, FORMAT_VERSION)
+    card = Card.parse({key: content[key] for key in Card.model_fields if key in content}, str(file))
+    if card.method not in (*HEADS, draft_model.METHOD):
+        raise DraftsmithError(f"{name} uses the method {card.method!r}, which this release lacks. Upgrade it.")
+    return card
+
+
+def card_content(card: Card) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, _MARK: version("draftsmith"), **card.model_dump(mode="json")}
+
+
+def forget_card(config: Any) -> None:
+    """transformers takes our keys for its own, and would write them into every copy of a draft model."""
+    if hasattr(config, _MARK):
+        for key in "format_version", _MARK, *Card.model_fields:
+            vars(config).pop(key, None)
+
+
 def save_drafter(folder: Path, drafter: Drafter, card: Card, tokenizer: Any) -> None:
-    config: dict[str, Any] = {"format_version": FORMAT_VERSION, "draftsmith_version": version("draftsmith")}
-    config |= card.model_dump(mode="json")
+    config = card_content(card)
     with writing(folder):
         if isinstance(drafter, DraftModel):
             drafter.lm.model.save_pretrained(folder)

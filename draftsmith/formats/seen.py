@@ -28,5 +28,5 @@ def save_seen(folder: Path, examples: Iterable[Example], started_from: str | Non
 
 def seen_in_training(folder: DrafterFolder | None, prompts: Sequence[Sequence[int]]) -> int | None:
     """How many of the prompts the drafter was trained on, or None if it does not say."""
-    keys = _read(folder.name if folder else None)
+    keys = _read(folder.path if folder else None)
     return None if keys is None else sum(_key(prompt) in keys for prompt in prompts)

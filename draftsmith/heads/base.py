@@ -2,12 +2,12 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, ClassVar, Protocol
 
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from draftsmith.data.rows import Example
@@ -17,6 +17,9 @@ from draftsmith.target.layout import Segment
 from draftsmith.target.linears import Precision, kernels_in_use, pack_linears
 from draftsmith.target.loading import Target
 from draftsmith.target.model import Features
+from draftsmith.target.sizes import Sizes
+
+OWN_OUTPUT = "output.projection.weight"
 
 
 @dataclass(frozen=True)
@@ -103,8 +106,8 @@ class Drafter(nn.Module, ABC):
     def forward(self, batch: Batch) -> Prediction: ...
 
     @abstractmethod
-    def logits(self, states: Tensor) -> Tensor:
-        """[..., width] -> fp32 [..., draft vocabulary]."""
+    def logits(self, states: Tensor, index: int = 0) -> Tensor:
+        """[..., width] -> fp32 [..., draft vocabulary]. `index` counts the draft's tokens from 0."""
 
     @abstractmethod
     def output_parameters(self) -> list[nn.Parameter]:
@@ -121,6 +124,35 @@ class Drafter(nn.Module, ABC):
 
 class HeadOptions(Schema):
     draft_vocab_size: PositiveInt | None = None
+    train_output: bool = False  # or else the output matrix is the target's frozen one
+
+
+class LayerOptions(HeadOptions):
+    """For heads with transformer layers. What is not given is as in the target."""
+
+    intermediate_size: PositiveInt | None = None
+    num_attention_heads: PositiveInt | None = None
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: int | None = Field(default=None, gt=0, multiple_of=2)
+    rms_norm_eps: PositiveFloat | None = None
+    rope_parameters: dict[str, Any] | None = None
+
+    def sizes(self, target: Target) -> Sizes:
+        given = {
+            "intermediate": self.intermediate_size,
+            "heads": self.num_attention_heads,
+            "kv_heads": self.num_key_value_heads,
+            "head_size": self.head_dim,
+            "epsilon": self.rms_norm_eps,
+            "rope": self.rope_parameters and {"rope_type": "default", "rope_theta": 10_000.0} | self.rope_parameters,
+        }
+        changes: dict[str, Any] = {name: value for name, value in given.items() if value}
+        sizes = replace(Sizes.of(target.lm), **changes)
+        if sizes.heads % sizes.kv_heads:
+            raise DraftsmithError(
+                f"{sizes.heads} attention heads cannot share {sizes.kv_heads} key heads. Choose a divisor."
+            )
+        return sizes
 
 
 class Head(Drafter):
@@ -132,7 +164,8 @@ class Head(Drafter):
         super().__init__()
         self.options = options
         self.register_buffer("vocabulary", vocabulary)
-        self.output = target.lm.output.restricted(vocabulary)
+        self.vocab_size, self.target_layers = target.lm.vocab_size, target.identity.num_layers
+        self.output = target.lm.output.restricted(vocabulary, trained=options.train_output)
         self._embed = target.lm.embed  # a bound method, so the embedding is neither stored nor cast with the head
 
     @property
@@ -146,7 +179,7 @@ class Head(Drafter):
     def embed(self, tokens: Tensor) -> Tensor:
         return self.cast(self._embed(tokens))
 
-    def logits(self, states: Tensor) -> Tensor:
+    def logits(self, states: Tensor, index: int = 0) -> Tensor:
         return self.output(states)
 
     def output_parameters(self) -> list[nn.Parameter]:
@@ -154,7 +187,8 @@ class Head(Drafter):
 
     def own_tensors(self) -> dict[str, Tensor]:
         """What a drafter folder stores: everything but what is borrowed from the target."""
-        return {name: tensor for name, tensor in self.state_dict().items() if not name.startswith("output.")}
+        own = {OWN_OUTPUT} if self.options.train_output else set()
+        return {key: each for key, each in self.state_dict().items() if key in own or not key.startswith("output.")}
 
 
 def choose_taps(target: Target, asked: Sequence[int] | None) -> tuple[int, ...]:

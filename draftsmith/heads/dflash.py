@@ -12,23 +12,24 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from draftsmith.errors import DraftsmithError
 from draftsmith.heads.anchors import Anchors
-from draftsmith.heads.base import Accepted, Batch, Head, HeadOptions, Node, Prediction, choose_taps
+from draftsmith.heads.base import Accepted, Batch, Head, LayerOptions, Node, Prediction, choose_taps
 from draftsmith.heads.layers import Layer, Rope, rms_norm
 from draftsmith.target.cache import KVCache
 from draftsmith.target.layout import Layout, Segment
 from draftsmith.target.loading import Target
 from draftsmith.target.model import Features
-from draftsmith.target.sizes import Sizes, final_gain
+from draftsmith.target.sizes import final_gain
 
 # From a layer's index and its queries, keys and values [blocks, block size, heads, head size] to what it attends to.
 BlockAttend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
-class DFlashOptions(HeadOptions):
+class DFlashOptions(LayerOptions):
     block_size: int = Field(default=5, ge=2)  # one more than the tokens drafted
     num_layers: PositiveInt = 1
-    intermediate_size: PositiveInt | None = None
+    mask_token_id: NonNegativeInt | None = None
     taps: list[PositiveInt] | None = Field(default=None, min_length=1)
     anchor_share: float = Field(default=0.5, gt=0, le=1)  # of the answers' tokens, at which a block begins in training
     previous_token_rank: NonNegativeInt = 0  # above 0, DSpark's bias
@@ -40,13 +41,19 @@ class DFlash(Head):
 
     def __init__(self, target: Target, options: DFlashOptions, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)
-        sizes = Sizes.of(target.lm, options.intermediate_size)
+        self.sizes = sizes = options.sizes(target)
         self.width, self.rope = sizes.width, Rope(sizes)
         self.taps, self.max_depth = choose_taps(target, options.taps), options.block_size - 1
         tokenizer = target.tokenizer
         self.mask_token = next(
-            each for each in (tokenizer.mask_token_id, tokenizer.pad_token_id, 0) if each is not None
+            each
+            for each in (options.mask_token_id, tokenizer.mask_token_id, tokenizer.pad_token_id, 0)
+            if each is not None
         )
+        if self.mask_token >= self.vocab_size:
+            raise DraftsmithError(
+                f"The mask token {self.mask_token} is outside the target's vocabulary. Choose a lower one."
+            )
         self.fc = nn.Linear(len(self.taps) * sizes.width, sizes.width, bias=False)
         self.hidden_norm = rms_norm(sizes)
         self.layers = nn.ModuleList(Layer(sizes, qk_norm=True) for _ in range(options.num_layers))
@@ -81,7 +88,7 @@ class DFlash(Head):
         """The states, with what the bias needs of the token before each."""
         return torch.cat([states, self.bias_in(previous)], dim=-1) if self.options.previous_token_rank else states
 
-    def logits(self, states: Tensor) -> Tensor:
+    def logits(self, states: Tensor, index: int = 0) -> Tensor:
         logits = self.output(states[..., : self.width])
         return logits + self.bias_out(states[..., self.width :]) if self.options.previous_token_rank else logits
 

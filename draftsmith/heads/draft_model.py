@@ -34,7 +34,7 @@ class DraftModel(Drafter):
         hidden = self.lm.whole([self.readable(tokens) for tokens in batch.sequences]).hidden
         return Prediction(hidden[None], batch.supervised[None])
 
-    def logits(self, states: Tensor) -> Tensor:
+    def logits(self, states: Tensor, index: int = 0) -> Tensor:
         return self.lm.output(states)[..., : len(self.vocabulary)]
 
     def output_parameters(self) -> list[nn.Parameter]:

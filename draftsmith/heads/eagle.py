@@ -15,6 +15,7 @@ from draftsmith.target.loading import Target
 class EagleOptions(UnrolledOptions):
     num_layers: PositiveInt = 1
     feature_weight: NonNegativeFloat = 1.0
+    fc_bias: bool = False
 
 
 class Eagle(UnrolledHead):
@@ -22,7 +23,7 @@ class Eagle(UnrolledHead):
 
     def __init__(self, target: Target, options: EagleOptions, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)
-        self.fc = nn.Linear(2 * self.sizes.width, self.sizes.width, bias=False)
+        self.fc = nn.Linear(2 * self.sizes.width, self.sizes.width, bias=options.fc_bias)
         self.layers = nn.ModuleList(Layer(self.sizes, input_norm=index > 0) for index in range(options.num_layers))
 
     def step(self, index: int, embedded: Tensor, state: Tensor, at: Rotation, attend: Attend) -> tuple[Tensor, Tensor]:

@@ -5,6 +5,7 @@ tokens drafted before its own, so one pass drafts every depth.
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from pydantic import PositiveInt
@@ -32,6 +33,17 @@ class Medusa(Head):
             nn.Sequential(*(ResidualBlock(target.lm.width) for _ in range(options.num_layers)))
             for _ in range(options.num_heads)
         )
+        own = options.num_heads - 1 if options.train_output else 0
+        self.later_outputs = nn.ModuleList(target.lm.output.restricted(vocabulary, trained=True) for _ in range(own))
+
+    def output_at(self, index: int) -> Any:
+        return self.later_outputs[index - 1] if index and self.later_outputs else self.output
+
+    def logits(self, states: Tensor, index: int = 0) -> Tensor:
+        return self.output_at(index)(states)
+
+    def output_parameters(self) -> list[nn.Parameter]:
+        return [*self.output.parameters(), *self.later_outputs.parameters()]
 
     def forward(self, batch: Batch) -> Prediction:
         anchors = Anchors.of(batch)
@@ -53,7 +65,11 @@ class MedusaSession:
 
     def first(self, slots: Sequence[int]) -> Tensor:
         hidden = self.medusa.cast(torch.stack([self.hidden[slot] for slot in slots]))
-        logits = self.medusa.logits(torch.stack([head(hidden) for head in self.medusa.heads], dim=1))
+        states = [head(hidden) for head in self.medusa.heads]
+        if self.medusa.later_outputs:
+            logits = torch.stack([self.medusa.logits(each, index) for index, each in enumerate(states)], dim=1)
+        else:
+            logits = self.medusa.logits(torch.stack(states, dim=1))
         self.logits = dict(zip(slots, logits, strict=True))
         return logits[:, 0]
 

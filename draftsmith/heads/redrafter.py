@@ -33,7 +33,10 @@ class Redrafter(Head):
         spread = self.embed(vocabulary[:1024].to(target.lm.device)).std()
         self.rnn_w.weight.data *= 4 / spread.to(self.rnn_w.weight)
         self.blocks = nn.Sequential(*(ResidualBlock(2 * width) for _ in range(options.num_layers)))
-        self.project = nn.Linear(2 * width, width, bias=False)
+        self.project: nn.Module = nn.Identity() if options.train_output else nn.Linear(2 * width, width, bias=False)
+        if options.train_output:
+            weight = self.output.projection.weight.detach()
+            self.output.projection.weight = nn.Parameter(torch.cat([weight, torch.zeros_like(weight)], dim=1))
 
     def step(self, hidden: Tensor, tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """What the output layer reads, and the next recurrent state: each [tokens, width]."""

@@ -14,19 +14,17 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from draftsmith.heads.anchors import Anchors
-from draftsmith.heads.base import Accepted, Batch, Head, HeadOptions, Node, Prediction, as_segments
+from draftsmith.heads.base import Accepted, Batch, Head, LayerOptions, Node, Prediction, as_segments
 from draftsmith.heads.layers import Attend, Rope, Rotation
 from draftsmith.target.attention import attend_through
 from draftsmith.target.cache import KVCache
 from draftsmith.target.layout import Layout, Segment
 from draftsmith.target.loading import Target
 from draftsmith.target.model import Features
-from draftsmith.target.sizes import Sizes
 
 
-class UnrolledOptions(HeadOptions):
+class UnrolledOptions(LayerOptions):
     unroll: PositiveInt = 3  # steps of each draft in training
-    intermediate_size: PositiveInt | None = None
 
 
 class UnrolledHead(Head):
@@ -34,7 +32,7 @@ class UnrolledHead(Head):
 
     def __init__(self, target: Target, options: Any, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)
-        self.sizes = Sizes.of(target.lm, options.intermediate_size)
+        self.sizes = options.sizes(target)
         self.rope = Rope(self.sizes)
 
     def enter(self, features: Features) -> Tensor:

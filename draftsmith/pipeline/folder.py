@@ -21,10 +21,14 @@ from draftsmith.train.recipe_file import with_override
 from draftsmith.train.trainee import Trainee
 
 FORMAT_VERSION = 1
+RECIPE = "recipe.yaml"
 _LOCK = ".lock"
 # These say how the work is done and not what it is, so they may change when a run is resumed.
 _FREE_KEYS = (
     "out",
+    "engine",
+    "push",
+    "loading.trust_remote_code",
     "loading.device",
     "loading.device_map",
     *(f"data.{key}" for key in ("batch_size", "features", "cache_dir")),
@@ -89,9 +93,15 @@ class RunFolder:
     def publish(self, trainee: Trainee, steps: int) -> None:
         """Move the drafter in, its config last, with the recipe that repeats this run without a clock."""
         repeat = self.recipe.model_dump(mode="json")
-        for key, value in {"minutes": None, "out": None, "data.rows": self.rows(), "train.steps": steps}.items():
+        for key, value in {
+            "minutes": None,
+            "out": None,
+            "push": None,
+            "data.rows": self.rows(),
+            "train.steps": steps,
+        }.items():
             repeat = with_override(repeat, key, value)
-        write_text(self.path / "recipe.yaml", yaml.safe_dump(repeat, sort_keys=False, allow_unicode=True))
+        write_text(self.path / RECIPE, yaml.safe_dump(repeat, sort_keys=False, allow_unicode=True))
 
         save_seen(self.path, Corpus(self.corpus).training, self.recipe.init_from)
 

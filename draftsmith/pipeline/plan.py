@@ -13,8 +13,13 @@ from draftsmith.data.rows import Row
 from draftsmith.data.source import Reader, mix
 from draftsmith.distill.heldout import HeldOut, split_rows
 from draftsmith.errors import DraftsmithError
+from draftsmith.formats.folder import DrafterFolder
+from draftsmith.formats.support import Design
+from draftsmith.heads import HEADS
+from draftsmith.hub.launch import check_place
 from draftsmith.pipeline.timing import Rates
 from draftsmith.progress import warn
+from draftsmith.target.loading import Target
 from draftsmith.train.recipe import SELF_WRITTEN_ROWS, Recipe
 from draftsmith.train.trainee import Trainee
 
@@ -33,6 +38,23 @@ class Survey:
     rows: int | None  # to train on; None if the clock or a long stream decides
     tokens_per_row: float  # at most, if the target writes the answers
     content: str | None = None  # a digest of the rows
+
+
+def check_serving(recipe: Recipe, target: Target | None) -> str:
+    """Refuse what the recipe's engine or format cannot run, and say which engines can."""
+    options = recipe.options
+    if recipe.init_from and recipe.method in HEADS:
+        start = DrafterFolder.open(recipe.init_from)
+        options = (
+            type(options).parse(start.options, f"options in {start.name}") if start.method == recipe.method else options
+        )
+    design = Design(recipe.method, options, recipe.target_adapter is not None, target)
+    if recipe.engine:
+        design.require(recipe.engine)
+    if recipe.push:
+        design.require(recipe.push.format)
+        check_place(recipe.push.format, recipe.method, recipe.push.repo)
+    return design.serving_note()
 
 
 def training_rows(recipe: Recipe) -> Iterator[Row]:

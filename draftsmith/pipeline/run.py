@@ -6,7 +6,6 @@ from contextlib import contextmanager, nullcontext
 from itertools import islice
 
 from draftsmith.data.chat import ChatFormat
-from draftsmith.data.source import Reader, Source
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.settings import Speculation
 from draftsmith.distill.author import Author
@@ -16,12 +15,15 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.measure import Method
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.run import evaluation_sampling, measure, own_rows
-from draftsmith.formats.folder import HELD_OUT
+from draftsmith.formats.folder import DrafterFolder
+from draftsmith.hub.upload import claim_repo
 from draftsmith.pipeline.corpus import CorpusWriter
+from draftsmith.pipeline.export import check_base_model, export_loaded
 from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.plan import (
     Survey,
     caches_features,
+    check_serving,
     expected_tokens,
     feature_bytes,
     free_bytes,
@@ -59,17 +61,23 @@ def run_recipe(recipe: Recipe, started: float) -> Evaluation | None:
         folder.check({})
         if ranks.is_main:
             check_trackers(recipe.train.trackers)
+        check_serving(recipe, None)
+        repo = None
+        if ranks.is_main and recipe.push:
+            check_base_model(recipe.target, recipe.push.base_model, pushing=True)
+            repo = claim_repo(recipe.push.repo, recipe.push.public)
         loading = recipe.loading
         if ranks.size > 1 and loading.device == "auto":
             loading = loading.model_copy(update={"device": ranks.device})
         log(f"Loading {recipe.target}.")
         target = load_target(recipe.target, loading)
+        log(check_serving(recipe, target))
         survey = survey_data(recipe, ChatFormat(target.tokenizer, recipe.chat), target.lm.context_length)
         digests = {"target": target.identity.fingerprint, "data": survey.content}
         folder.check(digests)
         if folder.finished:
             log(f"{folder.path} already holds this run, finished.")
-            return Evaluation.load(folder.path) if ranks.is_main else None
+            return _pushed(Evaluation.load(folder.path), target, folder, repo) if ranks.is_main else None
 
         author, budget = _prepare(recipe, target, survey, ranks, started)
         with folder.claimed(digests) if ranks.is_main else nullcontext():
@@ -80,7 +88,7 @@ def run_recipe(recipe: Recipe, started: float) -> Evaluation | None:
                 CorpusWriter(recipe, author, survey, held_out, folder, ranks, budget).write()
             if not published:
                 _train(recipe, author.store, folder, ranks, budget)
-            return _measure(target, folder, budget) if ranks.is_main else None
+            return _pushed(_measure(target, folder, budget), target, folder, repo) if ranks.is_main else None
 
 
 def _prepare(
@@ -147,6 +155,13 @@ def _measure(target: Target, folder: RunFolder, budget: Budget | None) -> Evalua
         sampling = sampling.model_copy(update={"max_new_tokens": min(sampling.max_new_tokens, budget.answer_tokens())})
     method, wandb = Method(deadline=budget.ends if budget else None), "wandb" in folder.recipe.train.trackers
     return measure(pairing, str(folder.path), rows, sampling, method, folder.path, wandb)
+
+
+def _pushed(evaluation: Evaluation, target: Target, folder: RunFolder, repo: str | None) -> Evaluation:
+    if repo and (push := folder.recipe.push):
+        done = export_loaded(DrafterFolder.open(str(folder.path)), target, push.format, None, repo, push.base_model)
+        log(f"Pushed {repo}@{done.commit}. To run it:\n{done.command}")
+    return evaluation
 
 
 @contextmanager

@@ -32,6 +32,7 @@ class Loading(Schema):
     dtype: Literal["auto", "float32", "float16", "bfloat16", "fp32", "fp16", "bf16"] = "auto"
     device_map: str | dict[str, int | str] | None = None
     quantization: dict[str, Any] | None = None
+    trust_remote_code: bool = False
 
     @field_validator("device")
     @classmethod
@@ -93,7 +94,7 @@ class Target:
 def load_target(name: str, loading: Loading | None = None, adapter: Path | None = None) -> Target:
     """Load a model or a peft adapter by id or folder. `adapter` is merged in, but left out of the identity."""
     loading = loading or Loading()
-    tokenizer = load_tokenizer(name)
+    tokenizer = load_tokenizer(name, loading.trust_remote_code)
     model = load_model(name, loading)
     # Merging adds bits that a 16-bit checkpoint would not hold. Rounding them keeps the target as fast as it was.
     rounded = adapter is not None and all(fits_fp16(weight.detach().float()) for weight in model.parameters())
@@ -122,22 +123,24 @@ def load_target(name: str, loading: Loading | None = None, adapter: Path | None 
 def load_model(name: str, loading: Loading) -> Any:
     """The stock model, with the adapter merged in if `name` is one."""
     (base, _), *adapters = _lineage(name)
-    config = load_config(name)
+    config = load_config(name, loading.trust_remote_code)
     check_architecture(name, config)
     device = loading.torch_device()
     places = loading.device_map.values() if isinstance(loading.device_map, dict) else [loading.device_map]
     for place in set(places) - _PLACEMENTS if device.type != "meta" else ():
         _available(f"cuda:{place}" if isinstance(place, int) else str(place))
-    with _fetching(base):
+    with fetching(base):
         if device.type == "meta":
             with device:
-                return AutoModelForCausalLM.from_config(config, dtype=loading.torch_dtype())
+                return AutoModelForCausalLM.from_config(
+                    config, dtype=loading.torch_dtype(), trust_remote_code=loading.trust_remote_code
+                )
         model, report = AutoModelForCausalLM.from_pretrained(
             base,
             dtype=loading.torch_dtype(),
             device_map=loading.device_map or (None if device.type == "cpu" else device),
             output_loading_info=True,
-            trust_remote_code=False,
+            trust_remote_code=loading.trust_remote_code,
             **_quantization(loading),
         )
     if missing := sorted(report["missing_keys"]):
@@ -165,17 +168,19 @@ def _quantization(loading: Loading) -> dict[str, Any]:
         raise DraftsmithError(f"Invalid quantization settings: {error}") from error
 
 
-def load_config(name: str) -> Any:
-    with _fetching(name):
-        return AutoConfig.from_pretrained(_lineage(name)[0][0], trust_remote_code=False)
+def load_config(name: str, trust_remote_code: bool = False) -> Any:
+    with fetching(name):
+        return AutoConfig.from_pretrained(_lineage(name)[0][0], trust_remote_code=trust_remote_code)
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
     """The model's tokenizer; an adapter without one of its own has its base model's."""
     lineage = _lineage(name)
-    with _fetching(name):
+    with fetching(name):
         owners = [each for each, _ in lineage[1:] if _find(each, "tokenizer_config.json")]
-        tokenizer = AutoTokenizer.from_pretrained(owners[-1] if owners else lineage[0][0], trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            owners[-1] if owners else lineage[0][0], trust_remote_code=trust_remote_code
+        )
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise DraftsmithError(f"{name} has no tokenizer files. Save the tokenizer into the same folder.")
     return tokenizer
@@ -183,7 +188,7 @@ def load_tokenizer(name: str) -> Any:
 
 def _lineage(name: str) -> list[tuple[str, Path]]:
     """The name and local folder of the base model, and then of the adapter if `name` is one."""
-    with _fetching(name):
+    with fetching(name):
         if config := _find(name, "config.json"):
             return [(name, config.parent)]
         if adapter := _find(name, "adapter_config.json"):
@@ -199,10 +204,14 @@ def _find(name: str, filename: str) -> Path | None:
 
 
 @contextmanager
-def _fetching(name: str) -> Iterator[None]:
+def fetching(name: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError, SafetensorError) as error:
+        if "trust_remote_code" in str(error):
+            raise DraftsmithError(
+                f"{name} brings code of its own. Read it, and then add --trust-remote-code."
+            ) from None
         raise _unavailable(name, str(error).strip().partition("\n")[0].rstrip(". ")) from error
 
 

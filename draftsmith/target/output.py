@@ -26,12 +26,12 @@ class OutputLayer(nn.Module):
             logits = logits * self.scale
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
-    def restricted(self, token_ids: Tensor) -> Self:
-        """A frozen copy that scores only these tokens."""
+    def restricted(self, token_ids: Tensor, trained: bool = False) -> Self:
+        """A copy that scores only these tokens."""
         weight, bias = self.projection.weight, self.projection.bias
         projection = nn.Linear(weight.shape[1], len(token_ids), bias=bias is not None, device="meta")
         rows = token_ids.to(weight.device)
-        projection.weight = nn.Parameter(weight[rows], requires_grad=False)
+        projection.weight = nn.Parameter(weight[rows], requires_grad=trained)
         if bias is not None:
             projection.bias = nn.Parameter(bias[rows], requires_grad=False)
         return type(self)(projection, self.scale, self.softcap)

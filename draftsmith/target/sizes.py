@@ -25,12 +25,12 @@ class Sizes:
     positions: int
 
     @classmethod
-    def of(cls, lm: CausalLM, intermediate: int | None = None) -> Self:
+    def of(cls, lm: CausalLM) -> Self:
         config, heads = lm.config, lm.config.num_attention_heads
         own = getattr(config, "intermediate_size", None)
         return cls(
             width=lm.width,
-            intermediate=intermediate or (own if isinstance(own, int) else 3 * lm.width),
+            intermediate=own if isinstance(own, int) else 3 * lm.width,
             heads=heads,
             kv_heads=getattr(config, "num_key_value_heads", None) or heads,
             head_size=getattr(config, "head_dim", None) or lm.width // heads,

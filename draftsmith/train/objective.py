@@ -29,7 +29,7 @@ class Objective:
     """How a student's states are scored against the target's."""
 
     teacher_logits: Callable[[Tensor], Tensor]
-    student_logits: Callable[[Tensor], Tensor]
+    student_logits: Callable[[Tensor, int], Tensor]  # from the states, and their depth from 0
     output_parameters: Sequence[nn.Parameter]  # the weights inside `student_logits`
     vocabulary: Tensor
     loss: Loss
@@ -49,9 +49,11 @@ class Objective:
             lesson = self._lesson(teacher_hidden[rows], labels[rows])
             for depth, mask in enumerate(prediction.mask[:, rows]):
                 states = prediction.states[depth, rows].detach().requires_grad_()
-                losses = self.loss(self.student_logits(states).log_softmax(dim=-1), lesson)
+                losses = self.loss(self.student_logits(states, depth).log_softmax(dim=-1), lesson)
                 loss = (losses * mask).sum() * self.depth_decay**depth
-                gradients[0][depth, rows], *parts = torch.autograd.grad(loss, [states, *trained])
+                gradients[0][depth, rows], *parts = torch.autograd.grad(
+                    loss, [states, *trained], materialize_grads=True
+                )
                 for gradient, part in zip(gradients[1:], parts, strict=True):
                     gradient += part
                 value = value + loss.detach()
@@ -67,7 +69,7 @@ class Objective:
         for rows in self._chunks(prediction):
             lesson = self._lesson(teacher_hidden[rows], labels[rows])
             for depth, mask in enumerate(prediction.mask[:, rows]):
-                log_q = self.student_logits(prediction.states[depth, rows]).log_softmax(dim=-1)
+                log_q = self.student_logits(prediction.states[depth, rows], depth).log_softmax(dim=-1)
                 matches = self.vocabulary[log_q.argmax(dim=-1)] == lesson.likeliest
                 figures = torch.stack([mask, self.loss(log_q, lesson), matches, overlap(log_q, lesson)])
                 sums[depth] += (figures * mask).sum(dim=1)

@@ -18,6 +18,7 @@ from draftsmith.data.chat import ChatOptions
 from draftsmith.data.source import Source
 from draftsmith.decode.settings import Sampling
 from draftsmith.distill.students import StudentOptions
+from draftsmith.formats.support import FormatName
 from draftsmith.heads import HEADS, draft_model
 from draftsmith.schema import Schema
 from draftsmith.target.adapters import Lora
@@ -90,6 +91,15 @@ class TargetAdapter(Lora):
     kl_weight: NonNegativeFloat = 10.0
 
 
+class Push(Schema):
+    """Upload the drafter once it has been measured."""
+
+    repo: str
+    format: FormatName = "draftsmith"
+    public: bool = False
+    base_model: str | None = None
+
+
 class Recipe(Schema):
     """Build one with `Recipe.load`, which reports a mistake as a `DraftsmithError`."""
 
@@ -99,12 +109,14 @@ class Recipe(Schema):
     out: str | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)
     init_from: str | None = None
+    engine: Literal["vllm", "sglang"] | None = None
     loading: Loading = Loading()
     chat: ChatOptions = ChatOptions()
     data: Data = Data()
     drafter: dict[str, Any] = Field(default_factory=dict)
     train: Train = Train()
     target_adapter: TargetAdapter | None = None
+    push: Push | None = None
 
     @classmethod
     def load(cls, file: str | PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Self:
@@ -151,7 +163,7 @@ def differences(first: Mapping[str, Any], second: Mapping[str, Any], ignored: Se
     found = []
     for key in {**first, **second}:
         one, other = first.get(key), second.get(key)
-        if isinstance(one, Mapping) and isinstance(other, Mapping):
+        if isinstance(one, Mapping) and isinstance(other, Mapping) and key not in ignored:
             found += [f"{key}.{inner}" for inner in differences(one, other)]
         elif one != other:
             found.append(key)

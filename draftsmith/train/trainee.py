@@ -13,7 +13,7 @@ from draftsmith.distill.students import CUT, FRESH, derive_student
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import writing
 from draftsmith.formats.folder import ADAPTER, Answers, Card, DrafterFolder, save_drafter
-from draftsmith.heads import HEADS, draft_model
+from draftsmith.heads import HEADS
 from draftsmith.heads.base import Batch, Drafter, Head, Prediction, frequent_tokens
 from draftsmith.heads.draft_model import DraftModel
 from draftsmith.target.adapters import add_adapter
@@ -122,7 +122,15 @@ class Trainee(nn.Module):
         """KL from the original target to the adapted one, over the whole vocabulary."""
         lm = self.target.lm
         vocabulary = torch.arange(lm.vocab_size, device=lm.device)
-        return Objective(lm.output, lm.output, (), vocabulary, forward_kl, 1.0, self.recipe.train.chunk_tokens)
+        return Objective(
+            lm.output,
+            lambda hidden, _: lm.output(hidden),
+            (),
+            vocabulary,
+            forward_kl,
+            1.0,
+            self.recipe.train.chunk_tokens,
+        )
 
     def _choose_student_weights(self, model: Any) -> None:
         options = self.recipe.options
@@ -141,27 +149,26 @@ def _initial_drafter(
     options = recipe.options
     recorded = options.model_dump(mode="json")
     if recipe.init_from:
-        return _warm_start(recipe, target, DrafterFolder.open(recipe.init_from))
+        return _warm_start(recipe, target, DrafterFolder.open(recipe.init_from, recipe.loading.trust_remote_code))
     if recipe.method in HEADS:
         vocabulary = frequent_tokens(examples, target.lm.vocab_size, options.draft_vocab_size)
         return HEADS[recipe.method](target, options, vocabulary), recorded
     if options.student in (CUT, FRESH):
         model, layers = derive_student(target, options, calibration)
         return DraftModel(target, CausalLM(model)), recorded | {"target_layers": layers}
-    return DrafterFolder(options.student, None).load(target, torch.float32), recorded
+    return DrafterFolder(options.student).load(target, torch.float32), recorded
 
 
 def _warm_start(recipe: Recipe, target: Target, folder: DrafterFolder) -> tuple[Drafter, dict[str, Any]]:
     """An existing drafter, with its own shape and its own draft vocabulary."""
-    method = folder.card.method if folder.card else draft_model.METHOD
-    if method != recipe.method:
+    if (method := folder.method) != recipe.method:
         raise DraftsmithError(
             f"init_from names a {method} drafter, and the method is {recipe.method}. Make them agree."
         )
     if folder.adapter:
         raise DraftsmithError(f"{folder.name} adapts its target, so init_from cannot take it. Start from plain heads.")
     drafter = folder.load(target, torch.float32)
-    recorded = folder.card.options if folder.card else {"student": folder.name}
+    recorded = folder.options
     shape_keys = (
         recipe.drafter.keys() if isinstance(drafter, Head) else recipe.drafter.keys() & {"layers", "intermediate_size"}
     )

@@ -2,28 +2,14 @@ import json
 import subprocess
 import sys
 
-import pytest
 
 from draftsmith import Chunk, Decoder
-from draftsmith.cli import main
 from tests import tiny
 
 CONTRACT = (
     "target drafter settings environment prompts rounds drafted accepted tokens mean_accepted_length acceptance_rate "
     "tokens_per_second baseline_tokens_per_second speedup identical by_category"
 )
-
-
-@pytest.fixture
-def run(monkeypatch, capsys):
-    def command(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["draftsmith", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return command
 
 
 def test_help_does_not_wait_for_the_heavy_libraries():

@@ -52,7 +52,7 @@ def test_a_divergence_is_reported_with_its_place_and_logit_gap(llama, target, tm
     model, prompt = tiny.stock(llama), ChatFormat(target.tokenizer).prompt([{"role": "user", "content": "x"}])
     best, second = model(torch.tensor([prompt + tiny.greedy(model, prompt, 3)])).logits[0, -1].topk(2).values.tolist()
     assert found.identical == 0
-    assert found.divergences == [{"prompt": 0, "position": 3, "logit_gap": pytest.approx(best - second, abs=1e-4)}]
+    assert found.divergences == [{"prompt": 0, "turn": 0, "position": 3, "logit_gap": pytest.approx(best - second, abs=1e-4)}]
 
 
 def test_in_half_precision_answers_part_only_at_near_ties(llama, near_copy, prompts):
@@ -64,13 +64,13 @@ def test_in_half_precision_answers_part_only_at_near_ties(llama, near_copy, prom
 def test_the_drafters_record_of_its_traffic_is_reused(llama, prompts, target, tmp_path, monkeypatch):
     traffic = {"chat__system_prompt": "Hi.", "data__temperature": 0.7, "data__max_new_tokens": 5}
     train_drafter(tiny.recipe(llama, tmp_path / "run", data__sources=prompts, **traffic))
-    asked, interleaved = [], measure._interleaved
-    monkeypatch.setattr(measure, "_interleaved", lambda *given: asked.extend(given[1]) or interleaved(*given))
+    asked, add = [], engine.Engine.add
+    monkeypatch.setattr(engine.Engine, "add", lambda self, request: asked.append(request) or add(self, request))
 
     found = evaluate_drafter(tmp_path / "run")
 
     assert (found.settings["temperature"], found.settings["max_new_tokens"], found.identical) == (0.7, 5, None)
-    assert target.tokenizer.decode(asked[0].prompt).startswith("<|im_start|>system\nHi.")
+    assert target.tokenizer.decode(asked[-1].prompt).startswith("<|im_start|>system\nHi.")
 
 
 def test_without_data_the_target_writes_the_prompts(llama, near_copy):

@@ -1,0 +1,35 @@
+"""`draftsmith export`."""
+
+from typing import Annotated
+
+import typer
+
+from draftsmith.cli.flags import Drafter
+from draftsmith.progress import log, printable
+
+
+def export(
+    drafter: Drafter,
+    format: Annotated[
+        str, typer.Option(help="draftsmith, vllm, sglang, speculators, transformers, medusa, vllm-medusa or redrafter.")
+    ] = "draftsmith",
+    out: Annotated[str | None, typer.Option(help="A new folder. Without it or --push, one under exports/.")] = None,
+    push: Annotated[str | None, typer.Option(metavar="REPO", help="Upload it to this Hub repository.")] = None,
+    public: Annotated[bool, typer.Option("--public", help="Make that repository public.")] = False,
+    base_model: Annotated[str | None, typer.Option(help="The Hub id of a target that is a local folder.")] = None,
+    target: Annotated[str | None, typer.Option(help="The target, if the drafter does not record it.")] = None,
+    device: Annotated[str, typer.Option(help="Where the target is loaded, to check the export.")] = "auto",
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the target's own code.")] = False,
+) -> None:
+    """Write a drafter for a serving engine or the Hub, check it, and print the command that runs it."""
+    from draftsmith.pipeline.export import export_drafter
+
+    places = {"out": out, "push": push, "base_model": base_model, "target": target}
+    done = export_drafter(
+        drafter, format=format, public=public, device=device, trust_remote_code=trust_remote_code, **places
+    )
+    if done.folder:
+        log(f"Wrote {done.folder}, and checked that it loads and gives the same logits.")
+    if done.repo:
+        log(f"Pushed {done.repo}@{done.commit}.")
+    print(printable(done.command))

@@ -1,0 +1,53 @@
+"""The config of vLLM's speculators library, which names its target, so that `vllm serve` needs no other flag."""
+
+from typing import Any
+
+from torch import Tensor
+
+from draftsmith.formats import engines
+from draftsmith.formats.portable import Config, Exported, Imported, output_tensors, renamed, require, trained_tensors
+from draftsmith.heads.dflash import DFlash
+from draftsmith.heads.eagle3 import Eagle3
+
+VERSION = "0.9.0"
+
+
+def write(head: Eagle3 | DFlash, target: str, architectures: list[str], length: int) -> Exported:
+    keys: dict[str, Any]
+    if isinstance(head, Eagle3):
+        kind, architecture = "eagle3", "Eagle3Speculator"
+        keys = engines.eagle3_keys(head) | {"transformer_layer_config": engines.eagle3_layers(head)}
+        tensors = renamed(trained_tensors(head), {"midlayer.": "layers.0."}) | output_tensors(head)
+    else:
+        kind, architecture, tensors = "dflash", "DFlashSpeculator", engines.dflash_tensors(head)
+        keys = {
+            "draft_vocab_size": len(head.vocabulary),
+            "block_size": head.options.block_size,
+            "mask_token_id": head.mask_token,
+            "aux_hidden_state_layer_ids": list(head.taps),
+            "sliding_window_non_causal": True,  # or vLLM makes every layer causal
+            "transformer_layer_config": engines.dflash_layers(head),
+        }
+    config = {
+        "architectures": [architecture],
+        "speculators_model_type": kind,
+        "speculators_version": VERSION,
+        "speculators_config": {
+            "algorithm": kind,
+            "default_proposal_method": "greedy",
+            "proposal_methods": [{"proposal_type": "greedy", "speculative_tokens": length}],
+            "verifier": {"name_or_path": target, "architectures": architectures},
+        },
+    }
+    return Exported(config | keys, tensors)
+
+
+def read(config: Config, tensors: dict[str, Tensor]) -> Imported:
+    kind, flat = config["speculators_model_type"], {**config, **config["transformer_layer_config"]}
+    require(kind in ("eagle3", "dflash"), f"the speculators method {kind}")
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("verifier_")}
+    if kind == "eagle3":
+        return engines.read_eagle3({"norm_before_residual": True} | flat, tensors)  # vLLM's default in this format
+    return engines.read_dflash(
+        flat | {"target_layer_ids": [tap - 1 for tap in flat["aux_hidden_state_layer_ids"]]}, tensors
+    )

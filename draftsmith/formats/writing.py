@@ -1,0 +1,67 @@
+"""Writing a drafter in any format."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from draftsmith.files import write_json, writing
+from draftsmith.formats import assistant, engines, medusa, redrafter, speculators
+from draftsmith.formats.folder import CONFIG, SIDECAR, Card, card_content, save_drafter
+from draftsmith.formats.foreign import TOKEN_MAP
+from draftsmith.formats.portable import Exported
+from draftsmith.formats.support import NATIVE
+from draftsmith.heads.base import Drafter
+from draftsmith.heads.draft_model import DraftModel
+from draftsmith.target.loading import Target
+
+
+def write_drafter(folder: Path, name: str, drafter: Drafter, card: Card, target: Target, length: int) -> None:
+    """`length` is the draft length to suggest, where the format has a place for one."""
+    if name == NATIVE:
+        save_drafter(folder, drafter, card, target.tokenizer)
+        return
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        if isinstance(drafter, DraftModel):
+            _write_draft_model(folder, drafter.lm.model, target, length)
+        else:
+            exported = _convert(name, drafter, card, target, length)
+            tensors = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in exported.tensors.items()}
+            save_file(tensors, folder / exported.weights, {"format": "pt"})
+            if exported.token_map:
+                torch.save(exported.token_map, folder / TOKEN_MAP)
+            write_json(folder / CONFIG, exported.config)
+    write_json(folder / SIDECAR, card_content(card))
+
+
+def _convert(name: str, head: Any, card: Card, target: Target, length: int) -> Exported:
+    match name, card.method:
+        case "speculators", _:
+            return speculators.write(head, card.target.id, list(target.lm.model.config.architectures or ()), length)
+        case "transformers", _:
+            return assistant.write(head)
+        case "medusa", _:
+            return medusa.write_original(head, card.target.id)
+        case "vllm-medusa", _:
+            return medusa.write_vllm(head)
+        case "redrafter", _:
+            return redrafter.write(head)
+        case _, "eagle":
+            return engines.write_eagle(head, name)
+        case _, "eagle3":
+            return engines.write_eagle3(head)
+        case _:
+            return engines.write_dflash(head, name)
+
+
+def _write_draft_model(folder: Path, model: Any, target: Target, length: int) -> None:
+    """Engines want the target's vocabulary size, padding included. A padding token gets the mean logit."""
+    known = model.get_input_embeddings().weight.shape[0]
+    model.resize_token_embeddings(target.lm.vocab_size, mean_resizing=False)
+    for layer in model.get_input_embeddings(), model.get_output_embeddings():
+        layer.weight.data[known:] = layer.weight.data[:known].mean(dim=0)
+    model.generation_config.num_assistant_tokens = length
+    model.save_pretrained(folder)
+    target.tokenizer.save_pretrained(folder)

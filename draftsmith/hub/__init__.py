@@ -1,0 +1,1 @@
+"""Publishing a drafter: its model card, and the upload."""

@@ -1,0 +1,190 @@
+"""The entry point of exporting."""
+
+import shutil
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from huggingface_hub.utils import HFValidationError, validate_repo_id
+
+from draftsmith.data.chat import ChatOptions
+from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate.estimate import CostModel
+from draftsmith.evaluate.results import RESULTS, Evaluation
+from draftsmith.files import atomic, read_json, write_json, write_text
+from draftsmith.formats.folder import ADAPTER, Card, DrafterFolder, forget_card
+from draftsmith.formats.foreign import TOKEN_MAP
+from draftsmith.formats.support import NATIVE, Design, FormatName
+from draftsmith.formats.writing import write_drafter
+from draftsmith.heads import HEADS
+from draftsmith.heads.base import Accepted, Drafter, Head, Node
+from draftsmith.heads.draft_model import DraftModel
+from draftsmith.hub.card import model_card
+from draftsmith.hub.launch import check_place, launch_command
+from draftsmith.hub.upload import claim_repo, upload
+from draftsmith.pipeline.folder import RECIPE
+from draftsmith.pipeline.publishable import publishable_card, publishable_recipe
+from draftsmith.progress import log, warn
+from draftsmith.target.loading import Loading, Target, load_target
+from draftsmith.train.recipe import Recipe
+
+_UNMEASURED_LENGTH = 3
+_PROBE_TOKENS = 24
+
+
+@dataclass(frozen=True)
+class Export:
+    folder: Path | None
+    repo: str | None
+    commit: str | None
+    command: str  # that runs the drafter
+
+
+def export_drafter(
+    drafter: str | PathLike[str],
+    *,
+    format: str = NATIVE,
+    out: str | PathLike[str] | None = None,
+    push: str | None = None,
+    public: bool = False,
+    base_model: str | None = None,
+    target: str | PathLike[str] | None = None,
+    **loading: Any,
+) -> Export:
+    """Write a drafter in a serving engine's format, to a folder, to the Hub or to both, as `draftsmith export` does.
+
+    `loading` takes the options for loading that `Decoder.from_pretrained` does.
+    """
+    if format not in get_args(FormatName):
+        raise DraftsmithError(f"There is no format {format!r}. The formats are: {', '.join(get_args(FormatName))}.")
+    settings = Loading.parse(loading, "loading settings")
+    source = DrafterFolder.open(fspath(drafter), settings.trust_remote_code)
+    if not (name := fspath(target) if target else source.recorded_target):
+        raise DraftsmithError(f"The drafter {source.name!r} does not record a target. Name one with --target.")
+    folder = Path(out) if out else None if push else Path("exports") / f"{Path(source.name).resolve().name}-{format}"
+    if folder and folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise DraftsmithError(f"{folder} is not empty. Choose another --out.")
+    if public and not push:
+        raise DraftsmithError("--public says how to push. Add --push REPO.")
+    _design(source, None).require(format)
+    check_place(format, source.method, push or str(folder))
+    check_base_model(name, base_model, pushing=push is not None)
+    repo = None if push is None else claim_repo(push, public)
+    return export_loaded(source, load_target(name, settings), format, folder, repo, base_model)
+
+
+def check_base_model(target: str, base_model: str | None, pushing: bool) -> None:
+    if base_model is not None:
+        try:
+            validate_repo_id(base_model)
+        except HFValidationError:
+            raise DraftsmithError(f"--base-model takes a Hub id such as owner/name, not {base_model!r}.") from None
+    elif pushing and Path(target).is_dir():
+        raise DraftsmithError(
+            f"The target {target} is a local folder. Name its Hub id with --base-model, or push.base_model in a recipe."
+        )
+
+
+def export_loaded(
+    source: DrafterFolder, target: Target, name: str, folder: Path | None, repo: str | None, base_model: str | None
+) -> Export:
+    _design(source, target).require(name)
+    drafter, card = source.load(target, torch.float32), _card(source, target, base_model)
+    card = card.model_copy(update={"taps": drafter.taps})
+    if isinstance(drafter, DraftModel):
+        forget_card(drafter.lm.model.config)
+    results = Evaluation.load(source.path) if source.path and (source.path / RESULTS).is_file() else None
+    length, place = _draft_length(drafter, source.method, results), repo or str(folder)
+    recipe = Recipe.load(source.path / RECIPE) if source.path and (source.path / RECIPE).is_file() else None
+    if repo and (card.chat.system_prompt or card.chat.tools):
+        log("The system prompt and the tools that the drafter was trained with are left out of what is published.")
+
+    with ExitStack() as stack:
+        staging = (
+            stack.enter_context(atomic(folder)) if folder else Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        )
+        expected = _probe(drafter, target)
+        write_drafter(staging, name, drafter, publishable_card(card) if repo else card, target, length)
+        if source.adapter:
+            _copy_adapter(source.adapter, staging / ADAPTER, card.target.id)
+        caveats = (
+            _check(staging, drafter, expected, target)
+            + ["Its adapter changes the target's output."] * card.adapts_target
+        )
+        command = launch_command(name, source.method, card.target.id, place, length, (staging / TOKEN_MAP).exists())
+        hub_id = None if Path(card.target.id).is_dir() else card.target.id
+        published = publishable_recipe(recipe, card.target.id) if recipe else None
+        text = model_card(
+            place, name, source.method, hub_id, command, results and results.to_dict(), published, caveats
+        )
+        write_text(staging / "README.md", text)
+        if folder:
+            stack.close()  # the folder is whole before the upload, which may fail
+        return Export(folder, repo, upload(folder or staging, repo) if repo else None, command)
+
+
+def _design(source: DrafterFolder, target: Target | None) -> Design:
+    kind = HEADS.get(source.method)
+    options = kind.Options.parse(source.options, f"options in {source.name}") if kind else None
+    return Design(source.method, options, source.adapter is not None, target)
+
+
+def _card(source: DrafterFolder, target: Target, base_model: str | None) -> Card:
+    identity = target.identity.model_copy(update={"id": base_model, "revision": None} if base_model else {})
+    known = {"method": source.method, "options": source.options, "target": identity}
+    return (
+        source.card.model_copy(update=known)
+        if source.card
+        else Card(taps=(), chat=ChatOptions(), answers=None, **known)
+    )
+
+
+def _draft_length(drafter: Drafter, method: str, results: Evaluation | None) -> int:
+    if method == "dflash" and drafter.max_depth:
+        return drafter.max_depth  # engines draft the whole block
+    if results and results.costs and results.chain and results.chain["conditional_acceptance"]:
+        length = CostModel.measured(results).best_length()
+        log(f"The best chain has {length} tokens, going by what was measured on {results.environment['hardware']}.")
+        return length
+    return min(_UNMEASURED_LENGTH, drafter.max_depth or _UNMEASURED_LENGTH)
+
+
+def _copy_adapter(source: Path, destination: Path, target: str) -> None:
+    config = read_json(source / "adapter_config.json") | {"base_model_name_or_path": target}
+    write_json(destination / "adapter_config.json", config)
+    shutil.copyfile(source / "adapter_model.safetensors", destination / "adapter_model.safetensors")
+
+
+@torch.no_grad()
+def _probe(drafter: Drafter, target: Target) -> torch.Tensor:
+    """The logits of two drafts on fixed tokens: [draft tokens, draft vocabulary]."""
+    tokens = tuple(index * 37 % min(target.lm.vocab_size, 1000) for index in range(_PROBE_TOKENS))
+    features = target.lm.whole([tokens[:-1]], drafter.taps)
+    session, logits = drafter.session(1), []
+    for end in 8, _PROBE_TOKENS - 1:
+        session.observe([Accepted(0, 0, tokens[: end + 1], features[:end])])
+        logits.append(session.first([0]))
+        for depth in range(1, min(drafter.max_depth or 3, 3)):
+            logits.append(session.extend([Node(0, tokens[depth], depth - 2, depth)]))
+    return torch.cat(logits)
+
+
+def _check(folder: Path, original: Drafter, expected: torch.Tensor, target: Target) -> list[str]:
+    """Load the export strictly, as any import is, and compare its logits. Returns what its users should know."""
+    reloaded = DrafterFolder.open(str(folder), target.loading.trust_remote_code).load(target, torch.float32)
+    logits = _probe(reloaded, target)
+    kept = torch.isin(reloaded.vocabulary, original.vocabulary)
+    if kept.sum() != expected.shape[1] or not (logits[:, kept] - expected).abs().max() <= 1e-3 * expected.abs().max():
+        raise DraftsmithError("The export does not reproduce the drafter's logits, so it was discarded. This is a bug.")
+    if kept.all() or (isinstance(reloaded, Head) and reloaded.options.train_output):
+        return []
+    caveat = (
+        f"In this format it drafts over the target's whole vocabulary, not the {len(original.vocabulary):,} tokens "
+        "that it was trained and measured on. That changes its acceptance: run `draftsmith eval` on the export."
+    )
+    warn(caveat)
+    return [caveat]

@@ -1,0 +1,36 @@
+from dataclasses import replace
+
+import pytest
+
+from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.sequence import Request
+from draftsmith.decode.settings import Sampling, Speculation
+from draftsmith.evaluate.replay import Replayer, record
+from draftsmith.target.loading import Loading
+from tests import tiny
+
+
+def untimed(stats):
+    return replace(stats, prefill_seconds=0, decode_seconds=0, draft_seconds=0, verify_seconds=0)
+
+
+@pytest.mark.parametrize("drafter", ["ngram", "medusa", "near_copy", "eagle3", "dflash"])
+@pytest.mark.parametrize(
+    ("speculation", "temperature"),
+    [({"num_speculative_tokens": 3}, 0.0), ({"tree_size": 60}, 0.0), ({"tree_size": 60}, 0.8)],
+)
+def test_replay_and_real_decoding_give_equal_counts(drafter, speculation, temperature, target, request, tmp_path):
+    if drafter in ("eagle3", "dflash"):
+        drafter = tiny.random_head(target, tmp_path, drafter, taps=[1, 3])
+    elif drafter != "ngram":
+        drafter = request.getfixturevalue(drafter)
+    pairing = load_pairing(target, str(drafter), Speculation(**speculation), Loading())
+    sampling, shared = Sampling(max_new_tokens=30, temperature=temperature, seed=1), tiny.random_tokens(20)
+    requests = [Request(shared + tiny.random_tokens(40 * seed, seed), sampling) for seed in range(4)]
+
+    real = pairing.engine(1).run(requests)
+    replayed = Replayer(target, pairing.drafter, pairing.speculation, 3).replay(record(target, requests, (1, 2, 3), 2))
+
+    assert [untimed(each.stats) for each in replayed] == [untimed(each.stats) for each in real]
+    assert [each.sources for each in replayed] == [each.sources for each in real]
+    assert sum(each.stats.accepted for each in real) or "tree_size" not in speculation

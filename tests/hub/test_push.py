@@ -1,0 +1,97 @@
+"""Pushing and pulling through the real client, against a stand-in for the Hub on loopback."""
+
+import json
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import torch
+import yaml
+from huggingface_hub import constants
+
+from draftsmith import DraftsmithError, export_drafter, train_drafter
+from tests import tiny
+from tests.formats.drafts import drafted_logits
+from tests.hub.stand_in import READER, WRITER, Hub
+from tests.loopback import serving
+
+PUSH = {"push": "me/drafter", "base_model": "them/model"}
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with serving(stand_in := Hub()) as url:
+        stand_in.url = url
+        settings = {
+            "ENDPOINT": url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "HF_TOKEN_PATH": str(tmp_path / "no-token"),
+            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_OFFLINE": False,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
+        monkeypatch.setattr(huggingface_hub.utils._http, "time", SimpleNamespace(sleep=lambda _: None))
+        monkeypatch.setenv("HF_TOKEN", WRITER)
+        yield stand_in
+
+
+@pytest.mark.parametrize("method", ["eagle3", "draft-model"])
+def test_a_run_pushes_one_private_commit_with_a_card_and_nothing_local(method, hub, llama, target, tmp_path):
+    data = tiny.write_rows(tmp_path / "secret.jsonl", [{"prompt": f"secret {at}", "category": "secret"} for at in range(9)])
+    push = {"repo": "me/drafter", "base_model": "them/model"}
+    settings = {"data__sources": data, "chat__system_prompt": "secret", "data__cache_dir": str(tmp_path / "cache")}
+    found = train_drafter(tiny.recipe(llama, tmp_path / "run", method=method, push=push, **settings))
+
+    (_, (_, files)), allowed = hub.commits["me/drafter"], ("config.json", "model.safetensors", "README.md", "tokenizer", "chat_template")
+    assert hub.private["me/drafter"] and all(any(part in name for part in allowed) for name in files)
+    assert not [name for name, content in files.items() if b"secret" in content or tmp_path.parent.name.encode() in content]
+    _, header, card = files["README.md"].decode().split("---\n", 2)
+    assert yaml.safe_load(header) == {"base_model": "them/model", "tags": ["speculative-decoding", "draftsmith", method]}
+    first_result = next(line for line in card.splitlines() if line.startswith("| ") and "Drafts" not in line)
+    assert first_result.startswith(f"| Chain of 4, as serving engines draft | {found.chain['mean_accepted_length']:.2f}")
+    assert found.environment["hardware"] in card and "steps: 6" in card
+    assert torch.equal(drafted_logits("me/drafter", target), drafted_logits(tmp_path / "run", target))
+
+
+def test_a_revision_names_an_earlier_push_and_a_later_one_leaves_no_stale_weights(hub, medusa, target, run, llama, tmp_path):
+    first = export_drafter(medusa, format="medusa", **PUSH)
+    other = tiny.random_head(target, tmp_path / "other", "eagle3")
+    export_drafter(other, format="vllm", **PUSH)
+
+    assert [name for name in hub.files("me/drafter")[1] if name.endswith("safetensors")] == ["model.safetensors"]
+    for name, source in ("me/drafter", other), (f"me/drafter@{first.commit}", medusa):
+        torch.testing.assert_close(drafted_logits(name, target), drafted_logits(source, target))
+    found = json.loads(run("eval", "me/drafter", "--target", llama, "--limit", 2, "--acceptance-only", "--json")[1])
+    assert found["drafted"] > 0
+    with pytest.raises(DraftsmithError, match="Could not load"):
+        drafted_logits("me/drafter@nothing", target)
+
+
+@pytest.mark.parametrize(("token", "message"), [("", "needs a token"), ("hf_bad", "refuses"), (READER, "refuses")])
+def test_a_missing_or_refused_token_is_reported_before_training(token, message, hub, llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", token)
+    with pytest.raises(DraftsmithError, match=message):
+        train_drafter(tiny.recipe(llama, tmp_path / "run", push={"repo": "me/drafter", "base_model": "them/model"}))
+    assert not (tmp_path / "run").exists() and not hub.commits
+
+
+def test_an_interrupted_upload_commits_nothing_keeps_the_folder_and_can_be_repeated(hub, medusa, tmp_path):
+    hub.drops_uploads = True
+    with pytest.raises(DraftsmithError, match="Could not push"):
+        export_drafter(medusa, out=tmp_path / "out", **PUSH)
+    assert len(hub.commits["me/drafter"]) == 1
+
+    hub.drops_uploads = False
+    export_drafter(medusa, **PUSH)
+    assert hub.files("me/drafter")[1]["model.safetensors"] == (tmp_path / "out" / "model.safetensors").read_bytes()
+
+
+def test_a_public_repository_takes_a_push_only_when_that_is_asked_for(hub, medusa):
+    export_drafter(medusa, public=True, **PUSH)
+    with pytest.raises(DraftsmithError, match="exists and is public"):
+        export_drafter(medusa, **PUSH)
+    assert (hub.private["me/drafter"], len(hub.commits["me/drafter"])) == (False, 2)
