@@ -1,67 +1,45 @@
-"""Greedy acceptance before and after training, on the same recorded answers of up to 128 tokens.
+"""Greedy acceptance before and after training, on the same recorded answers.
 
-    python benchmarks/acceptance.py runs/before runs/after --data runs/after/heldout.jsonl --chain 1
+    python -m benchmarks.acceptance runs/before runs/after --data runs/after/heldout.jsonl
 
-Every later drafter is compared with the first. The intervals are 95% bootstrap intervals over prompts, and a
-difference resamples the same prompts for both drafters.
+Every later drafter is compared with the first, and a difference resamples the same prompts for both.
 """
 
-import argparse
-
-import numpy as np
-
-from draftsmith.data.source import Source
+from benchmarks.common import accepted_length, arguments, estimates, prompt_rows, shown
 from draftsmith.decode.pairing import load_pairing
-from draftsmith.decode.settings import Speculation
+from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.evaluate.cases import Cases
-from draftsmith.evaluate.figures import bootstrap, interval
 from draftsmith.evaluate.replay import Replayer, record
-from draftsmith.evaluate.run import evaluation_sampling, read_rows
 from draftsmith.target.loading import Loading
 
-
-def shown(value: float, estimates: np.ndarray, sign: str = "") -> str:
-    low, high = interval(estimates) or (value, value)
-    return f"{value:{sign}.4f} [{low:{sign}.4f}, {high:{sign}.4f}]"
+BATCH_SIZE = 48
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = arguments(__doc__, limit=None)
     parser.add_argument("drafters", nargs="+")
     parser.add_argument("--target")
-    parser.add_argument("--data", required=True)
-    parser.add_argument("--limit", type=int)
     parser.add_argument("--chain", type=int, default=1)
-    parser.add_argument("--batch-size", type=int, default=48)
-    parser.add_argument("--device", default="auto")
     given = parser.parse_args()
 
-    rows, speculation = (
-        read_rows(Source.from_string(given.data), given.limit),
-        Speculation(num_speculative_tokens=given.chain),
-    )
+    speculation = Speculation(num_speculative_tokens=given.chain)
     pairings = [load_pairing(given.target, given.drafters[0], speculation, Loading(device=given.device))]
-    target = pairings[0].target
+    target, chat = pairings[0].target, pairings[0].chat
     pairings += [load_pairing(target, name, speculation, target.loading) for name in given.drafters[1:]]
-    sampling = evaluation_sampling(pairings[0], {"temperature": 0.0, "max_new_tokens": 128})
-    requests = [case.request for case in Cases(target, pairings[0].chat, rows, sampling, turns=1).pending]
+    cases = Cases(target, chat, prompt_rows(given, chat), Sampling(max_new_tokens=given.max_new_tokens), turns=1)
     taps = sorted({tap for pairing in pairings if pairing.drafter for tap in pairing.drafter.taps})
-    recordings = record(target, requests, taps, given.batch_size)
+    recordings = record(target, [case.request for case in cases.pending], taps, BATCH_SIZE)
 
-    first: dict[str, tuple[float, np.ndarray]] = {}
+    before = {}
     for name, pairing in zip(given.drafters, pairings, strict=True):
-        answers = Replayer(target, pairing.drafter, pairing.speculation, given.batch_size).replay(recordings)
-        stats = [answer.stats for answer in answers]
-        sums = {
-            "tokens per round": [(each.tokens, each.rounds) for each in stats],
-            "first position": [(sum(s.accepted_by_position[:1]), sum(s.drafted_by_position[:1])) for s in stats],
-        }
-        print(f"{name}: {len(rows)} prompts, {sum(each.rounds for each in stats):,} rounds", flush=True)
-        for figure, pairs in sums.items():
-            value, estimates = np.divide(*np.sum(pairs, axis=0)), np.divide(*bootstrap(range(len(rows)), pairs))
-            before, before_estimates = first.setdefault(figure, (value, estimates))
-            change = f", change {shown(value - before, estimates - before_estimates, '+')}"
-            print(f"  {figure}: {shown(value, estimates)}{change if pairing is not pairings[0] else ''}", flush=True)
+        answers = Replayer(target, pairing.drafter, pairing.speculation, BATCH_SIZE).replay(recordings)
+        firsts = [(sum(a.stats.accepted_by_position[:1]), sum(a.stats.drafted_by_position[:1])) for a in answers]
+        figures = {"tokens per round": accepted_length(answers), "first position": estimates(firsts)}
+        print(f"{name}: {len(answers)} prompts", flush=True)
+        for figure, values in figures.items():
+            change = f", change {shown(values - before[figure], '+.4f')}" if before else ""
+            print(f"  {figure}: {shown(values, '.4f')}{change}", flush=True)
+        before = before or figures
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 # What `make quickstart` runs: no data, two CPU cores, ten minutes.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
-method: medusa
 minutes: 10
 data:
   max_new_tokens: 128

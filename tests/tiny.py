@@ -98,7 +98,9 @@ def recipe(target, out, **overrides):
     keys = {
         "target": target,
         "out": str(out),
+        "method": "medusa",
         "data.rows": 12,
+        "data.steer_prompts": False,  # a byte tokenizer would spend the whole context on an opening
         "data.max_new_tokens": 12,
         "data.max_length": 64,
         "data.validation_prompts": 2,

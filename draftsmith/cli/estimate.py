@@ -61,6 +61,4 @@ def estimate(
         if length in model.lengths:
             say(f"At K={length}: predicted {1 / model.time_per_token(length):.2f}×, measured {speedup:.2f}×.")
         else:
-            say(
-                f"Predicted {gain:.2f}× for the best chain, measured {speedup:.2f}× for trees."
-            )
+            say(f"Predicted {gain:.2f}× for the best chain, measured {speedup:.2f}× for trees.")

@@ -63,10 +63,11 @@ class Store:
             partial.write_text(json.dumps(example.to_json()))
 
     def save_features(self, example: Example, taps: Sequence[int], features: Features) -> None:
-        if self.keeps_features:
-            tensors = {"hidden": features.hidden.cpu().clone(), "tapped": features.tapped.cpu().clone()}
-            with atomic(self._features_path(example, taps), durable=False) as partial:
-                save_file(tensors, partial)
+        """The last hidden state has a file of its own, since every method reads it whatever else it taps."""
+        for layers, tensor in {(): features.hidden, **({tuple(taps): features.tapped} if taps else {})}.items():
+            if self.keeps_features:
+                with atomic(self._features_path(example, layers), durable=False) as partial:
+                    save_file({"states": tensor.cpu().clone()}, partial)
 
     def features(self, examples: Sequence[Example], taps: Sequence[int]) -> Features:
         """The features at every token but each example's last: from the disk, or else from one pass of the target."""
@@ -84,7 +85,8 @@ class Store:
         if not self.keeps_features:
             return None
         try:
-            return Features(**load_file(self._features_path(example, taps)))
+            hidden = load_file(self._features_path(example, ()))["states"]
+            return Features(hidden, load_file(self._features_path(example, taps))["states"] if taps else hidden[:, :0])
         except (OSError, SafetensorError):
             return None
 

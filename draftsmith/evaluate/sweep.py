@@ -54,9 +54,7 @@ def run_sweep(
             bench = _Bench(rows, options, sorted({tap for each in pairings.values() for tap in _taps(each)}))
             for drafter, pairing in pairings.items():
                 if seen := seen_in_training(pairing.folder, [pairing.chat.first_prompt(row) for row in rows]):
-                    warn(
-                        f"{seen} of these {len(rows)} prompts were in the training data of {drafter}."
-                    )
+                    warn(f"{seen} of these {len(rows)} prompts were in the training data of {drafter}.")
             for number, cell in enumerate(pending, start=len(grid) - len(pending) + 1):
                 if result := bench.measure(cell, pairings[cell.drafter], timed):
                     sweep.add(result)

@@ -101,6 +101,7 @@ class Drafter(nn.Module, ABC):
     context_length: int | None = None  # the longest sequence it can read
     taps: tuple[int, ...] = ()  # the target's layers whose input it reads
     learning_rate: ClassVar[float]
+    optimizer: ClassVar[str] = "adamw"
 
     @abstractmethod
     def forward(self, batch: Batch) -> Prediction: ...
@@ -124,7 +125,12 @@ class Drafter(nn.Module, ABC):
 
 class HeadOptions(Schema):
     draft_vocab_size: PositiveInt | None = None
+    prime: bool = True  # start from a fit to the training data, if the head has one
     train_output: bool = False  # or else the output matrix is the target's frozen one
+
+    @property
+    def has_weights_per_token(self) -> bool:
+        return self.train_output
 
 
 class LayerOptions(HeadOptions):
@@ -185,6 +191,9 @@ class Head(Drafter):
     def output_parameters(self) -> list[nn.Parameter]:
         return list(self.output.parameters())
 
+    def prime(self, batch: Batch) -> None:
+        """Set the weights from some training data, before training starts."""
+
     def own_tensors(self) -> dict[str, Tensor]:
         """What a drafter folder stores: everything but what is borrowed from the target."""
         own = {OWN_OUTPUT} if self.options.train_output else set()
@@ -196,13 +205,16 @@ def choose_taps(target: Target, asked: Sequence[int] | None) -> tuple[int, ...]:
     layers = target.identity.num_layers
     if asked and max(asked) > layers:
         raise DraftsmithError(f"drafter.taps names layer {max(asked)}, and the target has {layers}. Choose lower ones.")
-    return tuple(sorted(set(asked or ((2, layers // 2, layers - 3) if layers >= 7 else range(1, layers + 1)[-3:]))))
+    return tuple(sorted(set(asked or ((2, layers // 2, layers - 3) if layers >= 7 else range(1, max(2, layers))[-3:]))))
 
 
-def frequent_tokens(examples: Iterable[Example], vocab_size: int, size: int | None) -> Tensor:
+def default_vocab_size(target_size: int) -> int:
+    return max(16_384, target_size // 6)
+
+
+def frequent_tokens(examples: Iterable[Example], vocab_size: int, size: int) -> Tensor:
     """A draft vocabulary: the commonest tokens, then the lowest ids, which BPE gives to its commonest merges."""
     counts = torch.zeros(vocab_size, dtype=torch.long)
     for example in examples:
         counts.index_add_(0, torch.tensor(example.tokens), torch.tensor(example.mask).long())
-    size = size or max(8192, vocab_size // 6)
     return counts.argsort(descending=True, stable=True)[:size].sort().values

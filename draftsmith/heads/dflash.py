@@ -16,11 +16,14 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.heads.anchors import Anchors
 from draftsmith.heads.base import Accepted, Batch, Head, LayerOptions, Node, Prediction, choose_taps
 from draftsmith.heads.layers import Layer, Rope, rms_norm
+from draftsmith.heads.priming import Sample, principal, ridge, silence_mlp, unit
 from draftsmith.target.cache import KVCache
 from draftsmith.target.layout import Layout, Segment
 from draftsmith.target.loading import Target
 from draftsmith.target.model import Features
 from draftsmith.target.sizes import final_gain
+
+_SHARPNESS, _STREAM = 2.2, 4.0  # of primed attention, and of its output beside the mask's embedding
 
 # From a layer's index and its queries, keys and values [blocks, block size, heads, head size] to what it attends to.
 BlockAttend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -34,10 +37,14 @@ class DFlashOptions(LayerOptions):
     anchor_share: float = Field(default=0.5, gt=0, le=1)  # of the answers' tokens, at which a block begins in training
     previous_token_rank: NonNegativeInt = 0  # above 0, DSpark's bias
 
+    @property
+    def has_weights_per_token(self) -> bool:
+        return self.train_output or self.previous_token_rank > 0
+
 
 class DFlash(Head):
     Options = DFlashOptions
-    learning_rate = 1e-3
+    learning_rate, optimizer = 2e-3, "muon"
 
     def __init__(self, target: Target, options: DFlashOptions, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)
@@ -64,6 +71,38 @@ class DFlash(Head):
                 nn.Linear(rank, len(vocabulary), False),
             )
             nn.init.zeros_(self.bias_out.weight)
+
+    def prime(self, batch: Batch) -> None:
+        """Each head of the first layer looks a fixed distance back, so a slot sees the anchor and the last features."""
+        sample, sizes, layer = Sample.of(batch), self.sizes, self.layers[0]
+        assert isinstance(layer, Layer)
+        attention, tapped = layer.self_attn, self.cast(batch.features.tapped[sample.rows])
+        self.fc.weight.copy_(ridge(tapped, sample.hidden(1)))
+        for each in self.layers:
+            each.get_parameter("self_attn.o_proj.weight").zero_()
+            each.get_parameter("mlp.down_proj.weight").zero_()
+        silence_mlp(layer, _STREAM / 2)
+
+        context = self.hidden_norm(self.fc(tapped))
+        mask = unit(self.embed(torch.tensor([self.mask_token], device=self.device)))
+        read = torch.cat([context, unit(self.embed(sample.tokens(1))), mask.expand(len(context) // 8 + 1, -1)])
+        constant = ridge(read, torch.ones_like(read[:, :1]))
+        fast = (torch.arange(sizes.head_size, device=self.device) < sizes.head_size // 8 + 1).float()
+        distances = 1 + torch.arange(sizes.heads, device=self.device) % min(self.options.block_size, 3)
+        attention.k_proj.weight.mul_(0.1).add_(fast.repeat(sizes.kv_heads)[:, None] * constant)
+        turned = self.rope.at(-distances)(fast.expand(sizes.heads, 1, -1))
+        attention.q_proj.weight.mul_(0.1).add_(turned.reshape(-1, 1) * mask / sizes.width)
+        attention.q_norm.get_parameter("weight").fill_(_SHARPNESS)
+        attention.k_norm.get_parameter("weight").fill_(_SHARPNESS)
+        attention.v_proj.weight.copy_(principal(read, sizes.kv_heads * sizes.head_size))
+
+        attended: list[Tensor] = []
+        with attention.o_proj.register_forward_pre_hook(lambda _, inputs: attended.append(inputs[0])):
+            anchors, _ = self._teacher_forced(batch)
+        slots = attended[0].unflatten(0, (len(anchors.rows), -1))[:, 1:]
+        rows = anchors.rows[:, None] + torch.arange(1, slots.shape[1] + 1, device=self.device)
+        wanted = batch.features.hidden[rows % len(batch.labels)].float() / self.norm.weight
+        attention.o_proj.weight.copy_(_STREAM * ridge(slots.flatten(0, 1), wanted.flatten(0, 1)))
 
     def context(self, features: Features, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each layer's keys and values for the target's features: [tokens, kv heads, head size]."""
@@ -96,13 +135,17 @@ class DFlash(Head):
         return [*self.output.parameters(), *(self.bias_out.parameters() if self.options.previous_token_rank else ())]
 
     def forward(self, batch: Batch) -> Prediction:
+        anchors, states = self._teacher_forced(batch)
+        return anchors.prediction([self.after(each, anchors.tokens(at)) for at, each in enumerate(states.unbind(1))])
+
+    def _teacher_forced(self, batch: Batch) -> tuple[Anchors, Tensor]:
         anchors, context = Anchors.of(batch, self.options.anchor_share), self.context(batch.features, batch.positions)
         states = self.blocks(
             anchors.tokens(0),
             anchors.positions(1),
             lambda layer, queries, keys, values: anchors.attend(queries, context[layer], (keys, values)),
         )
-        return anchors.prediction([self.after(each, anchors.tokens(at)) for at, each in enumerate(states.unbind(1))])
+        return anchors, states
 
     def session(self, slots: int) -> "DFlashSession":
         return DFlashSession(self, slots)

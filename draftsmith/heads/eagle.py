@@ -8,8 +8,11 @@ from torch import Tensor, nn
 
 from draftsmith.heads.base import Batch, Prediction
 from draftsmith.heads.layers import Attend, Layer, Rotation
+from draftsmith.heads.priming import Sample, prime_joined
 from draftsmith.heads.unrolled import UnrolledHead, UnrolledOptions
 from draftsmith.target.loading import Target
+
+_BOOST = 10.0  # of a copied token's logit
 
 
 class EagleOptions(UnrolledOptions):
@@ -25,6 +28,17 @@ class Eagle(UnrolledHead):
         super().__init__(target, options, vocabulary)
         self.fc = nn.Linear(2 * self.sizes.width, self.sizes.width, bias=options.fc_bias)
         self.layers = nn.ModuleList(Layer(self.sizes, input_norm=index > 0) for index in range(options.num_layers))
+
+    def prime(self, batch: Batch) -> None:
+        sample = Sample.of(batch)
+        inputs = torch.cat([self.embed(sample.tokens(1)), sample.hidden(0)], dim=1)
+        first, *others = (layer for layer in self.layers if isinstance(layer, Layer))
+        prime_joined(
+            self, sample, self.fc.weight, inputs, first, torch.ones_like(inputs[0, : self.sizes.width]), _BOOST
+        )
+        for layer in others:
+            layer.self_attn.o_proj.weight.zero_()
+            layer.mlp.down_proj.weight.zero_()
 
     def step(self, index: int, embedded: Tensor, state: Tensor, at: Rotation, attend: Attend) -> tuple[Tensor, Tensor]:
         state = self.fc(torch.cat([embedded, state], dim=-1))

@@ -3,13 +3,31 @@
 import torch
 from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from draftsmith.heads.base import choose_taps
+from draftsmith.heads.base import Batch, choose_taps
 from draftsmith.heads.layers import Attend, Layer, Rotation, rms_norm
+from draftsmith.heads.priming import (
+    Circuit,
+    Sample,
+    carry,
+    match_size,
+    raising,
+    recoverable_code,
+    ridge,
+    token_code,
+    unit,
+    wire,
+)
 from draftsmith.heads.unrolled import UnrolledHead, UnrolledOptions
 from draftsmith.target.loading import Target
 from draftsmith.target.model import Features
 from draftsmith.target.sizes import final_gain
+
+# A primed stream is this much larger than the normalised state that the next step inherits, which would otherwise
+# propose the same token again.
+_STREAM = 12.0
+_BOOST = 40.0  # of a copied token's logit, before the last norm
 
 
 class Eagle3Options(UnrolledOptions):
@@ -24,6 +42,7 @@ class Eagle3Options(UnrolledOptions):
 
 class Eagle3(UnrolledHead):
     Options = Eagle3Options
+    learning_rate = 2e-3
 
     def __init__(self, target: Target, options: Eagle3Options, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)
@@ -37,9 +56,34 @@ class Eagle3(UnrolledHead):
         self.midlayer.add_module("hidden_norm", rms_norm(sizes))
         self.norm = rms_norm(sizes, final_gain(target.lm))
 
+    def prime(self, batch: Batch) -> None:
+        """The stream holds the guess from the taps and a code of x[t]. The token reaches it only through attention."""
+        sample, width, layer = Sample.of(batch), self.sizes.width, self.midlayer
+        taps, embedded = self._normalised(batch.features[sample.rows.tolist()]), unit(self.embed(sample.tokens(1)))
+        output, value = (
+            self.output.projection.weight * self.norm.weight,
+            token_code(self, layer.self_attn.v_proj.out_features),
+        )
+        on_token, on_taps = recoverable_code(self, sample, taps, match_size(self.sizes.head_size, width))
+
+        fit = _STREAM * ridge(torch.cat([taps, embedded @ value.T], dim=1), sample.hidden(1) / self.norm.weight)
+        spare = carry(self.fc.weight.copy_(fit[:, : taps.shape[1]]), on_taps, output, _STREAM / 2)
+        previous = spare * self.fc(taps).square().mean().sqrt() / (_STREAM / 2)
+        circuit = Circuit(
+            newest=pad(on_token, (0, width)),
+            previous=pad(previous, (width, 0)),
+            value=pad(value, (0, width)),
+            copied=_STREAM * _BOOST * raising(self, output, value),
+            own=fit[:, taps.shape[1] :],
+        )
+        wire(layer, circuit, _STREAM)
+
     def enter(self, features: Features) -> Tensor:
+        return self.cast(self.fc(self._normalised(features)))
+
+    def _normalised(self, features: Features) -> Tensor:
         taps = self.input_norm(self.cast(features.tapped)).split(self.sizes.width, dim=-1)
-        return self.cast(self.fc(torch.cat([norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)], dim=-1)))
+        return torch.cat([norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)], dim=-1)
 
     def step(self, index: int, embedded: Tensor, state: Tensor, at: Rotation, attend: Attend) -> tuple[Tensor, Tensor]:
         layer = self.midlayer

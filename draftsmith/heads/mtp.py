@@ -7,10 +7,14 @@ draft needs one cache. DeepSeek-V3 itself gives every module keys of its own.
 import torch
 from torch import Tensor, nn
 
+from draftsmith.heads.base import Batch
 from draftsmith.heads.layers import Attend, Layer, Rotation, rms_norm
+from draftsmith.heads.priming import Sample, prime_joined
 from draftsmith.heads.unrolled import UnrolledHead, UnrolledOptions
 from draftsmith.target.loading import Target
 from draftsmith.target.sizes import Sizes, final_gain
+
+_BOOST = 15.0  # of a copied token's logit, before the last norm
 
 
 class MtpOptions(UnrolledOptions):
@@ -37,6 +41,14 @@ class Mtp(UnrolledHead):
         super().__init__(target, options, vocabulary)
         self.max_depth = None if options.shared else options.unroll
         self.layers = nn.ModuleList(MtpModule(self.sizes, final_gain(target.lm)) for _ in range(self.max_depth or 1))
+
+    def prime(self, batch: Batch) -> None:
+        sample, first = Sample.of(batch), self.layers[0]
+        assert isinstance(first, MtpModule)
+        inputs = torch.cat([first.enorm(self.embed(sample.tokens(1))), first.hnorm(sample.hidden(0))], dim=1)
+        prime_joined(self, sample, first.eh_proj.weight, inputs, first.layer, first.norm.weight, _BOOST)
+        for module in self.layers[1:]:
+            module.load_state_dict(first.state_dict())
 
     def step(self, index: int, embedded: Tensor, state: Tensor, at: Rotation, attend: Attend) -> tuple[Tensor, Tensor]:
         state = self.layers[index % len(self.layers)](embedded, state, at, attend)

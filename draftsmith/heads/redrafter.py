@@ -13,17 +13,18 @@ from torch import Tensor, nn
 from draftsmith.heads.anchors import Anchors
 from draftsmith.heads.base import Accepted, Batch, Head, HeadOptions, Node, Prediction
 from draftsmith.heads.layers import ResidualBlock
+from draftsmith.heads.priming import Sample, ridge
 from draftsmith.target.loading import Target
 
 
 class RedrafterOptions(HeadOptions):
-    unroll: PositiveInt = 3  # steps of each draft in training
+    unroll: PositiveInt = 2  # steps of each draft in training
     num_layers: PositiveInt = 2
 
 
 class Redrafter(Head):
     Options = RedrafterOptions
-    learning_rate = 1e-3
+    learning_rate, optimizer = 5e-4, "muon"
 
     def __init__(self, target: Target, options: RedrafterOptions, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)
@@ -37,6 +38,12 @@ class Redrafter(Head):
         if options.train_output:
             weight = self.output.projection.weight.detach()
             self.output.projection.weight = nn.Parameter(torch.cat([weight, torch.zeros_like(weight)], dim=1))
+
+    def prime(self, batch: Batch) -> None:
+        if isinstance(self.project, nn.Linear):
+            sample = Sample.of(batch)
+            _, state = self.step(hidden := sample.hidden(0), sample.tokens(1), torch.zeros_like(hidden))
+            self.project.weight.copy_(ridge(torch.cat([hidden, state], dim=1), sample.hidden(1)))
 
     def step(self, hidden: Tensor, tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """What the output layer reads, and the next recurrent state: each [tokens, width]."""

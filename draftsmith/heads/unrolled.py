@@ -24,11 +24,11 @@ from draftsmith.target.model import Features
 
 
 class UnrolledOptions(LayerOptions):
-    unroll: PositiveInt = 3  # steps of each draft in training
+    unroll: PositiveInt = 2  # steps of each draft in training
 
 
 class UnrolledHead(Head):
-    learning_rate = 1e-3
+    learning_rate, optimizer = 5e-4, "muon"
 
     def __init__(self, target: Target, options: Any, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)
@@ -43,17 +43,20 @@ class UnrolledHead(Head):
     def step(self, index: int, embedded: Tensor, state: Tensor, at: Rotation, attend: Attend) -> tuple[Tensor, Tensor]:
         """What the output layer reads, and the state for the next step: each [tokens, width]."""
 
-    def forward(self, batch: Batch) -> Prediction:
-        anchors, layout = (
-            Anchors.of(batch),
-            Layout([Segment(*each) for each in enumerate(batch.sequences)], None, self.device),
-        )
-        context: list[tuple[Tensor, Tensor]] = []  # by layer: step 0's keys and values at every row
-        drafted: list[tuple[Tensor, Tensor]] = []  # by step and then layer: those of the later steps, by anchor
+    def first_step(self, batch: Batch) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]]]:
+        """Step 0 at every row, with each layer's keys and values."""
+        layout, context = Layout([Segment(*each) for each in enumerate(batch.sequences)], None, self.device), []
 
-        def attend_first(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             context.append((keys, values))
             return _through(layout)(queries, keys, values)
+
+        embedded, at = self.embed(batch.labels), self.rope.at(batch.positions)
+        return *self.step(0, embedded, self.enter(batch.features), at, attend), context
+
+    def forward(self, batch: Batch) -> Prediction:
+        anchors, (output, state, context) = Anchors.of(batch), self.first_step(batch)
+        drafted: list[tuple[Tensor, Tensor]] = []  # by step and then layer: those of the later steps, by anchor
 
         def attend_later(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             layer = len(drafted) % len(context)
@@ -61,8 +64,6 @@ class UnrolledHead(Head):
             own_keys, own_values = (torch.stack(each, 1) for each in zip(*drafted[layer :: len(context)], strict=True))
             return anchors.attend(queries[:, None], context[layer], (own_keys, own_values))[:, 0]
 
-        embedded, at = self.embed(batch.labels), self.rope.at(batch.positions)
-        output, state = self.step(0, embedded, self.enter(batch.features), at, attend_first)
         outputs, state = [output[anchors.rows]], state[anchors.rows]
         for index in range(1, self.options.unroll):
             embedded, at = self.embed(anchors.tokens(index)), self.rope.at(anchors.positions(index))

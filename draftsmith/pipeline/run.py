@@ -87,7 +87,7 @@ def run_recipe(recipe: Recipe, started: float) -> Evaluation | None:
                     held_out = survey.held_out or _invent_held_out(recipe, author)
                 CorpusWriter(recipe, author, survey, held_out, folder, ranks, budget).write()
             if not published:
-                _train(recipe, author.store, folder, ranks, budget)
+                train_on_corpus(recipe, author.store, folder, ranks, budget.training_ends if budget else None)
             return _pushed(_measure(target, folder, budget), target, folder, repo) if ranks.is_main else None
 
 
@@ -121,7 +121,7 @@ def _invent_held_out(recipe: Recipe, author: Author) -> HeldOut:
     return HeldOut(rows[:cut], rows[cut:])
 
 
-def _train(recipe: Recipe, store: Store, folder: RunFolder, ranks: Ranks, budget: Budget | None) -> None:
+def train_on_corpus(recipe: Recipe, store: Store, folder: RunFolder, ranks: Ranks, deadline: float | None) -> None:
     corpus = Corpus(folder.corpus)
     examples = corpus.training
     log(
@@ -129,17 +129,20 @@ def _train(recipe: Recipe, store: Store, folder: RunFolder, ranks: Ranks, budget
         f"{examples.supervised:,} of them supervised."
     )
 
-    def initial() -> Trainee:
-        return Trainee(recipe, store.target, examples, list(islice(examples, _CALIBRATION_EXAMPLES)))
+    def initial(final: bool = False) -> Trainee:
+        return Trainee(recipe, store.target, examples, list(islice(examples, _CALIBRATION_EXAMPLES)), final)
 
-    loop = Loop(initial(), corpus, store, ranks, folder.path)
-    position, checkpoints = loop.run(budget.training_ends if budget else None), loop.checkpoints
-    del loop
+    trainee = initial()
+    if not any(folder.path.glob("checkpoints/step-*")):
+        trainee.prime(examples, store)
+    loop = Loop(trainee, corpus, store, ranks, folder.path)
+    position, checkpoints = loop.run(deadline), loop.checkpoints
+    del loop, trainee
     if recipe.target_adapter and position.steps <= recipe.target_adapter.heads_only_steps:
         warn("The run ended within target_adapter.heads_only_steps, so the adapter is untrained and changes nothing.")
     if ranks.is_main:
         # Rebuilt from the checkpoint, which is whole even where the trained module is sharded.
-        trainee = initial()
+        trainee = initial(final=True)
         best = position.best_step if recipe.train.publish == "best" else None
         checkpoints.load_weights(best or position.step, trainee)
         folder.publish(trainee, position.steps)

@@ -7,11 +7,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
-from torch.distributed.tensor import DTensor, distribute_tensor
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import PARTIAL, atomic, read_versioned, remove, write_json
-from draftsmith.train.ranks import Ranks, whole
+from draftsmith.train.ranks import Ranks, laid_out_like, whole
 from draftsmith.train.trainee import Trainee
 
 FORMAT_VERSION = 1
@@ -60,14 +59,14 @@ class Checkpoints:
         if {name: each.shape for name, each in stored.items()} != {name: each.shape for name, each in trained.items()}:
             raise DraftsmithError(f"{self._path(step)} holds other weights than this recipe trains. Use a new --out.")
         for name, weight in trained.items():
-            weight.copy_(_laid_out_like(stored[name], weight))
+            weight.copy_(laid_out_like(stored[name], weight))
 
     def load_optimizer(self, step: int, trainee: Trainee, optimizer: torch.optim.Optimizer) -> None:
         trained = trainee.trained()
         for key, value in self._read(step, "optimizer").items():
             name, _, kind = key.rpartition("/")
             weight = trained[name]
-            optimizer.state[weight][kind] = _laid_out_like(value, weight) if value.ndim else value.to(weight.device)
+            optimizer.state[weight][kind] = laid_out_like(value, weight) if value.ndim else value.to(weight.device)
 
     def _read(self, step: int, part: str) -> dict[str, Tensor]:
         try:
@@ -87,9 +86,3 @@ class Checkpoints:
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:07d}"
-
-
-def _laid_out_like(tensor: Tensor, weight: Tensor) -> Tensor:
-    if isinstance(weight, DTensor):
-        return distribute_tensor(tensor, weight.device_mesh, weight.placements)
-    return tensor.to(weight.device, copy=True)

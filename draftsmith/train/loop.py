@@ -22,6 +22,7 @@ from draftsmith.train.corpus import Corpus
 from draftsmith.train.interrupts import Interrupted, deferred_signals
 from draftsmith.train.metrics import Metrics
 from draftsmith.train.on_policy import with_student_answers
+from draftsmith.train.optimizer import Optimizer
 from draftsmith.train.order import global_batches, packed, rate_factor, refit, share_of, steps_for
 from draftsmith.train.ranks import Ranks, whole
 from draftsmith.train.trainee import Trainee
@@ -36,7 +37,7 @@ class Loop:
         self.recipe, self.settings = trainee.recipe, trainee.recipe.train
         self.checkpoints = Checkpoints(folder / "checkpoints", self.settings.keep_checkpoints)
         self.model = ranks.prepare(trainee)
-        self.optimizer = torch.optim.AdamW(
+        self.optimizer = Optimizer(
             trainee.parameter_groups(),
             betas=(0.9, 0.95),
             weight_decay=self.settings.weight_decay,

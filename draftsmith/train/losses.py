@@ -27,8 +27,18 @@ class Lesson:
         log_p = logits.log_softmax(dim=-1)
         if len(vocabulary) < logits.shape[1]:
             log_p = log_p.index_select(1, vocabulary)
-        column = torch.searchsorted(vocabulary, labels).clamp_max(len(vocabulary) - 1)
-        return cls(log_p, log_p.exp(), column.where(vocabulary[column] == labels, -1), logits.argmax(dim=-1))
+        return cls(log_p, log_p.exp(), _columns(labels, vocabulary), logits.argmax(dim=-1))
+
+    @classmethod
+    def narrow(cls, logits: Tensor, labels: Tensor, vocabulary: Tensor) -> "Lesson":
+        """From the draft vocabulary's logits alone. p's mass there counts as 1 if the sequence's token is there."""
+        log_p, columns = logits.log_softmax(dim=-1), _columns(labels, vocabulary)
+        return cls(log_p, log_p.exp() * (columns >= 0)[:, None], columns, labels)
+
+
+def _columns(labels: Tensor, vocabulary: Tensor) -> Tensor:
+    column = torch.searchsorted(vocabulary, labels).clamp_max(len(vocabulary) - 1)
+    return column.where(vocabulary[column] == labels, -1)
 
 
 def overlap(log_q: Tensor, lesson: Lesson) -> Tensor:

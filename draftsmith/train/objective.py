@@ -35,6 +35,9 @@ class Objective:
     loss: Loss
     depth_decay: float
     chunk: int
+    narrow_teacher: Callable[[Tensor], Tensor] | None = (
+        None  # the draft vocabulary's logits, where training needs no more
+    )
 
     def total(self, prediction: Prediction, teacher_hidden: Tensor, labels: Tensor) -> Tensor:
         """The summed loss. Each chunk's gradient is taken at once, and its logits are freed before the next."""
@@ -46,7 +49,7 @@ class Objective:
             weights = self.depth_decay ** torch.arange(len(prediction.mask), device=labels.device)
             value = (prediction.penalty * prediction.mask).sum(dim=1).mul(weights).sum()
         for rows in self._chunks(prediction):
-            lesson = self._lesson(teacher_hidden[rows], labels[rows])
+            lesson = self._lesson(teacher_hidden[rows], labels[rows], narrow=True)
             for depth, mask in enumerate(prediction.mask[:, rows]):
                 states = prediction.states[depth, rows].detach().requires_grad_()
                 losses = self.loss(self.student_logits(states, depth).log_softmax(dim=-1), lesson)
@@ -80,6 +83,8 @@ class Objective:
         return rows.tensor_split(-(-len(rows) // self.chunk)) if len(rows) else ()
 
     @torch.no_grad()
-    def _lesson(self, hidden: Tensor, labels: Tensor) -> Lesson:
+    def _lesson(self, hidden: Tensor, labels: Tensor, narrow: bool = False) -> Lesson:
         with torch.autocast(hidden.device.type, enabled=False):
+            if narrow and self.narrow_teacher:
+                return Lesson.narrow(self.narrow_teacher(hidden), labels, self.vocabulary)
             return Lesson.of(self.teacher_logits(hidden).to(labels.device), labels, self.vocabulary)

@@ -13,6 +13,7 @@ from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGr
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from draftsmith.train.trainee import Trainee
 
@@ -96,3 +97,10 @@ class Ranks:
 def whole(tensor: Any) -> Tensor:
     """All of a tensor that may be sharded. Every rank must call it."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def laid_out_like(tensor: Tensor, weight: Tensor) -> Tensor:
+    """A copy of a whole tensor, on the weight's device and sharded as that is."""
+    if isinstance(weight, DTensor):
+        return distribute_tensor(tensor, weight.device_mesh, weight.placements)
+    return tensor.to(weight.device, copy=True)

@@ -61,11 +61,13 @@ class Data(Schema):
 
 class Train(Schema):
     loss: LossName = "kl"
-    teacher_temperature: PositiveFloat = 1.0
+    teacher_temperature: PositiveFloat | None = None
+    vocab_share: float = Field(default=0.5, gt=0, le=1)
     depth_decay: float = Field(default=0.8, gt=0, le=1)
     on_policy: float = Field(default=0.0, ge=0, le=1)
     epochs: PositiveFloat = 4
     steps: NonNegativeInt | None = None
+    optimizer: Literal["adamw", "muon"] | None = None
     learning_rate: PositiveFloat | None = None
     warmup_steps: NonNegativeInt = 10
     weight_decay: NonNegativeFloat = 0.0
@@ -104,7 +106,7 @@ class Recipe(Schema):
     """Build one with `Recipe.load`, which reports a mistake as a `DraftsmithError`."""
 
     target: str = Field(min_length=1)
-    method: str = "medusa"
+    method: str = "eagle3"
     minutes: PositiveFloat | None = None
     out: str | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)
@@ -135,6 +137,12 @@ class Recipe(Schema):
     def answering(self) -> Sampling:
         """How the target writes answers. What is left unset comes from its generation config."""
         return Sampling(temperature=self.data.temperature, max_new_tokens=self.data.max_new_tokens, seed=self.seed)
+
+    @property
+    def teacher_temperature(self) -> float:
+        """A head cannot model the whole distribution, and for greedy traffic does better on a sharpened one."""
+        usual = min(1.0, max(0.5, self.data.temperature)) if self.method in HEADS else 1.0
+        return self.train.teacher_temperature or usual
 
     @model_validator(mode="before")
     @classmethod

@@ -9,31 +9,43 @@ import torch
 from torch import Tensor, nn
 
 from draftsmith.data.rows import Example
+from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT, FRESH, derive_student
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import writing
 from draftsmith.formats.folder import ADAPTER, Answers, Card, DrafterFolder, save_drafter
 from draftsmith.heads import HEADS
-from draftsmith.heads.base import Batch, Drafter, Head, Prediction, frequent_tokens
+from draftsmith.heads.base import Batch, Drafter, Head, Prediction, default_vocab_size, frequent_tokens
 from draftsmith.heads.draft_model import DraftModel
+from draftsmith.heads.priming import Sample
 from draftsmith.target.adapters import add_adapter
 from draftsmith.target.loading import Target
-from draftsmith.target.model import CausalLM
+from draftsmith.target.model import CausalLM, Features
 from draftsmith.train.losses import LOSSES, forward_kl
 from draftsmith.train.objective import Objective, Tally
+from draftsmith.train.order import packed
 from draftsmith.train.recipe import Recipe
+
+_PRIMING_TOKENS = 48_000
+_FEWEST_TRAINED_TOKENS = 8192
 
 
 class Trainee(nn.Module):
     """The drafter with fp32 master weights and, for Medusa-2, the adapted target that it reads."""
 
     def __init__(
-        self, recipe: Recipe, target: Target, examples: Iterable[Example] = (), calibration: Sequence[Example] = ()
+        self,
+        recipe: Recipe,
+        target: Target,
+        examples: Iterable[Example] = (),
+        calibration: Sequence[Example] = (),
+        final: bool = False,
     ) -> None:
+        """With `final` it is the drafter to save, which has all of its draft vocabulary."""
         super().__init__()
         self.recipe, self.target = recipe, target
         torch.manual_seed(recipe.seed)
-        self.drafter, self.options = _initial_drafter(recipe, target, examples, calibration)
+        self.drafter, self.options = _initial_drafter(recipe, target, examples, calibration, final)
         self.drafter.to(target.lm.device, torch.float32)
         # peft's wrappers only save and merge. In a plain dict, they do not register the same weights a second time.
         self._peft: dict[str, Any] = {}
@@ -77,14 +89,31 @@ class Trainee(nn.Module):
         parts: list[tuple[nn.Module, float, int]] = [(self.drafter, rate, 0)]
         if self.adapted and (settings := self.recipe.target_adapter):
             parts.append((self.adapted, settings.learning_rate, settings.heads_only_steps))
-        return [
-            {
-                "params": [weight for weight in part.parameters() if weight.requires_grad],
-                "peak": peak,
-                "from_step": start,
-            }
-            for part, peak, start in parts
-        ]
+        groups = []
+        for part, peak, start in parts:
+            matrices = self._muon_matrices() if part is self.drafter else set()
+            for muon in True, False:
+                if weights := [each for each in part.parameters() if each.requires_grad and (each in matrices) == muon]:
+                    groups.append({"params": weights, "muon": muon, "peak": peak, "from_step": start})
+        return groups
+
+    def _muon_matrices(self) -> set[Tensor]:
+        """Those of the hidden linear layers. Embeddings, output matrices and vectors always take AdamW's update."""
+        if (self.recipe.train.optimizer or self.drafter.optimizer) != "muon":
+            return set()
+        matrices = {part.weight for part in self.drafter.modules() if isinstance(part, nn.Linear)}
+        return {*matrices} - set(self.drafter.output_parameters())
+
+    @torch.no_grad()
+    def prime(self, examples: Iterable[Example], store: Store) -> None:
+        """Fit a new head to the first of its training examples."""
+        head = self.drafter
+        if isinstance(head, Head) and head.options.prime and not self.recipe.init_from:
+            some = next(packed(examples, lambda example: len(example.tokens), _PRIMING_TOKENS))
+            groups = packed(some, lambda example: len(example.tokens), self.recipe.train.micro_batch_tokens)
+            batch = Batch.pack(some, Features.join([store.features(group, head.taps) for group in groups]))
+            if len(Sample.of(batch).rows):
+                head.prime(batch)
 
     def save(self, folder: Path) -> None:
         """Write the drafter folder. A student's LoRA weights are merged, so this ends its training."""
@@ -107,15 +136,25 @@ class Trainee(nn.Module):
         save_drafter(folder, self.drafter, card, self.target.tokenizer)
 
     def _objective(self) -> Objective:
-        train, output = self.recipe.train, self.target.lm.output
+        train, output, heat, drafter = (
+            self.recipe.train,
+            self.target.lm.output,
+            self.recipe.teacher_temperature,
+            self.drafter,
+        )
+        # These losses need only the draft vocabulary's logits, which a head's frozen output layer gives far cheaper.
+        narrow = None
+        if train.loss in ("kl", "ce") and isinstance(drafter, Head) and not drafter.options.train_output:
+            narrow = drafter.output if len(drafter.vocabulary) < drafter.vocab_size else None
         return Objective(
-            teacher_logits=lambda hidden: output(hidden).div_(train.teacher_temperature),
+            teacher_logits=lambda hidden: output(hidden).div_(heat),
             student_logits=self.drafter.logits,
             output_parameters=self.drafter.output_parameters(),
             vocabulary=self.drafter.vocabulary,
             loss=LOSSES[train.loss],
             depth_decay=train.depth_decay,
             chunk=train.chunk_tokens,
+            narrow_teacher=narrow and (lambda hidden: narrow(hidden).div_(heat)),
         )
 
     def _anchor(self) -> Objective:
@@ -143,7 +182,7 @@ class Trainee(nn.Module):
 
 
 def _initial_drafter(
-    recipe: Recipe, target: Target, examples: Iterable[Example], calibration: Sequence[Example]
+    recipe: Recipe, target: Target, examples: Iterable[Example], calibration: Sequence[Example], final: bool
 ) -> tuple[Drafter, dict[str, Any]]:
     """The drafter before training, and the options to record with it."""
     options = recipe.options
@@ -151,7 +190,11 @@ def _initial_drafter(
     if recipe.init_from:
         return _warm_start(recipe, target, DrafterFolder.open(recipe.init_from, recipe.loading.trust_remote_code))
     if recipe.method in HEADS:
-        vocabulary = frequent_tokens(examples, target.lm.vocab_size, options.draft_vocab_size)
+        size = options.draft_vocab_size or default_vocab_size(target.lm.vocab_size)
+        if not (final or options.has_weights_per_token):
+            # What a head learns on the commoner tokens carries over to the others through the frozen output matrix.
+            size = min(size, max(_FEWEST_TRAINED_TOKENS, round(size * recipe.train.vocab_share)))
+        vocabulary = frequent_tokens(examples, target.lm.vocab_size, size)
         return HEADS[recipe.method](target, options, vocabulary), recorded
     if options.student in (CUT, FRESH):
         model, layers = derive_student(target, options, calibration)

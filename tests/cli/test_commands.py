@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 
-
 from draftsmith import Chunk, Decoder
 from tests import tiny
 

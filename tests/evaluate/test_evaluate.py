@@ -4,7 +4,6 @@ import torch
 from draftsmith import DraftsmithError, Evaluation, evaluate_drafter, train_drafter
 from draftsmith.data.chat import ChatFormat
 from draftsmith.decode import engine
-from draftsmith.evaluate import measure
 from tests import tiny
 
 
@@ -52,7 +51,9 @@ def test_a_divergence_is_reported_with_its_place_and_logit_gap(llama, target, tm
     model, prompt = tiny.stock(llama), ChatFormat(target.tokenizer).prompt([{"role": "user", "content": "x"}])
     best, second = model(torch.tensor([prompt + tiny.greedy(model, prompt, 3)])).logits[0, -1].topk(2).values.tolist()
     assert found.identical == 0
-    assert found.divergences == [{"prompt": 0, "turn": 0, "position": 3, "logit_gap": pytest.approx(best - second, abs=1e-4)}]
+    assert found.divergences == [
+        {"prompt": 0, "turn": 0, "position": 3, "logit_gap": pytest.approx(best - second, abs=1e-4)}
+    ]
 
 
 def test_in_half_precision_answers_part_only_at_near_ties(llama, near_copy, prompts):

@@ -83,7 +83,9 @@ def test_a_later_turn_follows_the_targets_own_answer_and_is_grouped_by_its_lengt
     found = evaluate_drafter("ngram", target=llama, data=data, max_new_tokens=5, batch_size=2)
 
     chat, question = ChatFormat(target.tokenizer), {"role": "user", "content": "a"}
-    answer = target.tokenizer.decode(tiny.greedy(tiny.stock(llama), chat.prompt([question]), 5), skip_special_tokens=True)
+    answer = target.tokenizer.decode(
+        tiny.greedy(tiny.stock(llama), chat.prompt([question]), 5), skip_special_tokens=True
+    )
     later = [question, {"role": "assistant", "content": answer}, {"role": "user", "content": "b" * 100}]
     assert asked[-1] == chat.prompt(later)
     assert (found.prompts, found.turns, found.identical) == (2, 3, 2)
@@ -106,5 +108,7 @@ def test_under_sampling_the_perplexity_is_the_targets_own(llama, near_copy, targ
     prompt = ChatFormat(target.tokenizer).prompt([{"role": "user", "content": "x"}])
     for name, options in {"plain": {}, "speculative": {"drafter": near_copy, "num_speculative_tokens": 2}}.items():
         answer = Decoder.from_pretrained(llama, **options).generate(prompt, **settings).token_ids
-        loss = tiny.stock(llama)(torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])).loss
+        loss = tiny.stock(llama)(
+            torch.tensor([prompt + answer]), labels=torch.tensor([[-100] * len(prompt) + answer])
+        ).loss
         assert found.perplexity[name] == pytest.approx(loss.exp().item(), rel=1e-3)

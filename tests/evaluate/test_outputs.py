@@ -43,7 +43,9 @@ def test_the_report_is_one_file_that_opens_with_the_verdict_and_shows_hostile_te
     names = [tag for tag, _ in page.tags]
     assert names[names.index("body") + 1] == "h1" and not {"script", "link", "iframe"} & set(names)
     assert HOSTILE[0] in page.text and "Validation acceptance during training" in page.text
-    pictures = [attributes["src"].removeprefix("data:image/svg+xml;base64,") for tag, attributes in page.tags if tag == "img"]
+    pictures = [
+        attributes["src"].removeprefix("data:image/svg+xml;base64,") for tag, attributes in page.tags if tag == "img"
+    ]
     drawn = [element for picture in pictures for element in ElementTree.fromstring(base64.b64decode(picture)).iter()]
     assert len(pictures) == 6 and HOSTILE[0] in [element.text for element in drawn]
     assert {row["prompt"] for row in rows_of(tmp_path / "out" / "ab-test.csv")} >= {HOSTILE[0], f"'{HOSTILE[1]}"}
@@ -59,10 +61,14 @@ def test_a_sample_answer_is_whole_and_coloured_by_its_proposer(llama, tmp_path):
 
 def test_the_key_of_the_blind_test_says_which_answer_is_which(llama, near_copy, prompts, tmp_path):
     settings = {"temperature": 1.0, "max_new_tokens": 6, "seed": 0}
-    evaluate_drafter(near_copy, target=llama, data=prompts, num_speculative_tokens=2, batch_size=30, out=tmp_path / "out", **settings)
+    evaluate_drafter(
+        near_copy, target=llama, data=prompts, num_speculative_tokens=2, batch_size=30, out=tmp_path / "out", **settings
+    )
     questions = [row["prompt"] for row in tiny.questions(30)]
     plain = Decoder.from_pretrained(llama).generate_batch(questions, **settings)
-    write_csv(tmp_path / "plain.csv", [{"text": result.text, "prompt": q} for result, q in zip(plain, questions, strict=True)])
+    write_csv(
+        tmp_path / "plain.csv", [{"text": result.text, "prompt": q} for result, q in zip(plain, questions, strict=True)]
+    )
     expected = {row["prompt"].strip(): row["text"] for row in rows_of(tmp_path / "plain.csv")}
 
     pairs, keys = rows_of(tmp_path / "out" / "ab-test.csv"), rows_of(tmp_path / "out" / "ab-key.csv")
@@ -90,8 +96,14 @@ def test_a_served_drafter_is_compared_through_vllms_counters(run, llama, near_co
             request = json.loads(body)
             asked.append(engine.generate(request["prompt"], max_new_tokens=request["max_tokens"]).stats)
             return (200, {}) if request["model"] == "served" else (404, {})
-        counts = {"drafts": [s.rounds for s in asked], "draft_tokens": [s.drafted for s in asked], "accepted_tokens": [s.accepted for s in asked]}
-        lines = [f'vllm:spec_decode_num_{name}_total{{engine="0"}} {1000.0 + sum(each)}' for name, each in counts.items()]
+        counts = {
+            "drafts": [s.rounds for s in asked],
+            "draft_tokens": [s.drafted for s in asked],
+            "accepted_tokens": [s.accepted for s in asked],
+        }
+        lines = [
+            f'vllm:spec_decode_num_{name}_total{{engine="0"}} {1000.0 + sum(each)}' for name, each in counts.items()
+        ]
         for at in range(3):
             total = sum(sum(s.accepted_by_position[at : at + 1]) for s in asked)
             lines.append(f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{engine="0",position="{at}"}} {total}.0')

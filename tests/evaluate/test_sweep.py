@@ -11,7 +11,19 @@ from draftsmith.evaluate.grid import Sweep
 
 @pytest.fixture
 def command(medusa, near_copy, prompts, tmp_path):
-    return ["sweep", medusa, near_copy, "--data", prompts, "--limit", 2, "--max-new-tokens", 9, "--out", tmp_path / "out"]
+    return [
+        "sweep",
+        medusa,
+        near_copy,
+        "--data",
+        prompts,
+        "--limit",
+        2,
+        "--max-new-tokens",
+        9,
+        "--out",
+        tmp_path / "out",
+    ]
 
 
 def stored(folder):
@@ -20,7 +32,9 @@ def stored(folder):
 
 @pytest.mark.parametrize("mode", [[], ["--acceptance-only"]])
 def test_every_cell_has_the_counts_of_its_own_evaluation(mode, run, command, llama, prompts, tmp_path):
-    status, printed, log = run(*command, "--num-speculative-tokens", "2,5", "--tree-size", 4, "--temperature", "0,0.7", *mode)
+    status, printed, log = run(
+        *command, "--num-speculative-tokens", "2,5", "--tree-size", 4, "--temperature", "0,0.7", *mode
+    )
 
     assert status == 0 and "cannot draft 5 tokens ahead" in log
     results = stored(tmp_path)["results"]
@@ -59,7 +73,13 @@ def test_a_sweep_resumes_and_grows_but_does_not_mix_with_another(run, command, t
 def test_the_fastest_setting_is_recommended_for_each_temperature_or_else_plain_decoding(tmp_path):
     def result(temperature, length, speedup):
         cell = {"temperature": temperature, "top_p": None, "batch_size": 1, "drafter": "my run", "tree_size": None}
-        return cell | {"num_speculative_tokens": length, "speedup": speedup, "predicted_speedup": None, "lookup": False, "target": "t"}
+        return cell | {
+            "num_speculative_tokens": length,
+            "speedup": speedup,
+            "predicted_speedup": None,
+            "lookup": False,
+            "target": "t",
+        }
 
     results = [result(0.0, 1, 1.2), result(0.0, 2, 1.4), result(0.0, 3, 1.3), result(1.0, 1, 0.9)]
     assert [each["flags"] for each in Sweep(tmp_path, {"flags": {}}, results).recommended()] == [

@@ -16,11 +16,15 @@ from draftsmith.train.corpus import Corpus
 from tests import tiny
 from tests.formats.drafts import drafted_logits
 
-LAYER = {f"self_attn.{name}_proj.weight" for name in "qkvo"} | {f"mlp.{name}_proj.weight" for name in ("gate", "up", "down")}
+LAYER = {f"self_attn.{name}_proj.weight" for name in "qkvo"} | {
+    f"mlp.{name}_proj.weight" for name in ("gate", "up", "down")
+}
 LAYER |= {"input_layernorm.weight", "post_attention_layernorm.weight"}
 MAPS = {"lm_head.weight", "d2t", "t2d"}
 EAGLE = {"fc.weight", "fc.bias"} | {f"layers.0.{name}" for name in LAYER - {"input_layernorm.weight"}}
-DFLASH = {"norm.weight"} | {f"layers.0.{name}" for name in LAYER | {"self_attn.q_norm.weight", "self_attn.k_norm.weight"}}
+DFLASH = {"norm.weight"} | {
+    f"layers.0.{name}" for name in LAYER | {"self_attn.q_norm.weight", "self_attn.k_norm.weight"}
+}
 
 
 def eagle3(prefix):
@@ -38,9 +42,15 @@ KEYS = {
     ("dflash", "speculators"): DFLASH | MAPS | {"fc.weight", "hidden_norm.weight"},
     ("dflash", "sglang"): DFLASH | {"fc.weight", "hidden_norm.weight"},
     ("dflash", "transformers"): DFLASH | {"encoder.fc.weight", "encoder.output_norm_enc.weight"},
-    ("medusa", "medusa"): {f"{k}.{name}" for k in range(4) for name in ("0.linear.weight", "0.linear.bias", "1.weight")},
+    ("medusa", "medusa"): {
+        f"{k}.{name}" for k in range(4) for name in ("0.linear.weight", "0.linear.bias", "1.weight")
+    },
     ("medusa", "vllm-medusa"): {"token_map"}
-    | {name for k in range(4) for name in (f"blocks.{k}.layers.0.weight", f"blocks.{k}.layers.0.bias", f"lm_heads.{k}.weight")},
+    | {
+        name
+        for k in range(4)
+        for name in (f"blocks.{k}.layers.0.weight", f"blocks.{k}.layers.0.bias", f"lm_heads.{k}.weight")
+    },
     ("redrafter", "redrafter"): {"rnn_w.weight", "rnn_u.weight", "rnn_u.bias", "lm_head.2.weight"}
     | {f"lm_head.{j}.linear.{name}" for j in range(2) for name in ("weight", "bias")},
 }
@@ -62,7 +72,9 @@ def test_export_then_import_keeps_logits_and_acceptance(method, name, target, tm
     source, export = exported(target, tmp_path, method, name)
     (export.folder / "draftsmith.json").unlink(missing_ok=True)  # the engine's own files must be enough
 
-    torch.testing.assert_close(drafted_logits(export.folder, target), drafted_logits(source, target), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        drafted_logits(export.folder, target), drafted_logits(source, target), atol=1e-4, rtol=1e-4
+    )
     before, after = (
         Decoder.from_pretrained(target.identity.id, each, tree_size=100, lookup=False).generate("x", max_new_tokens=60)
         for each in (source, export.folder)
@@ -84,9 +96,13 @@ def test_a_reduced_head_has_exactly_the_formats_tensors(method, name, target, tm
 
 
 def test_the_token_maps_hold_offsets(llama, prompts, target, tmp_path):
-    train_drafter(tiny.recipe(llama, tmp_path / "run", method="eagle3", drafter__draft_vocab_size=20, data__sources=prompts))
+    train_drafter(
+        tiny.recipe(llama, tmp_path / "run", method="eagle3", drafter__draft_vocab_size=20, data__sources=prompts)
+    )
     ids = load_file(tmp_path / "run" / "model.safetensors")["vocabulary"]
-    tensors = load_file(export_drafter(tmp_path / "run", format="vllm", out=tmp_path / "out").folder / "model.safetensors")
+    tensors = load_file(
+        export_drafter(tmp_path / "run", format="vllm", out=tmp_path / "out").folder / "model.safetensors"
+    )
     assert ids[-1] > 19 and torch.equal(tensors["d2t"] + torch.arange(20), ids)
     assert torch.equal(tensors["t2d"].nonzero()[:, 0], ids)
     assert torch.equal(tensors["lm_head.weight"], tiny.stock(llama).lm_head.weight[ids])
@@ -107,7 +123,9 @@ def test_the_token_maps_hold_offsets(llama, prompts, target, tmp_path):
 def test_layer_ids_name_the_tensors_that_were_tapped(method, name, layers, are_outputs, llama, target, tmp_path):
     model, tokens, seen = tiny.stock(llama), tiny.random_tokens(9), []
     for index in layers(config_of(exported(target, tmp_path, method, name)[1])):
-        model.model.layers[index].register_forward_hook(lambda _, given, made: seen.append(made if are_outputs else given[0]))
+        model.model.layers[index].register_forward_hook(
+            lambda _, given, made: seen.append(made if are_outputs else given[0])
+        )
     model(torch.tensor([tokens]))
     torch.testing.assert_close(torch.cat(seen, -1)[0], target.lm.whole([tokens], [1, 2]).tapped, atol=1e-4, rtol=1e-4)
 
@@ -135,7 +153,9 @@ def test_an_export_that_does_not_reproduce_the_logits_is_discarded(target, tmp_p
 def test_transformers_runs_the_export_with_our_accepted_counts(method, llama, prompts, tmp_path):
     options = {"taps": [1, 2]} if method == "dflash" else {"layers": 2}
     settings = {"train__steps": 25, "train__learning_rate": 0.005, "data__rows": 2, "data__max_new_tokens": 21}
-    train_drafter(tiny.recipe(llama, tmp_path / "run", method=method, drafter=options, data__sources=prompts, **settings))
+    train_drafter(
+        tiny.recipe(llama, tmp_path / "run", method=method, drafter=options, data__sources=prompts, **settings)
+    )
     export = export_drafter(tmp_path / "run", format="transformers", out=tmp_path / "out")
     example = Corpus(tmp_path / "run" / "corpus").training[0]
     prompt, model, lengths = list(example.tokens[: example.mask.index(True)]), tiny.stock(llama), []
@@ -151,13 +171,21 @@ def test_transformers_runs_the_export_with_our_accepted_counts(method, llama, pr
         assistant.generation_config.update(num_assistant_tokens=4, assistant_confidence_threshold=0.0)
         # Its first round drafts at once, where ours begin after the target's first token.
         first = tiny.greedy(model, prompt, 1)
-        answer, lengths[:0] = first + tiny.greedy(model, prompt + first, 20, assistant_model=assistant, streamer=Rounds), [1]
+        answer, lengths[:0] = (
+            first + tiny.greedy(model, prompt + first, 20, assistant_model=assistant, streamer=Rounds),
+            [1],
+        )
 
-    ours = Decoder.from_pretrained(drafter=tmp_path / "run", num_speculative_tokens=4).generate(prompt, max_new_tokens=21)
+    ours = Decoder.from_pretrained(drafter=tmp_path / "run", num_speculative_tokens=4).generate(
+        prompt, max_new_tokens=21
+    )
     assert not report["missing_keys"] and not report["unexpected_keys"] and answer == ours.token_ids
     by_position = [sum(length > at + 1 for length in lengths[2:]) for at in range(4)]
-    assert (len(lengths[2:]), [count for count in by_position if count]) == (ours.stats.rounds, list(ours.stats.accepted_by_position))
-    assert 0 < ours.stats.accepted
+    assert (len(lengths[2:]), [count for count in by_position if count]) == (
+        ours.stats.rounds,
+        list(ours.stats.accepted_by_position),
+    )
+    assert ours.stats.accepted > 0
 
 
 def test_a_draft_model_is_padded_to_the_targets_vocabulary(llama, tmp_path):
@@ -169,7 +197,11 @@ def test_a_draft_model_is_padded_to_the_targets_vocabulary(llama, tmp_path):
 def test_the_launch_commands(target, llama, medusa, tmp_path):
     words = shlex.split(exported(target, tmp_path / "a", "eagle3", "vllm")[1].command)
     assert words[:4] == ["vllm", "serve", llama, "--speculative-config"]
-    assert json.loads(words[4]) == {"method": "eagle3", "model": str(tmp_path / "a" / "out"), "num_speculative_tokens": 3}
+    assert json.loads(words[4]) == {
+        "method": "eagle3",
+        "model": str(tmp_path / "a" / "out"),
+        "num_speculative_tokens": 3,
+    }
     assert exported(target, tmp_path / "b", "dflash", "sglang")[1].command.endswith("--speculative-num-draft-tokens 5")
     command = exported(target, tmp_path / "c", "eagle", "sglang", draft_vocab_size=9)[1].command
     assert torch.load(command.split()[-1], weights_only=True) == list(range(9))
@@ -188,9 +220,21 @@ def test_what_an_engine_cannot_run_is_refused_with_the_alternatives(run, target,
     last = tiny.random_head(target, tmp_path / "last", "eagle3", taps=[1, 3])
     out = ["--out", tmp_path / "out"]
     mistakes = {
-        "it has no medusa. It fits the formats draftsmith, medusa, vllm-medusa": ["export", medusa, "--format", "vllm", *out],
+        "it has no medusa. It fits the formats draftsmith, medusa, vllm-medusa": [
+            "export",
+            medusa,
+            "--format",
+            "vllm",
+            *out,
+        ],
         "it lacks drafter.previous_token_rank": ["export", biased, "--format", "vllm", *out],
-        "only layers 1 to 2. It fits the formats draftsmith, vllm, speculators": ["export", last, "--format", "sglang", *out],
+        "only layers 1 to 2. It fits the formats draftsmith, vllm, speculators": [
+            "export",
+            last,
+            "--format",
+            "sglang",
+            *out,
+        ],
         "There is no format": ["export", medusa, "--format", "onnx", *out],
         "is not empty": ["export", medusa, "--out", medusa],
         "holds 'eagle3'": ["export", llama, "--target", llama, "--format", "vllm", "--out", tmp_path / "my-EAGLE3"],

@@ -22,17 +22,28 @@ def published(target, folder, method, name, **options):
 
 def edit_config(folder, without=(), **changes):
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps({key: config[key] for key in config if key not in without} | changes))
+    (folder / "config.json").write_text(
+        json.dumps({key: config[key] for key in config if key not in without} | changes)
+    )
 
 
 def test_an_eagle3_with_a_llama_config_pickled_weights_and_sizes_of_its_own_loads(llama, target, tmp_path):
     sizes = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "intermediate_size": 20}
     options = {"fc_norm": False, "norm_output": False, "rope_parameters": {"rope_theta": 77.0}, "train_output": True}
     source, theirs = published(target, tmp_path, "eagle3", "vllm", draft_vocab_size=50, **sizes, **options)
-    tensors = load_file(theirs / "model.safetensors") | {"embed_tokens.weight": tiny.stock(llama).model.embed_tokens.weight}
+    tensors = load_file(theirs / "model.safetensors") | {
+        "embed_tokens.weight": tiny.stock(llama).model.embed_tokens.weight
+    }
     (theirs / "model.safetensors").unlink()
     torch.save(tensors, theirs / "pytorch_model.bin")
-    dropped = "rope_parameters", "head_dim", "fc_norm", "norm_output", "eagle_config", "eagle_aux_hidden_state_layer_ids"
+    dropped = (
+        "rope_parameters",
+        "head_dim",
+        "fc_norm",
+        "norm_output",
+        "eagle_config",
+        "eagle_aux_hidden_state_layer_ids",
+    )
     edit_config(theirs, dropped, architectures=["LlamaForCausalLM"])
 
     torch.testing.assert_close(drafted_logits(theirs, target), drafted_logits(source, target))
@@ -42,7 +53,9 @@ def test_speculators_names_its_target_and_normalises_the_residual_unless_told_no
     source, theirs = published(target, tmp_path, "eagle3", "speculators", norm_before_residual=True, qk_norm=True)
     edit_config(theirs, ["norm_before_residual"])
     torch.testing.assert_close(drafted_logits(theirs, target), drafted_logits(source, target))
-    assert Decoder.from_pretrained(drafter=theirs).generate([5, 6], max_new_tokens=9).token_ids == tiny.greedy(tiny.stock(llama), [5, 6], 9)
+    assert Decoder.from_pretrained(drafter=theirs).generate([5, 6], max_new_tokens=9).token_ids == tiny.greedy(
+        tiny.stock(llama), [5, 6], 9
+    )
 
 
 def test_medusa_heads_with_matrices_of_their_own_load_whatever_the_config_counts(target, tmp_path):
@@ -69,16 +82,24 @@ def test_a_pickle_with_code_in_it_is_not_run(target, tmp_path):
 def test_a_models_own_code_runs_only_when_it_is_trusted(tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     name = tiny.build(tmp_path / "own")
-    (tmp_path / "own" / "own.py").write_text(
-        f"import pathlib\nfrom transformers import LlamaConfig, LlamaForCausalLM\npathlib.Path({str(tmp_path / 'ran')!r}).touch()\n"
-        "class Config(LlamaConfig):\n    model_type = 'own'\nclass Model(LlamaForCausalLM):\n    config_class = Config\n"
-    )
+    lines = [
+        "import pathlib",
+        "from transformers import LlamaConfig, LlamaForCausalLM",
+        f"pathlib.Path({str(tmp_path / 'ran')!r}).touch()",
+        "class Config(LlamaConfig): model_type = 'own'",
+        "class Model(LlamaForCausalLM): config_class = Config",
+    ]
+    (tmp_path / "own" / "own.py").write_text("\n".join(lines))
     expected = tiny.greedy(tiny.stock(name), [5, 6], 5)
-    edit_config(tmp_path / "own", model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    edit_config(
+        tmp_path / "own", model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    )
     with pytest.raises(DraftsmithError, match="--trust-remote-code"):
         Decoder.from_pretrained(name)
     assert not (tmp_path / "ran").exists()
-    assert Decoder.from_pretrained(name, trust_remote_code=True).generate([5, 6], max_new_tokens=5).token_ids == expected
+    assert (
+        Decoder.from_pretrained(name, trust_remote_code=True).generate([5, 6], max_new_tokens=5).token_ids == expected
+    )
 
 
 def test_a_missing_or_an_unknown_tensor_and_an_unknown_feature_are_refused(target, tmp_path):
@@ -97,10 +118,14 @@ def test_a_missing_or_an_unknown_tensor_and_an_unknown_feature_are_refused(targe
         drafted_logits(theirs, target)
 
 
-@pytest.mark.parametrize(("method", "name"), [("eagle3", "speculators"), ("medusa", "vllm-medusa"), ("redrafter", "redrafter")])
+@pytest.mark.parametrize(
+    ("method", "name"), [("eagle3", "speculators"), ("medusa", "vllm-medusa"), ("redrafter", "redrafter")]
+)
 def test_training_starts_from_a_published_drafter(method, name, llama, target, prompts, tmp_path):
     _, theirs = published(target, tmp_path, method, name, draft_vocab_size=50)
     for steps in 0, 2:
         settings = {"init_from": str(theirs), "data__sources": prompts, "train__steps": steps}
         train_drafter(tiny.recipe(llama, tmp_path / str(steps), method=method, **settings))
-        assert torch.equal(drafted_logits(tmp_path / str(steps), target), drafted_logits(theirs, target)) == (steps == 0)
+        assert torch.equal(drafted_logits(tmp_path / str(steps), target), drafted_logits(theirs, target)) == (
+            steps == 0
+        )

@@ -30,7 +30,10 @@ class Hub:
         if parts == ["api", "repos", "create"]:
             return self.create(json.loads(body))
         if parts[2:] == ["info", "lfs", "objects", "batch"]:
-            uploads = [each | {"actions": {"upload": {"href": f"{self.url}/large/{each['oid']}"}}} for each in json.loads(body)["objects"]]
+            uploads = [
+                each | {"actions": {"upload": {"href": f"{self.url}/large/{each['oid']}"}}}
+                for each in json.loads(body)["objects"]
+            ]
             return 200, {"objects": uploads}
         if parts == ["api", "validate-yaml"]:
             return 200, {}
@@ -57,13 +60,24 @@ class Hub:
                 return 404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}
             return 200, files[name], {"ETag": f'"{hashlib.sha256(files[name]).hexdigest()}"', "X-Repo-Commit": commit}
         if action == "tree":
-            return 200, [{"type": "file", "path": path, "size": len(data), "oid": hashlib.sha256(data).hexdigest()} for path, data in files.items()]
+            return 200, [
+                {"type": "file", "path": path, "size": len(data), "oid": hashlib.sha256(data).hexdigest()}
+                for path, data in files.items()
+            ]
         if action == "preupload":
-            modes = [(each["path"], "lfs" if each["path"].endswith("safetensors") else "regular") for each in json.loads(body)["files"]]
+            modes = [
+                (each["path"], "lfs" if each["path"].endswith("safetensors") else "regular")
+                for each in json.loads(body)["files"]
+            ]
             return 200, {"files": [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes]}
         if action == "commit":
             return self.commit(repo, dict(files), body)
-        return 200, {"id": repo, "sha": commit, "private": self.private[repo], "siblings": [{"rfilename": path} for path in files]}
+        return 200, {
+            "id": repo,
+            "sha": commit,
+            "private": self.private[repo],
+            "siblings": [{"rfilename": path} for path in files],
+        }
 
     def commit(self, repo, files, body):
         for line in map(json.loads, body.splitlines()):
@@ -71,6 +85,8 @@ class Hub:
             if kind == "deletedFile":
                 del files[value["path"]]
             elif kind != "header":
-                files[value["path"]] = self.large[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
+                files[value["path"]] = (
+                    self.large[value["oid"]] if kind == "lfsFile" else base64.b64decode(value["content"])
+                )
         self.commits[repo].append((commit := hashlib.sha256(body).hexdigest()[:40], files))
         return 200, {"commitOid": commit, "commitUrl": f"{self.url}/{repo}/commit/{commit}"}

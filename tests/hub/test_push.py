@@ -41,23 +41,37 @@ def hub(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("method", ["eagle3", "draft-model"])
 def test_a_run_pushes_one_private_commit_with_a_card_and_nothing_local(method, hub, llama, target, tmp_path):
-    data = tiny.write_rows(tmp_path / "secret.jsonl", [{"prompt": f"secret {at}", "category": "secret"} for at in range(9)])
+    data = tiny.write_rows(
+        tmp_path / "secret.jsonl", [{"prompt": f"secret {at}", "category": "secret"} for at in range(9)]
+    )
     push = {"repo": "me/drafter", "base_model": "them/model"}
     settings = {"data__sources": data, "chat__system_prompt": "secret", "data__cache_dir": str(tmp_path / "cache")}
     found = train_drafter(tiny.recipe(llama, tmp_path / "run", method=method, push=push, **settings))
 
-    (_, (_, files)), allowed = hub.commits["me/drafter"], ("config.json", "model.safetensors", "README.md", "tokenizer", "chat_template")
+    (_, (_, files)), allowed = (
+        hub.commits["me/drafter"],
+        ("config.json", "model.safetensors", "README.md", "tokenizer", "chat_template"),
+    )
     assert hub.private["me/drafter"] and all(any(part in name for part in allowed) for name in files)
-    assert not [name for name, content in files.items() if b"secret" in content or tmp_path.parent.name.encode() in content]
+    assert not [
+        name for name, content in files.items() if b"secret" in content or tmp_path.parent.name.encode() in content
+    ]
     _, header, card = files["README.md"].decode().split("---\n", 2)
-    assert yaml.safe_load(header) == {"base_model": "them/model", "tags": ["speculative-decoding", "draftsmith", method]}
+    assert yaml.safe_load(header) == {
+        "base_model": "them/model",
+        "tags": ["speculative-decoding", "draftsmith", method],
+    }
     first_result = next(line for line in card.splitlines() if line.startswith("| ") and "Drafts" not in line)
-    assert first_result.startswith(f"| Chain of 4, as serving engines draft | {found.chain['mean_accepted_length']:.2f}")
+    assert first_result.startswith(
+        f"| Chain of 4, as serving engines draft | {found.chain['mean_accepted_length']:.2f}"
+    )
     assert found.environment["hardware"] in card and "steps: 6" in card
     assert torch.equal(drafted_logits("me/drafter", target), drafted_logits(tmp_path / "run", target))
 
 
-def test_a_revision_names_an_earlier_push_and_a_later_one_leaves_no_stale_weights(hub, medusa, target, run, llama, tmp_path):
+def test_a_revision_names_an_earlier_push_and_a_later_one_leaves_no_stale_weights(
+    hub, medusa, target, run, llama, tmp_path
+):
     first = export_drafter(medusa, format="medusa", **PUSH)
     other = tiny.random_head(target, tmp_path / "other", "eagle3")
     export_drafter(other, format="vllm", **PUSH)

@@ -1,0 +1,112 @@
+"""Every method, trained on the same self-written data for the same time, and measured on the same prompts.
+
+    python -m benchmarks.methods --data spec-bench-half.jsonl --out runs/methods --also runs/eagle3
+
+The second table is τ against training tokens: the default method on less data for less time, and the runs named by
+--also. What the output folder already holds is not done again, so timing can wait for a quiet machine.
+"""
+
+import argparse
+import json
+import shutil
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import accepted_length, arguments, print_table, prompt_rows, shown, speed
+from draftsmith import Recipe, train_drafter
+from draftsmith.data.chat import ChatFormat
+from draftsmith.decode.engine import Engine
+from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.settings import Sampling, Speculation
+from draftsmith.distill.store import Store
+from draftsmith.evaluate.cases import Cases
+from draftsmith.evaluate.replay import Recording, Replayer, record
+from draftsmith.evaluate.trial import PLAIN, Trial
+from draftsmith.heads.base import choose_taps
+from draftsmith.pipeline.folder import RunFolder
+from draftsmith.pipeline.run import train_on_corpus
+from draftsmith.target.loading import Loading, Target, load_target
+from draftsmith.train.corpus import Corpus
+from draftsmith.train.ranks import Ranks
+from draftsmith.train.recipe import METHODS
+from draftsmith.train.trainee import Trainee
+
+DRAFTS = {
+    "chain of 4": Speculation(num_speculative_tokens=4),
+    "tree of 7": Speculation(tree_size=7, lookup=False),
+    "tree of 15 with lookup": Speculation(tree_size=15),
+}
+SMALLER = 16, 4
+
+
+def trained(given: argparse.Namespace, target: Target, method: str, part: int = 1) -> Path:
+    """A run with 1/`part` of the rows and the time. Priming and validation count toward that time."""
+    keys = {"target": given.target, "loading.device": given.device, "data.max_new_tokens": given.max_new_tokens}
+    keys |= {"data.rows": given.rows // part, "data.test_prompts": 1}
+    written = given.out / f"data-{given.rows // part}"
+    if not (written / "corpus").exists():
+        train_drafter(Recipe.load(None, keys | {"out": str(written), "train.steps": 0, "drafter.prime": False}))
+    recipe = Recipe.load(None, keys | {"out": str(given.out / f"{method}-{part}"), "method": method, "train.epochs": 99})
+    if not (folder := RunFolder(recipe)).published:
+        with folder.claimed({}):
+            shutil.copytree(written / "corpus", folder.corpus, dirs_exist_ok=True)
+            train_on_corpus(recipe, Store(target), folder, Ranks(), time.monotonic() + given.minutes * 60 / part)
+    return folder.path
+
+
+def figures(run: Path, target: Target, recordings: Callable[[], list[Recording]], kept: Path) -> dict[str, Any]:
+    if not kept.exists():
+        found: dict[str, Any] = {}
+        for name, speculation in DRAFTS.items():
+            drafter = load_pairing(target, str(run), speculation, target.loading).drafter
+            found[name] = shown(accepted_length(Replayer(target, drafter, speculation, 48).replay(recordings())))
+        weights = Trainee(Recipe.load(run / "recipe.yaml"), target).trained().values()
+        steps = [line for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if "loss" in line]
+        found["parameters"] = f"{sum(weight.numel() for weight in weights) / 1e6:.1f}M"
+        found["training tokens/s"] = f"{len(steps) / sum(1 / step['tokens_per_second'] for step in steps):,.0f}"
+        found["answer tokens"] = f"{Corpus(run / 'corpus').training.supervised:,}"
+        found["trained on"] = f"{sum(step['supervised_tokens'] for step in steps):,}"
+        kept.write_text(json.dumps(found))
+    return json.loads(kept.read_text())
+
+
+def main() -> None:
+    parser = arguments(__doc__, limit=48)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rows", type=int, default=320)
+    parser.add_argument("--minutes", type=float, default=3, help="of training, for each method")
+    parser.add_argument("--timed", type=int, default=12, help="prompts for the speedup; 0 leaves it out")
+    parser.add_argument("--also", type=Path, nargs="*", default=[])
+    given = parser.parse_args()
+    target = load_target(given.target, Loading(device=given.device))
+    chat, sampling = ChatFormat(target.tokenizer), Sampling(max_new_tokens=given.max_new_tokens)
+
+    @cache
+    def recordings() -> list[Recording]:
+        cases = Cases(target, chat, prompt_rows(given, chat), sampling, turns=1)
+        return record(target, [case.request for case in cases.pending], choose_taps(target, None), 24)
+
+    default = Recipe.model_fields["method"].default
+    runs = {method: trained(given, target, method) for method in METHODS}
+    sized = [*(trained(given, target, default, part) for part in SMALLER), runs[default], *given.also]
+    found = {run: figures(run, target, recordings, given.out / f"{run.name}.json") for run in (*runs.values(), *sized)}
+
+    speedups = dict.fromkeys(runs, "")
+    if given.timed:
+        engines = {name: load_pairing(target, str(run), Speculation(), target.loading).engine(1) for name, run in runs.items()}
+        trial = Trial({PLAIN: Engine(target), **engines})
+        trial.run(Cases(target, chat, prompt_rows(given, chat, given.timed), sampling, turns=1), 1)
+        speedups = {name: shown(speed(trial.answers[name]) / speed(trial.answers[PLAIN])) for name in runs}
+
+    columns = [*DRAFTS, "parameters", "training tokens/s"]
+    print_table(["method", *columns, "speedup"], [[name, *map(found[run].get, columns), speedups[name]] for name, run in runs.items()])
+    columns = ["answer tokens", "trained on", *DRAFTS]
+    print_table(columns, [list(map(found[run].get, columns)) for run in sized])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,50 @@
+"""Fixed draft sizes, interleaved with plain decoding and the controller.
+
+    python -m benchmarks.sizes runs/eagle3 --data spec-bench-half.jsonl
+
+The first table has trees with lookup. The second has chains, beside what the cost model predicts from the inputs that
+one ordinary evaluation records.
+"""
+
+from benchmarks.common import accepted_length, arguments, print_table, prompt_rows, shown, speed
+from draftsmith.decode.engine import Engine
+from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.settings import Sampling, Speculation
+from draftsmith.evaluate.cases import Cases
+from draftsmith.evaluate.estimate import CostModel
+from draftsmith.evaluate.results import Evaluation
+from draftsmith.evaluate.trial import PLAIN, Trial
+from draftsmith.target.loading import Loading
+
+
+def main() -> None:
+    parser = arguments(__doc__, limit=12)
+    parser.add_argument("drafter")
+    parser.add_argument("--target")
+    parser.add_argument("--trees", type=int, nargs="*", default=[2, 3, 5, 8, 11])
+    parser.add_argument("--chains", type=int, nargs="*", default=[1, 2, 3, 4, 5, 6])
+    parser.add_argument("--results", help="the results.json to predict chains from; without it they are left out")
+    given = parser.parse_args()
+    pairing = load_pairing(given.target, given.drafter, Speculation(), Loading(device=given.device))
+    target, chains = pairing.target, given.chains if given.results else []
+
+    trees = {"controller": Speculation()} | {f"tree of {size}": Speculation(tree_size=size) for size in given.trees}
+    settings = trees | {f"chain of {length}": Speculation(num_speculative_tokens=length) for length in chains}
+    trial = Trial({PLAIN: Engine(target)} | {name: Engine(target, pairing.drafter, each) for name, each in settings.items()})
+    trial.run(Cases(target, pairing.chat, prompt_rows(given, pairing.chat), Sampling(max_new_tokens=given.max_new_tokens), 1), 1)
+    speedups = {name: speed(answers) / speed(trial.answers[PLAIN]) for name, answers in trial.answers.items()}
+
+    rows = [
+        [name, f"{accepted_length(trial.answers[name])[0]:.2f}", shown(speedups[name]), shown(speedups["controller"] / speedups[name])]
+        for name in trees
+    ]
+    print_table(["drafts", "τ", "speedup", "controller / this"], rows)
+    if chains:
+        model = CostModel.measured(Evaluation.load(given.results))
+        pairs = [(length, 1 / model.time_per_token(length), speedups[f"chain of {length}"]) for length in chains]
+        rows = [[length, f"{predicted:.2f}", shown(found), f"{predicted / found[0] - 1:+.0%}"] for length, predicted, found in pairs]
+        print_table(["K", "predicted", "measured", "error"], rows)
+
+
+if __name__ == "__main__":
+    main()
