@@ -1,10 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SPECULATORS := .venv/speculators
 OLDEST := .venv/oldest-transformers
 # One thread for each test process: tiny models gain nothing from more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 
-.PHONY: install quickstart test test-oldest lint
+.PHONY: install quickstart test test-oldest test-speculators lint
 
 install: .venv/installed
 
@@ -27,6 +28,16 @@ $(OLDEST): .venv/installed
 test-oldest: $(OLDEST)
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c "import transformers as t; assert t.__version__ == '5.17.0'"
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m "not slow"
+
+# vLLM's speculators needs an older transformers, and so an environment of its own. It lists torchaudio and torchvision
+# too, which loading a drafter does not use.
+$(SPECULATORS): tests/consumers/speculators.txt
+	$(PYTHON) -m venv --clear $@
+	$@/bin/pip install --quiet --requirement $<
+	$@/bin/pip install --quiet --no-deps speculators==0.9.0 hs-connectors==0.9.0
+
+test-speculators: install $(SPECULATORS)
+	SPECULATORS_PYTHON=$(SPECULATORS)/bin/python $(BIN)/python -m pytest tests/consumers
 
 lint: install
 	$(BIN)/ruff check .

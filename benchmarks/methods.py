@@ -49,7 +49,9 @@ def trained(given: argparse.Namespace, target: Target, method: str, part: int = 
     written = given.out / f"data-{given.rows // part}"
     if not (written / "corpus").exists():
         train_drafter(Recipe.load(None, keys | {"out": str(written), "train.steps": 0, "drafter.prime": False}))
-    recipe = Recipe.load(None, keys | {"out": str(given.out / f"{method}-{part}"), "method": method, "train.epochs": 99})
+    recipe = Recipe.load(
+        None, keys | {"out": str(given.out / f"{method}-{part}"), "method": method, "train.epochs": 99}
+    )
     if not (folder := RunFolder(recipe)).published:
         with folder.claimed({}):
             shutil.copytree(written / "corpus", folder.corpus, dirs_exist_ok=True)
@@ -97,13 +99,18 @@ def main() -> None:
 
     speedups = dict.fromkeys(runs, "")
     if given.timed:
-        engines = {name: load_pairing(target, str(run), Speculation(), target.loading).engine(1) for name, run in runs.items()}
+        engines = {
+            name: load_pairing(target, str(run), Speculation(), target.loading).engine(1) for name, run in runs.items()
+        }
         trial = Trial({PLAIN: Engine(target), **engines})
         trial.run(Cases(target, chat, prompt_rows(given, chat, given.timed), sampling, turns=1), 1)
         speedups = {name: shown(speed(trial.answers[name]) / speed(trial.answers[PLAIN])) for name in runs}
 
     columns = [*DRAFTS, "parameters", "training tokens/s"]
-    print_table(["method", *columns, "speedup"], [[name, *map(found[run].get, columns), speedups[name]] for name, run in runs.items()])
+    print_table(
+        ["method", *columns, "speedup"],
+        [[name, *map(found[run].get, columns), speedups[name]] for name, run in runs.items()],
+    )
     columns = ["answer tokens", "trained on", *DRAFTS]
     print_table(columns, [list(map(found[run].get, columns)) for run in sized])
 

@@ -45,7 +45,9 @@ def stock(model: Any, options: dict[str, Any], prompt: list[int], length: int) -
         tokens.extend((token, time.perf_counter() - started) for token in ids.flatten().tolist())
 
     ids, streamer = torch.tensor([prompt], device=model.device), SimpleNamespace(put=put, end=lambda: None)
-    model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=length, do_sample=False, streamer=streamer, **options)
+    model.generate(
+        ids, attention_mask=torch.ones_like(ids), max_new_tokens=length, do_sample=False, streamer=streamer, **options
+    )
     return tokens[len(prompt) :]
 
 
@@ -95,14 +97,19 @@ def main() -> None:
     target = pairing.target
     prompts = [pairing.chat.first_prompt(row) for row in prompt_rows(given, pairing.chat)]
 
-    runners: dict[str, Runner] = {OURS: partial(ours, partial(pairing.engine, 1)), OUR_PLAIN: partial(ours, partial(Engine, target))}
+    runners: dict[str, Runner] = {
+        OURS: partial(ours, partial(pairing.engine, 1)),
+        OUR_PLAIN: partial(ours, partial(Engine, target)),
+    }
     warm_up = target.tokenizer.encode("one two one two one")
     if given.gguf:
         from llama_cpp import Llama
 
         threads, layers = torch.get_num_threads(), -1 if target.lm.device.type == "cuda" else 0
         context = max(map(len, prompts)) + given.max_new_tokens
-        model = Llama(given.gguf, n_ctx=context, n_threads=threads, n_threads_batch=threads, n_gpu_layers=layers, verbose=False)
+        model = Llama(
+            given.gguf, n_ctx=context, n_threads=threads, n_threads_batch=threads, n_gpu_layers=layers, verbose=False
+        )
         runners["llama.cpp, plain, F16"] = partial(llama_cpp, model, target.eos_ids)
     for runner in runners.values():
         runner(warm_up, TRIAL_TOKENS)
@@ -120,7 +127,10 @@ def main() -> None:
             f"{1000 * median(tokens[0][1] for tokens in answers[name]):,.0f}",
             shown(speeds[OURS] / speeds[name]),
             shown(speeds[OUR_PLAIN] / speeds[name]),
-            sum([t for t, _ in one] == [t for t, _ in other] for one, other in zip(answers[name], answers[OUR_PLAIN], strict=True)),
+            sum(
+                [t for t, _ in one] == [t for t, _ in other]
+                for one, other in zip(answers[name], answers[OUR_PLAIN], strict=True)
+            ),
         ]
         for name in names
     ]

@@ -30,19 +30,32 @@ def main() -> None:
 
     trees = {"controller": Speculation()} | {f"tree of {size}": Speculation(tree_size=size) for size in given.trees}
     settings = trees | {f"chain of {length}": Speculation(num_speculative_tokens=length) for length in chains}
-    trial = Trial({PLAIN: Engine(target)} | {name: Engine(target, pairing.drafter, each) for name, each in settings.items()})
-    trial.run(Cases(target, pairing.chat, prompt_rows(given, pairing.chat), Sampling(max_new_tokens=given.max_new_tokens), 1), 1)
+    trial = Trial(
+        {PLAIN: Engine(target)} | {name: Engine(target, pairing.drafter, each) for name, each in settings.items()}
+    )
+    trial.run(
+        Cases(target, pairing.chat, prompt_rows(given, pairing.chat), Sampling(max_new_tokens=given.max_new_tokens), 1),
+        1,
+    )
     speedups = {name: speed(answers) / speed(trial.answers[PLAIN]) for name, answers in trial.answers.items()}
 
     rows = [
-        [name, f"{accepted_length(trial.answers[name])[0]:.2f}", shown(speedups[name]), shown(speedups["controller"] / speedups[name])]
+        [
+            name,
+            f"{accepted_length(trial.answers[name])[0]:.2f}",
+            shown(speedups[name]),
+            shown(speedups["controller"] / speedups[name]),
+        ]
         for name in trees
     ]
     print_table(["drafts", "τ", "speedup", "controller / this"], rows)
     if chains:
         model = CostModel.measured(Evaluation.load(given.results))
         pairs = [(length, 1 / model.time_per_token(length), speedups[f"chain of {length}"]) for length in chains]
-        rows = [[length, f"{predicted:.2f}", shown(found), f"{predicted / found[0] - 1:+.0%}"] for length, predicted, found in pairs]
+        rows = [
+            [length, f"{predicted:.2f}", shown(found), f"{predicted / found[0] - 1:+.0%}"]
+            for length, predicted, found in pairs
+        ]
         print_table(["K", "predicted", "measured", "error"], rows)
 
 

@@ -46,7 +46,9 @@ def stock_answers(target: Target, prompts: list[list[int]], length: int, batch_s
     model, written, prompts = target.lm.shallow_copy(), 0, sorted(prompts, key=len)
     model.set_attn_implementation("sdpa")
     for start in range(0, len(prompts), batch_size):
-        batch = target.tokenizer.pad({"input_ids": prompts[start : start + batch_size]}, padding_side="left", return_tensors="pt")
+        batch = target.tokenizer.pad(
+            {"input_ids": prompts[start : start + batch_size]}, padding_side="left", return_tensors="pt"
+        )
         output = model.generate(**batch.to(model.device), max_new_tokens=length, do_sample=False)
         for answer in output[:, batch["input_ids"].shape[1] :].tolist():
             written += next((at + 1 for at, token in enumerate(answer) if token in target.eos_ids), len(answer))
@@ -75,12 +77,16 @@ def main() -> None:
         folder, taps = Path(name), trainee.drafter.taps
         author = Author(store := Store(target, name), chat, recipe.answering, recipe.data.max_length, taps)
         engine = Engine(target, slots=batch_size, taps=taps)
-        entries, our_seconds = timed(lambda: [entry for each in run_jobs(engine, map(author.answer, rows)) for entry in each])
+        entries, our_seconds = timed(
+            lambda: [entry for each in run_jobs(engine, map(author.answer, rows)) for entry in each]
+        )
         examples = [store.load(entry) for entry in entries]
         prompts = [list(example.tokens[: example.mask.index(True)]) for example in examples]
         written, their_seconds = timed(lambda: stock_answers(target, prompts, given.max_new_tokens, batch_size))
         ours, theirs = sum(sum(example.mask) for example in examples) / our_seconds, written / their_seconds
-        print_table(["answer tokens/s", "transformers", "ratio"], [[f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"]])
+        print_table(
+            ["answer tokens/s", "transformers", "ratio"], [[f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"]]
+        )
 
         some = examples[:16]
         with FlopCounterMode(display=False) as counter, trainee.autocast():
@@ -89,7 +95,11 @@ def main() -> None:
         per_token = counter.get_total_flops() / sum(len(example.tokens) for example in some)
         Corpus.write(folder / "corpus", some, some[:1])
         Loop(trainee, Corpus(folder / "corpus"), store, Ranks(), folder).run()
-        rates = [line["tokens_per_second"] for line in map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()) if "loss" in line]
+        rates = [
+            line["tokens_per_second"]
+            for line in map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+            if "loss" in line
+        ]
         rate, peak = harmonic_mean(rates[2:]), matmul_rate(trainee)
         row = [f"{rate:,.0f}", f"{rate * per_token / 1e9:,.0f}", f"{peak / 1e9:,.0f}", f"{rate * per_token / peak:.0%}"]
         print_table(["training tokens/s", "GFLOP/s", "of a matrix product", "share"], [row])

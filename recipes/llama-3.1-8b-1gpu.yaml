@@ -1,6 +1,5 @@
-# Medusa heads on one GPU of 40 GB or more. Never run on a GPU: see --dry-run first.
+# An EAGLE-3 head on one GPU of 80 GB. Never run on a GPU: see --dry-run first.
 target: meta-llama/Llama-3.1-8B-Instruct
-method: medusa
 data:
   rows: 50000
   max_new_tokens: 1024
@@ -8,7 +7,10 @@ data:
   batch_size: 48
   validation_prompts: 64
   test_prompts: 64
+drafter:
+  unroll: 4
 train:
+  vocab_share: 1.0
   epochs: 3
   batch_tokens: 16384
   micro_batch_tokens: 8192

@@ -150,7 +150,7 @@ def mix(readers: Sequence[Reader], seed: int) -> Iterator[Row]:
         yield row
 
 
-def evenly_spaced(reader: Reader, limit: int | None) -> list[Row]:
+def evenly_spaced(reader: Reader | list[Row], limit: int | None) -> list[Row]:
     """`limit` rows at equal steps through the source, or all of them. Reads twice, to hold only those."""
     if limit is None:
         return list(reader)

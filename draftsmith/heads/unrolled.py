@@ -28,7 +28,7 @@ class UnrolledOptions(LayerOptions):
 
 
 class UnrolledHead(Head):
-    learning_rate, optimizer = 5e-4, "muon"
+    learning_rate, optimizer = 1.5e-3, "muon"
 
     def __init__(self, target: Target, options: Any, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)

@@ -11,7 +11,15 @@ from draftsmith.data.chat import ChatFormat
 from draftsmith.distill.store import Store
 from draftsmith.errors import DraftsmithError
 from draftsmith.pipeline.folder import RunFolder
-from draftsmith.pipeline.plan import caches_features, expected_tokens, feature_bytes, free_bytes, size, survey_data
+from draftsmith.pipeline.plan import (
+    caches_features,
+    check_serving,
+    expected_tokens,
+    feature_bytes,
+    free_bytes,
+    size,
+    survey_data,
+)
 from draftsmith.pipeline.timing import Rates, time_rates
 from draftsmith.target.loading import Target, dtype_name, load_target
 from draftsmith.train.recipe import Recipe
@@ -43,6 +51,7 @@ def describe_plan(recipe: Recipe) -> dict[str, str]:
     return {
         "Target": f"{recipe.target}: {_count(target.lm.parameters()):,} parameters in {dtype_name(target.lm.dtype)}",
         "Drafter": f"{recipe.method}: {trained:,} trained parameters, into {folder.path}",
+        "Serving": check_serving(recipe, target),
         "Data": f"{prompts}: {rows}, with the {data.answers}'s answers",
         "Tokens": f"up to {tokens:,}" if tokens else "not known in advance; data.rows would fix them",
         "Memory": f"about {size(sum(memory.values()))} on each device: "

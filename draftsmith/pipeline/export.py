@@ -162,7 +162,7 @@ def _copy_adapter(source: Path, destination: Path, target: str) -> None:
 @torch.no_grad()
 def _probe(drafter: Drafter, target: Target) -> torch.Tensor:
     """The logits of two drafts on fixed tokens: [draft tokens, draft vocabulary]."""
-    tokens = tuple(index * 37 % min(target.lm.vocab_size, 1000) for index in range(_PROBE_TOKENS))
+    tokens = tuple(index * 37 % min(len(target.tokenizer), 1000) for index in range(_PROBE_TOKENS))
     features = target.lm.whole([tokens[:-1]], drafter.taps)
     session, logits = drafter.session(1), []
     for end in 8, _PROBE_TOKENS - 1:

@@ -28,6 +28,7 @@ from draftsmith.train.recipe import Recipe
 
 _PRIMING_TOKENS = 48_000
 _FEWEST_TRAINED_TOKENS = 8192
+_HOW_IT_TRAINS = "unroll", "feature_weight", "anchor_share"  # options that a warm start may change
 
 
 class Trainee(nn.Module):
@@ -210,8 +211,12 @@ def _warm_start(recipe: Recipe, target: Target, folder: DrafterFolder) -> tuple[
         )
     if folder.adapter:
         raise DraftsmithError(f"{folder.name} adapts its target, so init_from cannot take it. Start from plain heads.")
+    recorded = folder.options | {key: value for key, value in recipe.drafter.items() if key in _HOW_IT_TRAINS}
+    if method == "mtp" and not recorded["shared"]:  # where `unroll` counts the modules
+        recorded = folder.options
     drafter = folder.load(target, torch.float32)
-    recorded = folder.options
+    if isinstance(drafter, Head):
+        drafter.options = drafter.Options.parse(recorded, f"options in {folder.name}")
     shape_keys = (
         recipe.drafter.keys() if isinstance(drafter, Head) else recipe.drafter.keys() & {"layers", "intermediate_size"}
     )

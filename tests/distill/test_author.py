@@ -9,6 +9,7 @@ from draftsmith.decode.settings import Sampling
 from draftsmith.distill.author import Author
 from draftsmith.distill.heldout import invent_rows, split_rows
 from draftsmith.distill.jobs import run_jobs
+from draftsmith.distill.steering import TOPICS
 from draftsmith.distill.store import Store
 from draftsmith.distill.turns import turns_to_answer
 from draftsmith.target.loading import load_target
@@ -82,6 +83,13 @@ def test_chat_and_base_models_write_distinct_prompts_of_their_own(template, targ
     assert target.tokenizer.decode(next(author.invent("any", 0)).prompt) == opening
     rows = invent_rows(author, "held out", 4, batch_size=3) + invent_rows(author, "training", 4, batch_size=3)
     assert len({each.content_key() for each in rows}) == 8
+
+
+def test_steered_prompts_begin_with_the_openings_of_many_topics(target):
+    author = Author(Store(target), ChatFormat(target.tokenizer), Sampling(seed=0), 200, steered=True)
+    prompts = [each.messages[0]["content"] for each in invent_rows(author, "training", 24, batch_size=24)]
+    begun = {name for name, topic in TOPICS.items() for text in prompts if text.startswith(topic.openings)}
+    assert len(begun) >= 5 and sum(topic.share for topic in TOPICS.values()) == pytest.approx(1)
 
 
 def test_the_held_out_prompts_depend_on_content_and_not_on_order(target):

@@ -97,7 +97,7 @@ def test_minutes_resolve_into_counts_that_repeat_the_run(llama, prompts, tmp_pat
             return self.now
 
     clock = Clock()
-    for module in "pipeline.run", "pipeline.timing", "train.loop", "evaluate.measure":
+    for module in "pipeline.run", "pipeline.timing", "train.loop", "evaluate.trial":
         monkeypatch.setattr(f"draftsmith.{module}.time", clock)
     clock.perf_counter = clock.monotonic
     monkeypatch.setattr(run, "time_rates", lambda _: Rates(decode=50, write=500, read=500, train=500))

@@ -8,6 +8,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from draftsmith import Decoder, DraftsmithError, train_drafter
 from draftsmith.data.rows import Example
+from draftsmith.train import trainee as trainees
 from draftsmith.train.interrupts import Interrupted
 from draftsmith.train.loop import Loop
 from draftsmith.train.on_policy import with_student_answers
@@ -67,6 +68,7 @@ def test_under_bf16_the_master_weights_are_fp32_and_every_tensor_moves(drafter, 
         (signal.SIGINT, {"drafter__draft_vocab_size": 100}),
         (signal.SIGTERM, STUDENT | {"drafter__train_embeddings": True, "train__on_policy": 0.5}),
         (signal.SIGTERM, MEDUSA_2),
+        (signal.SIGINT, {"method": "eagle3"}),  # primed, and with Muon
     ],
 )
 def test_a_signal_saves_first_and_resuming_equals_not_stopping(number, drafter, train, tmp_path, monkeypatch):
@@ -164,3 +166,13 @@ def test_trackers_are_off_unless_asked_for_and_then_get_the_metrics(train, tmp_p
     assert [event.value for event in events.Scalars("loss")] == pytest.approx(losses)
     (record,) = (tmp_path / "tracked" / "wandb").glob("offline-run-*/*.wandb")
     assert str(losses[-1]).encode() in record.read_bytes()
+
+
+def test_a_head_trains_on_the_commoner_half_of_its_vocabulary_and_is_saved_with_all_of_it(train, monkeypatch):
+    monkeypatch.setattr(trainees, "_FEWEST_TRAINED_TOKENS", 10)
+    settings = {"method": "eagle3", "train__steps": 2}
+    wide, narrow = (
+        train(str(size), drafter__draft_vocab_size=size, train__vocab_share=40 / size, **settings) for size in (80, 40)
+    )
+    assert len(wide["vocabulary"]) == 80 and torch.isin(narrow["vocabulary"], wide["vocabulary"]).all()
+    assert torch.equal(wide["fc.weight"], narrow["fc.weight"])

@@ -1,12 +1,14 @@
 """Each loss against a slow reference: its textbook formula in float64, one token at a time."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from draftsmith.heads.base import Prediction
-from draftsmith.train.losses import LOSSES
+from draftsmith.train.losses import LOSSES, Lesson
 from draftsmith.train.objective import Objective
 
 
@@ -38,7 +40,9 @@ def test_the_chunked_loss_has_the_references_value_and_gradients(name, vocabular
     teacher, student, vocabulary = nn.Linear(4, 7), nn.Linear(4, len(vocabulary)), torch.tensor(vocabulary)
     hidden, labels = 2 * torch.randn(9, 4), torch.arange(9) % 7
     states, mask = torch.randn(2, 9, 4, requires_grad=True), torch.rand(2, 9) < 0.7
-    objective = Objective(teacher, student, list(student.parameters()), vocabulary, LOSSES[name], 0.5, chunk=4)
+    objective = Objective(
+        teacher, lambda each, _: student(each), list(student.parameters()), vocabulary, LOSSES[name], 0.5, chunk=4
+    )
 
     fast = objective.total(Prediction(states, mask), hidden, labels)
     slow = 0
@@ -52,9 +56,15 @@ def test_the_chunked_loss_has_the_references_value_and_gradients(name, vocabular
     torch.testing.assert_close(torch.autograd.grad(fast / 3, inputs), torch.autograd.grad(slow / 3, inputs))
 
 
+def test_from_the_draft_vocabularys_logits_alone_kl_counts_the_rows_whose_token_is_in_it():
+    p, q, vocabulary = torch.tensor([[0.2, 0.6, 0.2]] * 2), torch.tensor([[0.5, 0.5]] * 2), torch.tensor([1, 2])
+    losses = LOSSES["kl"](q.log(), Lesson.narrow(p[:, vocabulary].log(), torch.tensor([1, 0]), vocabulary))
+    assert losses.tolist() == pytest.approx([0.75 * math.log(1.5) + 0.25 * math.log(0.5), 0])
+
+
 def test_acceptance_is_not_flattered_by_a_reduced_vocabulary():
     p, vocabulary = torch.tensor([[0.6, 0.3, 0.1], [0.2, 0.6, 0.2]]), torch.tensor([1, 2])
-    objective = Objective(torch.log, torch.log, [], vocabulary, LOSSES["tv"], 1.0, chunk=1)
+    objective = Objective(torch.log, lambda each, _: each.log(), [], vocabulary, LOSSES["tv"], 1.0, chunk=1)
     prediction = Prediction(torch.tensor([[[0.75, 0.25]] * 2]), torch.ones(1, 2, dtype=torch.bool))
     means = objective.tally(prediction, p, torch.tensor([0, 1])).means()
     assert means["overlap"] == pytest.approx([(0.4 + 0.8) / 2])
@@ -72,7 +82,9 @@ def test_with_a_large_vocabulary_no_tensor_outgrows_the_chunk_and_none_is_kept()
 
     size, chunk, rows = 150_000, 8, 64
     layer = nn.Linear(4, size)
-    objective = Objective(layer, layer, list(layer.parameters()), torch.arange(size), LOSSES["kl"], 1.0, chunk)
+    objective = Objective(
+        layer, lambda each, _: layer(each), list(layer.parameters()), torch.arange(size), LOSSES["kl"], 1.0, chunk
+    )
     prediction = Prediction(torch.randn(2, rows, 4, requires_grad=True), torch.ones(2, rows, dtype=torch.bool))
     with Largest() as largest:
         loss = objective.total(prediction, torch.randn(rows, 4), torch.zeros(rows, dtype=torch.long))

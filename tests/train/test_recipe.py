@@ -2,12 +2,21 @@ import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
 from draftsmith import DraftsmithError, Recipe
+from draftsmith.pipeline.plan import check_serving
 from draftsmith.train.recipe_file import BUNDLED, parse_assignment
 
 
 @pytest.mark.parametrize("name", [path.stem for path in sorted(BUNDLED.glob("*.yaml"))])
 def test_every_bundled_recipe_is_valid_and_found_by_name(name):
     assert Recipe.load(name) == Recipe.load(BUNDLED / f"{name}.yaml")
+
+
+@pytest.mark.parametrize("recipe", [None, "quickstart", *(path.stem for path in BUNDLED.glob("*8b*gpu.yaml"))])
+@pytest.mark.parametrize("engine", ["vllm", "sglang"])
+def test_both_engines_can_serve_the_default_and_the_8b_recipes(recipe, engine, target):
+    assert check_serving(Recipe.load(recipe, {"target": "x", "engine": engine}), target).startswith(
+        "vLLM and SGLang can"
+    )
 
 
 def test_every_accelerate_config_is_valid():
@@ -40,7 +49,7 @@ def test_overrides_win_and_keep_their_types():
         ("target: x\ntrain: {learning_rat: 1}", "train: unknown key 'learning_rat'. Did you mean 'learning_rate'"),
         ("target: x\nepochs: 2", "Did you mean 'train.epochs'"),
         ("targte: x", "Did you mean 'target'"),
-        ("target: x\ndrafter: {num_head: 2}", "Did you mean 'num_heads'"),
+        ("target: x\nmethod: medusa\ndrafter: {num_head: 2}", "Did you mean 'num_heads'"),
         ("target: x\nminutes: -1", "minutes: .*greater than 0"),
         ("target: x\nmethod: medussa", "The methods are: medusa"),
         ("target: x\ntrain: {on_policy: 0.5}", "write on its own"),
