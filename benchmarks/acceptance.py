@@ -2,17 +2,35 @@
 
     python -m benchmarks.acceptance runs/before runs/after --data runs/after/heldout.jsonl
 
-Every later drafter is compared with the first, and a difference resamples the same prompts for both.
+"First position" is the share of rounds whose first draft token is accepted. With --everywhere a draft begins at every
+token of the answers, and not only where a round would, which gives the same chance from about twice the evidence. Every
+later drafter is compared with the first, and a difference resamples the same prompts for both.
 """
 
+import torch
+
 from benchmarks.common import accepted_length, arguments, estimates, prompt_rows, shown
+from draftsmith.data.rows import Example
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.evaluate.cases import Cases
-from draftsmith.evaluate.replay import Replayer, record
+from draftsmith.evaluate.replay import Recording, Replayer, record
+from draftsmith.heads.base import Batch, Drafter
 from draftsmith.target.loading import Loading
 
 BATCH_SIZE = 48
+
+
+@torch.no_grad()
+def matches(drafter: Drafter, recording: Recording) -> tuple[int, int]:
+    """How many of the answer's tokens are the drafter's first guess, and how many it could guess."""
+    tokens, known = recording.tokens, len(recording.request.prompt) + 1  # the first comes with the prompt
+    example = Example(tuple(tokens), tuple(at >= known for at in range(len(tokens))))
+    prediction = drafter(
+        batch := Batch.pack([example], recording.features_for(drafter.taps).to(drafter.vocabulary.device))
+    )
+    guesses = drafter.vocabulary[drafter.logits(prediction.states[0, prediction.mask[0]]).argmax(dim=-1)]
+    return int((guesses == batch.labels[prediction.mask[0]]).sum()), len(guesses)
 
 
 def main() -> None:
@@ -20,6 +38,7 @@ def main() -> None:
     parser.add_argument("drafters", nargs="+")
     parser.add_argument("--target")
     parser.add_argument("--chain", type=int, default=1)
+    parser.add_argument("--everywhere", action="store_true")
     given = parser.parse_args()
 
     speculation = Speculation(num_speculative_tokens=given.chain)
@@ -32,10 +51,13 @@ def main() -> None:
 
     before = {}
     for name, pairing in zip(given.drafters, pairings, strict=True):
-        answers = Replayer(target, pairing.drafter, pairing.speculation, BATCH_SIZE).replay(recordings)
-        firsts = [(sum(a.stats.accepted_by_position[:1]), sum(a.stats.drafted_by_position[:1])) for a in answers]
-        figures = {"tokens per round": accepted_length(answers), "first position": estimates(firsts)}
-        print(f"{name}: {len(answers)} prompts", flush=True)
+        if given.everywhere:
+            figures = {"first position": estimates([matches(pairing.drafter, each) for each in recordings])}
+        else:
+            answers = Replayer(target, pairing.drafter, pairing.speculation, BATCH_SIZE).replay(recordings)
+            firsts = [(sum(a.stats.accepted_by_position[:1]), sum(a.stats.drafted_by_position[:1])) for a in answers]
+            figures = {"tokens per round": accepted_length(answers), "first position": estimates(firsts)}
+        print(f"{name}: {len(recordings)} prompts", flush=True)
         for figure, values in figures.items():
             change = f", change {shown(values - before[figure], '+.4f')}" if before else ""
             print(f"  {figure}: {shown(values, '.4f')}{change}", flush=True)

@@ -19,14 +19,18 @@ def export(
     base_model: Annotated[str | None, typer.Option(help="The Hub id of a target that is a local folder.")] = None,
     target: Annotated[str | None, typer.Option(help="The target, if the drafter does not record it.")] = None,
     device: Annotated[str, typer.Option(help="Where the target is loaded, to check the export.")] = "auto",
+    dtype: Annotated[str, typer.Option(help="The dtype that it is loaded in.")] = "auto",
+    device_map: Annotated[str | None, typer.Option(help="auto splits it by layers over the GPUs.")] = None,
+    quantization: Annotated[str | None, typer.Option(help="A quantization config for it, as JSON.")] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the target's own code.")] = False,
 ) -> None:
     """Write a drafter for a serving engine or the Hub, check it, and print the command that runs it."""
     from draftsmith.pipeline.export import export_drafter
 
     places = {"out": out, "push": push, "base_model": base_model, "target": target}
+    loading = {"device": device, "dtype": dtype, "device_map": device_map, "quantization": quantization}
     done = export_drafter(
-        drafter, format=format, public=public, device=device, trust_remote_code=trust_remote_code, **places
+        drafter, format=format, public=public, **loading, trust_remote_code=trust_remote_code, **places
     )
     if done.folder:
         log(f"Wrote {done.folder}, and checked that it loads and gives the same logits.")

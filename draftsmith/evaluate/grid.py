@@ -97,11 +97,11 @@ class Sweep:
         return [{"flags": self._flags(result), "result": result} for _, result in sorted(best.items(), key=str)]
 
     def _flags(self, result: dict[str, Any]) -> str:
-        settings = self.fixed["flags"] | cell_of(result).model_dump()
+        settings = self.fixed["flags"] | cell_of(result).model_dump() | {"target": result["target"]}
         words = [settings.pop("drafter"), "--lookup" if result["lookup"] else "--no-lookup"]
         if speed(result) <= 1:
             words = ["none"]
-            settings |= {"target": result["target"], "num_speculative_tokens": None, "tree_size": None}
+            settings |= {"num_speculative_tokens": None, "tree_size": None}
         for key, value in settings.items():
             flag = f"--{key.replace('_', '-')}"
             if key != "lookup" and value is not None and value is not False:

@@ -50,6 +50,7 @@ def run_sweep(
         sweep = Sweep.open(out, fixed)
         done = set(map(cell_of, sweep.results))
         if pending := [cell for cell in grid if cell not in done]:
+            name = sweep.results[0]["target"] if sweep.results else name
             pairings = _load(list(dict.fromkeys(cell.drafter for cell in pending)), name, drafting, loading)
             bench = _Bench(rows, options, sorted({tap for each in pairings.values() for tap in _taps(each)}))
             for drafter, pairing in pairings.items():

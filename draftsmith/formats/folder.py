@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
+from transformers import GenerationConfig
 
 from draftsmith.data.chat import ChatOptions
 from draftsmith.errors import DraftsmithError
@@ -28,7 +29,7 @@ from draftsmith.target.support import adopt
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, ADAPTER, HELD_OUT = "config.json", "model.safetensors", "adapter", "heldout.jsonl"
-SIDECAR = "draftsmith.json"  # the card, beside a config of another format
+SIDECAR = "draftsmith.json"  # the card, in every export
 RUN = "run.json"  # in the output folder of a training run
 _MARK = "draftsmith_version"
 
@@ -178,12 +179,19 @@ def forget_card(config: Any) -> None:
             vars(config).pop(key, None)
 
 
+def save_language_model(folder: Path, model: Any, tokenizer: Any, **settings: int) -> None:
+    """Without sampling settings: a draft follows the target's, and transformers refuses to save some that it loads."""
+    ids = {name: getattr(model.generation_config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    model.generation_config = GenerationConfig(**ids, **settings)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
 def save_drafter(folder: Path, drafter: Drafter, card: Card, tokenizer: Any) -> None:
     config = card_content(card)
     with writing(folder):
         if isinstance(drafter, DraftModel):
-            drafter.lm.model.save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
+            save_language_model(folder, drafter.lm.model, tokenizer)
             config = read_json(folder / CONFIG) | config
         elif isinstance(drafter, Head):
             folder.mkdir(parents=True, exist_ok=True)

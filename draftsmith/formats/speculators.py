@@ -16,7 +16,8 @@ def write(head: Eagle3 | DFlash, target: str, architectures: list[str], length: 
     keys: dict[str, Any]
     if isinstance(head, Eagle3):
         kind, architecture = "eagle3", "Eagle3Speculator"
-        keys = engines.eagle3_keys(head) | {"transformer_layer_config": engines.eagle3_layers(head)}
+        layers = engines.eagle3_layers(head) | {"num_aux_hidden_states": len(head.taps)}  # only here does vLLM see it
+        keys = engines.eagle3_keys(head) | {"transformer_layer_config": layers}
         tensors = renamed(trained_tensors(head), {"midlayer.": "layers.0."}) | output_tensors(head)
     else:
         kind, architecture, tensors = "dflash", "DFlashSpeculator", engines.dflash_tensors(head)

@@ -36,6 +36,14 @@ _LACKS: dict[tuple[str, str], tuple[str, ...]] = {
     ("transformers", "dflash"): ("previous_token_rank", "train_output"),
 }
 
+# Families whose code in the engine has no way to hand over the streams that EAGLE-3 and DFlash read.
+_NEVER_TAPPED = {"gemma", "gemma2", "gpt2", "mixtral", "opt", "phimoe", "stablelm"}
+_UNTAPPED = {
+    "vllm": _NEVER_TAPPED | {"cohere", "gemma3_text", "qwen2_moe"},
+    "sglang": _NEVER_TAPPED | {"cohere", "granite", "olmo", "olmo2", "phi", "starcoder2"},
+}
+_UNTAPPED["speculators"] = _UNTAPPED["vllm"]
+
 
 @dataclass(frozen=True)
 class Design:
@@ -78,6 +86,8 @@ class Design:
     def _target_obstacles(self, name: str, target: Target) -> Iterator[str]:
         if self.method in ("eagle3", "dflash"):
             taps, last = choose_taps(target, self.options.taps), target.identity.num_layers
+            if (family := target.lm.config.model_type) in _UNTAPPED.get(name, ()):
+                yield f"it cannot tap the layers of a {family} model, and so runs only eagle or a draft-model for one"
             if name in ("sglang", "transformers") and (taps[0] == 0 or taps[-1] == last):
                 yield f"it can tap only layers 1 to {last - 1}"
             if name == "sglang" and self.method == "eagle3" and len(taps) == 1:

@@ -6,24 +6,24 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
-from draftsmith.files import write_json, writing
+from draftsmith.files import read_json, write_json, writing
 from draftsmith.formats import assistant, engines, medusa, redrafter, speculators
-from draftsmith.formats.folder import CONFIG, SIDECAR, Card, card_content, save_drafter
+from draftsmith.formats.folder import CONFIG, SIDECAR, Card, card_content, save_drafter, save_language_model
 from draftsmith.formats.foreign import TOKEN_MAP
 from draftsmith.formats.portable import Exported
 from draftsmith.formats.support import NATIVE
 from draftsmith.heads.base import Drafter
 from draftsmith.heads.draft_model import DraftModel
-from draftsmith.target.loading import Target
+from draftsmith.target.loading import Target, dtype_name, load_config
 
 
 def write_drafter(folder: Path, name: str, drafter: Drafter, card: Card, target: Target, length: int) -> None:
     """`length` is the draft length to suggest, where the format has a place for one."""
+    write_json(folder / SIDECAR, card_content(card))
     if name == NATIVE:
         save_drafter(folder, drafter, card, target.tokenizer)
         return
     with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
         if isinstance(drafter, DraftModel):
             _write_draft_model(folder, drafter.lm.model, target, length)
         else:
@@ -33,7 +33,9 @@ def write_drafter(folder: Path, name: str, drafter: Drafter, card: Card, target:
             if exported.token_map:
                 torch.save(exported.token_map, folder / TOKEN_MAP)
             write_json(folder / CONFIG, exported.config)
-    write_json(folder / SIDECAR, card_content(card))
+    # SGLang runs a drafter in the dtype of its own config, and fails if that is not the target's.
+    stored = load_config(target.identity.id, target.loading.trust_remote_code).get_text_config().dtype
+    write_json(folder / CONFIG, read_json(folder / CONFIG) | {"dtype": dtype_name(stored or torch.float32)})
 
 
 def _convert(name: str, head: Any, card: Card, target: Target, length: int) -> Exported:
@@ -62,6 +64,4 @@ def _write_draft_model(folder: Path, model: Any, target: Target, length: int) ->
     model.resize_token_embeddings(target.lm.vocab_size, mean_resizing=False)
     for layer in model.get_input_embeddings(), model.get_output_embeddings():
         layer.weight.data[known:] = layer.weight.data[:known].mean(dim=0)
-    model.generation_config.num_assistant_tokens = length
-    model.save_pretrained(folder)
-    target.tokenizer.save_pretrained(folder)
+    save_language_model(folder, model, target.tokenizer, num_assistant_tokens=length)

@@ -158,6 +158,12 @@ class LayerOptions(HeadOptions):
             raise DraftsmithError(
                 f"{sizes.heads} attention heads cannot share {sizes.kv_heads} key heads. Choose a divisor."
             )
+        try:
+            sizes.frequencies()
+        except (KeyError, TypeError, ValueError) as error:
+            raise DraftsmithError(
+                f"drafter.rope_parameters are not valid for transformers: {error}. Correct them."
+            ) from None
         return sizes
 
 

@@ -46,21 +46,31 @@ def unit(states: Tensor) -> Tensor:
     return rms_norm(states, states.shape[-1:], eps=1e-6)
 
 
+def _in_double(matrix: Tensor) -> Tensor:
+    return (matrix.cpu() if matrix.is_mps else matrix).double()  # MPS has neither doubles nor these solvers
+
+
+def _spectrum(symmetric: Tensor) -> tuple[Tensor, Tensor]:
+    """Its eigenvalues in ascending order, and their vectors as columns."""
+    values, vectors = torch.linalg.eigh(_in_double(symmetric))
+    return values.float().to(symmetric.device), vectors.float().to(symmetric.device)
+
+
 def ridge(inputs: Tensor, outputs: Tensor) -> Tensor:
     """The weight [out, in] that maps the one to the other best, shrunk the more the fewer rows there are."""
-    gram = (inputs.T @ inputs).double()
+    gram = _in_double(inputs.T @ inputs)
     shrinkage = min(1.0, _SHRINKAGE * (inputs.shape[1] / len(inputs)) ** 0.5)
     gram += torch.diag(
-        inputs.var(dim=0, correction=0) * len(inputs) * shrinkage + 1e-6 * gram.diagonal().mean() + 1e-12
+        _in_double(inputs.var(dim=0, correction=0)) * len(inputs) * shrinkage + 1e-6 * gram.diagonal().mean() + 1e-12
     )
-    return torch.linalg.solve(gram, (inputs.T @ outputs).double()).T.float()
+    return torch.linalg.solve(gram, _in_double(inputs.T @ outputs)).T.float().to(inputs.device)
 
 
 def _whitening(rows: Tensor, floor: float) -> Tensor:
     """[width, width]: principal directions scaled to unit variance, the widest last. The mean's is left out."""
     mean = normalize(rows.mean(dim=0), dim=0)
     centring = torch.eye(len(mean), device=rows.device) - torch.outer(mean, mean)
-    variances, directions = torch.linalg.eigh(centring @ (rows.T @ rows) @ centring / len(rows))
+    variances, directions = _spectrum(centring @ (rows.T @ rows) @ centring / len(rows))
     return (directions * (variances.clamp_min(0) + floor * variances.mean() + 1e-12).rsqrt()).T @ centring
 
 
@@ -87,7 +97,7 @@ def recoverable_code(head: Head, sample: Sample, features: Tensor, size: int) ->
     embedded, features = unit(head.embed(tokens)) * weights, features * weights
     white = _whitening(embedded, 0.1)
     fit = ridge(features, embedded @ white.T)
-    best = torch.linalg.eigh(white @ (embedded.T @ features) @ fit.T).eigenvectors[:, -size:].T
+    best = _spectrum(white @ (embedded.T @ features) @ fit.T)[1][:, -size:].T
     scale = ((embedded @ (best @ white).T).square().mean(dim=0) + 1e-6).rsqrt()[:, None]
     return best @ white * scale, best @ fit * scale
 
@@ -95,7 +105,7 @@ def recoverable_code(head: Head, sample: Sample, features: Tensor, size: int) ->
 def carry(entry: Tensor, code: Tensor, output: Tensor, strength: float) -> Tensor:
     """Make the weight `entry` write `code` into the directions that the output matrix reads least, and return them."""
     output = output - output.mean(dim=0)
-    spare = torch.linalg.eigh(output.T @ output).eigenvectors[:, : len(code)]
+    spare = _spectrum(output.T @ output)[1][:, : len(code)]
     entry += spare @ (strength * code - spare.T @ entry)
     return spare.T
 

@@ -9,9 +9,11 @@ from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
 from draftsmith.errors import DraftsmithError
+from draftsmith.formats.folder import SIDECAR
+from draftsmith.formats.foreign import TOKEN_MAP
 
 # An engine loads every weight file that it finds, so those of an earlier push must not stay beside the new ones.
-_REPLACED = ".safetensors", ".safetensors.index.json", "token_map.pt", "draftsmith.json"
+_REPLACED = ".safetensors", ".safetensors.index.json", TOKEN_MAP
 
 
 def claim_repo(repo: str, public: bool) -> str:
@@ -26,7 +28,11 @@ def claim_repo(repo: str, public: bool) -> str:
     with _reported(repo):
         full = api.create_repo(repo, private=not public, exist_ok=True).repo_id
         api.auth_check(full, write=True)
-        private = api.model_info(full).private
+        private, files = api.model_info(full).private, api.list_repo_files(full)
+    if SIDECAR not in files and set(files) - {".gitattributes", "README.md"}:
+        raise DraftsmithError(
+            f"{full} holds files that no export wrote, and a push would replace them. Choose another."
+        )
     if private == public:
         state, remedy = ("private", "Leave out --public") if private else ("public", "Add --public")
         raise DraftsmithError(f"{full} exists and is {state}. {remedy}, change that on the Hub, or choose another.")

@@ -97,15 +97,16 @@ def export_loaded(
     card = card.model_copy(update={"taps": drafter.taps})
     if isinstance(drafter, DraftModel):
         forget_card(drafter.lm.model.config)
-    results = Evaluation.load(source.path) if source.path and (source.path / RESULTS).is_file() else None
+    own = source.path if source.card else None  # other tools write files of these names too
+    results = Evaluation.load(own) if own and (own / RESULTS).is_file() else None
+    recipe = Recipe.load(own / RECIPE) if own and (own / RECIPE).is_file() else None
     length, place = _draft_length(drafter, source.method, results), repo or str(folder)
-    recipe = Recipe.load(source.path / RECIPE) if source.path and (source.path / RECIPE).is_file() else None
-    if repo and (card.chat.system_prompt or card.chat.tools):
-        log("The system prompt and the tools that the drafter was trained with are left out of what is published.")
 
     with ExitStack() as stack:
         staging = (
-            stack.enter_context(atomic(folder)) if folder else Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            stack.enter_context(atomic(folder.resolve()))
+            if folder
+            else Path(stack.enter_context(tempfile.TemporaryDirectory()))
         )
         expected = _probe(drafter, target)
         write_drafter(staging, name, drafter, publishable_card(card) if repo else card, target, length)

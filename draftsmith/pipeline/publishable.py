@@ -1,25 +1,36 @@
 """A drafter's settings without what should stay on this machine: paths, and text from its training."""
 
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
+from huggingface_hub import try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError
+
 from draftsmith.data.chat import ChatOptions
-from draftsmith.formats.folder import Card
+from draftsmith.distill.students import CUT, FRESH
+from draftsmith.formats.folder import CONFIG, Card
+from draftsmith.formats.locate import hub_parts
+from draftsmith.progress import log
 from draftsmith.train.recipe import Recipe
 
 _WITHHELD = "(local)"
 
 
 def _public_name(name: str) -> str:
-    """Only what can be a Hub id and is no path here. A file that has been moved still has its suffix."""
-    path = Path(name).expanduser()
-    is_id = name.count("/") == 1 and not path.is_absolute() and not name.startswith((".", "~")) and not path.exists()
-    return name if name in ("cut", "fresh") or (is_id and not path.suffix[1:].isalpha()) else _WITHHELD
+    """A moved folder looks like a Hub id, so only a name that was fetched from the Hub is taken for one."""
+    repo, revision = hub_parts(name)
+    with suppress(HFValidationError):
+        if name in (CUT, FRESH) or isinstance(try_to_load_from_cache(repo, CONFIG, revision=revision), str):
+            return name
+    return _WITHHELD
 
 
 def publishable_card(card: Card) -> Card:
     options = card.options | ({"student": _public_name(card.options["student"])} if "student" in card.options else {})
-    return card.model_copy(update={"options": options, "chat": ChatOptions(template_args=card.chat.template_args)})
+    switches = {key: value for key, value in card.chat.template_args.items() if isinstance(value, bool | int | float)}
+    if (chat := ChatOptions(template_args=switches)) != card.chat:
+        log("The text in the drafter's chat settings, such as its system prompt, is left out of what is published.")
+    return card.model_copy(update={"options": options, "chat": chat})
 
 
 def publishable_recipe(recipe: Recipe, target: str) -> dict[str, Any]:

@@ -70,6 +70,12 @@ def test_a_sweep_resumes_and_grows_but_does_not_mix_with_another(run, command, t
     assert (status, "holds another sweep" in log, stored(tmp_path)) == (2, True, before)
 
 
+def test_a_drafter_without_a_target_of_its_own_can_join_later(run, medusa, prompts, tmp_path):
+    flags = ["--data", prompts, "--limit", 1, "--tree-size", 2, "--acceptance-only", "--out", tmp_path / "out"]
+    assert [run("sweep", *drafters, *flags)[0] for drafters in ([medusa], [medusa, "ngram"])] == [0, 0]
+    assert [cell["drafter"] for cell in stored(tmp_path)["results"]] == [str(medusa), "ngram"]
+
+
 def test_the_fastest_setting_is_recommended_for_each_temperature_or_else_plain_decoding(tmp_path):
     def result(temperature, length, speedup):
         cell = {"temperature": temperature, "top_p": None, "batch_size": 1, "drafter": "my run", "tree_size": None}
@@ -83,6 +89,6 @@ def test_the_fastest_setting_is_recommended_for_each_temperature_or_else_plain_d
 
     results = [result(0.0, 1, 1.2), result(0.0, 2, 1.4), result(0.0, 3, 1.3), result(1.0, 1, 0.9)]
     assert [each["flags"] for each in Sweep(tmp_path, {"flags": {}}, results).recommended()] == [
-        "'my run' --no-lookup --temperature 0.0 --batch-size 1 --num-speculative-tokens 2",
+        "'my run' --no-lookup --temperature 0.0 --batch-size 1 --num-speculative-tokens 2 --target t",
         "none --temperature 1.0 --batch-size 1 --target t",
     ]

@@ -194,6 +194,14 @@ def test_a_draft_model_is_padded_to_the_targets_vocabulary(llama, tmp_path):
     assert tiny.stock(export.folder).lm_head.weight.shape[0] == config_of(export)["vocab_size"] == 272
 
 
+@pytest.mark.parametrize("method", ["eagle3", "draft-model"])
+def test_an_export_has_the_dtype_of_the_targets_checkpoint_whatever_else_that_holds(method, tmp_path):
+    name = tiny.build(tmp_path / "target")
+    tiny.stock(name).bfloat16().save_pretrained(name)
+    (tmp_path / "target" / "generation_config.json").write_text('{"temperature": 0.6, "eos_token_id": 1}')
+    assert config_of(exported(load_target(name), tmp_path, method, "sglang")[1])["dtype"] == "bfloat16"
+
+
 def test_the_launch_commands(target, llama, medusa, tmp_path):
     words = shlex.split(exported(target, tmp_path / "a", "eagle3", "vllm")[1].command)
     assert words[:4] == ["vllm", "serve", llama, "--speculative-config"]
@@ -218,6 +226,7 @@ def test_the_suggested_length_is_the_best_measured_one(medusa, tmp_path):
 def test_what_an_engine_cannot_run_is_refused_with_the_alternatives(run, target, llama, medusa, tmp_path):
     biased = tiny.random_head(target, tmp_path / "biased", "dflash", previous_token_rank=2)
     last = tiny.random_head(target, tmp_path / "last", "eagle3", taps=[1, 3])
+    gpt2 = tiny.build(tmp_path / "gpt2", "gpt2")
     out = ["--out", tmp_path / "out"]
     mistakes = {
         "it has no medusa. It fits the formats draftsmith, medusa, vllm-medusa": [
@@ -239,9 +248,10 @@ def test_what_an_engine_cannot_run_is_refused_with_the_alternatives(run, target,
         "is not empty": ["export", medusa, "--out", medusa],
         "holds 'eagle3'": ["export", llama, "--target", llama, "--format", "vllm", "--out", tmp_path / "my-EAGLE3"],
         "--base-model": ["export", medusa, "--push", "me/drafter"],
+        "layers of a gpt2 model": ["train", "--target", gpt2, "--engine", "vllm", *out],
         "it has no mtp": ["train", "--target", llama, "--method", "mtp", "--engine", "vllm", *out],
     }
     for expected, arguments in mistakes.items():
         status, printed, log = run(*arguments)
         assert (status, printed) == (2, "") and expected in log, log
-    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["biased", "last"]
+    assert sorted(entry.name for entry in tmp_path.iterdir()) == ["biased", "gpt2", "last"]

@@ -46,11 +46,12 @@ def test_a_run_pushes_one_private_commit_with_a_card_and_nothing_local(method, h
     )
     push = {"repo": "me/drafter", "base_model": "them/model"}
     settings = {"data__sources": data, "chat__system_prompt": "secret", "data__cache_dir": str(tmp_path / "cache")}
+    settings |= {"chat__template_args": {"instructions": "secret"}}
     found = train_drafter(tiny.recipe(llama, tmp_path / "run", method=method, push=push, **settings))
 
     (_, (_, files)), allowed = (
         hub.commits["me/drafter"],
-        ("config.json", "model.safetensors", "README.md", "tokenizer", "chat_template"),
+        ("config.json", "model.safetensors", "draftsmith.json", "README.md", "tokenizer", "chat_template"),
     )
     assert hub.private["me/drafter"] and all(any(part in name for part in allowed) for name in files)
     assert not [
@@ -102,6 +103,13 @@ def test_an_interrupted_upload_commits_nothing_keeps_the_folder_and_can_be_repea
     hub.drops_uploads = False
     export_drafter(medusa, **PUSH)
     assert hub.files("me/drafter")[1]["model.safetensors"] == (tmp_path / "out" / "model.safetensors").read_bytes()
+
+
+def test_a_repository_that_holds_another_model_is_left_alone(hub, medusa):
+    hub.private["me/drafter"], hub.commits["me/drafter"] = True, [("1" * 40, {"model.safetensors": b"weights"})]
+    with pytest.raises(DraftsmithError, match="files that no export wrote"):
+        export_drafter(medusa, **PUSH)
+    assert len(hub.commits["me/drafter"]) == 1
 
 
 def test_a_public_repository_takes_a_push_only_when_that_is_asked_for(hub, medusa):
