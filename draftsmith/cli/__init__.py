@@ -11,6 +11,7 @@ from draftsmith.cli.export import export
 from draftsmith.cli.generate import generate
 from draftsmith.cli.inspect import inspect
 from draftsmith.cli.regenerate import regenerate
+from draftsmith.cli.serve import serve
 from draftsmith.cli.sweep import sweep
 from draftsmith.cli.train import train
 from draftsmith.errors import DraftsmithError
@@ -28,6 +29,7 @@ app.command("sweep")(sweep)
 app.command("estimate")(estimate)
 app.command("generate")(generate)
 app.command("export")(export)
+app.command("serve")(serve)
 app.command("inspect")(inspect)
 app.command("regenerate")(regenerate)
 

@@ -5,10 +5,11 @@ from typing import Annotated, Any
 
 import typer
 
-from draftsmith.cli.flags import AcceptanceOnly, Drafter, Limit, Wandb, with_decoding_flags
+from draftsmith.cli.flags import AcceptanceOnly, Drafter, Limit, Wandb, with_arrangement_flags, with_decoding_flags
 from draftsmith.cli.summary import print_summary
 
 
+@with_arrangement_flags
 @with_decoding_flags
 def evaluate(
     drafter: Drafter,

@@ -1,15 +1,20 @@
 """The decoding flags that commands share. One that is not given is None, and the library decides."""
 
 import inspect
+import io
+import os
 from collections.abc import Callable
+from contextlib import nullcontext, redirect_stdout
 from functools import wraps
 from typing import Annotated, Any, TypeVar
 
 import typer
 
 from draftsmith.errors import DraftsmithError
+from draftsmith.progress import console
 
 T = TypeVar("T")
+Command = Callable[..., None]
 
 Drafter = Annotated[
     str,
@@ -24,7 +29,7 @@ AcceptanceOnly = Annotated[
 ]
 Wandb = Annotated[bool, typer.Option("--wandb", help="Send the figures to Weights & Biases.")]
 
-_FLAGS: dict[str, tuple[type, str]] = {
+_DECODING: dict[str, tuple[type, str]] = {
     "target": (str, "The model to speed up. A trained drafter knows its own."),
     "max_new_tokens": (int, "The longest answer."),
     "temperature": (float, "0 is greedy."),
@@ -48,6 +53,12 @@ _FLAGS: dict[str, tuple[type, str]] = {
     "min_confidence": (float, "Stop drafting once the draft's chance falls below this."),
     "draft_int8": (bool, "Run the drafter with int8 weights, on a CPU."),
 }
+_ARRANGEMENT: dict[str, tuple[type, str]] = {
+    "tensor_parallel_size": (int, "Ranks that share the target's layers; by default all of torchrun's."),
+    "speculative_draft_tensor_parallel_size": (int, "Only 1: every rank holds the whole drafter."),
+    "contrastive_beta": (float, "Changes the output: steer away from the draft model by this much, such as 0.5."),
+    "contrastive_alpha": (float, "Only tokens this likely, relative to the target's likeliest, can then be chosen."),
+}
 
 
 def numbers(values: list[str] | None, kind: Callable[[str], T]) -> list[T]:
@@ -59,19 +70,40 @@ def numbers(values: list[str] | None, kind: Callable[[str], T]) -> list[T]:
         raise DraftsmithError(f"{','.join(values or ())!r} is not a list of {wanted}. Write it as 1,2,4.") from None
 
 
-def with_decoding_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the flags to a command that takes them as `**flags`. It receives only those that were given."""
-    signature = inspect.signature(command)
-    parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
-    added = {name: flag for name, flag in _FLAGS.items() if name not in signature.parameters}
-    for name, (kind, text) in added.items():
-        annotation: Any = Annotated[kind | None, typer.Option(help=text, rich_help_panel="Decoding")]
-        parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation))
+def with_flags(flags: dict[str, tuple[type, str]], panel: str) -> Callable[[Command], Command]:
+    """Add flags to a command that takes them as `**flags`. It receives only those that were given."""
+
+    def decorate(command: Command) -> Command:
+        signature = inspect.signature(command)
+        parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+        added = {name: flag for name, flag in flags.items() if name not in signature.parameters}
+        for name, (kind, text) in added.items():
+            shown: Any = Annotated[kind | None, typer.Option(help=text, rich_help_panel=panel)]
+            parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=shown))
+
+        @wraps(command)
+        def run(**arguments: Any) -> None:
+            command(**{name: value for name, value in arguments.items() if value is not None or name not in added})
+
+        vars(run)["__signature__"] = signature.replace(parameters=parameters)
+        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        return run
+
+    return decorate
+
+
+with_decoding_flags = with_flags(_DECODING, "Decoding")
+
+
+def with_arrangement_flags(command: Command) -> Command:
+    """Under torchrun the target is split over all the ranks, and only the first one speaks."""
 
     @wraps(command)
     def run(**arguments: Any) -> None:
-        command(**{name: value for name, value in arguments.items() if value is not None or name not in added})
+        ranks = arguments.setdefault("tensor_parallel_size", int(os.environ.get("WORLD_SIZE", 1)))
+        silent = ranks > 1 and os.environ.get("RANK", "0") != "0"
+        console.quiet = silent
+        with redirect_stdout(io.StringIO()) if silent else nullcontext():
+            command(**arguments)
 
-    vars(run)["__signature__"] = signature.replace(parameters=parameters)
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
-    return run
+    return with_flags(_ARRANGEMENT, "Ranks and contrastive decoding")(run)

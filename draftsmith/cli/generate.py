@@ -6,12 +6,13 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from draftsmith.cli.flags import Drafter, with_decoding_flags
+from draftsmith.cli.flags import Drafter, with_arrangement_flags, with_decoding_flags
 from draftsmith.progress import log, printable
 
 _COLOURS = {"drafter": "green", "lookup": "cyan"}
 
 
+@with_arrangement_flags
 @with_decoding_flags
 def generate(
     drafter: Drafter, prompt: Annotated[str, typer.Argument(help="The user's message.")], **flags: Any

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from draftsmith.decode.pairing import NONE, Pairing, load_pairing
 from draftsmith.decode.sequence import FinishReason, Generation, Request
-from draftsmith.decode.settings import PRESETS, Sampling, Speculation, without_none
+from draftsmith.decode.settings import PRESETS, Arrangement, Sampling, Speculation, without_none
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.tree import TARGET
 from draftsmith.errors import DraftsmithError
@@ -54,14 +54,16 @@ class Decoder:
     ) -> Self:
         """Load a target and a drafter: a trained folder, a causal language model, "ngram" or "none".
 
-        A trained drafter knows its target. The options for loading are `device`, `dtype`, `device_map` and
-        `quantization`, and those for drafting `preset`, `num_speculative_tokens`, `tree_size`, `lookup`,
-        `prompt_lookup_min`, `prompt_lookup_max`, `min_confidence` and `draft_int8`.
+        A trained drafter knows its target. The options for loading are `device`, `dtype`, `device_map`,
+        `quantization` and `tensor_parallel_size`, and those for drafting `preset`, `num_speculative_tokens`,
+        `tree_size`, `lookup`, `prompt_lookup_min`, `prompt_lookup_max`, `min_confidence` and `draft_int8`.
+        `contrastive_beta` and `contrastive_alpha` turn on contrastive decoding, which changes the output.
         """
         options = without_none(options)
         loading = Loading.take(options, "decoding settings")
+        arrangement = Arrangement.take(options, "decoding settings")
         settings = Speculation.parse(options, "decoding settings")
-        return cls(load_pairing(fspath(target) if target else None, fspath(drafter), settings, loading))
+        return cls(load_pairing(fspath(target) if target else None, fspath(drafter), settings, loading, arrangement))
 
     def generate(self, prompt: Prompt, **sampling: Any) -> Result:
         return self.generate_batch([prompt], **sampling)[0]

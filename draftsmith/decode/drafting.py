@@ -10,13 +10,14 @@ from torch import Tensor
 from draftsmith.decode.calibration import Calibration
 from draftsmith.decode.controller import Controller, Prices
 from draftsmith.decode.feed import Feed
-from draftsmith.decode.growth import SampledChain, Tree
+from draftsmith.decode.growth import EXPANSIONS, SampledChain, Tree
 from draftsmith.decode.lookup import PromptLookup
 from draftsmith.decode.sequence import Generation
 from draftsmith.decode.settings import Speculation
 from draftsmith.decode.tree import Candidate, Draft, as_draft
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads.base import Accepted, Drafter, Node
+from draftsmith.target.cache import KVCache
 
 _DEEPEST_TREE = 12
 # Greedy decoding takes the target's likeliest token, which a sharpened guess at its distribution scores better.
@@ -46,6 +47,7 @@ class Proposer:
         self.uses_lookup = speculation.uses_lookup(drafter is not None)
         self.controller = controller if speculation.adapts and (drafter or self.uses_lookup) else None
         self.clock = Clock()
+        self.paused = False
         self._roots: dict[int, Candidate] = {}  # by slot: this round's candidates
         chain = speculation.num_speculative_tokens
         if chain and drafter and drafter.max_depth and chain > drafter.max_depth and not self.uses_lookup:
@@ -53,6 +55,16 @@ class Proposer:
                 f"This drafter drafts at most {drafter.max_depth} tokens ahead, not {chain}. "
                 "Lower num_speculative_tokens, or add lookup."
             )
+
+    @property
+    def caches(self) -> list[KVCache]:
+        return [cache] if self.feed and (cache := self.feed.session.cache) else []
+
+    @property
+    def room(self) -> int:
+        """The most entries that a round adds to a sequence in any cache."""
+        size = self.speculation.shape(1, 0.0).size if self.drafter or self.uses_lookup else 0
+        return 1 + size * (EXPANSIONS if self.caches and not self.speculation.num_speculative_tokens else 1)
 
     def begin(self, generation: Generation) -> None:
         """Take on a new sequence. With a fixed size its drafts depend on nothing else, so its counts repeat."""
@@ -62,6 +74,19 @@ class Proposer:
             generation.calibration = Calibration(
                 self.controller.calibrations[round(generation.sampling.temperature, 1)]
             )
+
+    def end(self, generation: Generation) -> None:
+        if self.feed:
+            self.feed.drop(generation.slot)
+
+    def read(self, generations: Sequence[Generation], updates: Sequence[Accepted]) -> None:
+        """A prompt is read at once, so that it counts toward the time to the first token, and can be shared."""
+        if self.drafter and self.feed:
+            limit, slots = self.drafter.context_length or 2**31, [update.slot for update in updates]
+            for slot in slots:
+                self.feed.drop(slot)  # what a preempted sequence left
+            self.feed.add(update for update in updates if update.start + len(update.tokens) <= limit)
+            self.feed.read(slots)
 
     def observe(self, generations: Sequence[Generation], updates: Sequence[Accepted]) -> None:
         for generation, update in zip(generations, updates, strict=True):
@@ -84,7 +109,7 @@ class Proposer:
 
     def _propose(self, generations: Sequence[Generation]) -> list[Draft]:
         prices = self.controller.prices(len(generations)) if self.controller else None
-        if not (self.drafter or self.uses_lookup) or (self.controller and not prices):
+        if self.paused or not (self.drafter or self.uses_lookup) or (self.controller and not prices):
             return [Draft.empty(generation.tokens[-1]) for generation in generations]
         drafts = [self._plant(generation, prices) for generation in generations]
         growing = [each for each in drafts if self._reach(each) > 0]
@@ -146,7 +171,8 @@ class Proposer:
         by_row = logits.new_tensor([heat for heat, size in zip(heats, sizes, strict=True) for _ in range(size)])
         top, columns = (logits / by_row[:, None]).softmax(dim=-1).topk(min(growing[0].shape.branches, len(ids)))
         tokens, scores = ids[columns].tolist(), top.tolist()
-        frontiers, start = {}, 0
+        frontiers: dict[Growing, list[Node]] = {}
+        start = 0
         for each, size in zip(growing, sizes, strict=True):
             rows = slice(start, start := start + size)
             if isinstance(each, SampledChain):

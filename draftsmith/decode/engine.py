@@ -1,24 +1,21 @@
-"""The round loop. Generation, writing training data and evaluation all drive this one batch of sequences."""
+"""The round loop. Generation, writing training data, evaluation and the server all drive this batch of sequences."""
 
 import time
-from collections import deque
 from collections.abc import Sequence
 
 import torch
 
 from draftsmith.decode.controller import Controller
 from draftsmith.decode.drafting import Proposer
-from draftsmith.decode.prefixes import Prefixes
-from draftsmith.decode.sequence import Generation, Request, choose
+from draftsmith.decode.passes import Passes
+from draftsmith.decode.scheduler import Budget, Scheduler
+from draftsmith.decode.sequence import Generation, Request
 from draftsmith.decode.settings import PLAIN, Speculation
 from draftsmith.decode.stats import Stats
-from draftsmith.decode.tree import TARGET, Draft
-from draftsmith.decode.verify import Verdict, verify
-from draftsmith.heads.base import Accepted, Drafter, Head
-from draftsmith.target.cache import KVCache
+from draftsmith.decode.tree import TARGET
+from draftsmith.heads.base import Accepted, Drafter
 from draftsmith.target.layout import Segment
 from draftsmith.target.loading import Target
-from draftsmith.target.model import Features
 
 
 class Engine:
@@ -35,27 +32,34 @@ class Engine:
         slots: int = 1,
         taps: Sequence[int] = (),
         controller: Controller | None = None,
+        budget: Budget | None = None,
+        passes: type[Passes] = Passes,
     ) -> None:
-        self.target = target
+        self.target, self.slots = target, slots
         self.taps = drafter.taps if drafter else taps
+        self.passes = passes(target, slots, self.taps)
         self.proposer = Proposer(drafter, speculation, slots, target.lm.vocab_size, controller or Controller())
-        self.cache = KVCache(slots)
-        self.prefixes = Prefixes(self.cache)
-        self.slots: list[Generation | None] = [None] * slots
-        self.waiting: deque[Generation] = deque()
+        self.scheduler = Scheduler([*self.passes.caches, *self.proposer.caches], slots, self.proposer.room, budget)
+        self.last_round: list[int] = []  # the tokens that each sequence gained, if the last step was a round
 
     def __len__(self) -> int:
-        return len(self.generations())
+        return len(self.scheduler.running) + len(self.scheduler.waiting)
 
     def generations(self) -> list[Generation]:
         """Those that are running or waiting."""
-        return [*filter(None, self.slots), *self.waiting]
+        return [*self.scheduler.running, *self.scheduler.waiting]
 
     def add(self, request: Request) -> Generation:
-        # A head needs the features of a prefix that a later sequence shares.
-        generation = Generation(request, self.target, keeps_features=isinstance(self.proposer.drafter, Head))
-        self.waiting.append(generation)
+        generation = Generation(request, self.target)
+        self.proposer.begin(generation)
+        self.scheduler.waiting.append(generation)
         return generation
+
+    def remove(self, generation: Generation) -> None:
+        """Stop work on a sequence, finished or not."""
+        if generation in self.scheduler.running:
+            self.proposer.end(generation)
+        self.scheduler.remove(generation)
 
     def run(self, requests: Sequence[Request]) -> list[Generation]:
         generations = [self.add(request) for request in requests]
@@ -65,29 +69,29 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Generation]:
-        """Read the prompts of new sequences if there are any, or else run one round. Returns those that finished."""
-        started = time.perf_counter()
-        if batch := self._admit():
-            self._prefill(batch)
+        """Read prompts or run one round. Within a budget the two take turns. Returns the sequences that finished."""
+        started, scheduler = time.perf_counter(), self.scheduler
+        scheduler.schedule()
+        batch = sorted((each for each in scheduler.running if each not in scheduler.reading), key=_slot)
+        if scheduler.reading and (self.last_round or not (batch and scheduler.budget)):
+            batch, self.last_round = self._read(), []
             spent = Stats(prefill_seconds=self._since(started) / len(batch))
         else:
-            batch = [generation for generation in self.slots if generation]
             spent = self._round(batch, started)
         now = time.perf_counter()
         for generation in batch:
             generation.stats += spent
             generation.times += [now] * (len(generation.sources) - len(generation.times))
             if generation.finish_reason:
-                self.slots[generation.slot] = None
-                generation.features = generation.features if generation.request.keep_features else []
+                self.remove(generation)
         return [generation for generation in batch if generation.finish_reason]
 
     def _round(self, batch: list[Generation], started: float) -> Stats:
         """Returns each sequence's share of the time."""
-        drafts = self.proposer.propose(batch)
+        drafts = self.passes.agree(self.proposer.propose(batch))
         drafting = self._since(started)
 
-        features, verdicts = self._verify(batch, drafts)
+        features, verdicts = self.passes.verify(batch, drafts)
         verifying = self._since(started) - drafting
 
         updates = []
@@ -98,59 +102,48 @@ class Engine:
                 [*(draft.tokens[node] for node in path), token], [*(draft.sources[node] for node in path), TARGET]
             )
             kept = [0, *path][:emitted]
-            self.cache.commit(generation.slot, kept)
+            self.passes.commit(generation.slot, kept)
             part = part[kept] if len(draft) > 1 else part
             updates.append(Accepted(generation.slot, start, generation.tokens[start:], part))
             rejected = emitted > len(path) and kept[-1] in draft.parents
             generation.stats += Stats.of_round(len(draft) - 1, max(draft.depths()), emitted - 1, rejected)
-            if generation.keeps_features:
-                generation.features.append(updates[-1].features)
+            if generation.request.keep_features:
+                generation.features.append(part)
         self.proposer.observe(batch, updates)
 
+        self.last_round = [len(update.features) for update in updates]
         seconds, count = self._since(started), len(batch)
         if controller := self.proposer.controller:
-            tokens = sum(len(update.features) for update in updates)
-            controller.record_round(count, len(features), tokens, verifying, seconds)
+            controller.record_round(count, len(features), sum(self.last_round), verifying, seconds)
         return Stats(decode_seconds=seconds / count, draft_seconds=drafting / count, verify_seconds=verifying / count)
 
-    def _verify(self, batch: list[Generation], drafts: list[Draft]) -> tuple[Features, list[Verdict]]:
-        segments = [Segment(each.slot, draft.tokens, draft.parents) for each, draft in zip(batch, drafts, strict=True)]
-        features = self.target.lm(segments, self.cache, self.taps)
-        return features, verify(batch, drafts, self.target.lm.output(features.hidden))
-
-    def _prefill(self, batch: list[Generation]) -> None:
-        updates = []
-        for generation, part, token in zip(batch, *self._read_prompts(batch), strict=True):
-            generation.extend([token], [TARGET])
-            if generation.keeps_features:
-                generation.features[:] = [part := Features.join([*generation.features, part])]
-            updates.append(Accepted(generation.slot, 0, list(generation.tokens), part))
-        self.proposer.observe(batch, updates)
-
-    def _read_prompts(self, batch: list[Generation]) -> tuple[list[Features], list[int]]:
-        """The features of what the cache lacked of each prompt, and each answer's first token."""
-        chains = [Segment(each.slot, each.tokens[self.cache.committed[each.slot] :]) for each in batch]
-        parts = self.target.lm.prefill(chains, self.cache, self.taps)
-        logits = self.target.lm.output(torch.stack([part.hidden[-1] for part in parts]))
-        return parts, choose(batch, [()] * len(batch), logits)
-
-    def _admit(self) -> list[Generation]:
-        admitted: list[Generation] = []
-        free = [slot for slot, occupant in enumerate(self.slots) if occupant is None]
-        while free and self.waiting:
-            cached, source = self.prefixes.best(self.waiting[0])
-            if self.prefixes.should_wait(self.waiting[0], cached, admitted):
-                break
-            generation = self.waiting.popleft()
-            generation.slot = source if cached and source in free else free[0]
-            free.remove(generation.slot)
-            self.slots[generation.slot] = generation
-            self.prefixes.inherit(generation, cached, source)
-            self.proposer.begin(generation)
-            admitted.append(generation)
-        return sorted(admitted, key=lambda generation: generation.slot)
+    def _read(self) -> list[Generation]:
+        """Read what the cache lacks of the prompts, or the next chunk of that. Returns whose tokens were read."""
+        scheduler, chains = self.scheduler, {}
+        room = scheduler.budget.prefill_tokens if scheduler.budget else 2**62
+        for generation in scheduler.reading:
+            if tokens := generation.tokens[self.passes.committed(generation.slot) :][:room]:
+                chains[generation] = Segment(generation.slot, tokens)
+                room -= len(tokens)
+        batch, updates = sorted(chains, key=_slot), []
+        for generation, part, token in zip(batch, *self.passes.read(batch, [chains[g] for g in batch]), strict=True):
+            if token is not None:
+                generation.extend([token], [TARGET])
+                scheduler.reading.remove(generation)
+            if generation.request.keep_features:
+                generation.features.append(part)
+            end = self.passes.committed(generation.slot)
+            updates.append(
+                Accepted(generation.slot, end - len(part), generation.tokens[end - len(part) : end + 1], part)
+            )
+        self.proposer.read(batch, updates)
+        return batch
 
     def _since(self, started: float) -> float:
         if self.target.lm.device.type != "cpu":
             torch.accelerator.synchronize()
         return time.perf_counter() - started
+
+
+def _slot(generation: Generation) -> int:
+    return generation.slot

@@ -16,26 +16,22 @@ class Feed:
         self._unread: dict[int, list[Accepted]] = {}  # by slot
 
     def add(self, updates: Iterable[Accepted]) -> None:
-        """A new sequence is read at once, so that its prompt counts toward the time to its first token."""
-        begun = []
         for update in updates:
-            if update.start:
-                self._unread.setdefault(update.slot, []).append(update)
-            else:
-                self._unread[update.slot] = [update]
-                begun.append(update.slot)
-        self._read(begun)
+            self._unread.setdefault(update.slot, []).append(update)
+
+    def drop(self, slot: int) -> None:
+        self._unread.pop(slot, None)
 
     def catch_up(self, slots: Sequence[int]) -> None:
         """Read the backlog of those that rested, so that it is not taken for the cost of one round's draft."""
         if any(len(self._unread.get(slot, ())) > 1 for slot in slots):
-            self._read(slots)
+            self.read(slots)
 
     def first(self, slots: Sequence[int]) -> Tensor:
-        self._read(slots)
+        self.read(slots)
         return self.session.first(slots)
 
-    def _read(self, slots: Sequence[int]) -> None:
+    def read(self, slots: Sequence[int]) -> None:
         if updates := [_joined(self._unread.pop(slot)) for slot in slots if slot in self._unread]:
             self.session.observe(updates)
 

@@ -12,6 +12,8 @@ from draftsmith.decode.sequence import Generation
 from draftsmith.decode.tree import DRAFTER, SUREST, TARGET, Candidate, Chosen, Claim, Draft, Shape, best_first
 from draftsmith.heads.base import Node
 
+EXPANSIONS = 3  # nodes that a drafter may extend for each that is verified, which bounds its cache
+
 
 @dataclass(eq=False)
 class Tree:
@@ -45,6 +47,7 @@ class Tree:
         # A node outside the best tree so far cannot have a descendant in the final one.
         best, parents = self.best, {parent.candidate for parent in self.frontier}
         self.frontier = [node for node in best if node.depth == depth and best[node.parent].candidate in parents]
+        del self.frontier[EXPANSIONS * self.shape.size - len(self.expanded) :]
         nodes = []
         for leaf in self.frontier:
             parent_index = self.expanded.get(best[leaf.parent].candidate, -1)

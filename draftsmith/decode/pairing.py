@@ -1,18 +1,22 @@
 """From the names that a user gives to a loaded target and drafter."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from draftsmith.data.chat import ChatFormat, ChatOptions
 from draftsmith.decode.controller import Controller
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.settings import Speculation
+from draftsmith.decode.scheduler import Budget
+from draftsmith.decode.settings import Arrangement, Speculation
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads.base import Drafter
+from draftsmith.heads.draft_model import DraftModel
 from draftsmith.progress import warn
+from draftsmith.target.contrast import Contrast
 from draftsmith.target.loading import Loading, Target, load_target
 
 NONE, NGRAM = "none", "ngram"
+_AS_USUAL = Arrangement()
 
 
 @dataclass(frozen=True)
@@ -35,15 +39,23 @@ class Pairing:
     def original(self) -> Target:
         """The target as it was before any adapter of the drafter's."""
         if not (self.folder and self.folder.adapter):
-            return self.target
+            return replace(self.target, contrast=None)
         return self.unadapted or load_target(self.target.identity.id, self.target.loading)
 
-    def engine(self, slots: int) -> Engine:
-        return Engine(self.target, self.drafter, self.speculation, slots, controller=self.controller)
+    def engine(self, slots: int, budget: Budget | None = None) -> Engine:
+        return Engine(self.target, self.drafter, self.speculation, slots, controller=self.controller, budget=budget)
 
 
-def load_pairing(target: str | Target | None, drafter: str, speculation: Speculation, loading: Loading) -> Pairing:
+def load_pairing(
+    target: str | Target | None,
+    drafter: str,
+    speculation: Speculation,
+    loading: Loading,
+    arrangement: Arrangement = _AS_USUAL,
+) -> Pairing:
     folder = None if drafter in (NONE, NGRAM) else DrafterFolder.open(drafter, loading.trust_remote_code)
+    if arrangement.contrastive_beta and folder is None:
+        raise _no_amateur(drafter)
     if target is None:
         if not (folder and folder.recorded_target):
             raise DraftsmithError(f"The drafter {drafter!r} does not record a target. Name one with --target.")
@@ -52,9 +64,9 @@ def load_pairing(target: str | Target | None, drafter: str, speculation: Specula
     if folder and folder.adapter:
         warn(f"{drafter} brings an adapter that changes the target, so the output is not the original model's.")
         name = target if isinstance(target, str) else target.identity.id
-        target = load_target(name, loading, folder.adapter)
+        target = load_target(name, loading, folder.adapter, arrangement.tensor_parallel_size)
     elif isinstance(target, str):
-        target = load_target(target, loading)
+        target = load_target(target, loading, ranks=arrangement.tensor_parallel_size)
 
     if folder is None:
         if drafter == NGRAM and speculation.lookup is False:
@@ -63,7 +75,20 @@ def load_pairing(target: str | Target | None, drafter: str, speculation: Specula
         return Pairing(target, None, speculation.model_copy(update={"lookup": lookup}))
 
     model = folder.load(target, target.lm.dtype).requires_grad_(False)
-    kernels = model.tune("int8" if speculation.draft_int8 else "fp16")
+    kernels = model.tune("int8" if speculation.draft_int8 else "exact" if arrangement.contrastive_beta else "fp16")
     if speculation.draft_int8 and "int8" not in kernels:
         raise DraftsmithError("An int8 draft needs float32 on a CPU with torch's quantized kernels. Leave it off here.")
+    if arrangement.contrastive_beta:
+        if not isinstance(model, DraftModel):
+            raise _no_amateur(drafter)
+        warn("Contrastive decoding changes the output distribution: this is not what the target alone would write.")
+        target = replace(
+            target, contrast=Contrast(model.lm, arrangement.contrastive_alpha, arrangement.contrastive_beta)
+        )
     return Pairing(target, model, speculation, folder, unadapted)
+
+
+def _no_amateur(drafter: str) -> DraftsmithError:
+    return DraftsmithError(
+        f"Contrastive decoding needs a draft model as its amateur, and {drafter} is none. Name a small language model."
+    )

@@ -1,6 +1,8 @@
 """Computing a shared start of several prompts once, such as a system prompt or a conversation's earlier turns."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
 
 from draftsmith.data.rows import shared_length
 from draftsmith.decode.sequence import Generation
@@ -10,31 +12,77 @@ from draftsmith.target.model import Features
 _WORTH_WAITING = 16  # tokens
 
 
+@dataclass(frozen=True, slots=True)
+class Prefix:
+    length: int
+    owner: int
+
+
 class Prefixes:
-    """Remembers whose tokens each slot of the cache holds, also after that sequence has ended."""
+    """Whose tokens the caches hold: the running sequences', and those of up to `most` that have ended.
 
-    def __init__(self, cache: KVCache) -> None:
-        self.cache = cache
-        # By slot, the sequence's own lists of tokens and features, which grow with it.
-        self._held: dict[int, tuple[list[int], list[Features]]] = {}
+    The target's cache and the drafter's go together, so a prefix is read by neither again.
+    """
 
-    def best(self, generation: Generation) -> tuple[int, int]:
-        """The length of the longest start of this prompt that is cached, and the slot that holds it."""
-        prompt = generation.tokens[:-1]  # the last token is always read, for its logits
-        found = (
-            (min(shared_length(prompt, tokens), self.cache.committed[slot]), slot)
-            for slot, (tokens, features) in self._held.items()
-            if features or not generation.keeps_features
-        )
-        return max(found, default=(0, 0))
+    def __init__(self, caches: Sequence[KVCache], slots: int, most: int) -> None:
+        self.caches, self.most = caches, most
+        # By owner, the sequence's own lists of tokens and features, which grow with it.
+        self._running: dict[int, tuple[list[int], list[Features]]] = {}
+        self._ended: dict[int, tuple[list[int], list[Features]]] = {}  # the least recently used first
+        self._owners = count(slots)
 
-    def should_wait(self, generation: Generation, cached: int, admitted: Sequence[Generation]) -> bool:
-        """Whether a prompt that is about to be read shares much more with this one than the cache does."""
-        return any(shared_length(generation.tokens[:-1], each.tokens) >= cached + _WORTH_WAITING for each in admitted)
+    def best(self, generation: Generation) -> Prefix:
+        """The longest cached start of the sequence's tokens, which now counts as recently used."""
+        best = Prefix(0, generation.slot)
+        for owner, (tokens, features) in (*self._ended.items(), *self._running.items()):
+            # One token fewer: the last is read for its logits, and a head's entry depends on the token after it.
+            length = min(shared_length(generation.tokens, tokens) - 1, *(each.committed[owner] for each in self.caches))
+            if length > best.length and (features or not generation.request.keep_features):
+                best = Prefix(length, owner)
+        if best.owner in self._ended:
+            self._ended[best.owner] = self._ended.pop(best.owner)
+        return best
 
-    def inherit(self, generation: Generation, length: int, source: int) -> None:
-        """Give the sequence's slot the first `length` entries of the slot `source`, with their features."""
-        if length and generation.keeps_features:
-            generation.features = [Features.join(self._held[source][1])[:length]]
-        self.cache.copy_prefix(source, generation.slot, length)
-        self._held[generation.slot] = generation.tokens, generation.features
+    def running_pages(self) -> set[int]:
+        """Of the target's cache, as are the next."""
+        return set().union(*(self.caches[0].pages.tables[slot] for slot in self._running))
+
+    def ended_pages(self) -> set[int]:
+        return set().union(*(self.caches[0].pages.tables[owner] for owner in self._ended))
+
+    def should_wait(self, generation: Generation, cached: Prefix, reading: Sequence[Generation]) -> bool:
+        """Whether a prompt that is being read shares much more with this one than the caches do."""
+        return any(shared_length(generation.tokens, each.tokens) > cached.length + _WORTH_WAITING for each in reading)
+
+    def inherit(self, generation: Generation, prefix: Prefix) -> None:
+        """Start the sequence's slot with the prefix's pages and features."""
+        generation.features = []
+        if prefix.length:
+            if generation.request.keep_features:
+                generation.features = [Features.join((self._ended | self._running)[prefix.owner][1])[: prefix.length]]
+            for cache in self.caches:
+                cache.share(prefix.owner, generation.slot, prefix.length)
+        self._running[generation.slot] = generation.tokens, generation.features
+
+    def keep(self, slot: int) -> None:
+        """Empty the slot, and keep its pages until they are needed."""
+        owner = next(self._owners)
+        self._ended[owner] = self._running.pop(slot)
+        for cache in self.caches:
+            cache.hand_over(slot, owner)
+        if len(self._ended) > self.most:
+            self.evict()
+
+    def forget(self, slot: int) -> None:
+        del self._running[slot]
+        for cache in self.caches:
+            cache.release(slot)
+
+    def evict(self) -> bool:
+        """Forget the least recently used of the ended sequences, if there is one."""
+        if not self._ended:
+            return False
+        del self._ended[owner := next(iter(self._ended))]
+        for cache in self.caches:
+            cache.release(owner)
+        return True

@@ -31,7 +31,7 @@ def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
     if 0 < sampling.top_k < logits.shape[1]:
         logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
     probabilities = logits.softmax(dim=1)
-    return _nucleus(probabilities, sampling.top_p) if sampling.top_p < 1 else probabilities
+    return _nucleus(probabilities, max(sampling.top_p, 1e-9)) if sampling.top_p < 1 else probabilities
 
 
 def _nucleus(probabilities: Tensor, top_p: float) -> Tensor:

@@ -34,17 +34,17 @@ class Request:
 class Generation:
     """The tokens of a request so far, and the rules that end it."""
 
-    def __init__(self, request: Request, target: Target, keeps_features: bool = False) -> None:
+    def __init__(self, request: Request, target: Target) -> None:
         self.request, self.sampling = request, request.sampling
         self.tokens = list(request.prompt)
         self.sources: list[str] = []  # who proposed each new token
-        self.keeps_features = keeps_features or request.keep_features
         self.features: list[Features] = []  # at every token but the last, if they are kept
         self.stats = Stats()
         self.arrived = time.perf_counter()
         self.times: list[float] = []  # when each new token was ready
         self.finish_reason: FinishReason | None = None
         self.slot = -1
+        self.cached = 0  # tokens of the prompt that did not have to be read
         self.lookup: PromptLookup | None = None
         self.calibration, self.account = Calibration(), Account()
         self.transcript = Transcript(target.tokenizer, request.prompt, self.sampling.stop)
@@ -111,7 +111,7 @@ def choose(
 
 
 def fits(prompt: Sequence[int], target: Target) -> bool:
-    return bool(prompt) and (target.lm.context_length is None or len(prompt) < target.lm.context_length)
+    return bool(prompt) and (target.context_length is None or len(prompt) < target.context_length)
 
 
 def room_after(prompt: Sequence[int], target: Target) -> int:
@@ -121,6 +121,6 @@ def room_after(prompt: Sequence[int], target: Target) -> int:
     if not fits(prompt, target):
         raise DraftsmithError(
             f"The prompt has {len(prompt):,} tokens, and the context of {target.identity.id} holds "
-            f"{target.lm.context_length:,}, the answer included. Shorten the prompt."
+            f"{target.context_length:,}, the answer included. Shorten the prompt."
         )
-    return (target.lm.context_length or 2**31) - len(prompt)
+    return (target.context_length or 2**31) - len(prompt)

@@ -118,6 +118,23 @@ class Speculation(Schema):
         return not (has_drafter and self.num_speculative_tokens)
 
 
+class Arrangement(Schema):
+    """How the target and the drafter are put together."""
+
+    tensor_parallel_size: PositiveInt = 1
+    speculative_draft_tensor_parallel_size: int = 1
+    contrastive_beta: float | None = Field(default=None, gt=0, le=100)  # this one changes the output's distribution
+    contrastive_alpha: float = Field(default=0.1, gt=0, le=1)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.speculative_draft_tensor_parallel_size != 1:
+            raise ValueError("speculative_draft_tensor_parallel_size must be 1: every rank holds the whole drafter")
+        if "contrastive_alpha" in self.model_fields_set and not self.contrastive_beta:
+            raise ValueError("contrastive_alpha needs contrastive_beta, which turns contrastive decoding on")
+        return self
+
+
 PLAIN = Speculation(lookup=False)
 
 

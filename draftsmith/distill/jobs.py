@@ -24,7 +24,7 @@ def run_jobs(engine: Engine, jobs: Iterable[Job[T]]) -> Iterator[T]:
 
     pending = iter(jobs)
     while True:
-        while len(engine) < len(engine.slots) and (job := next(pending, None)):
+        while len(engine) < engine.slots and (job := next(pending, None)):
             yield from advance(job, None)
         if not running:
             return

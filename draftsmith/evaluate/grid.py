@@ -45,7 +45,8 @@ def cells(
 ) -> list[Cell]:
     sizes = [{"num_speculative_tokens": length} for length in chains or (() if trees else _DEFAULT_CHAINS)]
     sizes += [{"tree_size": size} for size in trees]
-    axes = product(temperatures or [0.0], top_ps or [None], batch_sizes or [1], drafters, sizes)
+    nuclei: Sequence[float | None] = [*top_ps] or [None]
+    axes = product(temperatures or [0.0], nuclei, batch_sizes or [1], drafters, sizes)
     found = (
         Cell.parse({"temperature": heat, "top_p": top_p, "batch_size": batch, "drafter": drafter, **size}, "sweep")
         for heat, top_p, batch, drafter, size in axes

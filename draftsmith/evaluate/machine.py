@@ -26,6 +26,7 @@ def environment(target: Target) -> dict[str, Any]:
     return {
         "device": str(device),
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
+        "tensor_parallel_size": target.ranks,
         "threads": torch.get_num_threads(),
         "dtype": dtype_name(target.lm.dtype),
         "linear_kernels": target.lm.kernels,
@@ -53,8 +54,9 @@ def verify_seconds(
     lm, cache = target.lm, KVCache(sequences)
     context = context[: max(1, (lm.context_length or 2**31) - max(sizes))]
     lm.prefill([Segment(0, context)], cache)
-    for slot in range(sequences):
-        cache.copy_prefix(0, slot, len(context))
+    for slot in range(1, sequences):
+        cache.share(0, slot, len(context))
+        cache.separate(slot, cache.pages.borrowed(slot))
 
     def once(size: int) -> float:
         started = time.perf_counter()

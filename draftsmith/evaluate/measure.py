@@ -86,7 +86,8 @@ def evaluation_of(trial: Trial, pairing: Pairing, name: str, sampling: Sampling,
         drafter=name,
         settings=sampling.model_dump(mode="json")
         | proposer.speculation.model_dump()
-        | {"lookup": proposer.uses_lookup, "batch_size": method.batch_size, "acceptance_only": not method.timed},
+        | {"lookup": proposer.uses_lookup, "batch_size": method.batch_size, "acceptance_only": not method.timed}
+        | ({"contrastive_alpha": each.alpha, "contrastive_beta": each.beta} if (each := target.contrast) else {}),
         environment=environment(target),
         **summary(chosen, everything),
         identical=len(first_turns) - len({each["prompt"] for each in divergences}) if compared else None,
@@ -146,7 +147,7 @@ def _costs(trial: Trial) -> dict[str, Any]:
     """The cost model's inputs, in plain steps."""
     engine, plain = trial.engines[PLAIN], trial.answers[PLAIN]
     typical = sorted(plain, key=lambda each: len(each.tokens))[len(plain) // 2]
-    passes = verify_seconds(engine.target, typical.tokens, len(engine.slots))
+    passes = verify_seconds(engine.target, typical.tokens, engine.slots)
     first, further = drafting_seconds(trial.engines.get(_CHAIN) or trial.engines[asked_for(trial)])
     return {
         "plain_step_seconds": passes[0],

@@ -10,11 +10,13 @@ from dataclasses import dataclass, replace
 import torch
 
 from draftsmith.decode.engine import Engine
+from draftsmith.decode.passes import Passes, as_segments
 from draftsmith.decode.sequence import Generation, Request
 from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.decode.tree import Draft
 from draftsmith.decode.verify import Verdict, follow
 from draftsmith.heads.base import Drafter
+from draftsmith.target.layout import Layout, Segment
 from draftsmith.target.loading import Target
 from draftsmith.target.model import Features
 
@@ -53,37 +55,43 @@ def greedy_chain(length: int, lookup: bool = False) -> Speculation:
     return Speculation(preset="code", tree_size=length, lookup=lookup)
 
 
+class _RecordedPasses(Passes):
+    """Keeps the cache's books, and computes nothing."""
+
+    def __init__(self, target: Target, slots: int, taps: Sequence[int]) -> None:
+        super().__init__(replace(target, contrast=None, ranks=1), slots, taps)
+        self.recorded: dict[Generation, tuple[list[int], Features]] = {}
+
+    def read(self, batch: list[Generation], chains: list[Segment]) -> tuple[list[Features], list[int | None]]:
+        parts = [self.recorded[each][1][self.committed(each.slot) : len(each.tokens)] for each in batch]
+        Layout(chains, self.caches[0], torch.device("cpu"))
+        return parts, [self.recorded[each][0][len(each.tokens)] for each in batch]
+
+    def verify(self, batch: list[Generation], drafts: list[Draft]) -> tuple[Features, list[Verdict]]:
+        """Each node gets what was recorded at its position: right on the accepted path, and never read off it."""
+        Layout(as_segments(batch, drafts), self.caches[0], torch.device("cpu"))
+        parts, verdicts = [], []
+        for generation, draft in zip(batch, drafts, strict=True):
+            recorded, features = self.recorded[generation]
+            positions = torch.tensor(draft.depths()).add(len(generation.tokens) - 1).clamp_max(len(features) - 1)
+            parts.append(features[positions.tolist()])
+            verdicts.append(follow(draft, [recorded[position + 1] for position in positions.tolist()]))
+        return Features.join(parts), verdicts
+
+
 class Replayer(Engine):
+    passes: _RecordedPasses
+
     def __init__(self, target: Target, drafter: Drafter | None, speculation: Speculation, slots: int) -> None:
-        super().__init__(target, drafter, speculation, slots)
-        self._recorded: dict[Generation, tuple[list[int], Features]] = {}
+        super().__init__(target, drafter, speculation, slots, passes=_RecordedPasses)
 
     def replay(self, recordings: Sequence[Recording]) -> list[Generation]:
         generations = []
         for recording in recordings:
             generations.append(self.add(recording.request))
             features = recording.features_for(self.taps).to(self.target.lm.device)
-            self._recorded[generations[-1]] = recording.tokens, features
+            self.passes.recorded[generations[-1]] = recording.tokens, features
         while len(self):
             for generation in self.step():
-                del self._recorded[generation]
+                del self.passes.recorded[generation]
         return generations
-
-    def _read_prompts(self, batch: list[Generation]) -> tuple[list[Features], list[int]]:
-        parts, tokens = [], []
-        for generation in batch:
-            recorded, features = self._recorded[generation]
-            parts.append(features[self.cache.committed[generation.slot] : len(generation.tokens)])
-            tokens.append(recorded[len(generation.tokens)])
-            self.cache.truncate(generation.slot, len(generation.tokens))
-        return parts, tokens
-
-    def _verify(self, batch: list[Generation], drafts: list[Draft]) -> tuple[Features, list[Verdict]]:
-        """Each node gets what was recorded at its position: right on the accepted path, and never read off it."""
-        parts, verdicts = [], []
-        for generation, draft in zip(batch, drafts, strict=True):
-            recorded, features = self._recorded[generation]
-            positions = torch.tensor(draft.depths()).add(len(generation.tokens) - 1).clamp_max(len(features) - 1)
-            parts.append(features[positions.tolist()])
-            verdicts.append(follow(draft, [recorded[position + 1] for position in positions.tolist()]))
-        return Features.join(parts), verdicts

@@ -1,5 +1,6 @@
 """The entry point of evaluation."""
 
+import tempfile
 import time
 from dataclasses import replace
 from os import PathLike, fspath
@@ -9,7 +10,7 @@ from typing import Any
 from draftsmith.data.rows import Row
 from draftsmith.data.source import Reader, Source, evenly_spaced
 from draftsmith.decode.pairing import Pairing, load_pairing
-from draftsmith.decode.settings import Sampling, Speculation, without_none
+from draftsmith.decode.settings import Arrangement, Sampling, Speculation, without_none
 from draftsmith.distill.author import Author
 from draftsmith.distill.heldout import invent_rows
 from draftsmith.distill.store import Store
@@ -56,6 +57,7 @@ def evaluate_drafter(
     name, options, folder = fspath(drafter), without_none(options), None if out is None else Path(out)
     speculation = Speculation.take(options, "decoding settings")
     loading = Loading.take(options, "decoding settings")
+    arrangement = Arrangement.take(options, "decoding settings")
     Sampling.parse(options, "decoding settings")
     if any(number is not None and number < 1 for number in (batch_size, limit, turns)):
         raise DraftsmithError("The batch size, the limit and the turns must be at least 1.")
@@ -64,7 +66,11 @@ def evaluate_drafter(
     check_trackers(["wandb"] if wandb else [])
 
     rows = own_rows(name, data, limit)
-    pairing = load_pairing(fspath(target) if target else None, name, speculation, loading)
+    pairing = load_pairing(fspath(target) if target else None, name, speculation, loading, arrangement)
+    if endpoint is not None and (pairing.target.contrast or pairing.target.ranks > 1):
+        raise DraftsmithError("--endpoint compares ordinary decoding in one process. Leave out the other options.")
+    if not pairing.target.is_first_rank:
+        folder, wandb = None, False
     if folder:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
@@ -126,5 +132,8 @@ def evaluation_sampling(pairing: Pairing, given: dict[str, Any]) -> Sampling:
 def self_written(pairing: Pairing, count: int) -> list[Row]:
     log(f"No --data was given, so the target writes {count} prompts.")
     target = pairing.original()  # whose cache it is
-    author = Author(Store(target), pairing.chat, Sampling(seed=0), target.lm.context_length or 2048)
-    return invent_rows(author, "evaluation", count, batch_size=count)
+    with tempfile.TemporaryDirectory() as empty:
+        # Ranks must run the same passes, so none may find an answer that another has just cached.
+        store = Store(target, empty if target.ranks > 1 else None)
+        author = Author(store, pairing.chat, Sampling(seed=0), target.context_length or 2048)
+        return invent_rows(author, "evaluation", count, batch_size=count)

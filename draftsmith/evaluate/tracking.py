@@ -20,7 +20,7 @@ def send_results(job: str, config: dict[str, Any], entries: Sequence[Mapping[str
     """Only the numbers of each entry go, so no prompt or answer leaves the machine."""
     import wandb
 
-    project = os.environ.get("WANDB_PROJECT", "draftsmith")
-    with wandb.init(project=project, job_type=job, config=config, dir=folder, group=folder and folder.name) as run:
+    project, group = os.environ.get("WANDB_PROJECT", "draftsmith"), folder.name if folder else None
+    with wandb.init(project=project, job_type=job, config=config, dir=folder, group=group) as run:
         for entry in entries:
             run.log(_numbers(entry))

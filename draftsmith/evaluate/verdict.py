@@ -46,6 +46,8 @@ def conditions(results: Evaluation) -> str:
 def remarks(results: Evaluation) -> list[str]:
     """Whether the output is the target's own, and what a reader must know before trusting the figures."""
     found = []
+    if "contrastive_beta" in results.settings:
+        found.append("Contrastive decoding changes the output distribution. Plain decoding here is contrastive too.")
     if results.identical is not None:
         found.append(f"Identical to plain decoding: {results.identical} of {results.prompts}.")
     if results.divergences:

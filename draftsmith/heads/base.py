@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from draftsmith.data.rows import Example
 from draftsmith.errors import DraftsmithError
 from draftsmith.schema import Schema
+from draftsmith.target.cache import KVCache
 from draftsmith.target.layout import Segment
 from draftsmith.target.linears import Precision, kernels_in_use, pack_linears
 from draftsmith.target.loading import Target
@@ -57,7 +58,7 @@ class Prediction:
 
 @dataclass(frozen=True, slots=True)
 class Accepted:
-    """Tokens that the target has committed for the sequence in `slot`. A `start` of 0 begins a new sequence."""
+    """Tokens that the target has committed for the sequence in `slot`. Those before `start` are known."""
 
     slot: int
     start: int
@@ -82,6 +83,10 @@ def as_segments(nodes: Sequence[Node]) -> list[Segment]:
 
 class Session(Protocol):
     """A drafter's incremental pass over a batch of sequences. Calls list their slots in ascending order."""
+
+    @property
+    def cache(self) -> KVCache | None:
+        """All that it keeps of earlier tokens. The decoder shares its pages between prompts, with the target's."""
 
     def observe(self, updates: Sequence[Accepted]) -> None:
         """Forget the last draft and take in what the target accepted."""

@@ -168,11 +168,13 @@ class DFlashSession:
             self.cache.write(layer, layout.where, keys.transpose(0, 1)[None], values.transpose(0, 1)[None])
 
     def first(self, slots: Sequence[int]) -> Tensor:
+        wheres = {slot: self.cache.locate(slot, self.cache.committed[slot]) for slot in slots}
+
         def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             outputs = []
             for slot, *block in zip(slots, queries, keys, values, strict=True):
                 query, *own = (each.transpose(0, 1)[None] for each in block)
-                cached = self.cache.read(layer, slice(slot, slot + 1), self.cache.committed[slot])
+                cached = self.cache.read(layer, wheres[slot], self.cache.committed[slot])
                 key, value = (torch.cat(pair, dim=2) for pair in zip(cached, own, strict=True))
                 outputs.append(scaled_dot_product_attention(query, key, value, enable_gqa=True))
             return torch.cat(outputs).transpose(1, 2)

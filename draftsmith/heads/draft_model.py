@@ -26,12 +26,8 @@ class DraftModel(Drafter):
         size = min(max(target.tokenizer.get_vocab().values()) + 1, lm.vocab_size, target.lm.vocab_size)
         self.register_buffer("vocabulary", torch.arange(size, device=lm.device), persistent=False)
 
-    def readable(self, tokens: Sequence[int]) -> list[int]:
-        """The target may emit a padding id that this model has no embedding for."""
-        return [token if token < self.lm.vocab_size else 0 for token in tokens]
-
     def forward(self, batch: Batch) -> Prediction:
-        hidden = self.lm.whole([self.readable(tokens) for tokens in batch.sequences]).hidden
+        hidden = self.lm.whole([self.lm.readable(tokens) for tokens in batch.sequences]).hidden
         return Prediction(hidden[None], batch.supervised[None])
 
     def logits(self, states: Tensor, index: int = 0) -> Tensor:
@@ -61,7 +57,7 @@ class DraftModelSession:
         for update in updates:
             self.cache.truncate(update.slot, self.cache.committed[update.slot] if update.start else 0)
             unread = update.tokens[self.cache.committed[update.slot] - update.start :]
-            chains.append(Segment(update.slot, self.drafter.readable(unread)))
+            chains.append(Segment(update.slot, self.drafter.lm.readable(unread)))
         for chain, features in zip(chains, self.drafter.lm.prefill(chains, self.cache), strict=True):
             self.hidden[chain.slot] = features.hidden[-1]
 

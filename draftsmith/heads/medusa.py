@@ -55,6 +55,8 @@ class Medusa(Head):
 
 
 class MedusaSession:
+    cache = None
+
     def __init__(self, medusa: Medusa) -> None:
         self.medusa = medusa
         self.hidden: dict[int, Tensor] = {}  # by slot: [width]

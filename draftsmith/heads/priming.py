@@ -198,5 +198,6 @@ def prime_joined(
 
     read = layer.input_layernorm(inputs @ entry.T)
     codes = embedded @ on_token.T, inputs[:, width:] @ on_state.T, embedded @ value.T
-    wire(layer, Circuit(*(ridge(read, code) for code in codes), copied=boost * raising(head, output, value)), 1.0)
+    this, previous, fuller = (ridge(read, code) for code in codes)
+    wire(layer, Circuit(this, previous, fuller, copied=boost * raising(head, output, value)), 1.0)
     fit_mlp(head, sample, layer, sample.hidden(1) / gain - inputs @ entry.T)

@@ -64,6 +64,8 @@ class Redrafter(Head):
 
 
 class RedrafterSession:
+    cache = None
+
     def __init__(self, head: Redrafter) -> None:
         self.head = head
         self.roots: dict[int, tuple[Tensor, int]] = {}  # by slot: the last hidden state, and the token after it

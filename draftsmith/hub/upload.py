@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 from huggingface_hub.utils import validate_repo_id
 
@@ -45,7 +45,8 @@ def upload(folder: Path, repo: str) -> str:
     files = {file.relative_to(folder).as_posix(): file for file in sorted(folder.rglob("*")) if file.is_file()}
     with _reported(repo):
         stale = [name for name in api.list_repo_files(repo) if name.endswith(_REPLACED) and name not in files]
-        operations = [*map(CommitOperationDelete, stale), *(CommitOperationAdd(*each) for each in files.items())]
+        operations: list[CommitOperation] = [CommitOperationDelete(name) for name in stale]
+        operations += [CommitOperationAdd(name, file) for name, file in files.items()]
         return api.create_commit(repo, operations, commit_message="Upload a drafter").oid
 
 

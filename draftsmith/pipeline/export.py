@@ -120,7 +120,7 @@ def export_loaded(
         hub_id = None if Path(card.target.id).is_dir() else card.target.id
         published = publishable_recipe(recipe, card.target.id) if recipe else None
         text = model_card(
-            place, name, source.method, hub_id, command, results and results.to_dict(), published, caveats
+            place, name, source.method, hub_id, command, results.to_dict() if results else None, published, caveats
         )
         write_text(staging / "README.md", text)
         if folder:
@@ -136,7 +136,7 @@ def _design(source: DrafterFolder, target: Target | None) -> Design:
 
 def _card(source: DrafterFolder, target: Target, base_model: str | None) -> Card:
     identity = target.identity.model_copy(update={"id": base_model, "revision": None} if base_model else {})
-    known = {"method": source.method, "options": source.options, "target": identity}
+    known: dict[str, Any] = {"method": source.method, "options": source.options, "target": identity}
     return (
         source.card.model_copy(update=known)
         if source.card

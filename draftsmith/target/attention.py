@@ -53,7 +53,7 @@ def attend_through(
         size, count = len(group.members), group.count
         queries = _unpack(query, group.tokens, size)
         if layout.cache is not None:
-            keys, values = layout.cache.read(layer, group.slots, group.length)
+            keys, values = layout.cache.read(layer, group.where, group.length, size)
         else:
             keys, values = _unpack(key, group.tokens, size), _unpack(value, group.tokens, size)
 

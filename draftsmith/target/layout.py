@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftsmith.target.cache import KVCache, Where
+from draftsmith.target.cache import KVCache, Where, as_where
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,10 +37,11 @@ class _Placed:
 
 @dataclass(slots=True)
 class Group:
-    """Neighbouring slots with equally many new tokens. They attend in one call, over a view of the cache."""
+    """Sequences in neighbouring lanes with equally many new tokens. They attend in one call."""
 
     start: int
     members: list[_Placed]
+    where: Where = 0  # the first member's keys
     _masks: dict[object, Tensor | None] = field(default_factory=dict)
 
     @property
@@ -50,10 +51,6 @@ class Group:
     @property
     def tokens(self) -> slice:
         return slice(self.start, self.start + self.count * len(self.members))
-
-    @property
-    def slots(self) -> slice:
-        return slice(self.members[0].slot, self.members[-1].slot + 1)
 
     @property
     def length(self) -> int:
@@ -93,23 +90,27 @@ class Layout:
     def __init__(self, segments: Sequence[Segment], cache: KVCache | None, device: torch.device) -> None:
         self.cache = cache
         self.layers_done = 0
-        self.groups: list[Group] = []
-        columns = []
-        start = 0
-        for segment in segments:
-            placed = _place(segment, cache)
-            last = self.groups[-1] if self.groups else None
-            if last and last.count == placed.count and last.slots.stop == placed.slot:
-                last.members.append(placed)
-            else:
-                self.groups.append(Group(start, [placed]))
-            start += placed.count
-            places = np.arange(len(placed.positions) - placed.count, len(placed.positions))
-            columns.append(np.stack([segment.tokens, placed.positions[places], [placed.slot] * placed.count, places]))
-        self.tokens, self.positions, slots, entries = torch.from_numpy(np.hstack(columns)).long().to(device)
-        self.where: Where = (slots, entries) if len(segments) > 1 else (placed.slot, int(places[0]))
+        placed = [_place(segment, cache) for segment in segments]
         if cache is not None:
-            cache.reserve(max(group.length for group in self.groups))
+            cache.reserve({each.slot: len(each.positions) for each in placed})
+            spans = [cache.entries(each.slot, len(each.positions) - each.count, len(each.positions)) for each in placed]
+            self.where = as_where(np.concatenate(spans), device)
+        self.groups = _grouped(placed, cache)
+        rows = [[segment.tokens, each.positions[-each.count :]] for segment, each in zip(segments, placed, strict=True)]
+        self.tokens, self.positions = torch.from_numpy(np.hstack(rows)).long().to(device)
+
+
+def _grouped(placed: Sequence[_Placed], cache: KVCache | None) -> list[Group]:
+    groups: list[Group] = []
+    start, neighbour = 0, None  # the slot and count that could join the last group
+    for each in placed:
+        at_home = cache is None or cache.pages.at_home(each.slot)
+        if at_home and neighbour == (each.slot, each.count):
+            groups[-1].members.append(each)
+        else:
+            groups.append(Group(start, [each], cache.locate(each.slot, len(each.positions)) if cache else 0))
+        start, neighbour = start + each.count, (each.slot + 1, each.count) if at_home else None
+    return groups
 
 
 def _place(segment: Segment, cache: KVCache | None) -> _Placed:

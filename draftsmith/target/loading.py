@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from pydantic import field_validator
@@ -16,10 +16,14 @@ from transformers.utils import cached_file
 from draftsmith.errors import DraftsmithError
 from draftsmith.schema import Schema
 from draftsmith.target.adapters import merge_adapter
+from draftsmith.target.contrast import Contrast
 from draftsmith.target.identity import Identity, digest, files_digest, tokenizer_digest
 from draftsmith.target.linears import fits_fp16
 from draftsmith.target.model import CausalLM
+from draftsmith.target.parallel import replicate_vocabulary, splitting
 from draftsmith.target.support import adopt, check_architecture
+
+T = TypeVar("T")
 
 _DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _PLACEMENTS = {None, "auto", "balanced", "balanced_low_0", "sequential", "disk"}  # in a device map, but not devices
@@ -85,23 +89,45 @@ class Target:
     identity: Identity
     eos_ids: frozenset[int]
     loading: Loading
+    ranks: int = 1  # over which it is tensor-parallel
+    contrast: Contrast | None = None
+
+    @property
+    def context_length(self) -> int | None:
+        limits = [self.lm.context_length, self.contrast.amateur.context_length if self.contrast else None]
+        return min(filter(None, limits), default=None)
+
+    @property
+    def is_first_rank(self) -> bool:
+        return self.ranks == 1 or torch.distributed.get_rank() == 0
+
+    def from_first_rank(self, value: T) -> T:
+        """For a choice that could come out differently on each rank."""
+        box = [value]
+        if self.ranks > 1:
+            torch.distributed.broadcast_object_list(box)
+        return box[0]
 
     @property
     def generation_config(self) -> Any:
         return self.lm.model.generation_config
 
 
-def load_target(name: str, loading: Loading | None = None, adapter: Path | None = None) -> Target:
+def load_target(name: str, loading: Loading | None = None, adapter: Path | None = None, ranks: int = 1) -> Target:
     """Load a model or a peft adapter by id or folder. `adapter` is merged in, but left out of the identity."""
     loading = loading or Loading()
     tokenizer = load_tokenizer(name, loading.trust_remote_code)
-    model = load_model(name, loading)
+    if ranks > 1 and (adapter or len(_lineage(name)) > 1 or loading.device_map or loading.quantization):
+        raise DraftsmithError(
+            "A tensor-parallel target cannot have an adapter, a device map or quantization. Run it in one process."
+        )
+    model = load_model(name, loading, ranks)
     # Merging adds bits that a 16-bit checkpoint would not hold. Rounding them keeps the target as fast as it was.
     rounded = adapter is not None and all(fits_fp16(weight.detach().float()) for weight in model.parameters())
     if adapter is not None:
         model = merge_adapter(model, adapter)
     lm = adopt(name, model.requires_grad_(False))
-    if not loading.device_map:
+    if not loading.device_map and ranks == 1:
         lm.tune("fp16" if rounded else "exact")
 
     folders = [folder for _, folder in _lineage(name)]
@@ -117,10 +143,10 @@ def load_target(name: str, loading: Loading | None = None, adapter: Path | None 
     )
     eos = model.generation_config.eos_token_id
     eos = tokenizer.eos_token_id if eos is None else eos
-    return Target(lm, tokenizer, identity, frozenset([eos] if isinstance(eos, int) else eos or ()), loading)
+    return Target(lm, tokenizer, identity, frozenset([eos] if isinstance(eos, int) else eos or ()), loading, ranks)
 
 
-def load_model(name: str, loading: Loading) -> Any:
+def load_model(name: str, loading: Loading, ranks: int = 1) -> Any:
     """The stock model, with the adapter merged in if `name` is one."""
     (base, _), *adapters = _lineage(name)
     config = load_config(name, loading.trust_remote_code)
@@ -129,6 +155,7 @@ def load_model(name: str, loading: Loading) -> Any:
     places = loading.device_map.values() if isinstance(loading.device_map, dict) else [loading.device_map]
     for place in set(places) - _PLACEMENTS if device.type != "meta" else ():
         _available(f"cuda:{place}" if isinstance(place, int) else str(place))
+    placement = {"device_map": loading.device_map or (None if device.type == "cpu" else device)}
     with fetching(base):
         if device.type == "meta":
             with device:
@@ -138,9 +165,9 @@ def load_model(name: str, loading: Loading) -> Any:
         model, report = AutoModelForCausalLM.from_pretrained(
             base,
             dtype=loading.torch_dtype(),
-            device_map=loading.device_map or (None if device.type == "cpu" else device),
             output_loading_info=True,
             trust_remote_code=loading.trust_remote_code,
+            **(splitting(name, config, ranks) if ranks > 1 else placement),
             **_quantization(loading),
         )
     if missing := sorted(report["missing_keys"]):
@@ -152,6 +179,8 @@ def load_model(name: str, loading: Loading) -> Any:
         raise DraftsmithError(
             f"The device map offloads part of {name}, which must stay on its devices. Add devices, or quantize it."
         )
+    if ranks > 1:
+        replicate_vocabulary(model)
     for _, folder in adapters:
         model = merge_adapter(model, folder)
     return model

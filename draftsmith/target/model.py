@@ -96,6 +96,10 @@ class CausalLM(nn.Module):
     def embed(self, tokens: Tensor) -> Tensor:
         return self.model.get_input_embeddings()(tokens)
 
+    def readable(self, tokens: Sequence[int]) -> list[int]:
+        """Another model of the family may emit a padding id that this one has no embedding for."""
+        return [token if token < self.vocab_size else 0 for token in tokens]
+
     def whole(self, sequences: Sequence[Sequence[int]], taps: Sequence[int] = ()) -> Features:
         """The features of whole sequences, one after another."""
         return self([Segment(slot, tokens) for slot, tokens in enumerate(sequences)], None, taps)

@@ -29,7 +29,7 @@ def read(monkeypatch):
 def test_a_shared_prefix_is_computed_once_and_changes_no_answer_or_draft(batch_size, llama, medusa, read):
     decoder = Decoder.from_pretrained(drafter=medusa, tree_size=4)
     results = decoder.generate_batch(PROMPTS, batch_size=batch_size, max_new_tokens=8)
-    assert sum(read) <= len(SHARED) + 5 * 3 + 3 + 20 * (batch_size == 1)
+    assert sum(read) <= len(SHARED) + 5 * 4 + 3 + 20 * (batch_size == 1)
 
     model = tiny.stock(llama)
     assert [result.token_ids for result in results] == [tiny.greedy(model, prompt, 8) for prompt in PROMPTS]

@@ -1,0 +1,44 @@
+"""`draftsmith serve`."""
+
+from importlib.util import find_spec
+from typing import Annotated, Any
+
+import typer
+
+from draftsmith.cli.flags import with_arrangement_flags, with_decoding_flags, with_flags
+from draftsmith.errors import DraftsmithError
+from draftsmith.progress import log
+
+_SERVER: dict[str, tuple[type, str]] = {
+    "host": (str, "The address to listen on; by default loopback."),
+    "port": (int, "By default 8000; 0 takes a free one."),
+    "served_model_name": (str, "What clients call the model; by default TARGET."),
+    "max_queue": (int, "Requests that may wait beyond the batch, before 429."),
+    "max_body_bytes": (int, "The largest request, before 413."),
+    "max_model_len": (int, "The most tokens in a prompt and its answer, before 400."),
+    "kv_cache_gb": (float, "The memory for the target's and the drafter's KV cache."),
+    "prefill_tokens": (int, "Prompt tokens that are read between two rounds."),
+    "max_tpot_p99": (float, "Milliseconds per token. Speculation is switched off while it breaches this."),
+}
+
+
+@with_arrangement_flags
+@with_decoding_flags
+@with_flags(_SERVER, "Server")
+def serve(
+    target: Annotated[str, typer.Argument(help="The Hub id or the folder of the model to serve.")],
+    speculative_model: Annotated[str | None, typer.Option(help="A drafter, as `eval` takes it.")] = None,
+    speculative_config: Annotated[str | None, typer.Option(help="The same, as vLLM's JSON.")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="DRAFTSMITH_API_KEY", help="Require this bearer token.")] = None,
+    use_v2_block_manager: Annotated[bool, typer.Option("--use-v2-block-manager", help="Has no effect.")] = False,
+    **flags: Any,
+) -> None:
+    """Serve a target and its drafter behind an OpenAI-compatible API."""
+    if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+        raise DraftsmithError("The server needs more packages. Install them with `pip install 'draftsmith[serve]'`.")
+    from draftsmith.serve.run import run_server
+    from draftsmith.serve.settings import with_speculative_config
+
+    if use_v2_block_manager:
+        log("--use-v2-block-manager has no effect: the KV cache is always paged.")
+    run_server(target, *with_speculative_config(speculative_config, speculative_model, flags | {"api_key": api_key}))

@@ -1,0 +1,131 @@
+"""The routes, and the limits at the door."""
+
+import asyncio
+import hmac
+import threading
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse, StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from draftsmith.serve.intake import Intake
+from draftsmith.serve.protocol import ChatBody, CompletionBody, Refusal
+from draftsmith.serve.replies import Reply, failure
+from draftsmith.serve.settings import Serving
+from draftsmith.serve.worker import Job, Progress, Worker
+
+
+class Server:
+    def __init__(self, worker: Worker, intake: Intake, serving: Serving) -> None:
+        self.worker, self.intake, self.serving = worker, intake, serving
+        self.thread = threading.Thread(target=worker.run, daemon=True)
+        self.started = int(time.time())
+        self._unfinished: set[Job] = set()
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    def app(self) -> FastAPI:
+        guarded = APIRouter(dependencies=[Depends(self._authorise)])
+        guarded.post("/v1/chat/completions")(self.chat)
+        guarded.post("/v1/completions")(self.complete)
+        guarded.get("/v1/models")(self.models)
+        guarded.get("/metrics")(self.metrics)
+        app = FastAPI(lifespan=self._lifespan, openapi_url=None)
+        app.get("/health")(self.health)
+        app.include_router(guarded)
+        for kind in Refusal, HTTPException, ClientDisconnect, Exception:
+            app.add_exception_handler(kind, _as_response)
+        return app
+
+    async def chat(self, request: Request) -> Response:
+        return await self._answer(request, ChatBody)
+
+    async def complete(self, request: Request) -> Response:
+        return await self._answer(request, CompletionBody)
+
+    async def models(self) -> dict[str, Any]:
+        model = {"id": self.intake.name, "object": "model", "created": self.started, "owned_by": "draftsmith"}
+        return {"object": "list", "data": [model | {"max_model_len": self.intake.context}]}
+
+    async def metrics(self) -> Response:
+        return Response(self.worker.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    async def health(self) -> Response:
+        return Response(status_code=200 if self.thread.is_alive() else 503)
+
+    async def _answer(self, request: Request, kind: type[ChatBody] | type[CompletionBody]) -> Response:
+        self._check_queue()
+        body = await run_in_threadpool(kind.read, await self._body(request))
+        wanted = await run_in_threadpool(self.intake.request, body)
+        self._check_queue()
+
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            changed.set()
+            if job.progress.finish_reason:
+                self._unfinished.discard(job)
+
+        async def updates() -> AsyncIterator[Progress]:
+            latest = Progress()
+            while not latest.finish_reason:
+                await changed.wait()
+                changed.clear()
+                yield (latest := job.progress)
+
+        async def watch() -> None:
+            await request.receive()  # after the body, the only message is that the connection or the reply has ended
+            job.cancelled = True
+
+        job = Job(wanted, body.stream, lambda: loop.call_soon_threadsafe(wake))
+        self._unfinished.add(job)
+        self._watchers.add(watcher := asyncio.create_task(watch()))
+        watcher.add_done_callback(self._watchers.discard)
+        self.worker.inbox.put(job)
+
+        reply = Reply(self.intake.name, chat=kind is ChatBody)
+        if body.stream:
+            events = reply.events(updates(), body.stream_options.include_usage)
+            return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
+        await changed.wait()
+        if job.progress.finish_reason == "error":
+            raise failure()
+        return JSONResponse(reply.whole(job.progress))
+
+    def _check_queue(self) -> None:
+        if len(self._unfinished) >= self.serving.batch_size + self.serving.max_queue:
+            raise Refusal(429, "The queue is full. Try again shortly.", code="rate_limit_exceeded")
+
+    async def _body(self, request: Request) -> bytes:
+        body, limit = bytearray(), self.serving.max_body_bytes
+        async for part in request.stream():
+            body += part
+            if len(body) > limit:
+                raise Refusal(413, f"The body is larger than {limit:,} bytes.", code="request_too_large")
+        return bytes(body)
+
+    async def _authorise(self, request: Request) -> None:
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        key = self.serving.api_key
+        if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.encode("latin-1"), key.encode())):
+            raise Refusal(401, "The API key is missing or wrong. Send it as a bearer token.", code="invalid_api_key")
+
+    @asynccontextmanager
+    async def _lifespan(self, _: FastAPI) -> AsyncIterator[None]:
+        self.thread.start()
+        yield
+        self.worker.inbox.put(None)
+        await run_in_threadpool(self.thread.join)
+
+
+async def _as_response(_: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = Refusal(error.status_code, f"{error.detail}.")
+    refusal = error if isinstance(error, Refusal) else failure()
+    return JSONResponse(refusal.body, refusal.status, {"Retry-After": "1"} if refusal.status == 429 else None)

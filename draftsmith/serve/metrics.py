@@ -1,0 +1,95 @@
+"""Prometheus metrics, under vLLM's names wherever it has the same figure."""
+
+from collections.abc import Iterator, Sequence
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, Metric
+
+from draftsmith.decode.scheduler import Scheduler
+from draftsmith.decode.stats import Stats
+from draftsmith.serve.guard import Guard, State
+
+_SECONDS = [step * 10.0**power for power in range(-3, 2) for step in (1, 1.5, 2.5, 4, 6)]
+
+
+class Metrics:
+    """The worker writes them, and the server's thread reads them."""
+
+    def __init__(self, positions: int) -> None:
+        self.positions = positions  # of a draft that are always listed
+        self.totals = Stats()
+        self._counts = 0, 0, 0
+        self.registry = registry = CollectorRegistry(auto_describe=False)
+        registry.register(self)
+
+        def histogram(name: str, text: str) -> Histogram:
+            return Histogram(name, text, buckets=[round(each, 4) for each in _SECONDS], registry=registry)
+
+        def gauge(name: str, text: str, *labels: str) -> Gauge:
+            return Gauge(name, text, labels, registry=registry)
+
+        self.requests = Counter("draftsmith:requests", "Ended requests.", ["finished_reason"], registry=registry)
+        self.tokens = Counter("vllm:generation_tokens", "Tokens written.", registry=registry)
+        self.first_token = histogram("vllm:time_to_first_token_seconds", "From arrival, the queue included.")
+        self.gaps = histogram("vllm:inter_token_latency_seconds", "Between two rounds of a request.")
+        self.per_token = histogram("draftsmith:time_per_output_token_seconds", "That gap, shared by its tokens.")
+        self.running = gauge("vllm:num_requests_running", "Requests that hold a slot.")
+        self.waiting = gauge("vllm:num_requests_waiting", "Requests in the queue.")
+        self.usage = gauge("vllm:kv_cache_usage_perc", "The share of pages that running requests hold.")
+        self.kept = gauge("draftsmith:kv_cache_prefix_share", "The share that only ended requests hold.")
+        self.free = gauge("draftsmith:kv_cache_free_share", "The share that is free.")
+        self.fragmentation = gauge("draftsmith:kv_cache_fragmentation", "The share of pages in use that begin a gap.")
+        self.hit_rate = gauge("draftsmith:prefix_cache_hit_rate", "The share of prompt tokens that were cached.")
+        self.guard = gauge("draftsmith:latency_guard_state", "Speculation is on, off, or off for a check.", "state")
+        self.trips = gauge("draftsmith:latency_guard_trips", "How often speculation was found to cause a breach.")
+
+    def text(self) -> bytes:
+        return generate_latest(self.registry)
+
+    def count_tokens(self, arrived: float, times: Sequence[float], known: int) -> None:
+        """A request's tokens after the first `known` came in one step."""
+        count = len(times) - known
+        self.tokens.inc(count)
+        if not known:
+            self.first_token.observe(times[0] - arrived)
+            return
+        self.gaps.observe(gap := times[-1] - times[known - 1])
+        for _ in range(count):
+            self.per_token.observe(gap / count)
+
+    def look_at(self, scheduler: Scheduler, totals: Stats, guard: Guard | None) -> None:
+        tally, pages = scheduler.tally, scheduler.caches[0].pages
+        self.totals, self._counts = totals, (tally.looked_up, tally.found, tally.preemptions)
+        self.running.set(len(scheduler.running))
+        self.waiting.set(len(scheduler.waiting))
+        used = scheduler.prefixes.running_pages()
+        self.usage.set(len(used) / len(pages))
+        self.kept.set(len(scheduler.prefixes.ended_pages() - used) / len(pages))
+        self.free.set(len(pages.free) / len(pages))
+        self.fragmentation.set(scheduler.fragmentation)
+        self.hit_rate.set(tally.found / max(1, tally.looked_up))
+        for state in get_args(State):
+            self.guard.labels(state).set(state == (guard.state if guard else "on"))
+        self.trips.set(guard.trips if guard else 0)
+
+    def collect(self) -> Iterator[Metric]:
+        """The counters that the decoder keeps itself."""
+        totals, (looked_up, found, preemptions) = self.totals, self._counts
+        for name, text, value in (
+            ("vllm:spec_decode_num_drafts", "Rounds with a draft.", sum(totals.drafted_by_position[:1])),
+            ("vllm:spec_decode_num_draft_tokens", "Drafted tokens.", totals.drafted),
+            ("vllm:spec_decode_num_accepted_tokens", "Accepted draft tokens.", totals.accepted),
+            ("vllm:prefix_cache_queries", "Prompt tokens.", looked_up),
+            ("vllm:prefix_cache_hits", "Prompt tokens that were cached.", found),
+            ("vllm:num_preemptions", "How often a request had to give up its pages.", preemptions),
+            ("draftsmith:draft_seconds", "Time spent drafting.", totals.draft_seconds),
+            ("draftsmith:verify_seconds", "Time spent verifying.", totals.verify_seconds),
+            ("draftsmith:prefill_seconds", "Time spent reading prompts.", totals.prefill_seconds),
+        ):
+            yield CounterMetricFamily(name, text, value)
+        accepted = totals.accepted_by_position
+        family = CounterMetricFamily("vllm:spec_decode_num_accepted_tokens_per_pos", "From 0.", labels=["position"])
+        for position, count in enumerate([*accepted, *[0] * (self.positions - len(accepted))]):
+            family.add_metric([str(position)], count)
+        yield family

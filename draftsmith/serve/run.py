@@ -1,0 +1,68 @@
+"""Starting the server."""
+
+import ipaddress
+import socket
+from functools import partial
+from typing import Any
+
+import uvicorn
+
+from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.settings import Arrangement, Sampling, Speculation
+from draftsmith.errors import DraftsmithError
+from draftsmith.progress import log, warn
+from draftsmith.serve.app import Server
+from draftsmith.serve.guard import Guard
+from draftsmith.serve.intake import Intake
+from draftsmith.serve.memory import plan_budget
+from draftsmith.serve.metrics import Metrics
+from draftsmith.serve.settings import Serving
+from draftsmith.serve.worker import Worker
+from draftsmith.target.loading import Loading
+from draftsmith.target.pages import PAGE
+
+_SECONDS_TO_FINISH = 5
+
+
+def build_server(target: str, drafter: str, serving: Serving, options: dict[str, Any]) -> Server:
+    speculation, loading, arrangement = (
+        Speculation.take(options, "decoding settings"),
+        Loading.take(options, "decoding settings"),
+        Arrangement.take(options, "decoding settings"),
+    )
+    Sampling.parse(options, "decoding settings")
+    if arrangement.tensor_parallel_size > 1:
+        raise DraftsmithError("The server runs in one process. Split a large target with --device-map auto.")
+    pairing = load_pairing(target, drafter, speculation, loading, arrangement)
+    budget, context = plan_budget(pairing, serving)
+    log(f"The KV cache holds {budget.pages * PAGE:,} tokens, and a request may have {context:,}.")
+    guard = Guard(serving.max_tpot_p99 / 1000) if serving.max_tpot_p99 else None
+    metrics = Metrics(speculation.num_speculative_tokens or 0)
+    worker = Worker(partial(pairing.engine, serving.batch_size, budget), guard, metrics)
+    return Server(worker, Intake(pairing, serving.served_model_name or target, context, options), serving)
+
+
+def run_server(target: str, drafter: str, options: dict[str, Any]) -> None:
+    serving = Serving.take(options, "server settings")
+    with _bound(serving) as listener:  # before the model is loaded, which may take minutes
+        server = build_server(target, drafter, serving, options)
+        address, port = listener.getsockname()[:2]
+        if not (serving.api_key or ipaddress.ip_address(address).is_loopback):
+            warn("Anyone who can reach this machine can use the server. Set --api-key.")
+        listener.listen()
+        log(f"Serving {server.intake.name} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+        config = uvicorn.Config(server.app(), log_level="warning", timeout_graceful_shutdown=_SECONDS_TO_FINISH)
+        uvicorn.Server(config).run([listener])
+
+
+def _bound(serving: Serving) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in serving.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    try:
+        listener.bind((serving.host, serving.port))
+    except (OSError, TypeError) as error:
+        listener.close()
+        raise DraftsmithError(
+            f"Cannot listen on {serving.host}:{serving.port}: {error}. Choose another --host or --port."
+        ) from None
+    return listener

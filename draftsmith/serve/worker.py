@@ -1,0 +1,96 @@
+"""The one thread that drives the decoder. It hands out answers as they grow, and never waits for a reader."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+from typing import Any
+
+from draftsmith.decode.engine import Engine
+from draftsmith.decode.sequence import Generation, Request
+from draftsmith.decode.stats import Stats
+from draftsmith.serve.guard import Guard
+from draftsmith.serve.metrics import Metrics
+from draftsmith.serve.protocol import usage
+
+
+@dataclass(frozen=True)
+class Progress:
+    """An answer so far. Each replaces the one before it, so a slow reader has no backlog."""
+
+    text: str = ""
+    finish_reason: str | None = None  # OpenAI's, or "cancelled" or "error"
+    usage: dict[str, Any] | None = None
+
+
+@dataclass(eq=False)
+class Job:
+    request: Request
+    streams: bool
+    notify: Callable[[], object]  # called on the worker's thread, when `progress` is new
+    progress: Progress = field(default_factory=Progress)
+    arrived: float = field(default_factory=time.perf_counter)
+    cancelled: bool = False
+
+
+class Worker:
+    def __init__(self, new_engine: Callable[[], Engine], guard: Guard | None, metrics: Metrics) -> None:
+        self.new_engine, self.guard, self.metrics = new_engine, guard, metrics
+        self.engine = new_engine()
+        self.inbox: SimpleQueue[Job | None] = SimpleQueue()  # None ends the work
+        self._jobs: dict[Generation, Job] = {}
+        self._ended = Stats()
+        self._publish()
+
+    def run(self) -> None:
+        while True:
+            while not (self._jobs and self.inbox.empty()):
+                if (job := self.inbox.get()) is None:
+                    return
+                self._jobs[self.engine.add(job.request)] = job
+            try:
+                self._step()
+            except Exception:  # such as a GPU out of memory, which need not be the end of the server
+                logging.getLogger(__name__).exception("Decoding failed, and the requests in progress with it.")
+                for generation in list(self._jobs):
+                    self._end(generation, "error")
+                self.engine = self.new_engine()
+                self._publish()
+
+    def _step(self) -> None:
+        engine, started = self.engine, time.perf_counter()
+        for generation in [each for each, job in self._jobs.items() if job.cancelled]:
+            engine.remove(generation)
+            self._end(generation, "cancelled")
+        known = {generation: len(generation.times) for generation in self._jobs}
+        if known:
+            engine.proposer.paused = self.guard is not None and self.guard.state != "on"
+            engine.step()
+            if self.guard and engine.last_round:
+                self.guard.record(time.perf_counter() - started, engine.last_round)
+        self._publish()
+        for generation, count in known.items():
+            if len(generation.times) > count:
+                self._deliver(generation, count)
+
+    def _deliver(self, generation: Generation, known: int) -> None:
+        job, transcript = self._jobs[generation], generation.transcript
+        self.metrics.count_tokens(job.arrived, generation.times, known)
+        if generation.finish_reason:
+            self._end(generation, generation.finish_reason)
+        elif job.streams:
+            job.progress = Progress(transcript.text[: transcript.settled()])
+            job.notify()
+
+    def _end(self, generation: Generation, reason: str) -> None:
+        job = self._jobs.pop(generation)
+        self._ended += generation.stats
+        self.metrics.requests.labels(reason).inc()
+        counts = usage(len(job.request.prompt), generation.cached, len(generation.sources), generation.stats)
+        job.progress = Progress(generation.transcript.text if generation.finish_reason else "", reason, counts)
+        job.notify()
+
+    def _publish(self) -> None:
+        totals = sum((generation.stats for generation in self._jobs), self._ended)
+        self.metrics.look_at(self.engine.scheduler, totals, self.guard)

@@ -1,0 +1,130 @@
+"""The routes, in this process."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from fastapi.testclient import TestClient
+
+from draftsmith import DraftsmithError
+from draftsmith.decode.sequence import Request
+from draftsmith.decode.settings import Sampling
+from draftsmith.serve.run import build_server
+from draftsmith.serve.settings import Serving, with_speculative_config
+from draftsmith.serve.worker import Job
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
+
+
+@pytest.fixture(scope="module")
+def client(llama):
+    with TestClient(build_server(llama, "ngram", Serving(max_body_bytes=5000, max_model_len=100), {}).app()) as client:
+        yield client
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "status", "words"),
+    [
+        (CHAT, HELLO | {"n": 2}, 400, "n is not supported"),
+        (CHAT, HELLO | {"logprobs": True}, 400, "logprobs is not supported"),
+        (TEXT, {"prompt": "a", "logprobs": 0}, 400, "logprobs is not supported"),
+        (CHAT, HELLO | {"tools": [{"type": "function"}]}, 400, "tools is not supported"),
+        (CHAT, HELLO | {"frequency_penalty": 0.5}, 400, "frequency_penalty"),
+        (CHAT, HELLO | {"top_k": -2}, 400, "top_k"),
+        (CHAT, HELLO | {"stop": [""]}, 400, "stop"),
+        (CHAT, HELLO | {"temperature": "hot"}, 400, "temperature"),
+        (CHAT, HELLO | {"max_tokens": 100}, 400, "The context holds 100 tokens"),
+        (CHAT, HELLO | {"model": "other"}, 404, "has only the model"),
+        (CHAT, {"messages": []}, 400, "messages"),
+        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "messages.0.content"),
+        (TEXT, {"prompt": ""}, 400, "empty"),
+        (TEXT, {"prompt": [258]}, 400, "Token ids"),
+        (TEXT, {"prompt": ["a", "b"]}, 400, "several prompts"),
+        (TEXT, {"prompt": "\ud800"}, 400, "not JSON"),
+        (TEXT, {"prompt": "a" * 5000}, 413, "larger than 5,000"),
+        (TEXT, "[" * 4000, 400, "not JSON"),
+        (TEXT, "[]", 400, "object"),
+        ("/v1/embeddings", {}, 404, "Not Found"),
+    ],
+)
+def test_a_bad_request_is_refused_in_openais_shape(client, route, body, status, words):
+    response = client.post(route, content=body if isinstance(body, str) else json.dumps(body))
+    assert response.status_code == status
+    assert set(response.json()["error"]) == {"message", "type", "param", "code"}
+    assert words in response.json()["error"]["message"]
+
+
+def test_options_that_ask_for_nothing_are_accepted(client):
+    idle = {"n": 1, "logprobs": False, "presence_penalty": 0.0, "tools": None, "top_k": -1, "top_p": 1e-300}
+    answers = [client.post(CHAT, json=HELLO | extra).json()["choices"] for extra in ({}, idle | {"temperature": 1})]
+    assert answers[0] == answers[1]
+
+
+def test_an_answer_without_max_tokens_ends_with_the_context(client):
+    counts = client.post(CHAT, json={"messages": HELLO["messages"]}).json()["usage"]
+    assert counts["total_tokens"] == 100
+
+
+def test_a_full_queue_refuses_until_it_has_room_again(llama):
+    server = build_server(llama, "none", Serving(batch_size=1, max_queue=1), {})
+    step, opened = server.worker.engine.step, threading.Event()
+    server.worker.engine.step = lambda: opened.wait() and step()
+    with TestClient(server.app()) as client, ThreadPoolExecutor(3) as pool:
+        posts = [pool.submit(client.post, CHAT, json=HELLO) for _ in range(3)]
+        for post in posts:
+            post.add_done_callback(lambda _: opened.set())
+        assert sorted(post.result().status_code for post in posts) == [200, 200, 429]
+        assert client.post(CHAT, json=HELLO).status_code == 200
+
+
+def test_a_failed_step_fails_its_requests_and_not_the_server(llama):
+    server = build_server(llama, "none", Serving(), {})
+    server.worker.engine.step = lambda: 1 / 0
+    with TestClient(server.app()) as client:
+        assert [client.post(CHAT, json=HELLO).status_code for _ in range(2)] == [500, 200]
+
+
+def test_an_answer_that_nobody_reads_is_written_to_its_end(llama):
+    server = build_server(llama, "none", Serving(batch_size=1), {})
+    server.worker.inbox.put(unread := Job(Request([5], Sampling(max_new_tokens=20)), streams=True, notify=lambda: None))
+    with TestClient(server.app()) as client:
+        assert client.post(CHAT, json=HELLO).status_code == 200  # in the one slot, so after the other
+    assert unread.progress.usage["completion_tokens"] == 20
+
+
+def test_the_guard_stops_the_drafts(llama, near_copy):
+    server = build_server(llama, near_copy, Serving(max_tpot_p99=1e-6), {"num_speculative_tokens": 2})
+    with TestClient(server.app()) as client:
+        while server.worker.guard.state == "on":
+            assert client.post(TEXT, json={"prompt": "a", "max_tokens": 10}).status_code == 200
+        assert 'latency_guard_state{state="checking"} 1.0' in client.get("/metrics").text
+        counts = client.post(TEXT, json={"prompt": "a", "max_tokens": 10}).json()["usage"]
+    assert counts["completion_tokens_details"] == {"accepted_prediction_tokens": 0, "rejected_prediction_tokens": 0}
+
+
+def test_vllms_json_becomes_the_flags():
+    config = json.dumps({"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 5})
+    assert with_speculative_config(config, None, {}) == ("ngram", {"num_speculative_tokens": 3, "prompt_lookup_max": 5})
+    assert with_speculative_config('{"model": "a/b", "revision": "c"}', None, {}) == ("a/b@c", {})
+
+
+@pytest.mark.parametrize(
+    ("config", "drafter", "words"),
+    [
+        ("{", None, "not JSON"),
+        ("[]", None, "Invalid"),
+        ('{"disable_by_batch_size": 4}', "a", "unknown key"),
+        ('{"model": "b"}', "a", "disagree"),
+        ('{"num_speculative_tokens": 2}', None, "need a drafter"),
+    ],
+)
+def test_json_that_cannot_be_obeyed_is_refused(config, drafter, words):
+    with pytest.raises(DraftsmithError, match=words):
+        with_speculative_config(config, drafter, {})
+
+
+def test_a_cache_too_small_for_the_context_is_refused(llama):
+    with pytest.raises(DraftsmithError, match="Raise --kv-cache-gb"):
+        build_server(llama, "none", Serving(kv_cache_gb=2e-5, max_model_len=200), {})
