@@ -122,17 +122,18 @@ class Engine:
         scheduler, chains = self.scheduler, {}
         room = scheduler.budget.prefill_tokens if scheduler.budget else 2**62
         for generation in scheduler.reading:
-            if tokens := generation.tokens[self.passes.committed(generation.slot) :][:room]:
+            if tokens := generation.tokens[self.passes.committed(generation.slot) : generation.to_read][:room]:
                 chains[generation] = Segment(generation.slot, tokens)
                 room -= len(tokens)
         batch, updates = sorted(chains, key=_slot), []
         for generation, part, token in zip(batch, *self.passes.read(batch, [chains[g] for g in batch]), strict=True):
-            if token is not None:
-                generation.extend([token], [TARGET])
+            end = self.passes.committed(generation.slot)
+            if end == generation.to_read:
                 scheduler.reading.remove(generation)
+            if end == len(generation.tokens):
+                generation.extend([token], [TARGET])
             if generation.request.keep_features:
                 generation.features.append(part)
-            end = self.passes.committed(generation.slot)
             updates.append(
                 Accepted(generation.slot, end - len(part), generation.tokens[end - len(part) : end + 1], part)
             )

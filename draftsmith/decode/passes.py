@@ -24,16 +24,15 @@ class Passes:
     def committed(self, slot: int) -> int:
         return self.caches[0].committed[slot]
 
-    def read(self, batch: list[Generation], chains: list[Segment]) -> tuple[list[Features], list[int | None]]:
-        """The features of each chain, and the next token of each sequence that is now read to its end."""
+    def read(self, batch: list[Generation], chains: list[Segment]) -> tuple[list[Features], list[int]]:
+        """The features of each chain, and the token after it, which counts where the chain ends the prompt."""
         lm = self.target.lm
         parts = lm.prefill(chains, self.caches[0], self.taps)
         logits = lm.output(torch.stack([part.hidden[-1] for part in parts]))
         if contrast := self.target.contrast:
             states = [part.hidden[-1] for part in contrast.amateur.prefill(contrast.readable(chains), self.caches[1])]
             logits = contrast(logits, torch.stack(states))
-        tokens = zip(batch, self.target.from_first_rank(choose(batch, [()] * len(batch), logits)), strict=True)
-        return parts, [token if self.committed(each.slot) == len(each.tokens) else None for each, token in tokens]
+        return parts, self.target.from_first_rank(choose(batch, [()] * len(batch), logits))
 
     def agree(self, drafts: list[Draft]) -> list[Draft]:
         """Drafts depend on clocks and seeds, and every rank of a tensor-parallel target must verify the same ones."""

@@ -33,22 +33,21 @@ class Prefixes:
 
     def best(self, generation: Generation) -> Prefix:
         """The longest cached start of the sequence's tokens, which now counts as recently used."""
-        best = Prefix(0, generation.slot)
+        best, wanted = Prefix(0, generation.slot), generation.tokens[: generation.to_read]
         for owner, (tokens, features) in (*self._ended.items(), *self._running.items()):
             # One token fewer: the last is read for its logits, and a head's entry depends on the token after it.
-            length = min(shared_length(generation.tokens, tokens) - 1, *(each.committed[owner] for each in self.caches))
+            length = min(shared_length(wanted, tokens) - 1, *(each.committed[owner] for each in self.caches))
             if length > best.length and (features or not generation.request.keep_features):
                 best = Prefix(length, owner)
         if best.owner in self._ended:
             self._ended[best.owner] = self._ended.pop(best.owner)
         return best
 
-    def running_pages(self) -> set[int]:
-        """Of the target's cache, as are the next."""
-        return set().union(*(self.caches[0].pages.tables[slot] for slot in self._running))
+    def running_pages(self, cache: KVCache) -> set[int]:
+        return set().union(*(cache.pages.tables[slot] for slot in self._running))
 
-    def ended_pages(self) -> set[int]:
-        return set().union(*(self.caches[0].pages.tables[owner] for owner in self._ended))
+    def ended_pages(self, cache: KVCache) -> set[int]:
+        return set().union(*(cache.pages.tables[owner] for owner in self._ended))
 
     def should_wait(self, generation: Generation, cached: Prefix, reading: Sequence[Generation]) -> bool:
         """Whether a prompt that is being read shares much more with this one than the caches do."""

@@ -92,7 +92,7 @@ class Scheduler:
         """Pages shared with a running sequence are gathered in every pass, so they are copied if memory is ample."""
         borrowed = [cache.pages.borrowed(slot) for cache in self.caches]
         extra = max(map(len, borrowed))
-        used = len(self.prefixes.running_pages()) + extra
+        used = len(self.prefixes.running_pages(self.caches[0])) + extra
         if not self.budget or (used <= self.budget.pages // 2 and self._make_room(extra)):
             for cache, pages in zip(self.caches, borrowed, strict=True):
                 cache.separate(slot, pages)
@@ -103,7 +103,13 @@ class Scheduler:
                 max(0, pages_for(len(each.tokens) + self.draft_room) - len(cache.pages.tables[each.slot]))
                 for each in self.running
             )
+            if self.budget and needed > len(cache.pages.free) and not self._could_free(cache, needed):
+                return False
             while len(cache.pages.free) < needed:
                 if not self.prefixes.evict():
                     return False
         return True
+
+    def _could_free(self, cache: KVCache, pages: int) -> bool:
+        """So that no prefix is evicted in vain."""
+        return pages <= len(cache.pages) - len(self.prefixes.running_pages(cache))

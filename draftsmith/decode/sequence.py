@@ -61,6 +61,11 @@ class Generation:
         return self._end - len(self.tokens)
 
     @property
+    def to_read(self) -> int:
+        """The tokens to read before it joins the rounds. After a preemption the last one is left to a round."""
+        return len(self.tokens) - bool(self.sources)
+
+    @property
     def takes_likeliest(self) -> bool:
         return self.sampling.greedy and self.sampling.repetition_penalty == 1
 
@@ -118,6 +123,10 @@ def room_after(prompt: Sequence[int], target: Target) -> int:
     """How many tokens the target's context has left after `prompt`."""
     if not prompt:
         raise DraftsmithError("The prompt is empty. Give some text to continue.")
+    if not 0 <= min(prompt) <= max(prompt) < target.lm.vocab_size:
+        raise DraftsmithError(
+            f"The prompt has an unknown token. Token ids must be from 0 to {target.lm.vocab_size - 1}."
+        )
     if not fits(prompt, target):
         raise DraftsmithError(
             f"The prompt has {len(prompt):,} tokens, and the context of {target.identity.id} holds "

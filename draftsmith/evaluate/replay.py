@@ -62,7 +62,7 @@ class _RecordedPasses(Passes):
         super().__init__(replace(target, contrast=None, ranks=1), slots, taps)
         self.recorded: dict[Generation, tuple[list[int], Features]] = {}
 
-    def read(self, batch: list[Generation], chains: list[Segment]) -> tuple[list[Features], list[int | None]]:
+    def read(self, batch: list[Generation], chains: list[Segment]) -> tuple[list[Features], list[int]]:
         parts = [self.recorded[each][1][self.committed(each.slot) : len(each.tokens)] for each in batch]
         Layout(chains, self.caches[0], torch.device("cpu"))
         return parts, [self.recorded[each][0][len(each.tokens)] for each in batch]

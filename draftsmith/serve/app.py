@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -17,9 +17,11 @@ from starlette.requests import ClientDisconnect
 
 from draftsmith.serve.intake import Intake
 from draftsmith.serve.protocol import ChatBody, CompletionBody, Refusal
-from draftsmith.serve.replies import Reply, failure
+from draftsmith.serve.replies import FAILURES, Reply
 from draftsmith.serve.settings import Serving
 from draftsmith.serve.worker import Job, Progress, Worker
+
+B = TypeVar("B", ChatBody, CompletionBody)
 
 
 class Server:
@@ -59,7 +61,11 @@ class Server:
     async def health(self) -> Response:
         return Response(status_code=200 if self.thread.is_alive() else 503)
 
-    async def _answer(self, request: Request, kind: type[ChatBody] | type[CompletionBody]) -> Response:
+    def cancel_all(self) -> None:
+        for job in self._unfinished:
+            job.cancelled = True
+
+    async def _answer(self, request: Request, kind: type[B]) -> Response:
         self._check_queue()
         body = await run_in_threadpool(kind.read, await self._body(request))
         wanted = await run_in_threadpool(self.intake.request, body)
@@ -91,11 +97,11 @@ class Server:
 
         reply = Reply(self.intake.name, chat=kind is ChatBody)
         if body.stream:
-            events = reply.events(updates(), body.stream_options.include_usage)
+            events = reply.events(updates(), bool(body.stream_options.include_usage))
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         await changed.wait()
-        if job.progress.finish_reason == "error":
-            raise failure()
+        if failure := FAILURES.get(job.progress.finish_reason or ""):
+            return await _as_response(request, failure)
         return JSONResponse(reply.whole(job.progress))
 
     def _check_queue(self) -> None:
@@ -127,5 +133,5 @@ class Server:
 async def _as_response(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = Refusal(error.status_code, f"{error.detail}.")
-    refusal = error if isinstance(error, Refusal) else failure()
+    refusal = error if isinstance(error, Refusal) else FAILURES["error"]
     return JSONResponse(refusal.body, refusal.status, {"Retry-After": "1"} if refusal.status == 429 else None)

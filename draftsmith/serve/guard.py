@@ -23,14 +23,16 @@ class Guard:
         self._rounds: deque[tuple[float, Sequence[int]]] = deque(maxlen=_KEPT_ROUNDS)
         self._breach = 0.0  # the percentile that is being checked
         self._wait, self._left = _SHORTEST_WAIT, 0.0
+        self._resuming = False
 
     def record(self, seconds: float, tokens: Sequence[int]) -> None:
         """One round's time, and the tokens that each sequence gained in it."""
-        self._left -= seconds
         if self._left > 0:
+            self._left -= seconds
+            self.state = "on" if self._left <= 0 else self.state
             return
-        if self.state == "off":
-            self.state = "on"
+        if self._resuming:  # the drafter read all that it had missed, which says nothing about later rounds
+            self._resuming = False
             return
         self._rounds.append((seconds, tokens))
         if (p99 := self._p99()) is None:
@@ -39,6 +41,7 @@ class Guard:
             self.state = "off" if p99 <= max(self.limit, _CLEARLY_FASTER * self._breach) else "on"
             self.trips += self.state == "off"
             self._left, self._wait = self._wait, min(2 * self._wait, _LONGEST_WAIT)
+            self._resuming = True
             self._rounds.clear()
         elif p99 > self.limit:
             self.state, self._breach = "checking", p99

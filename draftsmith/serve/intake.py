@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from draftsmith.decode.pairing import Pairing
-from draftsmith.decode.sequence import Request
+from draftsmith.decode.sequence import Request, room_after
 from draftsmith.decode.settings import Sampling
 from draftsmith.errors import DraftsmithError
 from draftsmith.serve.protocol import ChatBody, CompletionBody, Refusal
@@ -23,9 +23,12 @@ class Intake:
         if body.model not in (None, self.name):
             raise Refusal(404, f"This server has only the model {self.name!r}.", "model", "model_not_found")
         chat, config = isinstance(body, ChatBody), self.pairing.target.generation_config
-        key, prompt = "messages" if chat else "prompt", self._tokens(body)
-        if not prompt:
-            raise Refusal(400, "The prompt is empty.", key)
+        key = "messages" if chat else "prompt"
+        try:
+            if len(prompt := self._tokens(body)) < self.context:
+                room_after(prompt, self.pairing.target)
+        except DraftsmithError as error:
+            raise Refusal(400, str(error), key) from None
         asked = getattr(body, "max_completion_tokens", None) or body.max_tokens
         if len(prompt) + (asked or 1) > self.context:
             raise Refusal(
@@ -40,14 +43,6 @@ class Intake:
         return Request(prompt, Sampling.resolve(self.defaults | body.sampling() | {"max_new_tokens": length}, config))
 
     def _tokens(self, body: ChatBody | CompletionBody) -> list[int]:
-        target = self.pairing.target
         if isinstance(body, ChatBody):
-            try:
-                return self.pairing.chat.prompt([message.plain() for message in body.messages])
-            except DraftsmithError as error:
-                raise Refusal(400, str(error), "messages") from None
-        if isinstance(body.prompt, str):
-            return target.tokenizer.encode(body.prompt)
-        if not all(0 <= token < target.lm.vocab_size for token in body.prompt):
-            raise Refusal(400, f"Token ids must be from 0 to {target.lm.vocab_size - 1}.", "prompt")
-        return body.prompt
+            return self.pairing.chat.prompt([message.plain() for message in body.messages])
+        return self.pairing.target.tokenizer.encode(body.prompt) if isinstance(body.prompt, str) else body.prompt

@@ -59,13 +59,15 @@ class Metrics:
             self.per_token.observe(gap / count)
 
     def look_at(self, scheduler: Scheduler, totals: Stats, guard: Guard | None) -> None:
-        tally, pages = scheduler.tally, scheduler.caches[0].pages
+        tally, pages = scheduler.tally, (cache := scheduler.caches[0]).pages
         self.totals, self._counts = totals, (tally.looked_up, tally.found, tally.preemptions)
         self.running.set(len(scheduler.running))
         self.waiting.set(len(scheduler.waiting))
-        used = scheduler.prefixes.running_pages()
-        self.usage.set(len(used) / len(pages))
-        self.kept.set(len(scheduler.prefixes.ended_pages() - used) / len(pages))
+        used = len(scheduler.prefixes.running_pages(cache))
+        # Counting the prefixes' pages one by one shows a leak, but is too slow for every round.
+        kept = len(pages) - len(pages.free) - used if used else len(scheduler.prefixes.ended_pages(cache))
+        self.usage.set(used / len(pages))
+        self.kept.set(kept / len(pages))
         self.free.set(len(pages.free) / len(pages))
         self.fragmentation.set(scheduler.fragmentation)
         self.hit_rate.set(tally.found / max(1, tally.looked_up))

@@ -15,10 +15,10 @@ _NEUTRAL: dict[str, Any] = {
     "frequency_penalty": 0,
     "min_p": 0,
     "logit_bias": {},
+    "top_logprobs": 0,
     "echo": False,
     "store": False,
     "tools": [],
-    "tool_choice": "none",
     "response_format": {"type": "text"},
 }
 
@@ -38,7 +38,7 @@ class _Strict(BaseModel):
 
 
 class _StreamOptions(_Strict):
-    include_usage: bool = False
+    include_usage: bool | None = None
 
 
 class _Part(_Strict):
@@ -92,12 +92,15 @@ class Body(_Strict):
             key: value
             for key, value in values.items()
             if not (value is None or _NEUTRAL.get(key) == value or (key == "logprobs" and value is False))
+            and not (key == "tool_choice" and value in ("none", "auto"))
         }
+        if asked.get("stream_options") and not asked.get("stream"):
+            raise Refusal(400, "stream_options needs stream to be true.", "stream_options")
         try:
             return cls.model_validate(asked)
         except ValidationError as error:
-            problem = error.errors()[0]
-            key = ".".join(map(str, problem["loc"]))[:200]
+            problem = error.errors()[-1]
+            key = ".".join(str(part) for part in problem["loc"] if part not in ("str", "list[int]"))[:200]
             if problem["type"] == "extra_forbidden":
                 raise Refusal(400, f"{key} is not supported. Leave it out.", key, "unsupported_parameter") from None
             raise Refusal(400, f"{key}: {problem['msg'].removeprefix('Value error, ')}.", key) from None

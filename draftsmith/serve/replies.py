@@ -9,9 +9,10 @@ from typing import Any
 from draftsmith.serve.protocol import Refusal
 from draftsmith.serve.worker import Progress
 
-
-def failure() -> Refusal:
-    return Refusal(500, "The request failed. The server's log says why.")
+FAILURES = {
+    "error": Refusal(500, "The request failed. The server's log says why."),
+    "cancelled": Refusal(503, "The server is stopping."),  # or the client has gone, and hears nothing
+}
 
 
 class Reply:
@@ -33,8 +34,8 @@ class Reply:
         head = {**self.head, "object": "chat.completion.chunk" if self.chat else "text_completion"}
         sent, role = 0, {"role": "assistant"}
         async for answer in updates:
-            if answer.finish_reason in ("error", "cancelled"):
-                yield _event(failure().body)
+            if answer.finish_reason in FAILURES:
+                yield _event(FAILURES[answer.finish_reason].body)
                 return
             if (text := answer.text[sent:]) or answer.finish_reason:
                 content = {"delta": {**role, "content": text}} if self.chat else {"text": text}

@@ -1,20 +1,22 @@
 """Starting the server."""
 
+import asyncio
 import ipaddress
 import socket
-from functools import partial
 from typing import Any
 
 import uvicorn
 
+from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.scheduler import Tally
 from draftsmith.decode.settings import Arrangement, Sampling, Speculation
 from draftsmith.errors import DraftsmithError
 from draftsmith.progress import log, warn
 from draftsmith.serve.app import Server
 from draftsmith.serve.guard import Guard
 from draftsmith.serve.intake import Intake
-from draftsmith.serve.memory import plan_budget
+from draftsmith.serve.memory import FIRST_REQUEST, plan_budget
 from draftsmith.serve.metrics import Metrics
 from draftsmith.serve.settings import Serving
 from draftsmith.serve.worker import Worker
@@ -22,6 +24,18 @@ from draftsmith.target.loading import Loading
 from draftsmith.target.pages import PAGE
 
 _SECONDS_TO_FINISH = 5
+
+
+class _Uvicorn(uvicorn.Server):
+    """When it is stopped, answers get a few seconds, and those still unfinished then end with an error."""
+
+    def __init__(self, server: Server) -> None:
+        super().__init__(uvicorn.Config(server.app(), log_level="warning", timeout_graceful_shutdown=60))
+        self.server = server
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        asyncio.get_running_loop().call_later(_SECONDS_TO_FINISH, self.server.cancel_all)
+        await super().shutdown(sockets)
 
 
 def build_server(target: str, drafter: str, serving: Serving, options: dict[str, Any]) -> Server:
@@ -34,11 +48,20 @@ def build_server(target: str, drafter: str, serving: Serving, options: dict[str,
     if arrangement.tensor_parallel_size > 1:
         raise DraftsmithError("The server runs in one process. Split a large target with --device-map auto.")
     pairing = load_pairing(target, drafter, speculation, loading, arrangement)
+    if serving.max_tpot_p99 and not (pairing.drafter or pairing.speculation.lookup):
+        raise DraftsmithError("--max-tpot-p99 switches speculation off, and there is none. Add --speculative-model.")
     budget, context = plan_budget(pairing, serving)
     log(f"The KV cache holds {budget.pages * PAGE:,} tokens, and a request may have {context:,}.")
     guard = Guard(serving.max_tpot_p99 / 1000) if serving.max_tpot_p99 else None
     metrics = Metrics(speculation.num_speculative_tokens or 0)
-    worker = Worker(partial(pairing.engine, serving.batch_size, budget), guard, metrics)
+
+    def new_engine() -> Engine:
+        engine = pairing.engine(serving.batch_size, budget)
+        engine.run([FIRST_REQUEST])  # which allocates the cache
+        engine.scheduler.tally = Tally()
+        return engine
+
+    worker = Worker(new_engine, guard, metrics)
     return Server(worker, Intake(pairing, serving.served_model_name or target, context, options), serving)
 
 
@@ -49,10 +72,8 @@ def run_server(target: str, drafter: str, options: dict[str, Any]) -> None:
         address, port = listener.getsockname()[:2]
         if not (serving.api_key or ipaddress.ip_address(address).is_loopback):
             warn("Anyone who can reach this machine can use the server. Set --api-key.")
-        listener.listen()
         log(f"Serving {server.intake.name} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
-        config = uvicorn.Config(server.app(), log_level="warning", timeout_graceful_shutdown=_SECONDS_TO_FINISH)
-        uvicorn.Server(config).run([listener])
+        _Uvicorn(server).run([listener])
 
 
 def _bound(serving: Serving) -> socket.socket:
@@ -60,6 +81,7 @@ def _bound(serving: Serving) -> socket.socket:
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((serving.host, serving.port))
+        listener.listen()
     except (OSError, TypeError) as error:
         listener.close()
         raise DraftsmithError(

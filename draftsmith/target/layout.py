@@ -96,7 +96,7 @@ class Layout:
             spans = [cache.entries(each.slot, len(each.positions) - each.count, len(each.positions)) for each in placed]
             self.where = as_where(np.concatenate(spans), device)
         self.groups = _grouped(placed, cache)
-        rows = [[segment.tokens, each.positions[-each.count :]] for segment, each in zip(segments, placed, strict=True)]
+        rows = [np.stack([new.tokens, at.positions[-at.count :]]) for new, at in zip(segments, placed, strict=True)]
         self.tokens, self.positions = torch.from_numpy(np.hstack(rows)).long().to(device)
 
 

@@ -18,16 +18,15 @@ def paired(target, drafter, **speculation):
     return load_pairing(target, str(drafter), Speculation(**speculation), Loading())
 
 
-@pytest.mark.parametrize("temperature", [0.0, 1.0])
-def test_preempted_sequences_finish_as_if_they_had_run_alone(target, near_copy, temperature):
-    pairing = paired(target, near_copy, tree_size=4)
+@pytest.mark.parametrize(("temperature", "size"), [(0.0, "tree_size"), (1.0, "num_speculative_tokens")])
+def test_preempted_sequences_finish_as_if_they_had_run_alone(target, near_copy, temperature, size):
+    pairing = paired(target, near_copy, **{size: 4})
     requests = [Request(each, Sampling(max_new_tokens=45, temperature=temperature, seed=3)) for each in PROMPTS]
     engine = pairing.engine(4, Budget(pages=12, prefill_tokens=7))
     answers = engine.run(requests)
 
     assert engine.scheduler.tally.preemptions
-    plain = paired(target, "none")
-    assert [each.tokens for each in answers] == [plain.engine(1).run([each])[0].tokens for each in requests]
+    assert [each.tokens for each in answers] == [pairing.engine(1).run([each])[0].tokens for each in requests]
     while engine.scheduler.prefixes.evict():
         pass
     assert [len(cache.pages.free) for cache in engine.scheduler.caches] == [12, 12]
@@ -71,3 +70,12 @@ def test_the_least_recently_used_prefix_is_evicted_first(target):
     order = [first, second, first, third, first, second]
     answers = [engine.run([Request(prompt, Sampling(max_new_tokens=1))])[0] for prompt in order]
     assert [each.cached for each in answers] == [0, 0, 39, 0, 39, 0]
+
+
+def test_a_request_that_must_wait_for_pages_evicts_no_prefix_meanwhile(target):
+    engine = paired(target, "none").engine(2, Budget(pages=16, prefill_tokens=256))
+    engine.run([Request(SHARED, Sampling(max_new_tokens=1))])
+    prompts = tiny.random_tokens(100, 1), SHARED + tiny.random_tokens(130, 2)
+    first, second = engine.run([Request(prompt, Sampling(max_new_tokens=5)) for prompt in prompts])
+    assert first.times[-1] < second.times[0]
+    assert second.cached == len(SHARED) - 1

@@ -13,6 +13,7 @@ from draftsmith.decode.settings import Sampling
 from draftsmith.serve.run import build_server
 from draftsmith.serve.settings import Serving, with_speculative_config
 from draftsmith.serve.worker import Job
+from tests import tiny
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
@@ -86,6 +87,13 @@ def test_a_failed_step_fails_its_requests_and_not_the_server(llama):
         assert [client.post(CHAT, json=HELLO).status_code for _ in range(2)] == [500, 200]
 
 
+def test_text_with_a_token_that_the_target_lacks_is_refused(tmp_path):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_tokens(["<image>"])
+    with TestClient(build_server(tiny.build(tmp_path, tokenizer=tokenizer), "none", Serving(), {}).app()) as client:
+        assert client.post(TEXT, json={"prompt": "an <image>"}).status_code == 400
+
+
 def test_an_answer_that_nobody_reads_is_written_to_its_end(llama):
     server = build_server(llama, "none", Serving(batch_size=1), {})
     server.worker.inbox.put(unread := Job(Request([5], Sampling(max_new_tokens=20)), streams=True, notify=lambda: None))
@@ -125,6 +133,7 @@ def test_json_that_cannot_be_obeyed_is_refused(config, drafter, words):
         with_speculative_config(config, drafter, {})
 
 
-def test_a_cache_too_small_for_the_context_is_refused(llama):
-    with pytest.raises(DraftsmithError, match="Raise --kv-cache-gb"):
-        build_server(llama, "none", Serving(kv_cache_gb=2e-5, max_model_len=200), {})
+@pytest.mark.parametrize(("size", "advice"), [(2e-5, "Raise"), (1e30, "Lower")])
+def test_a_cache_too_small_for_the_context_or_too_large_for_memory_is_refused(llama, size, advice):
+    with pytest.raises(DraftsmithError, match=f"{advice} --kv-cache-gb"):
+        build_server(llama, "none", Serving(kv_cache_gb=size, max_model_len=200), {})

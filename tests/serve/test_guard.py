@@ -32,3 +32,13 @@ def test_a_breach_that_plain_decoding_has_too_leaves_speculation_on():
     assert "checking" in seen
     assert seen.count("on") > 2000
     assert guard.trips == 0
+
+
+def test_the_round_in_which_the_drafter_catches_up_is_no_breach():
+    guard = Guard(LIMIT)
+    while guard.state != "off":
+        states(guard, [(0.08, 1)], [(0.03, 1)], 1)
+    while guard.state != "on":
+        guard.record(0.03, [1])
+    guard.record(1.0, [1] * 8)
+    assert set(states(guard, [(0.04, 2)], [(0.03, 1)], 200)) == {"on"}
