@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from draftsmith.formats import engines
@@ -19,6 +20,8 @@ def write(head: Eagle3 | DFlash, target: str, architectures: list[str], length: 
         layers = engines.eagle3_layers(head) | {"num_aux_hidden_states": len(head.taps)}  # only here does vLLM see it
         keys = engines.eagle3_keys(head) | {"transformer_layer_config": layers}
         tensors = renamed(trained_tensors(head), {"midlayer.": "layers.0."}) | output_tensors(head)
+        # speculators leaves an absent embedding uninitialised, and does not take the target's.
+        tensors["embed_tokens.weight"] = head.embed(torch.arange(head.vocab_size, device=head.device))
     else:
         kind, architecture, tensors = "dflash", "DFlashSpeculator", engines.dflash_tensors(head)
         keys = {

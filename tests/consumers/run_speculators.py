@@ -27,6 +27,6 @@ with torch.no_grad():
         model._backbone_forward(tapped, tokens, anchor, streams[-1], torch.zeros_like(tokens), max_anchors=1)
         logits = steps[0][1:4]
 
-borrowed = ("embed_tokens.", "verifier_")
+borrowed = ("verifier_",) if config.speculators_model_type == "eagle3" else ("verifier_", "embed_tokens.")
 names = [name for name in model.state_dict() if not name.startswith(borrowed)]
 torch.save({"names": names, "logits": logits}, out)

@@ -3,7 +3,7 @@ import torch
 
 from draftsmith import DraftsmithError, Evaluation, evaluate_drafter, train_drafter
 from draftsmith.data.chat import ChatFormat
-from draftsmith.decode import engine
+from draftsmith.decode import engine, passes
 from tests import tiny
 
 
@@ -37,14 +37,14 @@ def test_the_drafter_and_lookup_are_each_measured_alone(medusa, llama):
 
 
 def test_a_divergence_is_reported_with_its_place_and_logit_gap(llama, target, tmp_path, monkeypatch):
-    verify = engine.verify
+    verify = passes.verify
 
     def faulty(generations, drafts, logits):
         if generations[0].lookup and len(generations[0].sources) == 3:
             return [([], int(logits[0].topk(2).indices[1]))]
         return verify(generations, drafts, logits)
 
-    monkeypatch.setattr(engine, "verify", faulty)
+    monkeypatch.setattr(passes, "verify", faulty)
     data = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "x"}])
     found = evaluate_drafter("ngram", target=llama, data=data, max_new_tokens=6)
 

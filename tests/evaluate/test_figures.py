@@ -17,6 +17,8 @@ from tests import tiny
 class Scripted:
     """Drafts the target's own answer, except at the given places in it."""
 
+    cache = None
+
     def __init__(self, text, prompt_length, wrong):
         self.text, self.prompt_length, self.wrong = text, prompt_length, wrong
 

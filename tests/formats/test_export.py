@@ -37,7 +37,7 @@ KEYS = {
     ("eagle", "sglang"): EAGLE,
     ("eagle3", "vllm"): eagle3("midlayer."),
     ("eagle3", "sglang"): eagle3("midlayer."),
-    ("eagle3", "speculators"): eagle3("layers.0."),
+    ("eagle3", "speculators"): eagle3("layers.0.") | {"embed_tokens.weight"},
     ("dflash", "vllm"): DFLASH | MAPS | {"fc.weight", "hidden_norm.weight"},
     ("dflash", "speculators"): DFLASH | MAPS | {"fc.weight", "hidden_norm.weight"},
     ("dflash", "sglang"): DFLASH | {"fc.weight", "hidden_norm.weight"},

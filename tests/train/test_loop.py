@@ -1,4 +1,5 @@
 import json
+import os
 import signal
 
 import pytest
@@ -164,8 +165,9 @@ def test_trackers_are_off_unless_asked_for_and_then_get_the_metrics(train, tmp_p
     events = EventAccumulator(str(tmp_path / "tracked" / "tensorboard")).Reload()
     losses = [line["loss"] for line in tiny.metrics(tmp_path / "tracked") if "loss" in line]
     assert [event.value for event in events.Scalars("loss")] == pytest.approx(losses)
-    (record,) = (tmp_path / "tracked" / "wandb").glob("offline-run-*/*.wandb")
-    assert str(losses[-1]).encode() in record.read_bytes()
+    training, evaluation = sorted((tmp_path / "tracked" / "wandb").glob("offline-run-*/*.wandb"), key=os.path.getmtime)
+    assert str(losses[-1]).encode() in training.read_bytes()
+    assert b"mean_accepted_length" in evaluation.read_bytes()
 
 
 def test_a_head_trains_on_the_commoner_half_of_its_vocabulary_and_is_saved_with_all_of_it(train, monkeypatch):
