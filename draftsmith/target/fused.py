@@ -13,7 +13,7 @@ from torch.nn.functional import rms_norm, silu
 
 from draftsmith.target.attention import attend_through, configured_window
 from draftsmith.target.layout import Layout
-from draftsmith.target.linears import Precision, joined_kernel
+from draftsmith.target.linears import Kernel, Precision, joined_kernel
 
 # The backbones whose layers are exactly the ones below.
 _FITTING = {
@@ -30,6 +30,15 @@ def fits_fused(backbone: Any) -> bool:
     return backbone.config.hidden_act == "silu" and all(type(part) is nn.Linear for part in projections)
 
 
+def _norm(stock: Any) -> Kernel:
+    gain, epsilon, width = stock.weight.detach(), stock.variance_epsilon, len(stock.weight)
+    if gain.device.type != "cpu" or gain.dtype != torch.float32:
+        return lambda stream: rms_norm(stream, (width,), gain, epsilon)
+    # On a CPU torch's own is eight operations. x / √(mean x² + ε) = √n·x / hypot(‖x‖, √(nε)) is four.
+    scaled, floor = gain * width**0.5, gain.new_tensor((width * epsilon) ** 0.5)
+    return lambda stream: stream * scaled / torch.linalg.vector_norm(stream, dim=1, keepdim=True).hypot(floor)
+
+
 class _Layer:
     def __init__(self, stock: Any, precision: Precision) -> None:
         attention, mlp = stock.self_attn, stock.mlp
@@ -37,7 +46,7 @@ class _Layer:
         self.out = joined_kernel([attention.o_proj], precision)
         self.gate_up = joined_kernel([mlp.gate_proj, mlp.up_proj], precision)
         self.down = joined_kernel([mlp.down_proj], precision)
-        self.gains = stock.input_layernorm.weight, stock.post_attention_layernorm.weight
+        self.norms = _norm(stock.input_layernorm), _norm(stock.post_attention_layernorm)
         self.epsilon = stock.input_layernorm.variance_epsilon
         self.window, self.size = configured_window(attention), attention.head_dim
         self.heads, self.kv_heads = (each.out_features // self.size for each in (attention.q_proj, attention.k_proj))
@@ -48,7 +57,7 @@ class _Layer:
 
     def before_attention(self, stream: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """Rotated queries and keys side by side, and values: each [1, their heads, tokens, head size]."""
-        projected = self.qkv.run(rms_norm(stream, stream.shape[1:], self.gains[0], self.epsilon))
+        projected = self.qkv.run(self.norms[0](stream))
         rotating = self.heads + self.kv_heads
         pairs, values = projected.view(1, len(stream), -1, self.size).split_with_sizes((rotating, self.kv_heads), 2)
         if self.head_gains is not None:
@@ -58,7 +67,7 @@ class _Layer:
 
     def after_attention(self, stream: Tensor, attended: Tensor) -> Tensor:
         stream = self.out.run(attended.view(len(stream), -1)).add_(stream)
-        gate, up = self.gate_up.run(rms_norm(stream, stream.shape[1:], self.gains[1], self.epsilon)).chunk(2, 1)
+        gate, up = self.gate_up.run(self.norms[1](stream)).chunk(2, 1)
         return self.down.run(silu(gate).mul_(up)).add_(stream)
 
     def __call__(self, stream: Tensor, cos: Tensor, sin: Tensor, layout: Layout) -> Tensor:

@@ -67,8 +67,8 @@ class Group:
             visible = self._visible(window)
             self._masks[key] = None
             if not visible.all():
-                mask = torch.from_numpy(np.where(visible, np.float32(0), np.float32("-inf")))
-                self._masks[key] = mask.to(like)[:, None].repeat(1, 1, repeats, 1)
+                mask = torch.from_numpy(np.where(visible, np.float32(0), np.float32("-inf"))).to(like)
+                self._masks[key] = torch.cat([mask[:, None]] * repeats, dim=2)
         return self._masks[key]
 
     def _visible(self, window: int | None) -> np.ndarray:

@@ -28,10 +28,15 @@ class Product:
     kind: str
 
 
+def _direct(operator: Any) -> Any:
+    """Past a wrapper that searches the arguments of every call for tracing objects."""
+    return getattr(operator, "_op", operator)
+
+
 def _fbgemm_fp16(weight: Tensor, bias: Tensor | None) -> Kernel:
     """fp16 weights with fp32 arithmetic: half the memory traffic."""
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
-    multiply = torch.ops.quantized.linear_dynamic_fp16.default
+    multiply = _direct(torch.ops.quantized.linear_dynamic_fp16.default)
     return lambda inputs: multiply(inputs, packed)
 
 
@@ -46,7 +51,7 @@ def _int8(weight: Tensor, bias: Tensor | None) -> Kernel:
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch deprecates quantized tensors
         quantized = torch.quantize_per_channel(weight, scales, torch.zeros_like(scales).long(), 0, torch.qint8)
     packed = torch.ops.quantized.linear_prepack(quantized, bias)
-    multiply = torch.ops.quantized.linear_dynamic.default
+    multiply = _direct(torch.ops.quantized.linear_dynamic.default)
     return lambda inputs: multiply(inputs, packed, True)
 
 
