@@ -25,6 +25,11 @@ def penalised(logits: Tensor, penalty: float, seen: Collection[int]) -> Tensor:
     return logits.index_put((ids,), torch.where(scores < 0, scores * penalty, scores / penalty))
 
 
+def likeliest(logits: Tensor) -> list[int]:
+    """Of each row. On a CPU torch's argmax takes twenty times as long as numpy's."""
+    return (logits.numpy() if logits.is_cpu else logits).argmax(1).tolist()
+
+
 def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
     """[rows, vocabulary] -> the probabilities that sampling draws from."""
     logits = logits / sampling.temperature

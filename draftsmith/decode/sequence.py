@@ -12,7 +12,7 @@ from torch import Tensor
 from draftsmith.decode.calibration import Calibration
 from draftsmith.decode.controller import Account
 from draftsmith.decode.lookup import PromptLookup
-from draftsmith.decode.sampling import distribution, draw, penalised, uniform
+from draftsmith.decode.sampling import distribution, draw, likeliest, penalised, uniform
 from draftsmith.decode.settings import Sampling
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.text import Transcript
@@ -107,7 +107,7 @@ def choose(
         sampling = generations[rows[0]].sampling
         scores = torch.stack([generations[row].scores(logits[row], drafted[row]) for row in rows])
         if sampling.greedy:
-            chosen = scores.argmax(dim=1).tolist()
+            chosen = likeliest(scores)
         else:
             chances = [generations[row].chance(drafted[row], "target") for row in rows]
             chosen = draw(distribution(scores, sampling), chances)

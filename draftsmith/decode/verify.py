@@ -5,7 +5,7 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from draftsmith.decode.sampling import draw
+from draftsmith.decode.sampling import draw, likeliest
 from draftsmith.decode.sequence import Generation, choose
 from draftsmith.decode.tree import Draft
 
@@ -19,13 +19,13 @@ def verify(
 ) -> list[Verdict]:
     starts = [0, *accumulate(map(len, drafts))]
     verdicts: dict[int, Verdict] = {}
-    likeliest = logits.argmax(dim=-1).tolist() if any(each.takes_likeliest for each in generations) else []
+    choices = likeliest(logits) if any(each.takes_likeliest for each in generations) else []
     for index, (generation, draft) in enumerate(zip(generations, drafts, strict=True)):
         rows = slice(starts[index], starts[index + 1])
         if draft.sampled_from is not None:
             verdicts[index] = _accept_by_ratio(generation, draft, draft.sampled_from, logits[rows])
         elif generation.takes_likeliest:
-            verdicts[index] = follow(draft, likeliest[rows])
+            verdicts[index] = follow(draft, choices[rows])
 
     # For chosen candidates: pick the target's token as plain decoding would, and go on if a child holds it. The
     # sequences go down their trees together, so the device is waited for once per depth.

@@ -125,7 +125,7 @@ class KVCache:
         source, destination = torch.from_numpy(sources), torch.from_numpy(destinations)
         for tensor in self._tensors:
             source, destination = source.to(tensor.device), destination.to(tensor.device)
-            tensor[:, destination] = tensor.index_select(1, source)
+            tensor.index_copy_(1, destination, tensor.index_select(1, source))
 
 
 def as_where(entries: np.ndarray, device: torch.device | None = None) -> Where:
