@@ -34,7 +34,7 @@ def write_report(folder: Path, results: Evaluation) -> None:
         charts=[*_evaluation_charts(results), *_training_charts(Path(results.drafter) / METRICS)],
         tables=[*tables.breakdowns(results), *tables.latencies(results)],
         samples=results.samples,
-        footer=f"{environment['hardware']}, {environment['threads']} threads, "
+        footer=f"{environment['hardware']}, threads: {environment['threads']}, "
         f"peak memory {results.peak_memory_bytes / 1e9:.1f} GB, torch {environment['torch']}, "
         f"draftsmith {environment['draftsmith']}. Brackets are 95% bootstrap intervals over prompts.",
     )
