@@ -60,6 +60,9 @@ def attend_through(
         stock_softmax = softcap is None and sinks is None
         if stock_softmax and group.is_plainly_causal(window):
             output = scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scaling, enable_gqa=True)
+        elif stock_softmax and size == 1 and query.is_cpu:  # this kernel shares keys itself, and each head is a task
+            mask = group.mask(window, 1, query)
+            output = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling, enable_gqa=True)
         else:
             # The heads that share a key become extra queries of one head, so the cache is not repeated for them.
             queries = queries.reshape(size, kv_heads, -1, query.shape[-1])
