@@ -92,7 +92,6 @@ def main() -> None:
     parser.add_argument("--target")
     parser.add_argument("--assistant", help="a draft model for transformers' assisted generation")
     parser.add_argument("--gguf")
-    parser.add_argument("--draft-int8", action="store_true", help="add a row for the drafter with int8 weights")
     given = parser.parse_args()
     pairing = load_pairing(given.target, given.drafter, Speculation(), Loading(device=given.device))
     target = pairing.target
@@ -102,9 +101,6 @@ def main() -> None:
         OURS: partial(ours, partial(pairing.engine, 1)),
         OUR_PLAIN: partial(ours, partial(Engine, target)),
     }
-    if given.draft_int8:
-        rounded = load_pairing(target, given.drafter, Speculation(draft_int8=True), target.loading)
-        runners[f"{OURS}, int8 draft"] = partial(ours, partial(rounded.engine, 1))
     warm_up = target.tokenizer.encode("one two one two one")
     if given.gguf:
         from llama_cpp import Llama

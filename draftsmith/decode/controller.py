@@ -51,7 +51,7 @@ class Controller:
     def __init__(self) -> None:
         self.costs = PassCosts()
         self.calibrations: defaultdict[float, Calibration] = defaultdict(Calibration)  # by rounded temperature
-        self.first_chance = 0.5  # of the drafter's likeliest token
+        self.first_chance = 0.5  # of the drafter's likeliest token, where lookup does not have it too
         self._step_seconds: dict[int, float] = {}  # by the batch size's bit length, as is the next
         self._gains: defaultdict[int, list[float]] = defaultdict(lambda: [1.0, 1.0])  # tokens, and time in plain steps
 

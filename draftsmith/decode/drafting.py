@@ -137,11 +137,11 @@ class Proposer:
         if not (awake and self.feed):
             return
         self.feed.catch_up([tree.generation.slot for tree in awake])
-        before, started = [tree.surplus(prices.node) for tree in awake], time.perf_counter()
+        started = time.perf_counter()
         self._grow(awake, prices)
         cost = controller.drafting_cost(time.perf_counter() - started, len(self._roots)) / len(awake)
-        for tree, without in zip(awake, before, strict=True):
-            tree.generation.account.book(tree.surplus(prices.node) - without - cost, self.clock.rounds)
+        for tree in awake:
+            tree.generation.account.book(tree.surplus(prices.node) - cost, self.clock.rounds)
 
     def _grow(self, growing: Sequence[Growing], prices: Prices | None) -> None:
         if not (growing and self.feed):
@@ -179,8 +179,8 @@ class Proposer:
                 frontiers[each] = each.grow(logits[rows.start], ids, depth)
                 continue
             frontiers[each] = each.grow(tokens[rows], scores[rows], depth)
-            if self.controller and depth == 1:
-                self.controller.record_guess(each.root.children[tokens[rows][0][0]].chance)
+            if self.controller and depth == 1 and not (guess := each.root.children[tokens[rows][0][0]]).looked_up:
+                self.controller.record_guess(guess.chance)
         return frontiers
 
     def _worth_extending(
@@ -194,7 +194,7 @@ class Proposer:
         if not (self.controller and prices):
             return wanted
         first = self.controller.first_chance
-        promises = {each: each.promise(first, prices.node * 0.6) for each in wanted if isinstance(each, Tree)}
+        promises = {each: each.promise(first, prices.node) for each in wanted if isinstance(each, Tree)}
         return (
             {each: wanted[each] for each in promises if promises[each]} if sum(promises.values()) > prices.step else {}
         )

@@ -65,12 +65,11 @@ class Tree:
             leaf.chance * max(0.0, 1 - sum(child.chance for child in leaf.candidate.children.values()))
             for leaf in self.frontier
         )
-        # A child leads to a grandchild and so on, which a geometric series sums.
-        return sum(max(0.0, chance * first_chance - price) for chance in unclaimed) / (1 - first_chance / 2)
+        return sum(max(0.0, chance * first_chance - price) for chance in unclaimed)
 
     def surplus(self, price: float) -> float:
-        """The tokens that the best tree should yield, less the `price` of verifying each node."""
-        return sum(max(0.0, node.chance - price) for node in self.best[1:])
+        """The tokens that the drafter should add to lookup's, less the `price` of verifying each node."""
+        return sum(max(0.0, node.chance - price) for node in self.best[1:] if not node.candidate.looked_up)
 
 
 @dataclass(eq=False)

@@ -54,6 +54,10 @@ class Candidate:
     children: dict[int, "Candidate"] = field(default_factory=dict)
     claims: list[Claim] = field(default_factory=list)
 
+    @property
+    def looked_up(self) -> bool:
+        return any(claim.kind[0] == LOOKUP for claim in self.claims)
+
     def offer(self, token: int, chance: float, claim: Claim) -> "Candidate":
         """Add a child. Two offers of the same token count as independent evidence for it."""
         child, source = self.children.get(token), claim.kind[0]

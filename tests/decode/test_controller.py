@@ -8,7 +8,8 @@ from draftsmith import Decoder, DraftsmithError
 from draftsmith.decode.calibration import Calibration
 from draftsmith.decode.controller import Controller
 from draftsmith.decode.costs import PassCosts
-from draftsmith.decode.tree import Candidate, Claim
+from draftsmith.decode.growth import Tree
+from draftsmith.decode.tree import Candidate, Claim, Shape
 from draftsmith.heads.draft_model import DraftModelSession
 from tests import tiny
 
@@ -49,6 +50,14 @@ def test_each_kind_of_claim_is_calibrated_against_what_was_emitted():
     for calibration in own, Calibration(shared):
         ratios = [calibration.ratio(kind) for kind in (("drafter", 0), ("drafter", 1), ("lookup", 3), ("lookup", 1))]
         assert ratios == pytest.approx([0.5, 2.0, 1.5, 1.0], abs=0.1)
+
+
+def test_a_drafter_gets_no_credit_for_what_lookup_proposes_too():
+    root = Candidate(0)
+    root.offer(1, 0.5, Claim(("lookup", 3), 0.5))
+    root.offer(1, 0.6, Claim(("drafter", 2), 0.6)).offer(3, 0.5, Claim(("drafter", 4), 0.5))
+    tree = Tree(None, Shape(size=8, depth=8, branches=2), root)
+    assert tree.surplus(price=0.1) == pytest.approx(0.8 * 0.5 - 0.1)
 
 
 def test_drafts_are_larger_where_nodes_are_cheaper(llama, near_copy):
