@@ -50,12 +50,11 @@ def attend_through(
 
     outputs = []
     for group in layout.groups:
-        size, count = len(group.members), group.count
-        queries = _unpack(query, group.tokens, size)
+        size, queries = len(group.members), group.unpack(query)
         if layout.cache is not None:
             keys, values = layout.cache.read(layer, group.where, group.length, size)
         else:
-            keys, values = _unpack(key, group.tokens, size), _unpack(value, group.tokens, size)
+            keys, values = group.unpack(key), group.unpack(value)
 
         stock_softmax = softcap is None and sinks is None
         if stock_softmax and group.is_plainly_causal(window):
@@ -71,15 +70,9 @@ def attend_through(
                 output = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
             else:
                 output = _explicit_attention(queries, keys, values, mask, scaling, softcap, sinks)
-        outputs.append(output.reshape(size, heads, count, -1).transpose(1, 2).reshape(1, size * count, heads, -1))
+            output = output.reshape(size, heads, group.count, -1)
+        outputs.append(group.pack(output))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
-
-
-def _unpack(packed: Tensor, tokens: slice, size: int) -> Tensor:
-    """[1, heads, all tokens, head size] -> [size, heads, tokens of each, head size]."""
-    if size == 1:
-        return packed if tokens.stop - tokens.start == packed.shape[2] else packed[:, :, tokens]
-    return packed[0, :, tokens].unflatten(1, (size, -1)).transpose(0, 1)
 
 
 def configured_window(module: Any) -> int | None:

@@ -1,6 +1,6 @@
 """Where the tokens of one pass sit, and which keys each may see.
 
-A pass packs the new tokens of all its sequences into one row, so no layer ever computes on padding.
+A pass packs the new tokens of all its sequences into one row. Only attention pads them, where that saves calls.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,9 @@ import torch
 from torch import Tensor
 
 from draftsmith.target.cache import KVCache, Where, as_where
+
+# What one more call of attention costs, in the unit of `_work`. The second is an estimate.
+_CPU_CALL, _DEVICE_CALL = 8_000, 1_000_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,24 +40,52 @@ class _Placed:
 
 @dataclass(slots=True)
 class Group:
-    """Sequences in neighbouring lanes with equally many new tokens. They attend in one call."""
+    """Sequences in neighbouring lanes that attend in one call, padded to the most new tokens and the most keys."""
 
     start: int
     members: list[_Placed]
-    where: Where = 0  # the first member's keys
+    count: int
+    length: int
+    where: Where  # the first member's keys
     _masks: dict[object, Tensor | None] = field(default_factory=dict)
+    _indices: dict[torch.device, tuple[Tensor, Tensor] | None] = field(default_factory=dict)
 
-    @property
-    def count(self) -> int:
-        return self.members[0].count
+    def admit(self, new: _Placed, allowance: int) -> bool:
+        """Take it in, unless that adds more than `allowance` to the work."""
+        size, count, length = len(self.members), max(self.count, new.count), max(self.length, len(new.positions))
+        apart = size * _work(self.count, self.length) + _work(new.count, len(new.positions))
+        if (size + 1) * _work(count, length) > apart + allowance:
+            return False
+        self.members.append(new)
+        self.count, self.length = count, length
+        return True
 
-    @property
-    def tokens(self) -> slice:
-        return slice(self.start, self.start + self.count * len(self.members))
+    def unpack(self, packed: Tensor) -> Tensor:
+        """[1, heads, all tokens, head size] -> [sequences, heads, count, head size]."""
+        size = len(self.members)
+        if size == 1:
+            return packed if self.count == packed.shape[2] else packed.narrow(2, self.start, self.count)
+        rows, padding = packed[0].transpose(0, 1), self._padding(packed.device)
+        rows = rows.index_select(0, padding[0]) if padding else rows.narrow(0, self.start, size * self.count)
+        return rows.unflatten(0, (size, -1)).transpose(1, 2)
 
-    @property
-    def length(self) -> int:
-        return max(len(member.positions) for member in self.members)
+    def pack(self, padded: Tensor) -> Tensor:
+        """[sequences, heads, count, head size] -> [1, their tokens, heads, head size]."""
+        rows = padded.transpose(1, 2)
+        if len(self.members) == 1:
+            return rows
+        rows, padding = rows.flatten(0, 1)[None], self._padding(padded.device)
+        return rows.index_select(1, padding[1]) if padding else rows
+
+    def _padding(self, device: torch.device) -> tuple[Tensor, Tensor] | None:
+        """The packed token of each padded place, and the places that are real. None if all are."""
+        if device not in self._indices:
+            real = np.arange(self.count) < np.array([[member.count] for member in self.members])
+            tokens, places = self.start + real.cumsum() - 1, np.flatnonzero(real)
+            self._indices[device] = (
+                None if real.all() else (torch.as_tensor(tokens, device=device), torch.as_tensor(places, device=device))
+            )
+        return self._indices[device]
 
     def is_plainly_causal(self, window: int | None) -> bool:
         chains = all(member.ancestry is None and member.shared == 0 for member in self.members)
@@ -74,8 +105,9 @@ class Group:
     def _visible(self, window: int | None) -> np.ndarray:
         visible = np.zeros((len(self.members), self.count, self.length), dtype=bool)
         for rows, member in zip(visible, self.members, strict=True):
-            keys, queries = member.positions, member.positions[-self.count :, None]
-            rows = rows[:, : len(keys)]
+            keys, queries = member.positions, member.positions[-member.count :, None]
+            rows[member.count :, 0] = True  # padding must see something, or it would be NaN
+            rows = rows[: member.count, : len(keys)]
             rows[:] = keys <= queries
             if member.ancestry is not None:
                 rows[:, member.shared :] = member.ancestry
@@ -95,21 +127,26 @@ class Layout:
             cache.reserve({each.slot: len(each.positions) for each in placed})
             spans = [cache.entries(each.slot, len(each.positions) - each.count, len(each.positions)) for each in placed]
             self.where = as_where(np.concatenate(spans), device)
-        self.groups = _grouped(placed, cache)
+        self.groups = _grouped(
+            placed, cache, 0 if cache is None else _CPU_CALL if device.type == "cpu" else _DEVICE_CALL
+        )
         rows = [np.stack([new.tokens, at.positions[-at.count :]]) for new, at in zip(segments, placed, strict=True)]
         self.tokens, self.positions = torch.from_numpy(np.hstack(rows)).long().to(device)
 
 
-def _grouped(placed: Sequence[_Placed], cache: KVCache | None) -> list[Group]:
+def _work(count: int, length: int) -> int:
+    """Of attention, in pairs of a query and a key. Reading a key takes about as long as eight queries' use of it."""
+    return (count + 8) * length
+
+
+def _grouped(placed: Sequence[_Placed], cache: KVCache | None, allowance: int) -> list[Group]:
     groups: list[Group] = []
-    start, neighbour = 0, None  # the slot and count that could join the last group
+    start, neighbour = 0, None  # the slot that could join the last group
     for each in placed:
-        at_home = cache is None or cache.pages.at_home(each.slot)
-        if at_home and neighbour == (each.slot, each.count):
-            groups[-1].members.append(each)
-        else:
-            groups.append(Group(start, [each], cache.locate(each.slot, len(each.positions)) if cache else 0))
-        start, neighbour = start + each.count, (each.slot + 1, each.count) if at_home else None
+        at_home, length = cache is None or cache.pages.at_home(each.slot), len(each.positions)
+        if not (at_home and neighbour == each.slot and groups[-1].admit(each, allowance)):
+            groups.append(Group(start, [each], each.count, length, cache.locate(each.slot, length) if cache else 0))
+        start, neighbour = start + each.count, each.slot + 1 if at_home else None
     return groups
 
 

@@ -1,9 +1,10 @@
 import pytest
 import torch
 
+from draftsmith.target import layout
 from draftsmith.target import model as model_module
 from draftsmith.target.cache import KVCache
-from draftsmith.target.layout import Segment
+from draftsmith.target.layout import Layout, Segment
 from draftsmith.target.loading import load_target
 from tests import tiny
 
@@ -40,6 +41,28 @@ def test_a_tree_node_sees_its_own_path_and_the_kept_path_survives_beyond_the_win
     paths = [[10], [10, 11], [10, 12], [10, 11, 13], [10, 12, 14], [10, 12, 14, 15]]
     ours = lm.output(torch.cat([tree.hidden, after.hidden]))
     torch.testing.assert_close(ours, torch.stack([expected(path) for path in paths]), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss"])
+@pytest.mark.parametrize(("allowance", "calls"), [(0, 3), (10**6, 1)])
+def test_unequal_sequences_get_the_same_logits_in_one_padded_call_or_apart(
+    family, allowance, calls, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(layout, "_CPU_CALL", allowance)
+    name = tiny.build(tmp_path, family)
+    lm, model, cache = load_target(name).lm, tiny.stock(name), KVCache(3)
+    prompts = [tiny.random_tokens(length, seed) for seed, length in enumerate([3, 2 * tiny.WINDOW, 7])]
+    trees = [Segment(0, [10, 11, 12], [-1, 0, 0]), Segment(1, [13], [-1]), Segment(2, [14, 15], [-1, 0])]
+
+    read = lm.prefill([Segment(*each) for each in enumerate(prompts)], cache)
+    hidden = torch.cat([*(part.hidden[-1:] for part in read), lm(trees, cache).hidden])
+
+    paths = [(0, []), (1, []), (2, []), (0, [10]), (0, [10, 11]), (0, [10, 12]), (1, [13]), (2, [14]), (2, [14, 15])]
+    expected = [model(torch.tensor([prompts[slot] + path])).logits[0, -1] for slot, path in paths]
+    torch.testing.assert_close(lm.output(hidden), torch.stack(expected), atol=1e-4, rtol=1e-4)
+    for slot in range(3):
+        cache.commit(slot, [])
+    assert len(Layout(trees, cache, lm.device).groups) == calls
 
 
 def test_a_prompt_read_in_pieces_has_the_features_of_one_pass(target, monkeypatch):
