@@ -3,7 +3,7 @@
     python -m benchmarks.sizes runs/eagle3 --data spec-bench-half.jsonl
 
 The first table has trees with lookup. The second has chains, beside what the cost model predicts from the inputs that
-one ordinary evaluation records.
+one ordinary evaluation records. `--trees` with no size compares the controller with plain decoding alone.
 """
 
 from benchmarks.common import accepted_length, arguments, print_table, prompt_rows, shown, speed
@@ -24,31 +24,31 @@ def main() -> None:
     parser.add_argument("--trees", type=int, nargs="*", default=[2, 3, 5, 8, 11])
     parser.add_argument("--chains", type=int, nargs="*", default=[1, 2, 3, 4, 5, 6])
     parser.add_argument("--results", help="the results.json to predict chains from; without it they are left out")
+    parser.add_argument("--temperature", type=float, default=0)
+    parser.add_argument("--batch-size", type=int, default=1)
     given = parser.parse_args()
     pairing = load_pairing(given.target, given.drafter, Speculation(), Loading(device=given.device))
     target, chains = pairing.target, given.chains if given.results else []
 
     trees = {"controller": Speculation()} | {f"tree of {size}": Speculation(tree_size=size) for size in given.trees}
     settings = trees | {f"chain of {length}": Speculation(num_speculative_tokens=length) for length in chains}
-    trial = Trial(
-        {PLAIN: Engine(target)} | {name: Engine(target, pairing.drafter, each) for name, each in settings.items()}
-    )
-    trial.run(
-        Cases(target, pairing.chat, prompt_rows(given, pairing.chat), Sampling(max_new_tokens=given.max_new_tokens), 1),
-        1,
-    )
+    engines = {name: Engine(target, pairing.drafter, each, given.batch_size) for name, each in settings.items()}
+    trial = Trial({PLAIN: Engine(target, slots=given.batch_size), **engines})
+    sampling = Sampling(max_new_tokens=given.max_new_tokens, temperature=given.temperature, seed=0)
+    trial.run(Cases(target, pairing.chat, prompt_rows(given, pairing.chat), sampling, 1), given.batch_size)
     speedups = {name: speed(answers) / speed(trial.answers[PLAIN]) for name, answers in trial.answers.items()}
 
     rows = [
         [
             name,
             f"{accepted_length(trial.answers[name])[0]:.2f}",
+            f"{speed(trial.answers[name])[0]:.1f}",
             shown(speedups[name]),
             shown(speedups["controller"] / speedups[name]),
         ]
         for name in trees
     ]
-    print_table(["drafts", "τ", "speedup", "controller / this"], rows)
+    print_table(["drafts", "τ", "tokens/s", "speedup", "controller / this"], rows)
     if chains:
         model = CostModel.measured(Evaluation.load(given.results))
         pairs = [(length, 1 / model.time_per_token(length), speedups[f"chain of {length}"]) for length in chains]

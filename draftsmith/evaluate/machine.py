@@ -12,12 +12,13 @@ import psutil
 import torch
 
 from draftsmith.decode.engine import Engine
+from draftsmith.decode.sampling import likeliest
 from draftsmith.target.cache import KVCache
 from draftsmith.target.layout import Segment
 from draftsmith.target.loading import Target, dtype_name
 
 LONGEST_CHAIN = 8
-_REPEATS = 3
+_FEWEST_REPEATS, _FEWEST_PASSES = 3, 18
 
 
 def environment(target: Target) -> dict[str, Any]:
@@ -61,12 +62,13 @@ def verify_seconds(
     def once(size: int) -> float:
         started = time.perf_counter()
         segments = [Segment(slot, [context[-1]] * size, range(-1, size - 1)) for slot in range(sequences)]
-        lm.output(lm(segments, cache).hidden).argmax(dim=-1).tolist()
+        likeliest(lm.output(lm(segments, cache).hidden))
         for slot in range(sequences):
             cache.commit(slot, [])
         return time.perf_counter() - started
 
-    return list(map(median, zip(*([once(size) for size in sizes] for _ in range(_REPEATS)), strict=True)))
+    repeats = range(max(_FEWEST_REPEATS, _FEWEST_PASSES // len(sizes)))
+    return list(map(median, zip(*([once(size) for size in sizes] for _ in repeats), strict=True)))
 
 
 def drafting_seconds(engine: Engine) -> tuple[float, float]:
