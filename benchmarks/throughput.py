@@ -2,7 +2,7 @@
 
     python -m benchmarks.throughput --data train-prompts.jsonl
 
-Ours also keeps the features and stores them. The training rate counts the operations that torch's own counter finds
+Ours also keeps the features and stores them. The training rate counts the matrix products that torch's profiler finds
 in a step's forward and backward passes, over the time of whole steps, the optimiser included.
 """
 
@@ -15,7 +15,7 @@ from statistics import harmonic_mean
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
+from torch.profiler import profile
 
 from benchmarks.common import arguments, print_table, prompt_rows
 from draftsmith import Recipe
@@ -89,10 +89,11 @@ def main() -> None:
         )
 
         some = examples[:16]
-        with FlopCounterMode(display=False) as counter, trainee.autocast():
+        with profile(with_flops=True) as profiler, trainee.autocast():
             trainee(Batch.pack(some, store.features(some, taps)), step=0).backward()
         trainee.zero_grad()
-        per_token = counter.get_total_flops() / sum(len(example.tokens) for example in some)
+        operations = sum(event.flops for event in profiler.key_averages() if event.key.endswith("mm"))
+        per_token = operations / sum(len(example.tokens) for example in some)
         Corpus.write(folder / "corpus", some, some[:1])
         Loop(trainee, Corpus(folder / "corpus"), store, Ranks(), folder).run()
         rates = [
