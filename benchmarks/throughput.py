@@ -65,12 +65,13 @@ def main() -> None:
     parser = arguments(__doc__, limit=64)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--method", default=Recipe.model_fields["method"].default)
+    parser.add_argument("--optimizer")
     given = parser.parse_args()
     target = load_target(given.target, Loading(device=given.device))
     chat = ChatFormat(target.tokenizer)
     rows = prompt_rows(given, chat)
     keys = {"target": given.target, "method": given.method, "data.max_new_tokens": given.max_new_tokens}
-    recipe = Recipe.load(None, keys | {"train.steps": STEPS})
+    recipe = Recipe.load(None, keys | {"train.steps": STEPS, "train.optimizer": given.optimizer})
     trainee, batch_size = Trainee(recipe, target), recipe.data.batch_size
 
     with tempfile.TemporaryDirectory() as name:

@@ -89,7 +89,7 @@ class Server:
             await request.receive()  # after the body, the only message is that the connection or the reply has ended
             job.cancelled = True
 
-        job = Job(wanted, body.stream, lambda: loop.call_soon_threadsafe(wake))
+        job: Job = Job(wanted, body.stream, lambda: loop.call_soon_threadsafe(wake))
         self._unfinished.add(job)
         self._watchers.add(watcher := asyncio.create_task(watch()))
         watcher.add_done_callback(self._watchers.discard)
