@@ -149,7 +149,7 @@ def _draft_length(drafter: Drafter, method: str, results: Evaluation | None) -> 
         return drafter.max_depth  # engines draft the whole block
     if results and results.costs and results.chain and results.chain["conditional_acceptance"]:
         length = CostModel.measured(results).best_length()
-        log(f"The best chain has {length} tokens, going by what was measured on {results.environment['hardware']}.")
+        log(f"The best chain length is {length}, going by what was measured on {results.environment['hardware']}.")
         return length
     return min(_UNMEASURED_LENGTH, drafter.max_depth or _UNMEASURED_LENGTH)
 
