@@ -36,13 +36,14 @@ def main() -> None:
     trial = Trial({PLAIN: Engine(target, slots=given.batch_size), **engines})
     sampling = Sampling(max_new_tokens=given.max_new_tokens, temperature=given.temperature, seed=0)
     trial.run(Cases(target, pairing.chat, prompt_rows(given, pairing.chat), sampling, 1), given.batch_size)
-    speedups = {name: speed(answers) / speed(trial.answers[PLAIN]) for name, answers in trial.answers.items()}
+    speeds = {name: speed(answers) for name, answers in trial.answers.items()}
+    speedups = {name: each / speeds[PLAIN] for name, each in speeds.items()}
 
     rows = [
         [
             name,
             f"{accepted_length(trial.answers[name])[0]:.2f}",
-            f"{speed(trial.answers[name])[0]:.1f}",
+            f"{speeds[name][0]:.1f}",
             shown(speedups[name]),
             shown(speedups["controller"] / speedups[name]),
         ]

@@ -127,9 +127,7 @@ class Layout:
             cache.reserve({each.slot: len(each.positions) for each in placed})
             spans = [cache.entries(each.slot, len(each.positions) - each.count, len(each.positions)) for each in placed]
             self.where = as_where(np.concatenate(spans), device)
-        self.groups = _grouped(
-            placed, cache, 0 if cache is None else _CPU_CALL if device.type == "cpu" else _DEVICE_CALL
-        )
+        self.groups = _grouped(placed, cache, device)
         rows = [np.stack([new.tokens, at.positions[-at.count :]]) for new, at in zip(segments, placed, strict=True)]
         self.tokens, self.positions = torch.from_numpy(np.hstack(rows)).long().to(device)
 
@@ -139,7 +137,9 @@ def _work(count: int, length: int) -> int:
     return (count + 8) * length
 
 
-def _grouped(placed: Sequence[_Placed], cache: KVCache | None, allowance: int) -> list[Group]:
+def _grouped(placed: Sequence[_Placed], cache: KVCache | None, device: torch.device) -> list[Group]:
+    call = _CPU_CALL if device.type == "cpu" else _DEVICE_CALL
+    allowance = 0 if cache is None else call  # whole sequences, as in training, are never padded
     groups: list[Group] = []
     start, neighbour = 0, None  # the slot that could join the last group
     for each in placed:
