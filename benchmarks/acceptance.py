@@ -16,7 +16,7 @@ from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.replay import Recording, Replayer, record
 from draftsmith.heads.base import Batch, Drafter
-from draftsmith.target.loading import Loading
+from draftsmith.models.loading import Loading
 
 BATCH_SIZE = 48
 

@@ -25,7 +25,7 @@ import numpy as np
 
 from benchmarks.common import arguments, estimates, print_table, prompt_rows, shown
 from draftsmith.data.chat import ChatFormat
-from draftsmith.target.loading import load_tokenizer
+from draftsmith.models.loading import load_tokenizer
 
 PREFIX_TOKENS, PREFIX_REPEATS = 500, 3
 

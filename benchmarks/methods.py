@@ -26,9 +26,9 @@ from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.replay import Recording, Replayer, record
 from draftsmith.evaluate.trial import PLAIN, Trial
 from draftsmith.heads.base import choose_taps
+from draftsmith.models.loading import Loading, Target, load_target
 from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.run import train_on_corpus
-from draftsmith.target.loading import Loading, Target, load_target
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.recipe import METHODS

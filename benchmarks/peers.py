@@ -23,7 +23,7 @@ from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.settings import Sampling, Speculation
-from draftsmith.target.loading import Loading, Target
+from draftsmith.models.loading import Loading, Target
 
 # From a prompt and a length to the new tokens, each with the time since the start at which it was ready.
 Runner = Callable[[list[int], int], list[tuple[int, float]]]

@@ -14,7 +14,7 @@ from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.estimate import CostModel
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.trial import PLAIN, Trial
-from draftsmith.target.loading import Loading
+from draftsmith.models.loading import Loading
 
 
 def main() -> None:

@@ -25,7 +25,7 @@ from draftsmith.distill.author import Author
 from draftsmith.distill.jobs import run_jobs
 from draftsmith.distill.store import Store
 from draftsmith.heads.base import Batch
-from draftsmith.target.loading import Loading, Target, load_target
+from draftsmith.models.loading import Loading, Target, load_target
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.loop import Loop
 from draftsmith.train.ranks import Ranks

@@ -8,7 +8,7 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 from draftsmith import train_drafter
 from draftsmith.cli import main
-from draftsmith.target.loading import load_target
+from draftsmith.models.loading import load_target
 from tests import tiny
 
 

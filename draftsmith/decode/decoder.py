@@ -11,7 +11,7 @@ from draftsmith.decode.settings import PRESETS, Arrangement, Sampling, Speculati
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.tree import TARGET
 from draftsmith.errors import DraftsmithError
-from draftsmith.target.loading import Loading
+from draftsmith.models.loading import Loading
 
 # A string is one user message (plain text for a base model), a list of ids is used as it is.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]

@@ -17,7 +17,7 @@ from draftsmith.decode.settings import Speculation
 from draftsmith.decode.tree import Candidate, Draft, as_draft
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads.base import Accepted, Drafter, Node
-from draftsmith.target.cache import KVCache
+from draftsmith.models.cache import KVCache
 
 _DEEPEST_TREE = 12
 # Greedy decoding takes the target's likeliest token, which a sharpened guess at its distribution scores better.

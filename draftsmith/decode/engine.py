@@ -14,8 +14,8 @@ from draftsmith.decode.settings import PLAIN, Speculation
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.tree import TARGET
 from draftsmith.heads.base import Accepted, Drafter
-from draftsmith.target.layout import Segment
-from draftsmith.target.loading import Target
+from draftsmith.models.layout import Segment
+from draftsmith.models.loading import Target
 
 
 class Engine:

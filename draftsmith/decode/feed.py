@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from draftsmith.heads.base import Accepted, Session
-from draftsmith.target.model import Features
+from draftsmith.models.model import Features
 
 
 class Feed:

@@ -11,9 +11,9 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads.base import Drafter
 from draftsmith.heads.draft_model import DraftModel
+from draftsmith.models.contrast import Contrast
+from draftsmith.models.loading import Loading, Target, load_target
 from draftsmith.progress import warn
-from draftsmith.target.contrast import Contrast
-from draftsmith.target.loading import Loading, Target, load_target
 
 NONE, NGRAM = "none", "ngram"
 _AS_USUAL = Arrangement()

@@ -8,10 +8,10 @@ import torch
 from draftsmith.decode.sequence import Generation, choose
 from draftsmith.decode.tree import Draft
 from draftsmith.decode.verify import Verdict, verify
-from draftsmith.target.cache import KVCache
-from draftsmith.target.layout import Segment
-from draftsmith.target.loading import Target
-from draftsmith.target.model import Features
+from draftsmith.models.cache import KVCache
+from draftsmith.models.layout import Segment
+from draftsmith.models.loading import Target
+from draftsmith.models.model import Features
 
 
 class Passes:

@@ -6,8 +6,8 @@ from itertools import count
 
 from draftsmith.data.rows import shared_length
 from draftsmith.decode.sequence import Generation
-from draftsmith.target.cache import KVCache
-from draftsmith.target.model import Features
+from draftsmith.models.cache import KVCache
+from draftsmith.models.model import Features
 
 _WORTH_WAITING = 16  # tokens
 

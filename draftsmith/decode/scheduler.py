@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from draftsmith.decode.prefixes import Prefixes
 from draftsmith.decode.sequence import Generation
-from draftsmith.target.cache import KVCache
-from draftsmith.target.pages import pages_for
+from draftsmith.models.cache import KVCache
+from draftsmith.models.pages import pages_for
 
 _ENDED_WITHIN_A_BUDGET = 256  # each is compared with every new prompt
 

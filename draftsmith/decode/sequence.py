@@ -17,8 +17,8 @@ from draftsmith.decode.settings import Sampling
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.text import Transcript
 from draftsmith.errors import DraftsmithError
-from draftsmith.target.loading import Target
-from draftsmith.target.model import Features
+from draftsmith.models.loading import Target
+from draftsmith.models.model import Features
 
 FinishReason = Literal["stop", "length"]
 

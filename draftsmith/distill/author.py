@@ -11,8 +11,8 @@ from draftsmith.distill.jobs import Job
 from draftsmith.distill.steering import UNSTEERED, choose_opening
 from draftsmith.distill.store import Entry, Store
 from draftsmith.distill.turns import turns_to_answer
-from draftsmith.target.identity import digest
-from draftsmith.target.model import Features
+from draftsmith.models.identity import digest
+from draftsmith.models.model import Features
 
 _OPENING_TOKENS = 24  # a chat model writes a whole question, and a base model only the opening of a document
 

@@ -22,8 +22,8 @@ from draftsmith.distill.jobs import Job, run_jobs
 from draftsmith.distill.journal import Journal
 from draftsmith.distill.turns import turns_to_answer
 from draftsmith.errors import DraftsmithError
+from draftsmith.models.loading import Loading, load_target
 from draftsmith.progress import log, progress_bar, warn
-from draftsmith.target.loading import Loading, load_target
 
 _NAMED_REFUSALS = 5
 

@@ -17,9 +17,9 @@ from safetensors.torch import load_file, save_file
 from draftsmith.data.rows import Example
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import atomic
-from draftsmith.target.identity import digest
-from draftsmith.target.loading import Target
-from draftsmith.target.model import Features
+from draftsmith.models.identity import digest
+from draftsmith.models.loading import Target
+from draftsmith.models.model import Features
 
 FORMAT_VERSION = 1
 
@@ -75,7 +75,7 @@ class Store:
         if missing := [index for index, features in enumerate(found) if features is None]:
             sequences = [examples[index].tokens[:-1] for index in missing]
             with torch.no_grad():
-                computed = self.target.lm.whole(sequences, taps).split([len(tokens) for tokens in sequences])
+                computed = self.target.lm.forward_full(sequences, taps).split([len(tokens) for tokens in sequences])
             for index, features in zip(missing, computed, strict=True):
                 self.save_features(examples[index], taps, features)
                 found[index] = features

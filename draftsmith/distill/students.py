@@ -10,10 +10,10 @@ from transformers import AutoModelForCausalLM
 
 from draftsmith.data.rows import Example
 from draftsmith.errors import DraftsmithError
+from draftsmith.models.adapters import Lora
+from draftsmith.models.loading import Target
+from draftsmith.models.surgery import copy_weights, important_layers, smaller_config
 from draftsmith.schema import Schema
-from draftsmith.target.adapters import Lora
-from draftsmith.target.loading import Target
-from draftsmith.target.surgery import copy_weights, important_layers, smaller_config
 
 CUT, FRESH = "cut", "fresh"
 _CALIBRATION_TOKENS = 256  # of each example

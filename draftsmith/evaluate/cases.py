@@ -10,8 +10,8 @@ from draftsmith.decode.sequence import Request, fits, room_after
 from draftsmith.decode.settings import Sampling
 from draftsmith.distill.turns import turns_to_answer
 from draftsmith.errors import DraftsmithError
+from draftsmith.models.loading import Target
 from draftsmith.progress import warn
-from draftsmith.target.loading import Target
 
 _SEEDS_BETWEEN_TURNS = 1_000_003
 

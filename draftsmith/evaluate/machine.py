@@ -13,9 +13,9 @@ import torch
 
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sampling import likeliest
-from draftsmith.target.cache import KVCache
-from draftsmith.target.layout import Segment
-from draftsmith.target.loading import Target, dtype_name
+from draftsmith.models.cache import KVCache
+from draftsmith.models.layout import Segment
+from draftsmith.models.loading import Target, dtype_name
 
 LONGEST_CHAIN = 8
 _FEWEST_REPEATS, _FEWEST_PASSES = 3, 18

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Generation, Request
-from draftsmith.target.loading import Target
+from draftsmith.models.loading import Target
 
 _CHUNK = 256
 
@@ -22,7 +22,7 @@ def first_divergence(target: Target, plain: Generation, speculative: Generation)
     position = next((at for at, (one, other) in pairs if one != other), None)
     if position is None:
         return None
-    hidden = target.lm.whole([plain.tokens[: len(plain.request.prompt) + position]]).hidden[-1:]
+    hidden = target.lm.forward_full([plain.tokens[: len(plain.request.prompt) + position]]).hidden[-1:]
     logits = target.lm.output(hidden)[0]
     gap = logits[plain.new_tokens[position]] - logits[speculative.new_tokens[position]]
     return {"position": position, "logit_gap": abs(float(gap))}
@@ -40,7 +40,7 @@ def perplexity(target: Target, answers: Sequence[Generation]) -> float:
 
 def _log_probabilities(target: Target, answer: Generation) -> Iterator[tuple[Tensor, Tensor]]:
     """The target's distributions along an answer [tokens, vocabulary] and the answer's tokens, a chunk at a time."""
-    hidden = target.lm.whole([answer.tokens[:-1]]).hidden[len(answer.request.prompt) - 1 :]
+    hidden = target.lm.forward_full([answer.tokens[:-1]]).hidden[len(answer.request.prompt) - 1 :]
     for states, labels in zip(hidden.split(_CHUNK), torch.tensor(answer.new_tokens).split(_CHUNK), strict=True):
         log_p = target.lm.output(states).log_softmax(dim=-1)
         yield log_p, labels.to(log_p.device)

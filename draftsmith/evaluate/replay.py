@@ -16,9 +16,9 @@ from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.decode.tree import Draft
 from draftsmith.decode.verify import Verdict, follow
 from draftsmith.heads.base import Drafter
-from draftsmith.target.layout import Layout, Segment
-from draftsmith.target.loading import Target
-from draftsmith.target.model import Features
+from draftsmith.models.layout import Layout, Segment
+from draftsmith.models.loading import Target
+from draftsmith.models.model import Features
 
 
 @dataclass(frozen=True)

@@ -25,8 +25,8 @@ from draftsmith.evaluate.served import served_acceptance
 from draftsmith.evaluate.tracking import send_results
 from draftsmith.files import writing
 from draftsmith.formats.folder import HELD_OUT
+from draftsmith.models.loading import Loading
 from draftsmith.progress import log, warn
-from draftsmith.target.loading import Loading
 from draftsmith.train.metrics import check_trackers
 
 # With no prompts and no limit given, the answer should come soon however large the target is.

@@ -22,9 +22,9 @@ from draftsmith.evaluate.run import UNTIMED_BATCH_SIZE, evaluation_sampling, rea
 from draftsmith.evaluate.trial import PLAIN, Trial
 from draftsmith.files import exclusive
 from draftsmith.formats.seen import seen_in_training
+from draftsmith.models.identity import digest
+from draftsmith.models.loading import Loading, Target
 from draftsmith.progress import log, warn
-from draftsmith.target.identity import digest
-from draftsmith.target.loading import Loading, Target
 
 _KEPT = (
     *("prompts", "rounds", "drafted", "accepted", "tokens", "mean_accepted_length", "acceptance_rate"),

@@ -21,11 +21,11 @@ from draftsmith.formats.portable import Imported
 from draftsmith.heads import HEADS, draft_model
 from draftsmith.heads.base import Drafter, Head
 from draftsmith.heads.draft_model import DraftModel
+from draftsmith.models.identity import Identity, require_same_tokens, tokenizer_digest
+from draftsmith.models.loading import Loading, Target, dtype_name, load_config, load_model, load_tokenizer
+from draftsmith.models.support import adopt
 from draftsmith.progress import warn
 from draftsmith.schema import Schema
-from draftsmith.target.identity import Identity, require_same_tokens, tokenizer_digest
-from draftsmith.target.loading import Loading, Target, dtype_name, load_config, load_model, load_tokenizer
-from draftsmith.target.support import adopt
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, ADAPTER, HELD_OUT = "config.json", "model.safetensors", "adapter", "heldout.jsonl"

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
-from draftsmith.target.loading import fetching
+from draftsmith.models.loading import fetching
 
 _SMALL_AND_SAFE = ["*.json", "*.jinja", "*.txt", "*.model", "token_map.pt", "*.safetensors"]
 _LEGACY = ["pytorch_model*.bin", "medusa_lm_head.pt"]

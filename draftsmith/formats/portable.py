@@ -9,7 +9,7 @@ from torch import Tensor
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads.base import OWN_OUTPUT, Head
-from draftsmith.target.sizes import Sizes
+from draftsmith.models.sizes import Sizes
 
 Config = Mapping[str, Any]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from draftsmith.data.rows import Example
 from draftsmith.files import read_versioned, write_json
 from draftsmith.formats.folder import DrafterFolder
-from draftsmith.target.identity import digest
+from draftsmith.models.identity import digest
 
 FORMAT_VERSION = 1
 SEEN = "training-prompts.json"

@@ -9,7 +9,7 @@ import torch
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import choose_taps
-from draftsmith.target.loading import Target
+from draftsmith.models.loading import Target
 
 FormatName = Literal[
     "draftsmith", "vllm", "sglang", "speculators", "transformers", "medusa", "vllm-medusa", "redrafter"

@@ -14,7 +14,7 @@ from draftsmith.formats.portable import Exported
 from draftsmith.formats.support import NATIVE
 from draftsmith.heads.base import Drafter
 from draftsmith.heads.draft_model import DraftModel
-from draftsmith.target.loading import Target, dtype_name, load_config
+from draftsmith.models.loading import Target, dtype_name, load_config
 
 
 def write_drafter(folder: Path, name: str, drafter: Drafter, card: Card, target: Target, length: int) -> None:

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 
 from draftsmith.data.rows import Example
 from draftsmith.errors import DraftsmithError
+from draftsmith.models.cache import KVCache
+from draftsmith.models.layout import Segment
+from draftsmith.models.linears import Precision, kernels_in_use, pack_linears
+from draftsmith.models.loading import Target
+from draftsmith.models.model import Features
+from draftsmith.models.sizes import Sizes
 from draftsmith.schema import Schema
-from draftsmith.target.cache import KVCache
-from draftsmith.target.layout import Segment
-from draftsmith.target.linears import Precision, kernels_in_use, pack_linears
-from draftsmith.target.loading import Target
-from draftsmith.target.model import Features
-from draftsmith.target.sizes import Sizes
 
 OWN_OUTPUT = "output.projection.weight"
 

@@ -17,11 +17,11 @@ from draftsmith.heads.anchors import Anchors
 from draftsmith.heads.base import Accepted, Batch, Head, LayerOptions, Node, Prediction, choose_taps
 from draftsmith.heads.layers import Layer, Rope, rms_norm
 from draftsmith.heads.priming import Sample, principal, ridge, silence_mlp, unit
-from draftsmith.target.cache import KVCache
-from draftsmith.target.layout import Layout, Segment
-from draftsmith.target.loading import Target
-from draftsmith.target.model import Features
-from draftsmith.target.sizes import final_gain
+from draftsmith.models.cache import KVCache
+from draftsmith.models.layout import Layout, Segment
+from draftsmith.models.loading import Target
+from draftsmith.models.model import Features
+from draftsmith.models.sizes import final_gain
 
 _SHARPNESS, _STREAM = 2.2, 4.0  # of primed attention, and of its output beside the mask's embedding
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from draftsmith.heads.base import Accepted, Batch, Drafter, Node, Prediction, as_segments
-from draftsmith.target.cache import KVCache
-from draftsmith.target.layout import Segment
-from draftsmith.target.linears import Precision
-from draftsmith.target.loading import Target
-from draftsmith.target.model import CausalLM
+from draftsmith.models.cache import KVCache
+from draftsmith.models.layout import Segment
+from draftsmith.models.linears import Precision
+from draftsmith.models.loading import Target
+from draftsmith.models.model import CausalLM
 
 METHOD = "draft-model"
 
@@ -27,7 +27,7 @@ class DraftModel(Drafter):
         self.register_buffer("vocabulary", torch.arange(size, device=lm.device), persistent=False)
 
     def forward(self, batch: Batch) -> Prediction:
-        hidden = self.lm.whole([self.lm.readable(tokens) for tokens in batch.sequences]).hidden
+        hidden = self.lm.forward_full([self.lm.readable(tokens) for tokens in batch.sequences]).hidden
         return Prediction(hidden[None], batch.supervised[None])
 
     def logits(self, states: Tensor, index: int = 0) -> Tensor:

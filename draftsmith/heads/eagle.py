@@ -10,7 +10,7 @@ from draftsmith.heads.base import Batch, Prediction
 from draftsmith.heads.layers import Attend, Layer, Rotation
 from draftsmith.heads.priming import Sample, prime_joined
 from draftsmith.heads.unrolled import UnrolledHead, UnrolledOptions
-from draftsmith.target.loading import Target
+from draftsmith.models.loading import Target
 
 _BOOST = 10.0  # of a copied token's logit
 

@@ -20,9 +20,9 @@ from draftsmith.heads.priming import (
     wire,
 )
 from draftsmith.heads.unrolled import UnrolledHead, UnrolledOptions
-from draftsmith.target.loading import Target
-from draftsmith.target.model import Features
-from draftsmith.target.sizes import final_gain
+from draftsmith.models.loading import Target
+from draftsmith.models.model import Features
+from draftsmith.models.sizes import final_gain
 
 # A primed stream is this much larger than the normalised state that the next step inherits, which would otherwise
 # propose the same token again.

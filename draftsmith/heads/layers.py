@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from draftsmith.target.sizes import Sizes
+from draftsmith.models.sizes import Sizes
 
 # From queries [tokens, heads, head size], keys and values [tokens, kv heads, head size] to [tokens, heads, head size].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]

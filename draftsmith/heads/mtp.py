@@ -11,8 +11,8 @@ from draftsmith.heads.base import Batch
 from draftsmith.heads.layers import Attend, Layer, Rotation, rms_norm
 from draftsmith.heads.priming import Sample, prime_joined
 from draftsmith.heads.unrolled import UnrolledHead, UnrolledOptions
-from draftsmith.target.loading import Target
-from draftsmith.target.sizes import Sizes, final_gain
+from draftsmith.models.loading import Target
+from draftsmith.models.sizes import Sizes, final_gain
 
 _BOOST = 15.0  # of a copied token's logit, before the last norm
 

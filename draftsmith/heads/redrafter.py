@@ -14,7 +14,7 @@ from draftsmith.heads.anchors import Anchors
 from draftsmith.heads.base import Accepted, Batch, Head, HeadOptions, Node, Prediction
 from draftsmith.heads.layers import ResidualBlock
 from draftsmith.heads.priming import Sample, ridge
-from draftsmith.target.loading import Target
+from draftsmith.models.loading import Target
 
 
 class RedrafterOptions(HeadOptions):

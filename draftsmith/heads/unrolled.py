@@ -16,11 +16,11 @@ from torch import Tensor
 from draftsmith.heads.anchors import Anchors
 from draftsmith.heads.base import Accepted, Batch, Head, LayerOptions, Node, Prediction, as_segments
 from draftsmith.heads.layers import Attend, Rope, Rotation
-from draftsmith.target.attention import attend_through
-from draftsmith.target.cache import KVCache
-from draftsmith.target.layout import Layout, Segment
-from draftsmith.target.loading import Target
-from draftsmith.target.model import Features
+from draftsmith.models.attention import attend_through
+from draftsmith.models.cache import KVCache
+from draftsmith.models.layout import Layout, Segment
+from draftsmith.models.loading import Target
+from draftsmith.models.model import Features
 
 
 class UnrolledOptions(LayerOptions):

@@ -10,6 +10,7 @@ from torch import Tensor
 from draftsmith.data.chat import ChatFormat
 from draftsmith.distill.store import Store
 from draftsmith.errors import DraftsmithError
+from draftsmith.models.loading import Target, dtype_name, load_target
 from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.plan import (
     caches_features,
@@ -21,7 +22,6 @@ from draftsmith.pipeline.plan import (
     survey_data,
 )
 from draftsmith.pipeline.timing import Rates, time_rates
-from draftsmith.target.loading import Target, dtype_name, load_target
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 

@@ -26,10 +26,10 @@ from draftsmith.heads.draft_model import DraftModel
 from draftsmith.hub.card import model_card
 from draftsmith.hub.launch import check_place, launch_command
 from draftsmith.hub.upload import claim_repo, upload
+from draftsmith.models.loading import Loading, Target, load_target
 from draftsmith.pipeline.folder import RECIPE
 from draftsmith.pipeline.publishable import publishable_card, publishable_recipe
 from draftsmith.progress import log, warn
-from draftsmith.target.loading import Loading, Target, load_target
 from draftsmith.train.recipe import Recipe
 
 _UNMEASURED_LENGTH = 3
@@ -164,7 +164,7 @@ def _copy_adapter(source: Path, destination: Path, target: str) -> None:
 def _probe(drafter: Drafter, target: Target) -> torch.Tensor:
     """The logits of two drafts on fixed tokens: [draft tokens, draft vocabulary]."""
     tokens = tuple(index * 37 % min(len(target.tokenizer), 1000) for index in range(_PROBE_TOKENS))
-    features = target.lm.whole([tokens[:-1]], drafter.taps)
+    features = target.lm.forward_full([tokens[:-1]], drafter.taps)
     session, logits = drafter.session(1), []
     for end in 8, _PROBE_TOKENS - 1:
         session.observe([Accepted(0, 0, tokens[: end + 1], features[:end])])

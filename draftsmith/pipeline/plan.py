@@ -17,9 +17,9 @@ from draftsmith.formats.folder import DrafterFolder
 from draftsmith.formats.support import Design
 from draftsmith.heads import HEADS
 from draftsmith.hub.launch import check_place
+from draftsmith.models.loading import Target
 from draftsmith.pipeline.timing import Rates
 from draftsmith.progress import warn
-from draftsmith.target.loading import Target
 from draftsmith.train.recipe import SELF_WRITTEN_ROWS, Recipe
 from draftsmith.train.trainee import Trainee
 

@@ -17,6 +17,7 @@ from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.run import evaluation_sampling, measure, own_rows
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.hub.upload import claim_repo
+from draftsmith.models.loading import Target, load_target
 from draftsmith.pipeline.corpus import CorpusWriter
 from draftsmith.pipeline.export import check_base_model, export_loaded
 from draftsmith.pipeline.folder import RunFolder
@@ -32,7 +33,6 @@ from draftsmith.pipeline.plan import (
 )
 from draftsmith.pipeline.timing import Budget, time_rates
 from draftsmith.progress import console, log, warn
-from draftsmith.target.loading import Target, load_target
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.loop import Loop
 from draftsmith.train.metrics import check_trackers

@@ -8,8 +8,8 @@ import torch
 
 from draftsmith.data.rows import Example
 from draftsmith.heads.base import Batch
-from draftsmith.target.cache import KVCache
-from draftsmith.target.layout import Segment
+from draftsmith.models.cache import KVCache
+from draftsmith.models.layout import Segment
 from draftsmith.train.trainee import Trainee
 
 _MEASURING_SHARE = 0.2
@@ -43,7 +43,7 @@ def time_rates(trainee: Trainee) -> Rates:
 
     @torch.no_grad()
     def read() -> Batch:
-        return Batch.pack([example], lm.whole([tokens[:-1]], trainee.drafter.taps).to(lm.device))
+        return Batch.pack([example], lm.forward_full([tokens[:-1]], trainee.drafter.taps).to(lm.device))
 
     def train() -> float:
         with trainee.autocast():

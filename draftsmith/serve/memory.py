@@ -8,8 +8,8 @@ from draftsmith.decode.scheduler import Budget
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.settings import Sampling
 from draftsmith.errors import DraftsmithError
+from draftsmith.models.pages import PAGE, pages_for
 from draftsmith.serve.settings import Serving
-from draftsmith.target.pages import PAGE, pages_for
 
 FIRST_REQUEST = Request([0], Sampling(max_new_tokens=1))
 _UNLIMITED_CONTEXT = 32_768

@@ -12,6 +12,8 @@ from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.scheduler import Tally
 from draftsmith.decode.settings import Arrangement, Sampling, Speculation
 from draftsmith.errors import DraftsmithError
+from draftsmith.models.loading import Loading
+from draftsmith.models.pages import PAGE
 from draftsmith.progress import log, warn
 from draftsmith.serve.app import Server
 from draftsmith.serve.guard import Guard
@@ -20,8 +22,6 @@ from draftsmith.serve.memory import FIRST_REQUEST, plan_budget
 from draftsmith.serve.metrics import Metrics
 from draftsmith.serve.settings import Serving
 from draftsmith.serve.worker import Worker
-from draftsmith.target.loading import Loading
-from draftsmith.target.pages import PAGE
 
 _SECONDS_TO_FINISH = 5
 

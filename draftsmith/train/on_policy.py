@@ -8,7 +8,7 @@ from draftsmith.decode.engine import Engine
 from draftsmith.decode.sampling import uniform
 from draftsmith.decode.sequence import Request, fits
 from draftsmith.decode.settings import Sampling
-from draftsmith.target.identity import digest
+from draftsmith.models.identity import digest
 from draftsmith.train.trainee import Trainee
 
 

@@ -20,9 +20,9 @@ from draftsmith.decode.settings import Sampling
 from draftsmith.distill.students import StudentOptions
 from draftsmith.formats.support import FormatName
 from draftsmith.heads import HEADS, draft_model
+from draftsmith.models.adapters import Lora
+from draftsmith.models.loading import Loading
 from draftsmith.schema import Schema
-from draftsmith.target.adapters import Lora
-from draftsmith.target.loading import Loading
 from draftsmith.train.losses import LossName
 from draftsmith.train.recipe_file import read_recipe, with_override
 

@@ -18,9 +18,9 @@ from draftsmith.heads import HEADS
 from draftsmith.heads.base import Batch, Drafter, Head, Prediction, default_vocab_size, frequent_tokens
 from draftsmith.heads.draft_model import DraftModel
 from draftsmith.heads.priming import Sample
-from draftsmith.target.adapters import add_adapter
-from draftsmith.target.loading import Target
-from draftsmith.target.model import CausalLM, Features
+from draftsmith.models.adapters import add_adapter
+from draftsmith.models.loading import Target
+from draftsmith.models.model import CausalLM, Features
 from draftsmith.train.losses import LOSSES, forward_kl
 from draftsmith.train.objective import Objective, Tally
 from draftsmith.train.order import packed
@@ -65,7 +65,7 @@ class Trainee(nn.Module):
         teacher, objective = batch.features.hidden, self._objective()
         drift: Tensor | float = 0.0
         if self.adapted and (settings := self.recipe.target_adapter) and step >= settings.heads_only_steps:
-            batch = replace(batch, features=self.adapted.whole(batch.sequences, self.drafter.taps))
+            batch = replace(batch, features=self.adapted.forward_full(batch.sequences, self.drafter.taps))
             if not validating:
                 own = Prediction(batch.features.hidden[None], batch.supervised[None])
                 drift = settings.kl_weight * self._anchor().total(own, teacher, batch.labels)

@@ -7,7 +7,7 @@ from draftsmith.decode.scheduler import Budget
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.heads import HEADS
-from draftsmith.target.loading import Loading
+from draftsmith.models.loading import Loading
 from tests import tiny
 
 SHARED = tiny.random_tokens(50)

@@ -5,7 +5,7 @@ from draftsmith import Decoder
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.settings import Sampling
-from draftsmith.target.model import CausalLM, Features
+from draftsmith.models.model import CausalLM, Features
 from tests import tiny
 
 SHARED = tiny.random_tokens(40)
@@ -43,5 +43,5 @@ def test_a_later_turn_takes_over_the_earlier_one_with_its_features(target, read)
     (second,) = engine.run([Request([*first.tokens, 9, 9], sampling, keep_features=True)])
 
     assert read == [len(SHARED), 3]
-    kept, fresh = Features.join(second.features), target.lm.whole([second.tokens[:-1]], [1])
+    kept, fresh = Features.join(second.features), target.lm.forward_full([second.tokens[:-1]], [1])
     torch.testing.assert_close((kept.hidden, kept.tapped), (fresh.hidden, fresh.tapped), atol=1e-4, rtol=1e-4)

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from draftsmith import Decoder, DraftsmithError, evaluate_drafter
-from draftsmith.target.loading import load_target
+from draftsmith.models.loading import load_target
 from tests import tiny
 
 

@@ -12,7 +12,7 @@ from draftsmith.distill.jobs import run_jobs
 from draftsmith.distill.steering import TOPICS
 from draftsmith.distill.store import Store
 from draftsmith.distill.turns import turns_to_answer
-from draftsmith.target.loading import load_target
+from draftsmith.models.loading import load_target
 from tests import tiny
 
 

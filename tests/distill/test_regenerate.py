@@ -12,7 +12,7 @@ from draftsmith.data.source import Source
 from draftsmith.decode.settings import Sampling
 from draftsmith.distill import endpoint
 from draftsmith.distill.regenerate import Regeneration
-from draftsmith.target.loading import Loading
+from draftsmith.models.loading import Loading
 from tests import tiny
 from tests.pipeline.test_kills import kill_when
 

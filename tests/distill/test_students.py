@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 from draftsmith import Decoder, DraftsmithError, train_drafter
 from draftsmith.data.rows import Example
 from draftsmith.distill.students import StudentOptions, derive_student
-from draftsmith.target.loading import load_target
+from draftsmith.models.loading import load_target
 from tests import tiny
 
 TOKENS = tiny.random_tokens(20)

@@ -6,7 +6,7 @@ from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.evaluate.replay import Replayer, record
-from draftsmith.target.loading import Loading
+from draftsmith.models.loading import Loading
 from tests import tiny
 
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from draftsmith import Decoder, DraftsmithError, export_drafter, train_drafter
 from draftsmith.formats import engines
 from draftsmith.formats.support import METHODS
-from draftsmith.target.loading import load_target
+from draftsmith.models.loading import load_target
 from draftsmith.train.corpus import Corpus
 from tests import tiny
 from tests.formats.drafts import drafted_logits
@@ -127,7 +127,9 @@ def test_layer_ids_name_the_tensors_that_were_tapped(method, name, layers, are_o
             lambda _, given, made: seen.append(made if are_outputs else given[0])
         )
     model(torch.tensor([tokens]))
-    torch.testing.assert_close(torch.cat(seen, -1)[0], target.lm.whole([tokens], [1, 2]).tapped, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        torch.cat(seen, -1)[0], target.lm.forward_full([tokens], [1, 2]).tapped, atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from draftsmith import Decoder, train_drafter
 from draftsmith.data.rows import Example
 from draftsmith.heads import HEADS, anchors
 from draftsmith.heads.base import Accepted, Batch, Node, frequent_tokens
-from draftsmith.target.loading import Loading, load_target
-from draftsmith.target.model import Features
+from draftsmith.models.loading import Loading, load_target
+from draftsmith.models.model import Features
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.recipe import METHODS
 from draftsmith.train.trainee import Trainee
@@ -35,7 +35,7 @@ def test_the_teacher_forced_and_incremental_passes_agree(method, options, llama,
     tokens, root = tiny.random_tokens(14), 8
     # Another sequence is packed in front, which the one under test must not see.
     examples = [Example(tuple(each), (True,) * len(each)) for each in (tiny.random_tokens(7, seed=1), tokens)]
-    features = target.lm.whole([example.tokens[:-1] for example in examples], drafter.taps)
+    features = target.lm.forward_full([example.tokens[:-1] for example in examples], drafter.taps)
     states, features = drafter(Batch.pack(examples, features)).states[:, 6:], features[6:]
 
     session = drafter.session(slots=2)
@@ -103,7 +103,9 @@ def test_every_head_sizes_itself_to_the_target_and_trains_under_bf16(family, tmp
     for method in HEADS:
         trainee = Trainee(tiny.recipe(name, tmp_path, method=method, train__precision="bf16"), target)
         with trainee.autocast():
-            loss = trainee(Batch.pack([example], target.lm.whole([example.tokens[:-1]], trainee.drafter.taps)), step=0)
+            loss = trainee(
+                Batch.pack([example], target.lm.forward_full([example.tokens[:-1]], trainee.drafter.taps)), step=0
+            )
         loss.backward()
         assert all(weight.grad.isfinite().all() and weight.grad.any() for weight in trainee.trained().values()), method
 

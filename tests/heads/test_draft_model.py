@@ -3,7 +3,7 @@ import torch
 
 from draftsmith import Decoder, DraftsmithError
 from tests import tiny
-from tests.target.test_linears import needs_fbgemm
+from tests.models.test_linears import needs_fbgemm
 
 PROMPT = tiny.random_tokens(9, seed=6)
 

@@ -6,7 +6,7 @@ from draftsmith.distill.store import Store
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import Batch
 from draftsmith.heads.priming import ridge
-from draftsmith.target.loading import load_target
+from draftsmith.models.loading import load_target
 from draftsmith.train.trainee import Trainee
 from tests import tiny
 
@@ -23,7 +23,7 @@ def primed(target, folder, method, prime=True):
 
 @torch.no_grad()
 def guesses(head, target, some):
-    batch = Batch.pack(some, target.lm.whole([example.tokens[:-1] for example in some], head.taps))
+    batch = Batch.pack(some, target.lm.forward_full([example.tokens[:-1] for example in some], head.taps))
     return batch, head(batch)
 
 

@@ -50,7 +50,7 @@ def test_gradient_checkpointing_runs_each_layer_again(llama, target, tmp_path):
     trainee = Trainee(tiny.recipe(llama, tmp_path, train__gradient_checkpointing=True, **STUDENT), target)
     lm, calls = trainee.drafter.lm, []
     lm.layers[0].self_attn.register_forward_hook(lambda *_: calls.append(1))
-    lm.whole([tiny.random_tokens(5)]).hidden.sum().backward()
+    lm.forward_full([tiny.random_tokens(5)]).hidden.sum().backward()
     assert len(calls) == 2
 
 

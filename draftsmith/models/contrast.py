@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from draftsmith.target.layout import Segment
-from draftsmith.target.model import CausalLM
+from draftsmith.models.layout import Segment
+from draftsmith.models.model import CausalLM
 
 
 @dataclass(frozen=True)

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import rms_norm, silu
 
-from draftsmith.target.attention import attend_through, configured_window
-from draftsmith.target.layout import Layout
-from draftsmith.target.linears import Kernel, Precision, joined_kernel
+from draftsmith.models.attention import attend_through, configured_window
+from draftsmith.models.layout import Layout
+from draftsmith.models.linears import Kernel, Precision, joined_kernel
 
 # The backbones whose layers are exactly the ones below.
 _FITTING = {

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
-from draftsmith.target.model import CausalLM
+from draftsmith.models.model import CausalLM
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.target.model import CausalLM
+from draftsmith.models.model import CausalLM
 
 
 @torch.no_grad()
@@ -17,7 +17,7 @@ def important_layers(lm: CausalLM, sequences: Sequence[Sequence[int]], count: in
     total = lm.config.num_hidden_layers
     influence = torch.zeros(total)
     for tokens in sequences:
-        streams = lm.whole([tokens], taps=range(total + 1)).tapped.float().unflatten(1, (total + 1, -1))
+        streams = lm.forward_full([tokens], taps=range(total + 1)).tapped.float().unflatten(1, (total + 1, -1))
         influence += (1 - torch.cosine_similarity(streams[:, :-1], streams[:, 1:], dim=-1)).sum(dim=0).cpu()
     return sorted(influence.topk(count).indices.tolist())
 
@@ -84,7 +84,7 @@ def _ranked_neurons(lm: CausalLM, layers: Sequence[int], sequences: Sequence[Seq
 
     hooks = [watch(layer) for layer in downs]
     for tokens in sequences:
-        lm.whole([tokens])
+        lm.forward_full([tokens])
     for hook in hooks:
         hook.remove()
     return {

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from draftsmith.target.attention import IMPLEMENTATION
-from draftsmith.target.cache import KVCache
-from draftsmith.target.fused import FusedBackbone, fits_fused
-from draftsmith.target.layout import Layout, Segment
-from draftsmith.target.linears import Precision, kernels_in_use, pack_linears
-from draftsmith.target.output import OutputLayer
+from draftsmith.models.attention import IMPLEMENTATION
+from draftsmith.models.cache import KVCache
+from draftsmith.models.fused import FusedBackbone, fits_fused
+from draftsmith.models.layout import Layout, Segment
+from draftsmith.models.linears import Precision, kernels_in_use, pack_linears
+from draftsmith.models.output import OutputLayer
 
 # Prompts are read in passes of this many tokens, which bounds the masks and the activations.
 PREFILL_TOKENS = 1024
@@ -100,7 +100,7 @@ class CausalLM(nn.Module):
         """Another model of the family may emit a padding id that this one has no embedding for."""
         return [token if token < self.vocab_size else 0 for token in tokens]
 
-    def whole(self, sequences: Sequence[Sequence[int]], taps: Sequence[int] = ()) -> Features:
+    def forward_full(self, sequences: Sequence[Sequence[int]], taps: Sequence[int] = ()) -> Features:
         """The features of whole sequences, one after another."""
         return self([Segment(slot, tokens) for slot, tokens in enumerate(sequences)], None, taps)
 

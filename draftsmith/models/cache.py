@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftsmith.target.pages import PAGE, Pages, pages_for
+from draftsmith.models.pages import PAGE, Pages, pages_for
 
 # Entries of the pool: the first of them if they are contiguous, or else each one.
 Where = int | Tensor

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from draftsmith.target.layout import Layout
+from draftsmith.models.layout import Layout
 
 IMPLEMENTATION = "draftsmith"
 

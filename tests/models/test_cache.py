@@ -7,9 +7,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftsmith.target.cache import KVCache
-from draftsmith.target.layout import Layout, Segment
-from draftsmith.target.pages import PAGE, pages_for
+from draftsmith.models.cache import KVCache
+from draftsmith.models.layout import Layout, Segment
+from draftsmith.models.pages import PAGE, pages_for
 
 SLOTS, OWNERS = 3, 5
 ACTIONS = "append", "append", "draft", "share", "separate", "hand over", "truncate", "release"

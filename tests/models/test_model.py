@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from draftsmith.target import layout
-from draftsmith.target import model as model_module
-from draftsmith.target.cache import KVCache
-from draftsmith.target.layout import Layout, Segment
-from draftsmith.target.loading import load_target
+from draftsmith.models import layout
+from draftsmith.models import model as model_module
+from draftsmith.models.cache import KVCache
+from draftsmith.models.layout import Layout, Segment
+from draftsmith.models.loading import load_target
 from tests import tiny
 
 
@@ -15,7 +15,7 @@ def test_packed_sequences_get_the_models_own_logits_and_hidden_states(family, tm
     lm, model = load_target(name).lm, tiny.stock(name)
     sequences = [tiny.random_tokens(length, seed) for seed, length in enumerate([9, 9, 2, 14])]
 
-    features = lm.whole(sequences, taps=[0, 2])
+    features = lm.forward_full(sequences, taps=[0, 2])
 
     for tokens, ours in zip(sequences, features.split([9, 9, 2, 14]), strict=True):
         theirs = model(torch.tensor([tokens]), output_hidden_states=True)
@@ -72,4 +72,4 @@ def test_a_prompt_read_in_pieces_has_the_features_of_one_pass(target, monkeypatc
     pieces = target.lm.prefill([Segment(slot, tokens) for slot, tokens in enumerate(sequences)], KVCache(2))
 
     for tokens, features in zip(sequences, pieces, strict=True):
-        torch.testing.assert_close(features.hidden, target.lm.whole([tokens]).hidden, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(features.hidden, target.lm.forward_full([tokens]).hidden, atol=1e-4, rtol=1e-4)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from draftsmith.target.loading import Loading, load_target
+from draftsmith.models.loading import Loading, load_target
 from tests import tiny
 
 
@@ -20,7 +20,7 @@ from tests import tiny
 def test_a_model_gives_its_own_streams_whether_or_not_the_fused_layers_fit(family, settings, fused, tmp_path):
     name, tokens = tiny.build(tmp_path, family, noise=0.1, **settings), tiny.random_tokens(20)
     lm = load_target(name).lm
-    features = lm.whole([tokens], taps=[0, 2])
+    features = lm.forward_full([tokens], taps=[0, 2])
     streams = tiny.stock(name)(torch.tensor([tokens]), output_hidden_states=True).hidden_states
 
     assert (lm.fused is not None) == fused

@@ -7,8 +7,8 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from draftsmith import Decoder, DraftsmithError
-from draftsmith.target.loading import Loading, load_target
-from draftsmith.target.output import OutputLayer
+from draftsmith.models.loading import Loading, load_target
+from draftsmith.models.output import OutputLayer
 from tests import tiny
 
 SMALL = {"vocab_size": tiny.VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2}
@@ -62,7 +62,9 @@ def test_a_target_split_by_device_map_gives_the_same_features(llama, target):
     placement = {"model.embed_tokens": "cpu", "model.layers": "cpu", "model.norm": "cpu", "lm_head": "cpu"}
     split = load_target(llama, Loading(device_map=placement | {"model.rotary_emb": "cpu"}))
     tokens = [tiny.random_tokens(9)]
-    torch.testing.assert_close(split.lm.whole(tokens).hidden, target.lm.whole(tokens).hidden, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        split.lm.forward_full(tokens).hidden, target.lm.forward_full(tokens).hidden, atol=1e-4, rtol=1e-4
+    )
 
 
 @pytest.mark.parametrize("missing", ["config.json", "model.safetensors", "tokenizer*"])

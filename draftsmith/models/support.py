@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.target.cache import KVCache
-from draftsmith.target.layout import Segment
-from draftsmith.target.model import CausalLM
+from draftsmith.models.cache import KVCache
+from draftsmith.models.layout import Segment
+from draftsmith.models.model import CausalLM
 
 
 def check_architecture(name: str, config: Any) -> None:

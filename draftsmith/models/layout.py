@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftsmith.target.cache import KVCache, Where, as_where
+from draftsmith.models.cache import KVCache, Where, as_where
 
 # What one more call of attention costs, in the unit of `_work`. The second is an estimate.
 _CPU_CALL, _DEVICE_CALL = 8_000, 1_000_000

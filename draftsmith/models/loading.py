@@ -14,14 +14,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
 from draftsmith.errors import DraftsmithError
+from draftsmith.models.adapters import merge_adapter
+from draftsmith.models.contrast import Contrast
+from draftsmith.models.identity import Identity, digest, files_digest, tokenizer_digest
+from draftsmith.models.linears import fits_fp16
+from draftsmith.models.model import CausalLM
+from draftsmith.models.parallel import replicate_vocabulary, splitting
+from draftsmith.models.support import adopt, check_architecture
 from draftsmith.schema import Schema
-from draftsmith.target.adapters import merge_adapter
-from draftsmith.target.contrast import Contrast
-from draftsmith.target.identity import Identity, digest, files_digest, tokenizer_digest
-from draftsmith.target.linears import fits_fp16
-from draftsmith.target.model import CausalLM
-from draftsmith.target.parallel import replicate_vocabulary, splitting
-from draftsmith.target.support import adopt, check_architecture
 
 T = TypeVar("T")
 
