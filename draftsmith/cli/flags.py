@@ -43,6 +43,7 @@ _DECODING: dict[str, tuple[type, str]] = {
     "device_map": (str, "auto splits the target by layers over the GPUs."),
     "quantization": (str, "A transformers quantization config for the target, as JSON."),
     "trust_remote_code": (bool, "Run the code that a model brings with it."),
+    "execution": (str, "auto captures each round as a graph on CUDA. Or eager, or graph."),
     "batch_size": (int, "Sequences decoded together."),
     "num_speculative_tokens": (int, "Draft a fixed chain of this length."),
     "tree_size": (int, "Draft a tree of this many nodes. With neither this nor a chain, the size adapts."),
@@ -55,7 +56,7 @@ _DECODING: dict[str, tuple[type, str]] = {
 }
 _ARRANGEMENT: dict[str, tuple[type, str]] = {
     "tensor_parallel_size": (int, "Ranks that share the target's layers; by default all of torchrun's."),
-    "speculative_draft_tensor_parallel_size": (int, "Only 1: every rank holds the whole drafter."),
+    "speculative_draft_tensor_parallel_size": (int, "Only 1: the first rank drafts alone."),
     "contrastive_beta": (float, "Changes the output: steer away from the draft model by this much, such as 0.5."),
     "contrastive_alpha": (float, "Only tokens this likely, relative to the target's likeliest, can then be chosen."),
 }

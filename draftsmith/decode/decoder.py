@@ -1,10 +1,13 @@
 """The public decoder: text in, text out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from os import PathLike, fspath
+from threading import Lock
 from typing import Any, Self
 
+from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import NONE, Pairing, load_pairing
 from draftsmith.decode.sequence import FinishReason, Generation, Request
 from draftsmith.decode.settings import PRESETS, Arrangement, Sampling, Speculation, without_none
@@ -12,6 +15,7 @@ from draftsmith.decode.stats import Stats
 from draftsmith.decode.tree import TARGET
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.loading import Loading
+from draftsmith.progress import warn
 
 # A string is one user message (plain text for a base model), a list of ids is used as it is.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -23,6 +27,8 @@ class Result:
     token_ids: list[int]  # the new tokens, EOS included
     finish_reason: FinishReason
     stats: Stats
+    error: str | None = None  # why it failed, if `finish_reason` is "error"
+    execution: str = "eager"  # or "graph": how its rounds ran
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,8 @@ class Decoder:
     def __init__(self, pairing: Pairing) -> None:
         self._pairing = pairing
         self._chat = pairing.chat
+        self._idle: list[Engine] = []  # the last one used, with its pool, its cached prefixes and its graphs
+        self._lock = Lock()
 
     @classmethod
     def from_pretrained(
@@ -55,8 +63,9 @@ class Decoder:
         """Load a target and a drafter: a trained folder, a causal language model, "ngram" or "none".
 
         A trained drafter knows its target. The options for loading are `device`, `dtype`, `device_map`,
-        `quantization` and `tensor_parallel_size`, and those for drafting `preset`, `num_speculative_tokens`,
-        `tree_size`, `lookup`, `prompt_lookup_min`, `prompt_lookup_max`, `min_confidence` and `draft_int8`.
+        `quantization`, `execution` and `tensor_parallel_size`, and those for drafting `preset`,
+        `num_speculative_tokens`, `tree_size`, `lookup`, `prompt_lookup_min`, `prompt_lookup_max`, `min_confidence`
+        and `draft_int8`.
         `contrastive_beta` and `contrastive_alpha` turn on contrastive decoding, which changes the output.
         """
         options = without_none(options)
@@ -66,34 +75,69 @@ class Decoder:
         return cls(load_pairing(fspath(target) if target else None, fspath(drafter), settings, loading, arrangement))
 
     def generate(self, prompt: Prompt, **sampling: Any) -> Result:
-        return self.generate_batch([prompt], **sampling)[0]
+        (result,) = self._answers([self._request(prompt, sampling)], slots=1)
+        if result.error:
+            raise DraftsmithError(result.error)
+        return result
 
     def generate_batch(
         self, prompts: Sequence[Prompt], *, batch_size: int | None = None, **sampling: Any
     ) -> list[Result]:
-        """Answer every prompt, `batch_size` at a time. With a `seed`, prompt i is sampled with `seed + i`."""
+        """Answer every prompt, `batch_size` at a time. With a `seed`, prompt i is sampled with `seed + i`.
+
+        One that fails does not end the others: it has the `finish_reason` "error", and the cause as its `error`.
+        """
         if batch_size is None:
             batch_size = PRESETS[self._pairing.speculation.preset].batch_size
         if isinstance(prompts, str) or batch_size < 1:
             raise DraftsmithError("generate_batch takes a list of prompts, and a batch_size of at least 1.")
         requests = [self._request(prompt, sampling, index) for index, prompt in enumerate(prompts)]
-        return [_result(each) for each in self._pairing.engine(min(batch_size, len(prompts))).run(requests)]
+        results = self._answers(requests, min(batch_size, len(prompts))) if requests else []
+        if errors := [result.error for result in results if result.error]:
+            warn(f"{len(errors):,} of {len(results):,} prompts failed. {errors[0]}")
+        return results
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[Chunk]:
         """Yield the answer as it is written. The chunks' texts add up to the last one's `result.text`."""
-        engine = self._pairing.engine(slots=1)
-        generation = engine.add(self._request(prompt, sampling))
-        transcript, sent, token = generation.transcript, 0, 0
-        while not generation.finish_reason:
-            engine.step()
-            settled = len(transcript.text) if generation.finish_reason else transcript.settled()
-            while token < len(transcript.ends) and sent < settled:
-                end = min(transcript.ends[token], settled)
-                if end > sent:
-                    yield Chunk(transcript.text[sent:end], generation.sources[token])
-                    sent = end
-                token += transcript.ends[token] <= settled
-        yield Chunk(transcript.text[sent:], TARGET, _result(generation))
+        with closing(self._chunks(self._request(prompt, sampling))) as chunks:
+            while chunk := self._pairing.target.lm.lead(lambda: next(chunks, None)):
+                yield chunk
+
+    def _answers(self, requests: Sequence[Request], slots: int) -> list[Result]:
+        def answer() -> list[Result]:
+            with self._engine(slots) as engine:
+                generations = [engine.add(request) for request in requests]
+                while len(engine):
+                    engine.step()
+                return [_result(each, engine) for each in generations]
+
+        return self._pairing.target.lm.lead(answer)
+
+    def _chunks(self, request: Request) -> Generator[Chunk, None, None]:
+        with self._engine(slots=1) as engine:
+            generation = engine.add(request)
+            transcript, sent, token = generation.transcript, 0, 0
+            while not generation.finish_reason:
+                engine.step()
+                settled = len(transcript.text) if generation.finish_reason else transcript.settled()
+                while token < len(transcript.ends) and sent < settled:
+                    end = min(transcript.ends[token], settled)
+                    if end > sent:
+                        yield Chunk(transcript.text[sent:end], generation.sources[token])
+                        sent = end
+                    token += transcript.ends[token] <= settled
+        if generation.error:
+            raise DraftsmithError(generation.error)
+        yield Chunk(transcript.text[sent:], TARGET, _result(generation, engine))
+
+    @contextmanager
+    def _engine(self, slots: int) -> Iterator[Engine]:
+        """Calls that overlap each get their own. One that was interrupted is not used again."""
+        with self._lock:
+            idle, self._idle = [each for each in self._idle if each.slots == slots], []
+        engine = idle[0] if idle else self._pairing.engine(slots)
+        yield engine
+        self._idle = [engine]
 
     def _request(self, prompt: Prompt, options: Mapping[str, Any], index: int = 0) -> Request:
         sampling = Sampling.resolve(options, self._pairing.target.generation_config)
@@ -117,6 +161,7 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, Mapping) and "role" in value and ("content" in value or "tool_calls" in value)
 
 
-def _result(generation: Generation) -> Result:
+def _result(generation: Generation, engine: Engine) -> Result:
     assert generation.finish_reason
-    return Result(generation.transcript.text, generation.new_tokens, generation.finish_reason, generation.stats)
+    text, tokens = generation.transcript.text, generation.new_tokens
+    return Result(text, tokens, generation.finish_reason, generation.stats, generation.error, engine.execution)

@@ -1,150 +1,193 @@
-"""The round loop. Generation, writing training data, evaluation and the server all drive this batch of sequences."""
+"""The loop of prefills and rounds. Generation, writing training data, evaluation and the server all drive it."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from draftsmith.decode.controller import Controller
-from draftsmith.decode.drafting import Proposer
-from draftsmith.decode.passes import Passes
-from draftsmith.decode.scheduler import Budget, Scheduler
+from draftsmith.decode.batching.memory import KVBudget, affordable_pages
+from draftsmith.decode.batching.scheduler import Scheduler
+from draftsmith.decode.control import Controllers, draft_room, limits_of
+from draftsmith.decode.drafting import Drafting
+from draftsmith.decode.lookup import PromptLookup
+from draftsmith.decode.outcome import Verdict
+from draftsmith.decode.prefill import prefill
+from draftsmith.decode.round import Round
+from draftsmith.decode.runner import Runner, captures
 from draftsmith.decode.sequence import Generation, Request
-from draftsmith.decode.settings import PLAIN, Speculation
+from draftsmith.decode.settings import NO_SPECULATION, Speculation
+from draftsmith.decode.state import DeviceState
 from draftsmith.decode.stats import Stats
-from draftsmith.decode.tree import TARGET
-from draftsmith.heads.base import Accepted, Drafter
-from draftsmith.models.layout import Segment
+from draftsmith.decode.tree import SOURCES, TARGET, Shape
+from draftsmith.decode.verifier import Verifier
+from draftsmith.errors import DraftsmithError
+from draftsmith.heads.base import Drafter
+from draftsmith.heads.draft_model import DraftModel
 from draftsmith.models.loading import Target
+from draftsmith.models.model import Features
+from draftsmith.models.pool import PAGE, KVPool
+
+_CPU_PREFILL_TOKENS, _DEVICE_PREFILL_TOKENS = 1024, 8192  # in one pass, which bounds the activations
+_SHORTEST_BACKLOG = 16  # positions that a resting drafter may fall behind
 
 
 class Engine:
-    """Holds up to `slots` sequences of any lengths, and advances them one round per `step`.
-
-    Plain decoding is the round with an empty draft. A finished sequence's slot goes to the next one waiting.
-    """
+    """Holds up to `slots` sequences of any lengths. A finished sequence's slot goes to the next one waiting."""
 
     def __init__(
         self,
         target: Target,
         drafter: Drafter | None = None,
-        speculation: Speculation = PLAIN,
+        speculation: Speculation = NO_SPECULATION,
         slots: int = 1,
         taps: Sequence[int] = (),
-        controller: Controller | None = None,
-        budget: Budget | None = None,
-        passes: type[Passes] = Passes,
+        controllers: Controllers | None = None,
+        budget: KVBudget | None = None,
+        verifier: Callable[[Target, Sequence[int]], Verifier] = Verifier,
     ) -> None:
-        self.target, self.slots = target, slots
-        self.taps = drafter.taps if drafter else taps
-        self.passes = passes(target, slots, self.taps)
-        self.proposer = Proposer(drafter, speculation, slots, target.lm.vocab_size, controller or Controller())
-        self.scheduler = Scheduler([*self.passes.caches, *self.proposer.caches], slots, self.proposer.room, budget)
+        self.target, self.drafter, self.speculation, self.slots = target, drafter, speculation, slots
+        self.taps, self.limits = drafter.taps if drafter else taps, limits_of(speculation, drafter)
+        self.controllers, self.budget = controllers or Controllers(), budget
+        self.paused = False  # while it is, rounds have no drafts
         self.last_round: list[int] = []  # the tokens that each sequence gained, if the last step was a round
+
+        lm = target.lm
+        ring = 2 * max(_SHORTEST_BACKLOG, self.limits.nodes + 1) if drafter else 0
+        self.state, drafting = DeviceState(slots, lm.vocab_size, ring, lm.device), None
+        if drafter:
+            triton = (drafter.lm if isinstance(drafter, DraftModel) else lm).triton
+            drafting = Drafting(drafter, KVPool(drafter.kv_shapes), triton, self.state, speculation.min_confidence)
+        self.round = Round(verifier(target, self.taps), drafting, self.state, speculation.draws_chains(bool(drafter)))
+        self.runner = Runner(self.round, target, captures(target, drafter))
+        self.pools = pools = [*self.round.verifier.pools, *([drafting.pool] if drafting else ())]
+        affordable = budget.pages if budget else lambda: affordable_pages(pools)
+        room = draft_room(self.limits, speculation.adapts, drafter)
+        self.scheduler = Scheduler(slots, room, affordable, contiguous=not lm.triton)
+        self._allocate()
 
     def __len__(self) -> int:
         return len(self.scheduler.running) + len(self.scheduler.waiting)
+
+    @property
+    def execution(self) -> str:
+        return "graph" if self.runner.graph else "eager"
 
     def generations(self) -> list[Generation]:
         """Those that are running or waiting."""
         return [*self.scheduler.running, *self.scheduler.waiting]
 
     def add(self, request: Request) -> Generation:
-        generation = Generation(request, self.target)
-        self.proposer.begin(generation)
+        generation, settings = Generation(request, self.target), self.speculation
+        if self.limits.lookup:
+            generation.lookup = PromptLookup(generation.tokens, settings.prompt_lookup_min, settings.prompt_lookup_max)
         self.scheduler.waiting.append(generation)
         return generation
 
     def remove(self, generation: Generation) -> None:
         """Stop work on a sequence, finished or not."""
-        if generation in self.scheduler.running:
-            self.proposer.end(generation)
         self.scheduler.remove(generation)
 
+    def reset(self) -> None:
+        """After a step has failed, drop every sequence and cached prefix. The pool stays where it is."""
+        self.scheduler.reset(min((pool.pages for pool in self.pools), default=1))
+
     def run(self, requests: Sequence[Request]) -> list[Generation]:
+        """Decode them all. The first that fails raises its error."""
         generations = [self.add(request) for request in requests]
         while len(self):
-            self.step()
+            for generation in self.step():
+                if generation.error:
+                    raise DraftsmithError(generation.error)
         return generations
 
     @torch.inference_mode()
     def step(self) -> list[Generation]:
-        """Read prompts or run one round. Within a budget the two take turns. Returns the sequences that finished."""
-        started, scheduler = time.perf_counter(), self.scheduler
-        scheduler.schedule()
-        batch = sorted((each for each in scheduler.running if each not in scheduler.reading), key=_slot)
-        if scheduler.reading and (self.last_round or not (batch and scheduler.budget)):
-            batch, self.last_round = self._read(), []
-            spent = Stats(prefill_seconds=self._since(started) / len(batch))
+        """Run a prefill or a round. Within a budget the two take turns. Returns the sequences that finished."""
+        started, scheduler = time.perf_counter() - self.runner.capture_seconds, self.scheduler
+        if refused := scheduler.schedule():
+            return refused
+        self._allocate()
+        batch = [each for each in scheduler.running if each not in scheduler.prefilling]
+        if scheduler.prefilling and (self.last_round or not (batch and self.budget)):
+            batch = self._prefill(started)
         else:
-            spent = self._round(batch, started)
+            self._decode(batch, started)
         now = time.perf_counter()
         for generation in batch:
-            generation.stats += spent
             generation.times += [now] * (len(generation.sources) - len(generation.times))
             if generation.finish_reason:
                 self.remove(generation)
         return [generation for generation in batch if generation.finish_reason]
 
-    def _round(self, batch: list[Generation], started: float) -> Stats:
-        """Returns each sequence's share of the time."""
-        drafts = self.passes.agree(self.proposer.propose(batch))
-        drafting = self._since(started)
+    def _decode(self, batch: list[Generation], started: float) -> None:
+        controller = self.controllers.get(self.speculation, self.limits, self.runner.graph)
+        shape = Shape() if self.paused else controller.plan(batch)
+        outcome, features = self.runner.run(batch, shape, controller)
+        if not self.paused:
+            controller.record(batch, outcome)
+        width, kept = len(features) // len(batch), self._on_host(features, batch)
+        seconds = (time.perf_counter() - self.runner.capture_seconds - started) / len(batch)
+        drafting = outcome.draft_seconds / len(batch)
+        shares = seconds, drafting, outcome.seconds / len(batch) - drafting
 
-        features, verdicts = self.passes.verify(batch, drafts)
-        verifying = self._since(started) - drafting
+        self.last_round = []
+        for row, (generation, verdict) in enumerate(zip(batch, outcome.verdicts, strict=True)):
+            self.last_round.append(count := _extend(generation, verdict, shares))
+            if outcome.steps or not self.drafter:
+                generation.fed = len(generation.tokens) - 1 - (count if self.drafter else 0)
+            if kept and generation.request.keep_features:
+                generation.features.append(kept[row * width : row * width + count])
 
-        updates = []
-        parts = features.split([len(draft) for draft in drafts])
-        for generation, draft, (path, token), part in zip(batch, drafts, verdicts, parts, strict=True):
-            start = len(generation.tokens) - 1
-            emitted = generation.extend(
-                [*(draft.tokens[node] for node in path), token], [*(draft.sources[node] for node in path), TARGET]
-            )
-            kept = [0, *path][:emitted]
-            self.passes.commit(generation.slot, kept)
-            part = part[kept] if len(draft) > 1 else part
-            updates.append(Accepted(generation.slot, start, generation.tokens[start:], part))
-            rejected = emitted > len(path) and kept[-1] in draft.parents
-            generation.stats += Stats.of_round(len(draft) - 1, max(draft.depths()), emitted - 1, rejected)
-            if generation.request.keep_features:
-                generation.features.append(part)
-        self.proposer.observe(batch, updates)
-
-        self.last_round = [len(update.features) for update in updates]
-        seconds, count = self._since(started), len(batch)
-        if controller := self.proposer.controller:
-            controller.record_round(count, len(features), sum(self.last_round), verifying, seconds)
-        return Stats(decode_seconds=seconds / count, draft_seconds=drafting / count, verify_seconds=verifying / count)
-
-    def _read(self) -> list[Generation]:
-        """Read what the cache lacks of the prompts, or the next chunk of that. Returns whose tokens were read."""
-        scheduler, chains = self.scheduler, {}
-        room = scheduler.budget.prefill_tokens if scheduler.budget else 2**62
-        for generation in scheduler.reading:
-            if tokens := generation.tokens[self.passes.committed(generation.slot) : generation.to_read][:room]:
-                chains[generation] = Segment(generation.slot, tokens)
-                room -= len(tokens)
-        batch, updates = sorted(chains, key=_slot), []
-        for generation, part, token in zip(batch, *self.passes.read(batch, [chains[g] for g in batch]), strict=True):
-            end = self.passes.committed(generation.slot)
-            if end == generation.to_read:
-                scheduler.reading.remove(generation)
-            if end == len(generation.tokens):
-                generation.extend([token], [TARGET])
-            if generation.request.keep_features:
-                generation.features.append(part)
-            updates.append(
-                Accepted(generation.slot, end - len(part), generation.tokens[end - len(part) : end + 1], part)
-            )
-        self.proposer.read(batch, updates)
+    def _prefill(self, started: float) -> list[Generation]:
+        scheduler, chunks, self.last_round = self.scheduler, {}, []
+        room = _CPU_PREFILL_TOKENS if self.state.device.type == "cpu" else _DEVICE_PREFILL_TOKENS
+        room = self.budget.prefill_tokens if self.budget else room
+        for generation in scheduler.prefilling:
+            if count := min(room, generation.to_prefill - generation.prefilled):
+                chunks[generation], room = count, room - count
+        batch, counts = list(chunks), list(chunks.values())
+        kept = self._on_host(prefill(self.round, batch, counts), batch)
+        spent = Stats(prefill_seconds=(time.perf_counter() - self.runner.capture_seconds - started) / len(batch))
+        for index, generation in enumerate(batch):
+            generation.stats += spent
+            if kept and generation.request.keep_features:
+                generation.features.append(kept[sum(counts[:index]) : sum(counts[: index + 1])])
+            if generation.prefilled == generation.to_prefill and not generation.error:
+                scheduler.end_prefill(generation)
         return batch
 
-    def _since(self, started: float) -> float:
-        if self.target.lm.device.type != "cpu":
-            torch.accelerator.synchronize()
-        return time.perf_counter() - started
+    @staticmethod
+    def _on_host(features: Features, batch: Sequence[Generation]) -> Features | None:
+        """One copy for the whole batch. Long answers' features would soon fill a GPU."""
+        if not any(each.request.keep_features for each in batch):
+            return None
+        joined = torch.cat([features.hidden, features.tapped], dim=1).cpu()
+        return Features(*joined.tensor_split([features.hidden.shape[1]], dim=1))
+
+    def _allocate(self) -> None:
+        """Bring the device up to date with the scheduler's books."""
+        blocks, state = self.scheduler.blocks, self.state
+        moves, changed = self.scheduler.take_changes()
+        for pool in self.pools:
+            if pool.pages < blocks.pages:
+                self.runner.forget_graphs()
+                pool.grow(blocks.pages)
+        for pages in moves:
+            entries = torch.as_tensor(pages, device=state.device)[:, :, None] * PAGE
+            for pool in self.pools:
+                pool.copy(*(entries + torch.arange(PAGE, device=state.device)).flatten(1))
+        if changed:
+            if (longest := max(len(each.pages) for each in changed)) > state.table.shape[1]:
+                self.runner.forget_graphs()
+                # The Triton kernel reads only the pages in use, so a wide table costs nothing and saves captures.
+                state.widen_table(max(1 << longest.bit_length(), 256 * self.target.lm.triton))
+            state.set_pages(changed)
 
 
-def _slot(generation: Generation) -> int:
-    return generation.slot
+def _extend(generation: Generation, verdict: Verdict, seconds: tuple[float, float, float]) -> int:
+    """Returns how many of the round's tokens the answer took."""
+    count = generation.extend(verdict.tokens, [*(SOURCES[code] for code in verdict.sources), TARGET])
+    if count:
+        rejected = verdict.rejected and count == len(verdict.tokens)
+        generation.stats += Stats.of_round(verdict.drafted, verdict.depth, count - 1, rejected, *seconds)
+    return count

@@ -1,63 +1,85 @@
-"""Prompt lookup: what followed an earlier occurrence of the last few tokens may well follow again."""
+"""Prompt lookup: what followed an earlier occurrence of the last few tokens may well follow again.
+
+Matches are found on the host, and enter the round as a few scored chains from the root.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from draftsmith.decode.tree import LOOKUP, SUREST, Candidate, Claim, Shape
+import numpy as np
 
+from draftsmith.decode.calibration import FIRST_LOOKUP_KIND
+from draftsmith.decode.tree import SUREST
+
+CONTINUATIONS = 3
 _OCCURRENCES = 8  # the most recent ones are compared
-_CONTINUATIONS = 3
 _LONGEST_EVIDENCE = 24
 
+# By the tokens that a copy has matched: the chance that it goes on for one more (0.17, 0.41, 0.55, 0.63, ...), and the
+# kind of that claim.
+_MATCHED = np.arange(_LONGEST_EVIDENCE + 1)
+_CLAIMS = np.maximum(0, (_MATCHED - 0.6) / (_MATCHED + 1.4))
+_KINDS = np.array([length and FIRST_LOOKUP_KIND + length.bit_length() - 1 for length in _MATCHED.tolist()])
 
-def _chance(matched: int) -> float:
-    """That a copy goes on for one more token, once it has matched this many: 0.17, 0.41, 0.55, 0.63, ..."""
-    matched = min(matched, _LONGEST_EVIDENCE)
-    return (matched - 0.6) / (matched + 1.4)
+
+class Match(NamedTuple):
+    length: int
+    start: int  # of its continuation
+
+    def chance(self, ratios: np.ndarray) -> float:
+        """That its first token is right."""
+        return min(float(_CLAIMS[self.length] * ratios[_KINDS[self.length]]), SUREST)
 
 
 class PromptLookup:
-    """An index of one growing sequence's n-grams."""
+    """An index of the n-grams of a list of tokens, which may grow."""
 
-    def __init__(self, shortest: int, longest: int) -> None:
-        self.sizes = range(longest, shortest - 1, -1)
+    def __init__(self, tokens: Sequence[int], shortest: int, longest: int) -> None:
+        self.tokens, self.sizes = tokens, range(longest, shortest - 1, -1)
         self.followers: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
         self.indexed = 0
+        self._matches: list[Match] = []
 
-    def offer(
-        self, tokens: Sequence[int], root: Candidate, shape: Shape, ratio: Callable[[tuple[str, int]], float]
-    ) -> None:
-        """Add continuations to a `root` that has no children yet. `ratio` calibrates a score by its kind."""
-        for matched, start in self._matches(tokens):
-            if tokens[start] in root.children or len(root.children) == _CONTINUATIONS:
-                continue
-            # A lesser match is right only where the better ones are wrong.
-            share = 1 - sum(child.chance for child in root.children.values())
-            node, period, reached = root, len(tokens) - start, 1.0
-            for step in range(shape.depth):
-                kind = LOOKUP, min(matched + step, _LONGEST_EVIDENCE).bit_length()
-                claim = Claim(kind, share * _chance(matched + step))
-                chance = min(claim.score * ratio(kind), share * SUREST)
-                # A copy that reaches the end of the text goes on by copying itself.
-                node = node.offer(tokens[start + step % period], chance, claim)
-                share, reached = 1.0, reached * chance
-                if reached < shape.floor:
-                    break
+    def matches(self) -> list[Match]:
+        """The best few that continue differently: the longest, and of equal ones the latest, first."""
+        tokens = self.tokens
+        if self.indexed < len(tokens):
+            for end in range(self.indexed, len(tokens)):
+                for size in self.sizes:
+                    if size <= end:
+                        self.followers[tuple(tokens[end - size : end])].append(end)
+            earlier = (self.followers.get(tuple(tokens[-size:]), [])[-_OCCURRENCES:] for size in self.sizes)
+            found = sorted(Match(self._matched(start), start) for start in set().union(*earlier))
+            best = {tokens[match.start]: match for match in found}
+            self.indexed, self._matches = len(tokens), sorted(best.values(), reverse=True)[:CONTINUATIONS]
+        return self._matches
 
-    def _matches(self, tokens: Sequence[int]) -> list[tuple[int, int]]:
-        """(tokens matched, where the continuation starts), longest and then latest first."""
-        for end in range(self.indexed, len(tokens)):
-            for size in self.sizes:
-                if size <= end:
-                    self.followers[tuple(tokens[end - size : end])].append(end)
-        self.indexed = len(tokens)
-
-        starts = {
-            start for size in self.sizes for start in self.followers.get(tuple(tokens[-size:]), [])[-_OCCURRENCES:]
-        }
-        return sorted(((_matched(tokens, start), start) for start in starts), reverse=True)
+    def _matched(self, start: int) -> int:
+        tokens, limit = self.tokens, min(start, _LONGEST_EVIDENCE)
+        return next((back for back in range(limit) if tokens[start - 1 - back] != tokens[-1 - back]), limit)
 
 
-def _matched(tokens: Sequence[int], start: int) -> int:
-    limit = min(start, _LONGEST_EVIDENCE)
-    return next((back for back in range(limit) if tokens[start - 1 - back] != tokens[-1 - back]), limit)
+def lookup_chains(
+    lookups: Sequence[PromptLookup], rooms: Sequence[int], ratios: np.ndarray | None, depth: int, chains: int
+) -> np.ndarray:
+    """[4, batch, depth, chains]: the tokens, their chances given their parents, their claims, and those claims' kinds.
+
+    A sequence's chains are at most its `rooms` deep. An absent token is −1, and has no chance.
+    """
+    tokens, matched = np.full((len(lookups), depth, chains), -1), np.zeros((len(lookups), depth, chains), int)
+    for row, (lookup, room) in enumerate(zip(lookups, rooms, strict=True)):
+        for chain, match in enumerate(lookup.matches()[:chains] if (size := min(room, depth)) else ()):
+            copy = list(lookup.tokens[match.start : match.start + size])
+            # A copy that reaches the end of the text goes on by copying itself.
+            tokens[row, :size, chain] = (copy * -(-size // len(copy)))[:size]
+            matched[row, :size, chain] = range(match.length, match.length + size)
+    matched = np.minimum(matched, _LONGEST_EVIDENCE)
+    claims, kinds = _CLAIMS[matched], _KINDS[matched]
+    factors = 1 if ratios is None else ratios[np.arange(len(lookups))[:, None, None], kinds]
+    chances = np.minimum(claims * factors, SUREST)
+    # A lesser match is right only where the better ones are wrong.
+    share = np.cumprod(1 - chances[:, 0, :-1], axis=1)
+    claims[:, 0, 1:] *= share
+    chances[:, 0, 1:] *= share
+    return np.array([tokens, chances, claims, kinds], np.float32)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field, replace
 
 from draftsmith.data.chat import ChatFormat, ChatOptions
-from draftsmith.decode.controller import Controller
+from draftsmith.decode.batching.memory import KVBudget
+from draftsmith.decode.control import Controllers
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.scheduler import Budget
 from draftsmith.decode.settings import Arrangement, Speculation
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.folder import DrafterFolder
@@ -28,7 +28,7 @@ class Pairing:
     speculation: Speculation
     folder: DrafterFolder | None = None
     unadapted: Target | None = None  # the target without the drafter's adapter, if that is loaded already
-    controller: Controller = field(default_factory=Controller)
+    controllers: Controllers = field(default_factory=Controllers)
 
     @property
     def chat(self) -> ChatFormat:
@@ -42,8 +42,8 @@ class Pairing:
             return replace(self.target, contrast=None)
         return self.unadapted or load_target(self.target.identity.id, self.target.loading)
 
-    def engine(self, slots: int, budget: Budget | None = None) -> Engine:
-        return Engine(self.target, self.drafter, self.speculation, slots, controller=self.controller, budget=budget)
+    def engine(self, slots: int, budget: KVBudget | None = None) -> Engine:
+        return Engine(self.target, self.drafter, self.speculation, slots, controllers=self.controllers, budget=budget)
 
 
 def load_pairing(

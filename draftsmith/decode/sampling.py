@@ -1,61 +1,148 @@
-"""From logits to a token. The order of penalty, temperature, top-k and top-p is transformers'."""
+"""From logits to tokens, at every node of a batch at once. The settings apply in transformers' order."""
 
 import hashlib
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from draftsmith.decode.settings import Sampling
 
-_LIKELY_NUCLEUS = 256
+NOT_FINITE = -1  # in place of a token
+TARGET_DRAW, DRAFT_DRAW, ACCEPTANCE_DRAW = range(3)  # what a random number is for
+_FEW, _ALL = 128, 2**31  # logits of a row that are sorted
+
+# On a CPU, numpy's argmax and sort are over ten times as fast as torch's. As operators they can still be recorded.
+_kernels = torch.library.Library("draftsmith_sampling", "DEF")
+_kernels.define("argmax(Tensor rows) -> Tensor")
+_kernels.define("descending(Tensor rows) -> Tensor")
+_kernels.impl("argmax", lambda rows: rows.argmax(1), "CompositeExplicitAutograd")
+_kernels.impl("argmax", lambda rows: torch.from_numpy(rows.numpy().argmax(1)), "CPU")
+_kernels.impl("descending", lambda rows: rows.sort(1, descending=True).values, "CompositeExplicitAutograd")
+_kernels.impl("descending", lambda rows: torch.from_numpy(np.sort(rows.numpy(), 1)).flip(1), "CPU")
+likeliest = torch.ops.draftsmith_sampling.argmax.default
+_descending = torch.ops.draftsmith_sampling.descending.default
 
 
-def uniform(seed: int, position: int, purpose: str) -> float:
-    """A draw from [0, 1) that depends on nothing else, so neither batching nor rejected drafts can shift it."""
-    bits = hashlib.blake2b(f"{seed} {position} {purpose}".encode(), digest_size=8).digest()
-    return (int.from_bytes(bits) >> 11) / 2**53
+@dataclass(frozen=True, slots=True)
+class SamplingMode:
+    """The work that a batch needs. A captured round is specialised to it."""
+
+    samples: bool = False
+    penalises: bool = False
+    ranked: int = 0  # how many of a row's logits top-k and top-p must sort
+
+    @classmethod
+    def of(cls, batch: Sequence[Sampling]) -> Self:
+        drawn = [each for each in batch if not each.greedy]
+        ranked = (_FEW if 0 < each.top_k <= _FEW else _ALL for each in drawn if each.top_k > 0 or each.top_p < 1)
+        return cls(bool(drawn), any(each.repetition_penalty != 1 for each in batch), max(ranked, default=0))
 
 
-def penalised(logits: Tensor, penalty: float, seen: Collection[int]) -> Tensor:
-    if penalty == 1:
-        return logits
-    ids = torch.tensor(list(seen), device=logits.device)
-    scores = logits[ids]
-    return logits.index_put((ids,), torch.where(scores < 0, scores * penalty, scores / penalty))
+class SamplingTensors:
+    """The settings of every slot's sequence."""
+
+    def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
+        self.vocab_size = vocab_size
+        self.numbers = torch.ones(3, slots, device=device)
+        self.integers = torch.zeros(2, slots, dtype=torch.long, device=device)
+        self.temperature, self.top_p, self.penalty = self.numbers  # a greedy row's temperature is 0
+        self.top_k, self.seed = self.integers
+        self.seen = torch.zeros(slots, vocab_size, dtype=torch.bool, device=device)
+
+    def set(self, slot: int, sampling: Sampling, seed: int, tokens: Sequence[int]) -> None:
+        numbers = 0 if sampling.greedy else sampling.temperature, sampling.top_p, sampling.repetition_penalty
+        key = int.from_bytes(hashlib.blake2b(str(seed).encode(), digest_size=8).digest(), signed=True)
+        self.numbers[:, slot] = torch.tensor([min(number, 1e30) for number in numbers])
+        self.integers[:, slot] = torch.tensor([min(max(sampling.top_k, 0), self.vocab_size), key])
+        if sampling.repetition_penalty != 1:
+            self.seen[slot].zero_().index_fill_(0, torch.tensor(tokens, device=self.seen.device), True)
 
 
-def likeliest(logits: Tensor) -> list[int]:
-    """Of each row. On a CPU torch's argmax takes twenty times as long as numpy's."""
-    return (logits.numpy() if logits.is_cpu else logits).argmax(1).tolist()
+@dataclass(frozen=True, slots=True)
+class Sampler:
+    """Samples rows of logits, each under the settings of its slot."""
 
+    settings: SamplingTensors
+    mode: SamplingMode
+    slots: Tensor  # [rows]
 
-def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
-    """[rows, vocabulary] -> the probabilities that sampling draws from."""
-    logits = logits / sampling.temperature
-    if 0 < sampling.top_k < logits.shape[1]:
-        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -torch.inf)
-    probabilities = logits.softmax(dim=1)
-    return _nucleus(probabilities, max(sampling.top_p, 1e-9)) if sampling.top_p < 1 else probabilities
+    def at(self, rows: Tensor) -> Self:
+        return replace(self, slots=self.slots[rows])
 
+    @property
+    def temperature(self) -> Tensor:  # [rows]
+        return self.settings.temperature[self.slots]
 
-def _nucleus(probabilities: Tensor, top_p: float) -> Tensor:
-    top, ids = probabilities.topk(min(_LIKELY_NUCLEUS, probabilities.shape[1]))
-    kept = top * (top.cumsum(dim=1) - top < top_p)
-    nucleus = torch.zeros_like(probabilities).scatter_(1, ids, kept / kept.sum(dim=1, keepdim=True))
-    # Sorting everything is slow, and seldom needed. Tokens below this cannot together fill what the nucleus leaves.
-    least = (1 - top_p) / probabilities.shape[1]
-    for row in (top.sum(dim=1) < top_p).nonzero()[:, 0].tolist():
-        (likely,) = (probabilities[row] >= least).nonzero(as_tuple=True)
-        top, order = probabilities[row, likely].sort(descending=True)
-        kept = top * (top.cumsum(dim=0) - top < top_p)
-        nucleus[row, likely[order]] = kept / kept.sum()
-    return nucleus
+    def penalised(self, logits: Tensor, drafted: Tensor | None = None) -> Tensor:
+        """With the repetition penalty on the sequence's tokens, and on those `drafted` [rows, any] after them."""
+        seen, penalty = self.settings.seen[self.slots], self.settings.penalty[self.slots, None]
+        if drafted is not None:
+            seen.scatter_(1, drafted, True)
+        return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
+    def distribution(self, logits: Tensor) -> Tensor:
+        """[rows, vocabulary]: the probabilities after temperature, top-k and top-p. Ties at a cut are all kept."""
+        temperature = self.temperature[:, None]
+        logits = logits / temperature.masked_fill(temperature == 0, 1)
+        if size := min(self.mode.ranked, logits.shape[1]):
+            top_k, top_p = self.settings.top_k[self.slots, None], self.settings.top_p[self.slots, None]
+            ranked = _descending(logits) if size == logits.shape[1] else logits.topk(size).values
+            kth = ranked.gather(1, (top_k - 1).clamp(0, size - 1)).masked_fill(top_k == 0, -torch.inf)
+            mass = ranked.masked_fill_(ranked < kth, -torch.inf).softmax(dim=1).cumsum(dim=1)
+            last = ranked.gather(1, torch.searchsorted(mass, top_p).clamp_max(size - 1))
+            logits.masked_fill_(logits < kth.maximum(last.masked_fill(top_p == 1, -torch.inf)), -torch.inf)
+        return logits.softmax(dim=1)
 
-def draw(weights: Tensor, chances: Sequence[float]) -> list[int]:
-    """Invert the cumulative distribution of each row of `weights`, which need not sum to 1, at its chance."""
-    cumulative = weights.cumsum(dim=1)
-    # The first entry that reaches a positive threshold has positive weight, even where rounding hits the total.
-    thresholds = cumulative[:, -1:] * cumulative.new_tensor([[1 - chance] for chance in chances])
-    return torch.searchsorted(cumulative, thresholds)[:, 0].tolist()
+    def uniform(self, positions: Tensor, purpose: int) -> Tensor:
+        """[rows] from (0, 1], by SplitMix64 of the seed, the position and the purpose, and of nothing else.
+
+        So neither batching nor rejected drafts can shift a draw, and the generator has no state to capture.
+        """
+        bits = self.settings.seed[self.slots] + (positions * 3 + purpose) * -0x61C8864680B583EB
+        for shift, factor in (30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15):
+            bits = (bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))) * factor
+        return ((bits >> 40) + (2**23 + 1)) / 2**24
+
+    def draw(self, weights: Tensor, positions: Tensor, purpose: int) -> Tensor:
+        """[rows], by inverting the cumulative sums of `weights` [rows, vocabulary], which need not end at 1."""
+        cumulative = weights.cumsum(dim=1)
+        thresholds = cumulative[:, -1:] * self.uniform(positions, purpose)[:, None]
+        drawn = torch.searchsorted(cumulative, thresholds).clamp_max(weights.shape[1] - 1)
+        # A GPU's parallel sums can round a token of no weight into a step of its own.
+        return torch.where(weights.gather(1, drawn)[:, 0] > 0, drawn[:, 0], likeliest(weights))
+
+    def choose(
+        self,
+        logits: Tensor,  # [rows, vocabulary], penalised already
+        positions: Tensor,  # [rows]
+        chain: tuple[Tensor, Tensor] | None = None,  # as `_by_ratio` takes them
+        drawing: Tensor | None = None,  # the rows that are not greedy, if the host knows them and they are not all
+    ) -> Tensor:
+        """[rows]: the target's token, or NOT_FINITE. A draft token is accepted if it equals this, under either rule."""
+        chosen = likeliest(logits)
+        finite = logits.gather(1, chosen[:, None])[:, 0].abs() < torch.inf  # an argmax finds any NaN
+        if drawing is not None:
+            parts = chain and (chain[0][drawing], chain[1][drawing])
+            chosen[drawing] = self.at(drawing)._sampled(logits[drawing], positions[drawing], parts)
+        elif self.mode.samples:
+            chosen = torch.where(self.temperature > 0, self._sampled(logits, positions, chain), chosen)
+        return torch.where(finite, chosen, NOT_FINITE)
+
+    def _sampled(self, logits: Tensor, positions: Tensor, chain: tuple[Tensor, Tensor] | None) -> Tensor:
+        p = self.distribution(logits)
+        return self._by_ratio(p, *chain, positions) if chain else self.draw(p, positions, TARGET_DRAW)
+
+    def _by_ratio(self, p: Tensor, q: Tensor, drafted: Tensor, positions: Tensor) -> Tensor:
+        """Keep a token `drafted` from q with chance min(1, p/q), or else draw from the residual max(0, p − q).
+
+        Where nothing was drafted, q is all zeros. Leviathan et al., arXiv 2211.17192; Chen et al., arXiv 2302.01318.
+        """
+        ours, theirs = (each.gather(1, drafted[:, None])[:, 0] for each in (p, q))
+        kept = (theirs > 0) & (self.uniform(positions, ACCEPTANCE_DRAW) * theirs <= ours)
+        residual = (p - q).clamp_min_(0)
+        residual = torch.where(residual.sum(dim=1, keepdim=True) > 0, residual, p)  # only rounding rejects where p = q
+        return torch.where(kept, drafted, self.draw(residual, positions, TARGET_DRAW))

@@ -6,21 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
-from torch import Tensor
-
-from draftsmith.decode.calibration import Calibration
-from draftsmith.decode.controller import Account
+from draftsmith.decode.calibration import no_evidence
 from draftsmith.decode.lookup import PromptLookup
-from draftsmith.decode.sampling import distribution, draw, likeliest, penalised, uniform
+from draftsmith.decode.sampling import NOT_FINITE
 from draftsmith.decode.settings import Sampling
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.text import Transcript
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.loading import Target
 from draftsmith.models.model import Features
+from draftsmith.models.support import non_finite_logits
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]
 
 
 @dataclass(frozen=True)
@@ -38,19 +35,27 @@ class Generation:
         self.request, self.sampling = request, request.sampling
         self.tokens = list(request.prompt)
         self.sources: list[str] = []  # who proposed each new token
-        self.features: list[Features] = []  # at every token but the last, if they are kept
+        self.features: list[Features] = []  # on the host, at every token but the last, if they are kept
         self.stats = Stats()
         self.arrived = time.perf_counter()
         self.times: list[float] = []  # when each new token was ready
         self.finish_reason: FinishReason | None = None
-        self.slot = -1
-        self.cached = 0  # tokens of the prompt that did not have to be read
+        self.error: str | None = None
+        self.cached = 0  # tokens of the prompt that needed no prefill
         self.lookup: PromptLookup | None = None
-        self.calibration, self.account = Calibration(), Account()
+        self.evidence = no_evidence()  # for calibrating its drafts
         self.transcript = Transcript(target.tokenizer, request.prompt, self.sampling.stop)
-        self._seed = secrets.randbits(63) if self.sampling.seed is None else self.sampling.seed
+        self.seed = secrets.randbits(63) if self.sampling.seed is None else self.sampling.seed
+        self.end = len(self.tokens) + min(self.sampling.max_new_tokens, room_after(request.prompt, target))
         self._stop_ids = target.eos_ids | request.stop_ids
-        self._end = len(self.tokens) + min(self.sampling.max_new_tokens, room_after(request.prompt, target))
+        self._not_finite = non_finite_logits(target.identity.id, target.lm.dtype)
+
+        # Its place in the engine.
+        self.slot = -1
+        self.pages: list[int] = []
+        self.hashes: list[bytes] = []  # of its full pages
+        self.prefilled, self.to_prefill = 0, len(self.tokens)
+        self.fed = 0  # positions that every pool holds, the drafter's included
 
     @property
     def new_tokens(self) -> list[int]:
@@ -58,31 +63,19 @@ class Generation:
 
     @property
     def remaining(self) -> int:
-        return self._end - len(self.tokens)
+        return self.end - len(self.tokens)
 
     @property
-    def to_read(self) -> int:
-        """The tokens to read before it joins the rounds. After a preemption the last one is left to a round."""
-        return len(self.tokens) - bool(self.sources)
-
-    @property
-    def takes_likeliest(self) -> bool:
-        return self.sampling.greedy and self.sampling.repetition_penalty == 1
-
-    def scores(self, logits: Tensor, drafted: Sequence[int]) -> Tensor:
-        """The logits after this sequence and then `drafted`, with the repetition penalty."""
-        penalty = self.sampling.repetition_penalty
-        return logits if penalty == 1 else penalised(logits, penalty, {*self.tokens, *drafted})
-
-    def distribution(self, logits: Tensor, drafted: Sequence[int]) -> Tensor:
-        return distribution(self.scores(logits, drafted)[None], self.sampling)[0]
-
-    def chance(self, drafted: Sequence[int], purpose: str) -> float:
-        return uniform(self._seed, len(self.sources) + len(drafted), purpose)
+    def backlog(self) -> int:
+        """The positions that the target has computed and the drafter has not."""
+        return len(self.tokens) - 1 - self.fed
 
     def extend(self, tokens: Sequence[int], sources: Sequence[str]) -> int:
         """Append tokens up to the first that ends the answer, and return how many that was."""
         for count, (token, source) in enumerate(zip(tokens, sources, strict=True), start=1):
+            if token == NOT_FINITE:
+                self.fail(self._not_finite)
+                return count - 1
             self.tokens.append(token)
             self.sources.append(source)
             self.transcript.add(token)
@@ -92,27 +85,9 @@ class Generation:
                 return count
         return len(tokens)
 
-
-def choose(
-    generations: Sequence[Generation],
-    drafted: Sequence[Sequence[int]],
-    logits: Tensor,  # [sequences, vocabulary]
-) -> list[int]:
-    """The token that plain decoding picks after each sequence and its drafted tokens. Like settings go together."""
-    groups: dict[tuple[float, int, float], list[int]] = {}
-    for row, each in enumerate(generations):
-        groups.setdefault((each.sampling.temperature, each.sampling.top_k, each.sampling.top_p), []).append(row)
-    tokens: dict[int, int] = {}
-    for rows in groups.values():
-        sampling = generations[rows[0]].sampling
-        scores = torch.stack([generations[row].scores(logits[row], drafted[row]) for row in rows])
-        if sampling.greedy:
-            chosen = likeliest(scores)
-        else:
-            chances = [generations[row].chance(drafted[row], "target") for row in rows]
-            chosen = draw(distribution(scores, sampling), chances)
-        tokens.update(zip(rows, chosen, strict=True))
-    return [tokens[row] for row in range(len(generations))]
+    def fail(self, message: str) -> None:
+        self.transcript.close()
+        self.finish_reason, self.error = "error", message
 
 
 def fits(prompt: Sequence[int], target: Target) -> bool:

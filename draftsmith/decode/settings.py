@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from draftsmith.decode.tree import Shape
 from draftsmith.schema import Schema
 
 DraftSize = Annotated[int, Field(ge=1, le=256)]
@@ -102,15 +101,9 @@ class Speculation(Schema):
         """Whether the controller sizes the drafts."""
         return not (self.num_speculative_tokens or self.tree_size)
 
-    def shape(self, room: int, floor: float) -> Shape:
-        """The limits on a draft of at most `room` tokens in depth."""
-        preset = PRESETS[self.preset]
-        size = self.num_speculative_tokens or self.tree_size or preset.nodes
-        return Shape(size, min(size, room), 1 if self.num_speculative_tokens else min(size, preset.branches), floor)
-
-    def samples_chain(self, sampling: Sampling, has_drafter: bool) -> bool:
-        """Whether drafts are drawn from the drafter's distribution, and not chosen."""
-        return bool(self.num_speculative_tokens and not self.uses_lookup(has_drafter) and not sampling.greedy)
+    def draws_chains(self, has_drafter: bool) -> bool:
+        """Whether the drafts of a sequence that samples are drawn from the drafter's distribution, and not chosen."""
+        return bool(self.num_speculative_tokens and not self.uses_lookup(has_drafter))
 
     def uses_lookup(self, has_drafter: bool) -> bool:
         if self.lookup is not None:
@@ -129,13 +122,13 @@ class Arrangement(Schema):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.speculative_draft_tensor_parallel_size != 1:
-            raise ValueError("speculative_draft_tensor_parallel_size must be 1: every rank holds the whole drafter")
+            raise ValueError("speculative_draft_tensor_parallel_size must be 1: the first rank drafts alone")
         if "contrastive_alpha" in self.model_fields_set and not self.contrastive_beta:
             raise ValueError("contrastive_alpha needs contrastive_beta, which turns contrastive decoding on")
         return self
 
 
-PLAIN = Speculation(lookup=False)
+NO_SPECULATION = Speculation(lookup=False)
 
 
 def without_none(values: Mapping[str, Any]) -> dict[str, Any]:

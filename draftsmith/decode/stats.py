@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 @dataclass(frozen=True, slots=True)
 class Stats:
-    """An answer's first token comes from reading the prompt, so it belongs to no round and is not counted here.
+    """An answer's first token comes from the prefill, so it belongs to no round and is not counted here.
 
     The last token of every round counts as the target's own, even where a draft proposed it too.
     """
@@ -23,8 +23,10 @@ class Stats:
     verify_seconds: float = 0.0
 
     @classmethod
-    def of_round(cls, drafted: int, depth: int, accepted: int, rejected: bool) -> "Stats":
-        return cls(1, drafted, accepted, (1,) * depth, (1,) * accepted, (*(0,) * accepted, 1) if rejected else ())
+    def of_round(cls, drafted: int, depth: int, accepted: int, rejected: bool, *seconds: float) -> "Stats":
+        """`seconds` are those of decoding, drafting and verifying."""
+        rejections = (*(0,) * accepted, 1) if rejected else ()
+        return cls(1, drafted, accepted, (1,) * depth, (1,) * accepted, rejections, 0.0, *seconds)
 
     @property
     def tokens(self) -> int:
@@ -58,4 +60,4 @@ class Stats:
 
 
 def _add(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(map(sum, zip_longest(first, second, fillvalue=0)))
+    return tuple(map(sum, zip_longest(first, second, fillvalue=0))) if second else first

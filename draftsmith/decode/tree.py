@@ -1,117 +1,76 @@
-"""Draft trees. Every drafter offers scored candidates to one trie, and the likeliest part of it is verified."""
+"""Draft trees as tensors over `[batch, nodes]`: choosing one from scored candidates, and accepting a path of it."""
 
-import heapq
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from itertools import count
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Self
 
+import torch
 from torch import Tensor
 
-DRAFTER, LOOKUP, TARGET = "drafter", "lookup", "target"
+from draftsmith.models.packing import Packing
+
+TARGET, DRAFTER, LOOKUP = "target", "drafter", "lookup"
+# Who proposed a node, by its code. The last is a node of lookup's that the drafter was surer of.
+SOURCES = TARGET, DRAFTER, LOOKUP, DRAFTER
+BY_DRAFTER, BY_LOOKUP, BY_BOTH = 1, 2, 3
+# No chance is higher, so a node always scores below its parent.
 SUREST = 0.98
 
 
 @dataclass(frozen=True, slots=True)
-class Draft:
-    """The tokens of one verifying pass. Node 0 is the last accepted token, and parents precede their children."""
+class Shape:
+    """The limits on one round's drafts. The default is plain decoding."""
 
-    tokens: list[int]
-    parents: list[int]
-    sources: list[str]
-    sampled_from: list[Tensor] | None = None  # for a sampled chain, the distribution q of each drafted token
+    nodes: int = 0  # verified, beside the root
+    depth: int = 0  # steps of the drafter
+    width: int = 1  # of its beam, and children of each node; 1 makes a chain
+    lookup: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Candidates:
+    """Proposed tokens, each field [batch, candidates]. Candidate 0 is the root: the newest accepted token."""
+
+    tokens: Tensor
+    parents: Tensor
+    scores: Tensor  # the log of the chance that the whole path to it is accepted; −∞ if it is absent
+    claims: Tensor  # its proposer's own, uncalibrated chance for it
+    kinds: Tensor  # which claims are calibrated together
+    sources: Tensor
 
     @classmethod
-    def empty(cls, last_token: int) -> "Draft":
-        return cls([last_token], [-1], [TARGET])
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def child(self, parent: int, token: int) -> int | None:
-        nodes = range(parent + 1, len(self))
-        return next((node for node in nodes if self.parents[node] == parent and self.tokens[node] == token), None)
-
-    def depths(self) -> list[int]:
-        depths = [0]
-        for parent in self.parents[1:]:
-            depths.append(depths[parent] + 1)
-        return depths
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(*(torch.cat([getattr(part, field.name) for part in parts], dim=1) for field in fields(cls)))
 
 
 @dataclass(frozen=True, slots=True)
-class Claim:
-    """A proposer's own score for a candidate."""
+class Tree:
+    """The tokens of one verifying pass. Node 0 is the root, and parents precede their children."""
 
-    kind: tuple[str, int]  # the proposer, and which of its scores are calibrated together
-    score: float
+    tokens: Tensor  # [batch, nodes]
+    parents: Tensor  # [batch, nodes]
+    ancestors: Tensor  # [batch, nodes, nodes]: for each node, a mask of those on its path, itself included
+    depths: Tensor  # [batch, nodes]
+    valid: Tensor  # [batch, nodes]; the others are padding, which hangs from the root
+    packing: Packing
 
+    @classmethod
+    def of(cls, candidates: Candidates, kept: Tensor, valid: Tensor, packing: Packing) -> Self:
+        """From the indices [batch, nodes] of the best candidates, in descending order of score."""
+        tokens = candidates.tokens.gather(1, kept * valid)
+        parents = (candidates.parents.gather(1, kept)[:, :, None] == kept[:, None]).byte().argmax(dim=2) * valid
+        nodes = torch.arange(kept.shape[1], device=kept.device)
+        ancestors, above = (nodes[:, None] == nodes).expand(len(kept), -1, -1), parents
+        for _ in range((len(nodes) - 1).bit_length()):  # each turn doubles the generations that are known
+            ancestors = ancestors | ancestors.gather(1, above[:, :, None].expand_as(ancestors))
+            above = above.gather(1, above)
+        return cls(tokens, parents, ancestors, ancestors.sum(dim=2) - 1, valid, packing)
 
-@dataclass(slots=True, eq=False)
-class Candidate:
-    token: int
-    source: str = TARGET
-    chance: float = 1.0  # of being accepted, given that its parent is
-    children: dict[int, "Candidate"] = field(default_factory=dict)
-    claims: list[Claim] = field(default_factory=list)
+    def paths(self) -> Tensor:
+        """[batch, nodes, nodes]: the tokens on each node's path, filled up with the root's."""
+        return torch.where(self.ancestors, self.tokens[:, None], self.tokens[:, :1, None])
 
-    @property
-    def looked_up(self) -> bool:
-        return any(claim.kind[0] == LOOKUP for claim in self.claims)
-
-    def offer(self, token: int, chance: float, claim: Claim) -> "Candidate":
-        """Add a child. Two offers of the same token count as independent evidence for it."""
-        child, source = self.children.get(token), claim.kind[0]
-        if child is None:
-            child = self.children[token] = Candidate(token, source, chance)
-        else:
-            child.source = source if chance > child.chance else child.source
-            child.chance = 1 - (1 - child.chance) * (1 - chance)
-        child.claims.append(claim)
-        return child
-
-
-@dataclass(frozen=True, slots=True)
-class Shape:
-    """The limits on one round's draft."""
-
-    size: int
-    depth: int
-    branches: int  # children of a node; 1 makes a chain
-    floor: float = 0.0  # the least chance of acceptance for which a node is worth verifying
-
-
-@dataclass(frozen=True, slots=True)
-class Chosen:
-    candidate: Candidate
-    parent: int  # an index among those chosen before it, the root being 0
-    depth: int
-    chance: float  # that the whole path to it is accepted
-
-
-def best_first(root: Candidate, shape: Shape) -> Iterator[Chosen]:
-    """The root and then its likeliest descendants: the tree of this size with the most expected tokens."""
-    order = count()
-    queue = [(-1.0, next(order), Chosen(root, -1, 0, 1.0))]
-    for index in range(shape.size + 1):
-        if not queue:
-            return
-        chosen = heapq.heappop(queue)[-1]
-        yield chosen
-        if chosen.depth < shape.depth:
-            for child in heapq.nlargest(shape.branches, chosen.candidate.children.values(), key=lambda c: c.chance):
-                if (chance := chosen.chance * child.chance) >= shape.floor:
-                    heapq.heappush(queue, (-chance, next(order), Chosen(child, index, chosen.depth + 1, chance)))
-
-
-def as_draft(nodes: Sequence[Chosen]) -> Draft:
-    """Depth first, so that the likeliest path comes first and needs no moving in the cache if it is accepted."""
-    paths: list[tuple[int, ...]] = [()]
-    for index, node in enumerate(nodes[1:], start=1):
-        paths.append((*paths[node.parent], index))
-    order = sorted(range(len(nodes)), key=paths.__getitem__)
-    places = {index: place for place, index in enumerate(order)}
-    return Draft(
-        tokens=[nodes[index].candidate.token for index in order],
-        parents=[places.get(nodes[index].parent, -1) for index in order],
-        sources=[nodes[index].candidate.source for index in order],
-    )
+    def accepted(self, chosen: Tensor) -> Tensor:
+        """[batch, nodes], given the target's token after each node: those with no wrong node on their path."""
+        wrong = (self.tokens != chosen.gather(1, self.parents)) | ~self.valid
+        return ~(self.ancestors[:, :, 1:] & wrong[:, None, 1:]).any(dim=2)

@@ -46,10 +46,10 @@ class Author:
         length = min(length if self.chat.is_chat else _OPENING_TOKENS, max(1, (self.max_length - len(opening)) // 2))
         sampling = Sampling(max_new_tokens=length, temperature=1.0, top_p=0.95, seed=seed)
         # The features are kept so that the answer can take over the prompt from the KV cache.
-        _, example = yield from self._complete(
-            Request(opening, sampling, frozenset(() if closing is None else [closing]), self.store.keeps_features)
-        )
-        if not (text := self._text(example.tokens[len(template) :]).strip()):
+        request = Request(opening, sampling, frozenset(() if closing is None else [closing]), self.store.keeps_features)
+        if not (written := (yield from self._complete(request))):
+            return None
+        if not (text := self._text(written[1].tokens[len(template) :]).strip()):
             self.skipped["empty self-written prompt"] += 1
             return None
         return Row(messages=({"role": "user", "content": text},), origin=f"self-written prompt {index}")
@@ -90,11 +90,13 @@ class Author:
         seed = 0 if self.sampling.greedy else int(digest(self.sampling.seed, prompt), 16)
         sampling = self.sampling.model_copy(update={"max_new_tokens": length, "seed": seed})
         request = Request(prompt, sampling, keep_features=self.store.keeps_features)
-        key, example = yield from self._complete(request, is_answer=True)
+        if not (written := (yield from self._complete(request, is_answer=True))):
+            return None
+        key, example = written
         entries.append(Entry(key, len(example.tokens)))
         return self._text(example.tokens[len(prompt) :])
 
-    def _complete(self, request: Request, is_answer: bool = False) -> Job[tuple[str, Example]]:
+    def _complete(self, request: Request, is_answer: bool = False) -> Job[tuple[str, Example] | None]:
         # Settings at their defaults are left out, so that one which a later release adds leaves the keys as they are.
         settings = request.sampling.model_dump(exclude_defaults=True) | {
             "max_new_tokens": request.sampling.max_new_tokens
@@ -102,6 +104,9 @@ class Author:
         key = digest(request.prompt, settings, sorted(request.stop_ids | self.target.eos_ids))
         if (example := self.store.find(key)) is None:
             generation = yield request
+            if generation.error:
+                self.skipped[generation.error.rstrip(".")] += 1
+                return None
             mask = (False,) * len(request.prompt) + (True,) * len(generation.new_tokens)
             example = Example(tuple(generation.tokens), mask)
             if is_answer and request.keep_features:

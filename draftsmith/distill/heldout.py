@@ -59,5 +59,6 @@ def invent_rows(author: Author, purpose: str, wanted: int, batch_size: int) -> l
             if row := written[index]:
                 rows.setdefault(row.content_key(), row)
     if len(rows) < min(wanted, 2):
-        raise DraftsmithError("The target writes only empty or identical prompts. Give it some with --data.")
+        reasons = "; ".join(author.skipped) or "they are all the same"
+        raise DraftsmithError(f"The target writes no usable prompts ({reasons}). Give it some with --data.")
     return list(rows.values())

@@ -90,6 +90,8 @@ class Regeneration:
                 if not fits(prompt := chat.row_prompt(row, history), target):
                     return Rewritten(index, row, f"its {len(prompt):,} tokens fill the target's context")
                 generation = yield Request(prompt, sampling.for_sequence(index))
+                if generation.error:
+                    return Rewritten(index, row, generation.error.rstrip("."))
                 history.append({"role": "assistant", "content": generation.transcript.text})
             return Rewritten(index, replace(row, messages=tuple(history)))
 

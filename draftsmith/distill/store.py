@@ -67,7 +67,7 @@ class Store:
         for layers, tensor in {(): features.hidden, **({tuple(taps): features.tapped} if taps else {})}.items():
             if self.keeps_features:
                 with atomic(self._features_path(example, layers), durable=False) as partial:
-                    save_file({"states": tensor.cpu().clone()}, partial)
+                    save_file({"states": tensor.cpu().clone(memory_format=torch.contiguous_format)}, partial)
 
     def features(self, examples: Sequence[Example], taps: Sequence[int]) -> Features:
         """The features at every token but each example's last: from the disk, or else from one pass of the target."""

@@ -9,9 +9,10 @@ from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import Pairing
 from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.decode.stats import Stats
+from draftsmith.decode.stopwatch import Stopwatch
 from draftsmith.evaluate.cases import Case, Cases
 from draftsmith.evaluate.figures import counts, figures
-from draftsmith.evaluate.machine import drafting_seconds, environment, peak_memory, verify_seconds
+from draftsmith.evaluate.machine import environment, peak_memory
 from draftsmith.evaluate.quality import coloured, drift, first_divergence, perplexity
 from draftsmith.evaluate.replay import Replayer, can_replay, greedy_chain
 from draftsmith.evaluate.results import Evaluation
@@ -20,6 +21,7 @@ from draftsmith.formats.seen import seen_in_training
 from draftsmith.progress import warn
 
 _CHAIN, _CHAIN_LENGTH = "chain", 4
+_LONGEST_CHAIN = 8
 _UNTIMED_TREE = 7
 _SAMPLES = 3
 _CONTEXT_LENGTHS = 128, 512, 2048, 8192, 32768
@@ -59,7 +61,7 @@ def asked_for(trial: Trial) -> str:
 
 def evaluation_of(trial: Trial, pairing: Pairing, name: str, sampling: Sampling, method: Method) -> Evaluation:
     cases, target, chosen = trial.cases, pairing.target, asked_for(trial)
-    plain, answers, proposer = trial.answers[PLAIN], trial.answers[chosen], trial.engines[chosen].proposer
+    plain, answers, asked = trial.answers[PLAIN], trial.answers[chosen], trial.engines[chosen]
     everything, memory = range(len(cases)), peak_memory(target)
 
     def summary(engine: str, indices: Sequence[int]) -> dict[str, Any]:
@@ -85,10 +87,10 @@ def evaluation_of(trial: Trial, pairing: Pairing, name: str, sampling: Sampling,
         target=target.identity.id,
         drafter=name,
         settings=sampling.model_dump(mode="json")
-        | proposer.speculation.model_dump()
-        | {"lookup": proposer.uses_lookup, "batch_size": method.batch_size, "acceptance_only": not method.timed}
+        | asked.speculation.model_dump()
+        | {"lookup": asked.limits.lookup, "batch_size": method.batch_size, "acceptance_only": not method.timed}
         | ({"contrastive_alpha": each.alpha, "contrastive_beta": each.beta} if (each := target.contrast) else {}),
-        environment=environment(target),
+        environment=environment(target, asked.execution),
         **summary(chosen, everything),
         identical=len(first_turns) - len({each["prompt"] for each in divergences}) if compared else None,
         divergences=divergences,
@@ -137,18 +139,22 @@ def _context_length(case: Case) -> str:
 def _chain(trial: Trial) -> dict[str, Any] | None:
     if _CHAIN not in trial.engines:
         return None
-    proposer = trial.engines[_CHAIN].proposer
-    assert proposer.drafter is not None
+    engine = trial.engines[_CHAIN]
+    assert engine.drafter is not None
     total = sum((each.stats for each in trial.answers[_CHAIN]), Stats())
-    return {"length": proposer.speculation.tree_size, "longest": proposer.drafter.max_depth, **counts(total)}
+    return {"length": engine.speculation.tree_size, "longest": engine.drafter.max_depth, **counts(total)}
 
 
 def _costs(trial: Trial) -> dict[str, Any]:
     """The cost model's inputs, in plain steps."""
-    engine, plain = trial.engines[PLAIN], trial.answers[PLAIN]
+    engine, plain = trial.engines[asked_for(trial)], trial.answers[PLAIN]
     typical = sorted(plain, key=lambda each: len(each.tokens))[len(plain) // 2]
-    passes = verify_seconds(engine.target, typical.tokens, engine.slots)
-    first, further = drafting_seconds(trial.engines.get(_CHAIN) or trial.engines[asked_for(trial)])
+    stopwatch = Stopwatch(engine.target, engine.drafter, typical.tokens, engine.slots, _LONGEST_CHAIN)
+    depth = min(_CHAIN_LENGTH, stopwatch.engine.limits.depth)
+    *passes, first, deepest = stopwatch.medians(
+        [*map(stopwatch.verify, range(_LONGEST_CHAIN + 1)), stopwatch.draft(1), stopwatch.draft(max(1, depth))]
+    )
+    further = max(0.0, deepest - first) / (depth - 1) if depth > 1 else 0.0
     return {
         "plain_step_seconds": passes[0],
         "verify": [seconds / passes[0] for seconds in passes],

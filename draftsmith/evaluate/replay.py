@@ -4,20 +4,20 @@ With chosen candidates the target's tokens do not depend on the drafts, and a dr
 accepted tokens. So the real round loop, fed those from a recording, gives the real counts.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 import torch
+from torch import Tensor
 
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.passes import Passes, as_segments
 from draftsmith.decode.sequence import Generation, Request
 from draftsmith.decode.settings import Sampling, Speculation
-from draftsmith.decode.tree import Draft
-from draftsmith.decode.verify import Verdict, follow
+from draftsmith.decode.verifier import Verifier
 from draftsmith.heads.base import Drafter
-from draftsmith.models.layout import Layout, Segment
 from draftsmith.models.loading import Target
+from draftsmith.models.metadata import AttentionMetadata
 from draftsmith.models.model import Features
 
 
@@ -32,11 +32,11 @@ class Recording:
     def of(cls, generation: Generation, taps: Sequence[int]) -> "Recording":
         """From a request that asked to keep its features."""
         request = replace(generation.request, keep_features=False)
-        return cls(request, generation.tokens, tuple(taps), Features.join(generation.features).to("cpu"))
+        return cls(request, generation.tokens, tuple(taps), Features.join(generation.features))
 
     def features_for(self, taps: Sequence[int]) -> Features:
         hidden = self.features.hidden
-        streams = self.features.tapped.view(len(hidden), len(self.taps), hidden.shape[1])
+        streams = self.features.tapped.reshape(len(hidden), len(self.taps), hidden.shape[1])
         return Features(hidden, streams[:, [self.taps.index(tap) for tap in taps]].flatten(1))
 
 
@@ -47,7 +47,7 @@ def record(target: Target, requests: Sequence[Request], taps: Sequence[int], bat
 
 def can_replay(speculation: Speculation, sampling: Sampling, has_drafter: bool) -> bool:
     """Not where the size depends on the target's time, or the answer on a sampled chain."""
-    return not (speculation.adapts or speculation.samples_chain(sampling, has_drafter))
+    return not (speculation.adapts or (speculation.draws_chains(has_drafter) and not sampling.greedy))
 
 
 def greedy_chain(length: int, lookup: bool = False) -> Speculation:
@@ -55,43 +55,45 @@ def greedy_chain(length: int, lookup: bool = False) -> Speculation:
     return Speculation(preset="code", tree_size=length, lookup=lookup)
 
 
-class _RecordedPasses(Passes):
-    """Keeps the cache's books, and computes nothing."""
+class _RecordedVerifier(Verifier):
+    """Gives each node what was recorded at its position: right on the accepted path, and never used off it."""
 
-    def __init__(self, target: Target, slots: int, taps: Sequence[int]) -> None:
-        super().__init__(replace(target, contrast=None, ranks=1), slots, taps)
-        self.recorded: dict[Generation, tuple[list[int], Features]] = {}
+    def __init__(self, target: Target, taps: Sequence[int]) -> None:
+        self.taps, self.device, self.pools = taps, target.lm.device, []
 
-    def read(self, batch: list[Generation], chains: list[Segment]) -> tuple[list[Features], list[int]]:
-        parts = [self.recorded[each][1][self.committed(each.slot) : len(each.tokens)] for each in batch]
-        Layout(chains, self.caches[0], torch.device("cpu"))
-        return parts, [self.recorded[each][0][len(each.tokens)] for each in batch]
+    def load(self, recordings: Sequence[Recording], slots: int) -> None:
+        self.features = Features.join([each.features_for(self.taps) for each in recordings]).to(self.device)
+        self.following = torch.tensor([token for each in recordings for token in each.tokens[1:]], device=self.device)
+        self.starts = torch.zeros(slots + 1, dtype=torch.long, device=self.device)  # of each slot's recording
 
-    def verify(self, batch: list[Generation], drafts: list[Draft]) -> tuple[Features, list[Verdict]]:
-        """Each node gets what was recorded at its position: right on the accepted path, and never read off it."""
-        Layout(as_segments(batch, drafts), self.caches[0], torch.device("cpu"))
-        parts, verdicts = [], []
-        for generation, draft in zip(batch, drafts, strict=True):
-            recorded, features = self.recorded[generation]
-            positions = torch.tensor(draft.depths()).add(len(generation.tokens) - 1).clamp_max(len(features) - 1)
-            parts.append(features[positions.tolist()])
-            verdicts.append(follow(draft, [recorded[position + 1] for position in positions.tolist()]))
-        return Features.join(parts), verdicts
+    def __call__(
+        self,
+        slots: Tensor,
+        tokens: Tensor,
+        metadata: AttentionMetadata,
+        choose: Callable[[Tensor], Tensor],
+        scored: Tensor | slice = slice(None),
+    ) -> tuple[Features, Tensor]:
+        rows = (self.starts[slots[metadata.packing.places[0]]] + metadata.positions).clamp_max(len(self.following) - 1)
+        return self.features[rows], self.following[rows[scored]]
 
 
 class Replayer(Engine):
-    passes: _RecordedPasses
-
     def __init__(self, target: Target, drafter: Drafter | None, speculation: Speculation, slots: int) -> None:
-        super().__init__(target, drafter, speculation, slots, passes=_RecordedPasses)
+        self.recorded = _RecordedVerifier(target, drafter.taps if drafter else ())
+        super().__init__(target, drafter, speculation, slots, verifier=lambda *_: self.recorded)
+        self._starts: dict[Generation, int] = {}
 
     def replay(self, recordings: Sequence[Recording]) -> list[Generation]:
-        generations = []
-        for recording in recordings:
-            generations.append(self.add(recording.request))
-            features = recording.features_for(self.taps).to(self.target.lm.device)
-            self.passes.recorded[generations[-1]] = recording.tokens, features
+        self.recorded.load(recordings, self.slots)
+        self.runner.forget_graphs()
+        starts = accumulate((len(each.features) for each in recordings), initial=0)
+        self._starts = {self.add(each.request): start for each, start in zip(recordings, starts, strict=False)}
         while len(self):
-            for generation in self.step():
-                del self.passes.recorded[generation]
-        return generations
+            self.step()
+        return list(self._starts)
+
+    def _prefill(self, started: float) -> list[Generation]:
+        for generation in self.scheduler.prefilling:
+            self.recorded.starts[generation.slot] = self._starts[generation]
+        return super()._prefill(started)

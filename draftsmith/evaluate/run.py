@@ -1,6 +1,5 @@
 """The entry point of evaluation."""
 
-import tempfile
 import time
 from dataclasses import replace
 from os import PathLike, fspath
@@ -69,15 +68,32 @@ def evaluate_drafter(
     pairing = load_pairing(fspath(target) if target else None, name, speculation, loading, arrangement)
     if endpoint is not None and (pairing.target.contrast or pairing.target.ranks > 1):
         raise DraftsmithError("--endpoint compares ordinary decoding in one process. Leave out the other options.")
-    if not pairing.target.is_first_rank:
-        folder, wandb = None, False
+    method = Method(
+        batch_size or (UNTIMED_BATCH_SIZE if acceptance_only or endpoint else 1), not acceptance_only, turns
+    )
+    return pairing.target.lm.lead(
+        lambda: _evaluate(pairing, name, rows, limit, options, method, endpoint, folder, wandb)
+    )
+
+
+def _evaluate(
+    pairing: Pairing,
+    name: str,
+    rows: list[Row],
+    limit: int | None,
+    options: dict[str, Any],
+    method: Method,
+    endpoint: str | None,
+    folder: Path | None,
+    wandb: bool,
+) -> Evaluation:
     if folder:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
 
     quick = not rows and limit is None
     rows = rows or self_written(pairing, limit or _QUICK_PROMPTS)
-    sampling, served = evaluation_sampling(pairing, options), None
+    sampling = evaluation_sampling(pairing, options)
     if endpoint is not None:
         # Ours then drafts as the engine did, for comparison.
         served = served_acceptance(
@@ -86,11 +102,9 @@ def evaluate_drafter(
         pairing = replace(
             pairing, speculation=greedy_chain(served["num_speculative_tokens"], lookup=not pairing.drafter)
         )
-        acceptance_only, turns, quick = True, 1, False
-    batch_size = batch_size or (UNTIMED_BATCH_SIZE if acceptance_only else 1)
-    method = Method(
-        batch_size, not acceptance_only, turns, time.monotonic() + _QUICK_SECONDS if quick else None, served
-    )
+        method = replace(method, timed=False, turns=1, served=served)
+    elif quick:
+        method = replace(method, deadline=time.monotonic() + _QUICK_SECONDS)
     return measure(pairing, name, rows, sampling, method, folder, wandb)
 
 
@@ -132,8 +146,5 @@ def evaluation_sampling(pairing: Pairing, given: dict[str, Any]) -> Sampling:
 def self_written(pairing: Pairing, count: int) -> list[Row]:
     log(f"No --data was given, so the target writes {count} prompts.")
     target = pairing.original()  # whose cache it is
-    with tempfile.TemporaryDirectory() as empty:
-        # Ranks must run the same passes, so none may find an answer that another has just cached.
-        store = Store(target, empty if target.ranks > 1 else None)
-        author = Author(store, pairing.chat, Sampling(seed=0), target.context_length or 2048)
-        return invent_rows(author, "evaluation", count, batch_size=count)
+    author = Author(Store(target, None), pairing.chat, Sampling(seed=0), target.context_length or 2048)
+    return invent_rows(author, "evaluation", count, batch_size=count)

@@ -11,11 +11,11 @@ from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import Pairing, load_pairing
 from draftsmith.decode.sequence import Generation
 from draftsmith.decode.settings import Sampling, Speculation, without_none
+from draftsmith.decode.stopwatch import Stopwatch
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.figures import figures
 from draftsmith.evaluate.grid import Cell, Sweep, cell_of
-from draftsmith.evaluate.machine import verify_seconds
 from draftsmith.evaluate.replay import Recording, Replayer, can_replay, record
 from draftsmith.evaluate.report import write_sweep_report
 from draftsmith.evaluate.run import UNTIMED_BATCH_SIZE, evaluation_sampling, read_rows
@@ -132,7 +132,8 @@ class _Bench:
         size = 1 + round(sum(each.stats.drafted for each in answers) / rounds)
         if (id(target), slots, size) not in self._passes:
             typical = sorted((each.tokens for each in answers), key=len)[len(answers) // 2]
-            one, many = verify_seconds(target, typical, slots, (1, size))
+            stopwatch = Stopwatch(target, None, typical, slots, size)
+            one, many = stopwatch.medians([stopwatch.verify(0), stopwatch.verify(size - 1)])
             self._passes.setdefault((id(target), slots), one)
             self._passes[id(target), slots, size] = many / one
         drafting = sum(each.stats.draft_seconds for each in answers) * slots / self._passes[id(target), slots]

@@ -44,7 +44,7 @@ class Trial:
                 done, now = len(self.cases), time.monotonic()
                 late = (now - began) / (deadline - began) if deadline else 0
                 show(max(done / (done + len(cases.pending)), late), f"{done} answers")
-                if deadline and self.engines[PLAIN].target.from_first_rank(now + (now - began) / batches > deadline):
+                if deadline and now + (now - began) / batches > deadline:
                     break
 
     def _answer(self, batch: Sequence[Case], turn: int) -> dict[str, list[Generation]]:

@@ -3,8 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -12,11 +11,11 @@ from torch import Tensor, nn
 
 from draftsmith.data.rows import Example
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.cache import KVCache
-from draftsmith.models.layout import Segment
+from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.linears import Precision, kernels_in_use, pack_linears
 from draftsmith.models.loading import Target
 from draftsmith.models.model import Features
+from draftsmith.models.pool import KVShapes, Plane
 from draftsmith.models.sizes import Sizes
 from draftsmith.schema import Schema
 
@@ -56,55 +55,22 @@ class Prediction:
     penalty: Tensor | None = None  # [depths, rows]: a loss of the head's own, beside that on the tokens
 
 
-@dataclass(frozen=True, slots=True)
-class Accepted:
-    """Tokens that the target has committed for the sequence in `slot`. Those before `start` are known."""
-
-    slot: int
-    start: int
-    tokens: Sequence[int]  # x[start], ..., x[t+1]: one more than has features, since the target chose it last
-    features: Features  # at start, ..., t
-
-
-@dataclass(frozen=True, slots=True)
-class Node:
-    """A drafted token whose successors are wanted."""
-
-    slot: int
-    token: int
-    parent: int  # counts the slot's nodes since `first`; -1 is the last accepted token
-    depth: int  # from 1
-
-
-def as_segments(nodes: Sequence[Node]) -> list[Segment]:
-    groups = ((slot, list(group)) for slot, group in groupby(nodes, key=lambda node: node.slot))
-    return [Segment(slot, [node.token for node in group], [node.parent for node in group]) for slot, group in groups]
-
-
-class Session(Protocol):
-    """A drafter's incremental pass over a batch of sequences. Calls list their slots in ascending order."""
-
-    @property
-    def cache(self) -> KVCache | None:
-        """All that it keeps of earlier tokens. The decoder shares its pages between prompts, with the target's."""
-
-    def observe(self, updates: Sequence[Accepted]) -> None:
-        """Forget the last draft and take in what the target accepted."""
-
-    def first(self, slots: Sequence[int]) -> Tensor:
-        """Logits of each slot's first draft token: [slots, draft vocabulary]."""
-
-    def extend(self, nodes: Sequence[Node]) -> Tensor:
-        """Logits of the token after each node, all of one depth: [nodes, draft vocabulary]."""
-
-
 class Drafter(nn.Module, ABC):
-    """A trainable drafter. Its teacher-forced and incremental passes run over the same modules."""
+    """A trainable drafter. Its teacher-forced and incremental passes run over the same modules.
+
+    The incremental pass is `prefill`, `first` and then `extend` for each further depth. These are functions of their
+    tensors and of the KV cache, and read nothing on the host, so that the decoder can capture them. A node's state
+    is whatever its successors need. Logits and states of width 1 hold for all the nodes of their depth.
+    """
 
     vocabulary: Tensor  # [draft vocabulary]: the target's id of each token that can be drafted, ascending
     max_depth: int | None = None  # the longest draft it can make
     context_length: int | None = None  # the longest sequence it can read
     taps: tuple[int, ...] = ()  # the target's layers whose input it reads
+    block_size: int = 0  # the tentative entries that `first` writes
+    # A head reads x[j+1] at position j, beside the target's features there. A language model reads x[j], and so is
+    # one entry further on when it has read the newest token.
+    lead: ClassVar[int] = 0
     learning_rate: ClassVar[float]
     optimizer: ClassVar[str] = "adamw"
 
@@ -119,8 +85,28 @@ class Drafter(nn.Module, ABC):
     def output_parameters(self) -> list[nn.Parameter]:
         """The weights that `logits` uses."""
 
+    def inputs(self, features: Features) -> Tensor:
+        """[tokens, any width]: the part of the target's features that it reads."""
+        return features.tapped if self.taps else features.hidden
+
+    @property
+    def kv_shapes(self) -> KVShapes:
+        return {}
+
+    def prefill(self, tokens: Tensor, inputs: Tensor, attention: Attention) -> Tensor:
+        """Take in accepted `tokens` [tokens] and their `inputs`. Returns what `first` needs of each, [tokens, ...]."""
+        return inputs
+
     @abstractmethod
-    def session(self, slots: int) -> Session: ...
+    def first(self, states: Tensor, roots: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
+        """From the last result of `prefill` and the newest token [batch] to the logits and the state after it.
+
+        They are [batch, 1, draft vocabulary] and [batch, 1, ...].
+        """
+
+    @abstractmethod
+    def extend(self, states: Tensor, tokens: Tensor, depth: int, attention: Attention) -> tuple[Tensor, Tensor]:
+        """The same for drafted `tokens` [batch, width] of one depth, from 1, given their parents' states."""
 
     def tune(self, precision: Precision) -> list[str]:
         """Make it fast, and no longer trainable. Returns the kernels in use."""
@@ -201,6 +187,10 @@ class Head(Drafter):
 
     def output_parameters(self) -> list[nn.Parameter]:
         return list(self.output.parameters())
+
+    def layer_shapes(self, sizes: Sizes, layers: int) -> KVShapes:
+        plane = Plane(sizes.kv_heads, sizes.head_size, self.output.projection.weight.dtype, self.device)
+        return dict.fromkeys(range(layers), (plane, plane))
 
     def prime(self, batch: Batch) -> None:
         """Set the weights from some training data, before training starts."""

@@ -4,23 +4,21 @@ The block is the target's token x[t+1] and then mask tokens, at positions t+1 on
 directions, and to keys made from the target's features up to t. Slot j guesses the token at its own position.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads.anchors import Anchors
-from draftsmith.heads.base import Accepted, Batch, Head, LayerOptions, Node, Prediction, choose_taps
-from draftsmith.heads.layers import Layer, Rope, rms_norm
+from draftsmith.heads.base import Batch, Head, LayerOptions, Prediction, choose_taps
+from draftsmith.heads.layers import Layer, Rope, attending, rms_norm
 from draftsmith.heads.priming import Sample, principal, ridge, silence_mlp, unit
-from draftsmith.models.cache import KVCache
-from draftsmith.models.layout import Layout, Segment
+from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.loading import Target
-from draftsmith.models.model import Features
+from draftsmith.models.pool import KVShapes
 from draftsmith.models.sizes import final_gain
 
 _SHARPNESS, _STREAM = 2.2, 4.0  # of primed attention, and of its output beside the mask's embedding
@@ -51,7 +49,7 @@ class DFlash(Head):
         self.sizes = sizes = options.sizes(target)
         self.width, self.rope = sizes.width, Rope(sizes)
         self.taps, self.max_depth = choose_taps(target, options.taps), options.block_size - 1
-        tokenizer = target.tokenizer
+        self.block_size, tokenizer = options.block_size, target.tokenizer
         self.mask_token = next(
             each
             for each in (options.mask_token_id, tokenizer.mask_token_id, tokenizer.pad_token_id, 0)
@@ -104,9 +102,9 @@ class DFlash(Head):
         wanted = batch.features.hidden[rows % len(batch.labels)].float() / self.norm.weight
         attention.o_proj.weight.copy_(_STREAM * ridge(slots.flatten(0, 1), wanted.flatten(0, 1)))
 
-    def context(self, features: Features, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def context(self, tapped: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each layer's keys and values for the target's features: [tokens, kv heads, head size]."""
-        fused, at = self.hidden_norm(self.cast(self.fc(self.cast(features.tapped)))), self.rope.at(positions)
+        fused, at = self.hidden_norm(self.cast(self.fc(self.cast(tapped)))), self.rope.at(positions)
         return [layer.self_attn.keys_and_values(fused, at) for layer in self.layers if isinstance(layer, Layer)]
 
     def blocks(self, tokens: Tensor, positions: Tensor, attend: BlockAttend) -> Tensor:
@@ -139,7 +137,8 @@ class DFlash(Head):
         return anchors.prediction([self.after(each, anchors.tokens(at)) for at, each in enumerate(states.unbind(1))])
 
     def _teacher_forced(self, batch: Batch) -> tuple[Anchors, Tensor]:
-        anchors, context = Anchors.of(batch, self.options.anchor_share), self.context(batch.features, batch.positions)
+        anchors = Anchors.of(batch, self.options.anchor_share)
+        context = self.context(batch.features.tapped, batch.positions)
         states = self.blocks(
             anchors.tokens(0),
             anchors.positions(1),
@@ -147,45 +146,25 @@ class DFlash(Head):
         )
         return anchors, states
 
-    def session(self, slots: int) -> "DFlashSession":
-        return DFlashSession(self, slots)
+    @property
+    def kv_shapes(self) -> KVShapes:
+        return self.layer_shapes(self.sizes, len(self.layers))
 
+    def prefill(self, tokens: Tensor, inputs: Tensor, attention: Attention) -> Tensor:
+        for layer, (keys, values) in enumerate(self.context(inputs, attention.positions)):
+            attention.store(layer, keys.transpose(0, 1)[None], values.transpose(0, 1)[None])
+        return inputs[:, :0]
 
-class DFlashSession:
-    def __init__(self, head: DFlash, slots: int) -> None:
-        self.head = head
-        self.cache = KVCache(slots)
-        self.roots: dict[int, int] = {}  # by slot: x[t+1]
-        self.states: dict[int, Tensor] = {}  # by slot: [block size − 1, width]
+    def first(self, states: Tensor, roots: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
+        slots = torch.arange(self.block_size, device=roots.device).expand(len(roots), -1)
+        attend = attending(cache.tree(slots.new_ones(*slots.shape, self.block_size, dtype=torch.bool), slots))
 
-    def observe(self, updates: Sequence[Accepted]) -> None:
-        for update in updates:
-            self.cache.truncate(update.slot, update.start)
-            self.roots[update.slot] = update.tokens[-1]
-        layout = Layout([Segment(each.slot, each.tokens[:-1]) for each in updates], self.cache, self.head.device)
-        context = self.head.context(Features.join([update.features for update in updates]), layout.positions)
-        for layer, (keys, values) in enumerate(context):
-            self.cache.write(layer, layout.where, keys.transpose(0, 1)[None], values.transpose(0, 1)[None])
+        def by_token(_: int, *tensors: Tensor) -> Tensor:
+            return attend(*(each.flatten(0, 1) for each in tensors)).unflatten(0, slots.shape)
 
-    def first(self, slots: Sequence[int]) -> Tensor:
-        wheres = {slot: self.cache.locate(slot, self.cache.committed[slot]) for slot in slots}
+        block = self.blocks(roots, cache.context.lengths, by_token)[:, None]
+        return self.logits(self.after(block[:, :, 0], roots[:, None])), block
 
-        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            outputs = []
-            for slot, *block in zip(slots, queries, keys, values, strict=True):
-                query, *own = (each.transpose(0, 1)[None] for each in block)
-                cached = self.cache.read(layer, wheres[slot], self.cache.committed[slot])
-                key, value = (torch.cat(pair, dim=2) for pair in zip(cached, own, strict=True))
-                outputs.append(scaled_dot_product_attention(query, key, value, enable_gqa=True))
-            return torch.cat(outputs).transpose(1, 2)
-
-        starts = [(self.roots[slot], self.cache.committed[slot]) for slot in slots]
-        tokens, positions = torch.tensor(starts, device=self.head.device).T
-        states = self.head.blocks(tokens, positions, attend)
-        self.states = dict(zip(slots, states, strict=True))
-        return self.head.logits(self.head.after(states[:, 0], tokens))
-
-    def extend(self, nodes: Sequence[Node]) -> Tensor:
-        states = torch.stack([self.states[node.slot][node.depth] for node in nodes])
-        previous = torch.tensor([node.token for node in nodes], device=self.head.device)
-        return self.head.logits(self.head.after(states, previous))
+    def extend(self, states: Tensor, tokens: Tensor, depth: int, attention: Attention) -> tuple[Tensor, Tensor]:
+        logits = self.output(states[:, :, depth])
+        return logits + self.bias_out(self.bias_in(tokens)) if self.options.previous_token_rank else logits, states

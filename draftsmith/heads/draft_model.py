@@ -1,22 +1,21 @@
 """A small causal language model as the drafter. It reads tokens alone, so any engine can run it."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
-from draftsmith.heads.base import Accepted, Batch, Drafter, Node, Prediction, as_segments
-from draftsmith.models.cache import KVCache
-from draftsmith.models.layout import Segment
+from draftsmith.heads.base import Batch, Drafter, Prediction
+from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.linears import Precision
 from draftsmith.models.loading import Target
-from draftsmith.models.model import CausalLM
+from draftsmith.models.model import CausalLM, Features
+from draftsmith.models.pool import KVShapes
+from draftsmith.models.support import speed_up
 
 METHOD = "draft-model"
 
 
 class DraftModel(Drafter):
-    learning_rate = 3e-4
+    lead, learning_rate = 1, 3e-4
 
     def __init__(self, target: Target, lm: CausalLM) -> None:
         super().__init__()
@@ -27,7 +26,8 @@ class DraftModel(Drafter):
         self.register_buffer("vocabulary", torch.arange(size, device=lm.device), persistent=False)
 
     def forward(self, batch: Batch) -> Prediction:
-        hidden = self.lm.forward_full([self.lm.readable(tokens) for tokens in batch.sequences]).hidden
+        known = self.lm.vocab_size
+        hidden = self.lm.forward_full([[token * (token < known) for token in each] for each in batch.sequences]).hidden
         return Prediction(hidden[None], batch.supervised[None])
 
     def logits(self, states: Tensor, index: int = 0) -> Tensor:
@@ -36,33 +36,28 @@ class DraftModel(Drafter):
     def output_parameters(self) -> list[nn.Parameter]:
         return list(self.lm.output.parameters())
 
-    def session(self, slots: int) -> "DraftModelSession":
-        return DraftModelSession(self, slots)
+    def inputs(self, features: Features) -> Tensor:
+        return features.hidden[:, :0]
+
+    @property
+    def kv_shapes(self) -> KVShapes:
+        return self.lm.kv_shapes
+
+    def prefill(self, tokens: Tensor, inputs: Tensor, attention: Attention) -> Tensor:
+        """The last draft is rolled back whole. Its accepted part rides along with the target's own token."""
+        return self._hidden(self.lm.readable(tokens), attention)
+
+    def first(self, states: Tensor, roots: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
+        return self.logits(states)[:, None], states[:, None, :0]
+
+    def extend(self, states: Tensor, tokens: Tensor, depth: int, attention: Attention) -> tuple[Tensor, Tensor]:
+        hidden = self._hidden(self.lm.readable(tokens.flatten()), attention)
+        return self.logits(hidden).unflatten(0, tokens.shape), states
+
+    def _hidden(self, tokens: Tensor, attention: Attention) -> Tensor:
+        """A batch may hold sequences that have outgrown its context. What it computes for those is never used."""
+        return self.lm(tokens, attention, (), attention.positions.clamp_max((self.context_length or 2**31) - 1)).hidden
 
     def tune(self, precision: Precision) -> list[str]:
-        self.lm.tune(precision)
+        speed_up(self.lm, precision)
         return self.lm.kernels
-
-
-class DraftModelSession:
-    def __init__(self, drafter: DraftModel, slots: int) -> None:
-        self.drafter = drafter
-        self.cache = KVCache(slots)
-        self.hidden: dict[int, Tensor] = {}  # by slot: [width], at the last accepted token
-
-    def observe(self, updates: Sequence[Accepted]) -> None:
-        # The whole draft is rolled back. Its accepted part rides along with the target's token, which needs a pass
-        # in any case.
-        chains = []
-        for update in updates:
-            self.cache.truncate(update.slot, self.cache.committed[update.slot] if update.start else 0)
-            unread = update.tokens[self.cache.committed[update.slot] - update.start :]
-            chains.append(Segment(update.slot, self.drafter.lm.readable(unread)))
-        for chain, features in zip(chains, self.drafter.lm.prefill(chains, self.cache), strict=True):
-            self.hidden[chain.slot] = features.hidden[-1]
-
-    def first(self, slots: Sequence[int]) -> Tensor:
-        return self.drafter.logits(torch.stack([self.hidden[slot] for slot in slots]))
-
-    def extend(self, nodes: Sequence[Node]) -> Tensor:
-        return self.drafter.logits(self.drafter.lm(as_segments(nodes), self.cache).hidden)

@@ -26,6 +26,7 @@ class Eagle(UnrolledHead):
 
     def __init__(self, target: Target, options: EagleOptions, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)
+        self.layers_per_step = options.num_layers
         self.fc = nn.Linear(2 * self.sizes.width, self.sizes.width, bias=options.fc_bias)
         self.layers = nn.ModuleList(Layer(self.sizes, input_norm=index > 0) for index in range(options.num_layers))
 

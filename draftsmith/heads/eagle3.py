@@ -21,7 +21,6 @@ from draftsmith.heads.priming import (
 )
 from draftsmith.heads.unrolled import UnrolledHead, UnrolledOptions
 from draftsmith.models.loading import Target
-from draftsmith.models.model import Features
 from draftsmith.models.sizes import final_gain
 
 # A primed stream is this much larger than the normalised state that the next step inherits, which would otherwise
@@ -59,7 +58,7 @@ class Eagle3(UnrolledHead):
     def prime(self, batch: Batch) -> None:
         """The stream holds the guess from the taps and a code of x[t]. The token reaches it only through attention."""
         sample, width, layer = Sample.of(batch), self.sizes.width, self.midlayer
-        taps, embedded = self._normalised(batch.features[sample.rows.tolist()]), unit(self.embed(sample.tokens(1)))
+        taps, embedded = self._normalised(batch.features.tapped[sample.rows]), unit(self.embed(sample.tokens(1)))
         output, value = (
             self.output.projection.weight * self.norm.weight,
             token_code(self, layer.self_attn.v_proj.out_features),
@@ -78,11 +77,11 @@ class Eagle3(UnrolledHead):
         )
         wire(layer, circuit, _STREAM)
 
-    def enter(self, features: Features) -> Tensor:
-        return self.cast(self.fc(self._normalised(features)))
+    def enter(self, inputs: Tensor) -> Tensor:
+        return self.cast(self.fc(self._normalised(inputs)))
 
-    def _normalised(self, features: Features) -> Tensor:
-        taps = self.input_norm(self.cast(features.tapped)).split(self.sizes.width, dim=-1)
+    def _normalised(self, tapped: Tensor) -> Tensor:
+        taps = self.input_norm(self.cast(tapped)).split(self.sizes.width, dim=-1)
         return torch.cat([norm(tap) for norm, tap in zip(self.fc_norm, taps, strict=True)], dim=-1)
 
     def step(self, index: int, embedded: Tensor, state: Tensor, at: Rotation, attend: Attend) -> tuple[Tensor, Tensor]:

@@ -2,14 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count
 
 import torch
 from torch import Tensor, nn
 
+from draftsmith.models.attention import Attention
 from draftsmith.models.sizes import Sizes
 
 # From queries [tokens, heads, head size], keys and values [tokens, kv heads, head size] to [tokens, heads, head size].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+def attending(attention: Attention) -> Attend:
+    """For the layers of one step, in their order."""
+    layers = count()
+    return lambda *tensors: attention(next(layers), *(each.transpose(0, 1)[None] for each in tensors))[0]
 
 
 class ResidualBlock(nn.Module):
@@ -54,7 +62,7 @@ class Rope:
         return Rotation(angles.cos() * self.scale, angles.sin() * self.scale)
 
 
-class Attention(nn.Module):
+class SelfAttention(nn.Module):
     def __init__(self, sizes: Sizes, inputs: int, qk_norm: bool) -> None:
         super().__init__()
         self.head_size = size = sizes.head_size
@@ -91,7 +99,7 @@ class Layer(nn.Module):
     def __init__(self, sizes: Sizes, *, inputs: int = 0, input_norm: bool = True, qk_norm: bool = False) -> None:
         super().__init__()
         self.input_layernorm = rms_norm(sizes) if input_norm else nn.Identity()
-        self.self_attn = Attention(sizes, inputs or sizes.width, qk_norm)
+        self.self_attn = SelfAttention(sizes, inputs or sizes.width, qk_norm)
         self.post_attention_layernorm = rms_norm(sizes)
         self.mlp = MLP(sizes)
 

@@ -4,7 +4,6 @@ Head k, from 0, maps the last hidden state f[t] to x[t+k+2]; the target itself s
 tokens drafted before its own, so one pass drafts every depth.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,8 +11,9 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from draftsmith.heads.anchors import Anchors
-from draftsmith.heads.base import Accepted, Batch, Head, HeadOptions, Node, Prediction
+from draftsmith.heads.base import Batch, Head, HeadOptions, Prediction
 from draftsmith.heads.layers import ResidualBlock
+from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.loading import Target
 
 
@@ -50,30 +50,14 @@ class Medusa(Head):
         hidden = self.cast(batch.features.hidden[anchors.rows])
         return anchors.prediction([head(hidden) for head in self.heads])
 
-    def session(self, slots: int) -> "MedusaSession":
-        return MedusaSession(self)
-
-
-class MedusaSession:
-    cache = None
-
-    def __init__(self, medusa: Medusa) -> None:
-        self.medusa = medusa
-        self.hidden: dict[int, Tensor] = {}  # by slot: [width]
-        self.logits: dict[int, Tensor] = {}  # by slot: [heads, draft vocabulary]
-
-    def observe(self, updates: Sequence[Accepted]) -> None:
-        self.hidden |= {update.slot: update.features.hidden[-1] for update in updates}
-
-    def first(self, slots: Sequence[int]) -> Tensor:
-        hidden = self.medusa.cast(torch.stack([self.hidden[slot] for slot in slots]))
-        states = [head(hidden) for head in self.medusa.heads]
-        if self.medusa.later_outputs:
-            logits = torch.stack([self.medusa.logits(each, index) for index, each in enumerate(states)], dim=1)
+    def first(self, states: Tensor, roots: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
+        """The state is the logits of every depth."""
+        outputs = [head(self.cast(states)) for head in self.heads]
+        if self.later_outputs:
+            logits = torch.stack([self.logits(each, index) for index, each in enumerate(outputs)], dim=1)
         else:
-            logits = self.medusa.logits(torch.stack(states, dim=1))
-        self.logits = dict(zip(slots, logits, strict=True))
-        return logits[:, 0]
+            logits = self.logits(torch.stack(outputs, dim=1))
+        return logits[:, :1], logits[:, None]
 
-    def extend(self, nodes: Sequence[Node]) -> Tensor:
-        return torch.stack([self.logits[node.slot][node.depth] for node in nodes])
+    def extend(self, states: Tensor, tokens: Tensor, depth: int, attention: Attention) -> tuple[Tensor, Tensor]:
+        return states[:, :, depth], states

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, rms_norm
 
 from draftsmith.heads.base import Batch, Head
-from draftsmith.heads.layers import Attention, Layer
+from draftsmith.heads.layers import SelfAttention, Layer
 from draftsmith.heads.unrolled import UnrolledHead
 
 _SHRINKAGE = 0.4  # of a fit with as many rows as inputs
@@ -136,7 +136,7 @@ def silence_mlp(layer: Layer, stream: float) -> None:
 
 def wire(layer: Layer, circuit: Circuit, stream: float) -> None:
     """RoPE turns the second half of a head's frequencies slowly, so those can match tokens at any distance."""
-    attention: Attention = layer.self_attn
+    attention: SelfAttention = layer.self_attn
     size, inputs = attention.head_size, attention.q_proj.in_features
     fast = size // 4
     queries, keys = (

@@ -4,16 +4,15 @@ Its beams are the decoder's tree, so prefixes are shared from the start. Its out
 after `project`, and the two multiply into the single matrix of the paper.
 """
 
-from collections.abc import Sequence
-
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from draftsmith.heads.anchors import Anchors
-from draftsmith.heads.base import Accepted, Batch, Head, HeadOptions, Node, Prediction
+from draftsmith.heads.base import Batch, Head, HeadOptions, Prediction
 from draftsmith.heads.layers import ResidualBlock
 from draftsmith.heads.priming import Sample, ridge
+from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.loading import Target
 
 
@@ -59,33 +58,14 @@ class Redrafter(Head):
             outputs.append(output)
         return anchors.prediction(outputs)
 
-    def session(self, slots: int) -> "RedrafterSession":
-        return RedrafterSession(self)
+    def first(self, states: Tensor, roots: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
+        """A node's state is the target's last hidden state beside the recurrent one."""
+        return self._after(nn.functional.pad(self.cast(states), (0, states.shape[1]))[:, None], roots[:, None])
 
+    def extend(self, states: Tensor, tokens: Tensor, depth: int, attention: Attention) -> tuple[Tensor, Tensor]:
+        return self._after(states.expand(*tokens.shape, -1), tokens)
 
-class RedrafterSession:
-    cache = None
-
-    def __init__(self, head: Redrafter) -> None:
-        self.head = head
-        self.roots: dict[int, tuple[Tensor, int]] = {}  # by slot: the last hidden state, and the token after it
-        self.states: dict[int, list[Tensor]] = {}  # by slot: the root's recurrent state, and then each node's
-
-    def observe(self, updates: Sequence[Accepted]) -> None:
-        self.roots |= {each.slot: (self.head.cast(each.features.hidden[-1]), each.tokens[-1]) for each in updates}
-
-    def first(self, slots: Sequence[int]) -> Tensor:
-        self.states = {slot: [] for slot in slots}
-        roots = [self.roots[slot] for slot in slots]
-        return self._step(slots, [token for _, token in roots], [torch.zeros_like(hidden) for hidden, _ in roots])
-
-    def extend(self, nodes: Sequence[Node]) -> Tensor:
-        parents = [self.states[node.slot][node.parent + 1] for node in nodes]
-        return self._step([node.slot for node in nodes], [node.token for node in nodes], parents)
-
-    def _step(self, slots: Sequence[int], tokens: Sequence[int], parents: list[Tensor]) -> Tensor:
-        hidden = torch.stack([self.roots[slot][0] for slot in slots])
-        outputs, states = self.head.step(hidden, torch.tensor(tokens, device=hidden.device), torch.stack(parents))
-        for slot, state in zip(slots, states, strict=True):
-            self.states[slot].append(state)
-        return self.head.logits(outputs)
+    def _after(self, states: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        hidden, recurrent = states.chunk(2, dim=-1)
+        output, recurrent = self.step(hidden, tokens, recurrent)
+        return self.logits(output), torch.cat([hidden, recurrent], dim=-1)

@@ -6,7 +6,6 @@ the earlier steps of its own draft.
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,13 +13,13 @@ from pydantic import PositiveInt
 from torch import Tensor
 
 from draftsmith.heads.anchors import Anchors
-from draftsmith.heads.base import Accepted, Batch, Head, LayerOptions, Node, Prediction, as_segments
-from draftsmith.heads.layers import Attend, Rope, Rotation
-from draftsmith.models.attention import attend_through
-from draftsmith.models.cache import KVCache
-from draftsmith.models.layout import Layout, Segment
+from draftsmith.heads.base import Batch, Head, LayerOptions, Prediction
+from draftsmith.heads.layers import Attend, Rope, Rotation, attending
+from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.loading import Target
-from draftsmith.models.model import Features
+from draftsmith.models.metadata import AttentionMetadata
+from draftsmith.models.packing import Packing
+from draftsmith.models.pool import KVShapes
 
 
 class UnrolledOptions(LayerOptions):
@@ -29,15 +28,16 @@ class UnrolledOptions(LayerOptions):
 
 class UnrolledHead(Head):
     learning_rate, optimizer = 1.5e-3, "muon"
+    layers_per_step = 1
 
     def __init__(self, target: Target, options: Any, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)
         self.sizes = options.sizes(target)
         self.rope = Rope(self.sizes)
 
-    def enter(self, features: Features) -> Tensor:
+    def enter(self, inputs: Tensor) -> Tensor:
         """The state of step 0, from the target's features."""
-        return self.cast(features.hidden)
+        return self.cast(inputs)
 
     @abstractmethod
     def step(self, index: int, embedded: Tensor, state: Tensor, at: Rotation, attend: Attend) -> tuple[Tensor, Tensor]:
@@ -45,14 +45,15 @@ class UnrolledHead(Head):
 
     def first_step(self, batch: Batch) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]]]:
         """Step 0 at every row, with each layer's keys and values."""
-        layout, context = Layout([Segment(*each) for each in enumerate(batch.sequences)], None, self.device), []
+        packing = Packing([len(sequence) for sequence in batch.sequences], self.device)
+        causal, context = attending(Attention(AttentionMetadata(packing))), []
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             context.append((keys, values))
-            return _through(layout)(queries, keys, values)
+            return causal(queries, keys, values)
 
         embedded, at = self.embed(batch.labels), self.rope.at(batch.positions)
-        return *self.step(0, embedded, self.enter(batch.features), at, attend), context
+        return *self.step(0, embedded, self.enter(self.inputs(batch.features)), at, attend), context
 
     def forward(self, batch: Batch) -> Prediction:
         anchors, (output, state, context) = Anchors.of(batch), self.first_step(batch)
@@ -71,46 +72,22 @@ class UnrolledHead(Head):
             outputs.append(output)
         return anchors.prediction(outputs)
 
-    def session(self, slots: int) -> "UnrolledSession":
-        return UnrolledSession(self, slots)
+    @property
+    def kv_shapes(self) -> KVShapes:
+        return self.layer_shapes(self.sizes, self.layers_per_step)
 
+    def prefill(self, tokens: Tensor, inputs: Tensor, attention: Attention) -> Tensor:
+        """Accepted positions are computed again, now from the target's true features."""
+        return torch.stack(self._cached_step(0, tokens, self.enter(inputs), attention), dim=1)
 
-def _through(layout: Layout) -> Attend:
-    def attend(*tensors: Tensor) -> Tensor:
-        queries, keys, values = (each.transpose(0, 1)[None] for each in tensors)
-        return attend_through(layout, queries, keys, values)[0]
+    def first(self, states: Tensor, roots: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
+        output, state = states.split(1, dim=1)
+        return self.logits(output), state
 
-    return attend
+    def extend(self, states: Tensor, tokens: Tensor, depth: int, attention: Attention) -> tuple[Tensor, Tensor]:
+        parents = states.expand(*tokens.shape, -1).flatten(0, 1)
+        output, state = self._cached_step(depth, tokens.flatten(), parents, attention)
+        return self.logits(output).unflatten(0, tokens.shape), state.unflatten(0, tokens.shape)
 
-
-class UnrolledSession:
-    def __init__(self, head: UnrolledHead, slots: int) -> None:
-        self.head = head
-        self.cache = KVCache(slots)
-        self.outputs: dict[int, Tensor] = {}  # by slot: step 0's, at the last accepted position
-        self.states: dict[int, list[Tensor]] = {}  # by slot: step 0's, and then each node's
-
-    def observe(self, updates: Sequence[Accepted]) -> None:
-        # Accepted positions are computed again, now from the target's true features.
-        for update in updates:
-            self.cache.truncate(update.slot, update.start)
-        state = self.head.enter(Features.join([update.features for update in updates]))
-        outputs, states = self._step(0, [Segment(update.slot, update.tokens[1:]) for update in updates], state)
-        last = -1
-        for update in updates:
-            last += len(update.features)
-            self.outputs[update.slot], self.states[update.slot] = outputs[last], [states[last]]
-
-    def first(self, slots: Sequence[int]) -> Tensor:
-        return self.head.logits(torch.stack([self.outputs[slot] for slot in slots]))
-
-    def extend(self, nodes: Sequence[Node]) -> Tensor:
-        parents = torch.stack([self.states[node.slot][node.parent + 1] for node in nodes])
-        outputs, states = self._step(nodes[0].depth, as_segments(nodes), parents)
-        for node, state in zip(nodes, states, strict=True):
-            self.states[node.slot].append(state)
-        return self.head.logits(outputs)
-
-    def _step(self, index: int, segments: Sequence[Segment], state: Tensor) -> tuple[Tensor, Tensor]:
-        head, layout = self.head, Layout(segments, self.cache, state.device)
-        return head.step(index, head.embed(layout.tokens), state, head.rope.at(layout.positions), _through(layout))
+    def _cached_step(self, index: int, tokens: Tensor, state: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
+        return self.step(index, self.embed(tokens), state, self.rope.at(attention.positions), attending(attention))

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 from transformers.pytorch_utils import Conv1D
 
-from draftsmith.errors import DraftsmithError
+from draftsmith.errors import DraftsmithError, first_line
 from draftsmith.schema import Schema
 
 
@@ -39,5 +39,5 @@ def merge_adapter(model: Any, folder: Path) -> Any:
     try:
         return PeftModel.from_pretrained(model, str(folder)).merge_and_unload()
     except (OSError, ValueError, RuntimeError, AttributeError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise DraftsmithError(f"The adapter in {folder} cannot be merged into its base model: {cause}") from error

@@ -1,78 +1,141 @@
-"""Tree attention for stock transformers models, as a registered attention function.
+"""The attention interface, its choice of a back end, and its registration with transformers.
 
-The model runs without a cache or a mask of its own. The function is handed each layer's new keys and values, and
-the `Layout` that travels as an extra keyword tells it where to store them and what each token may see.
+A stock model runs without a cache or a mask of its own. It hands each layer's new queries, keys and values to the
+`Attention` that travels with the pass as an extra keyword.
 """
 
-from typing import Any
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from draftsmith.models.layout import Layout
+from draftsmith.models.metadata import AttentionMetadata, AttentionOptions, Context
+from draftsmith.models.packing import Packing
+from draftsmith.models.pool import PAGE, KVPool
+from draftsmith.models.sdpa import SdpaBackend
 
 IMPLEMENTATION = "draftsmith"
+_PLAIN_SOFTMAX = AttentionOptions()
 
 
-def tree_attention(
-    module: nn.Module,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: None,
-    *,
-    layout: Layout,
-    **options: Any,
-) -> tuple[Tensor, None]:
-    window = options["sliding_window"] if "sliding_window" in options else configured_window(module)
-    scaling, softcap, sinks = (options.get(name) for name in ("scaling", "softcap", "s_aux"))
-    return attend_through(layout, query, key, value, window, scaling, softcap, sinks), None
+def supports_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and find_spec("triton") is not None
 
 
-def attend_through(
-    layout: Layout,
-    query: Tensor,  # [1, heads, tokens, head size]
-    key: Tensor,  # [1, kv heads, tokens, head size]
-    value: Tensor,  # [1, kv heads, tokens, head size]
-    window: int | None = None,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    sinks: Tensor | None = None,  # [heads]
-) -> Tensor:  # [1, tokens, heads, head size]
-    heads, kv_heads = query.shape[1], key.shape[1]
-    # Layers are told apart by the order of their calls, which also suits those that attend twice.
-    layer = layout.layers_done
-    layout.layers_done += 1
-    if layout.cache is not None:
-        layout.cache.write(layer, layout.where, key, value)
+class Backend(Protocol):
+    """One pass on one device. Tensors are [1, heads, tokens or entries, head size]."""
 
-    outputs = []
-    for group in layout.groups:
-        size, queries = len(group.members), group.unpack(query)
-        if layout.cache is not None:
-            keys, values = layout.cache.read(layer, group.where, group.length, size)
-        else:
-            keys, values = group.unpack(key), group.unpack(value)
+    def store(self, cache: tuple[Tensor, Tensor], key: Tensor, value: Tensor) -> None: ...
 
-        stock_softmax = softcap is None and sinks is None
-        if stock_softmax and group.is_plainly_causal(window):
-            output = scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scaling, enable_gqa=True)
-        elif stock_softmax and size == 1 and query.is_cpu:  # this kernel shares keys itself, and each head is a task
-            mask = group.mask(window, 1, query)
-            output = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling, enable_gqa=True)
-        else:
-            # The heads that share a key become extra queries of one head, so the cache is not repeated for them.
-            queries = queries.reshape(size, kv_heads, -1, query.shape[-1])
-            mask = group.mask(window, heads // kv_heads, query)
-            if stock_softmax:
-                output = scaled_dot_product_attention(queries, keys, values, mask, scale=scaling)
-            else:
-                output = _explicit_attention(queries, keys, values, mask, scaling, softcap, sinks)
-            output = output.reshape(size, heads, group.count, -1)
-        outputs.append(group.pack(output))
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
+        """[1, tokens, heads, value size]."""
+
+
+class TritonBackend:
+    """One kernel for trees, prefill and whole sequences. It reads every length on the device, and builds no mask."""
+
+    def __init__(self, metadata: AttentionMetadata) -> None:
+        from draftsmith.kernels import attention  # Triton is installed only beside CUDA
+
+        self.metadata, self.kernels, self.context = metadata, attention, metadata.context
+        self.lengths = self.context.lengths if self.context else torch.zeros_like(metadata.packing.starts[1:])
+        self._earliest: dict[int | None, Tensor | None] = {}
+
+    def store(self, cache: tuple[Tensor, Tensor], key: Tensor, value: Tensor) -> None:
+        new = key[0].transpose(0, 1), value[0].transpose(0, 1)
+        self.kernels.store_keys_and_values(cache[0][0], cache[1][0], self.metadata.entries, *new)
+
+    def attend(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
+        metadata = self.metadata
+        if options.window not in self._earliest:
+            self._earliest[options.window] = metadata.earliest(options)
+        return self.kernels.paged_attention(
+            query[0].transpose(0, 1),
+            keys[0],
+            values[0],
+            self.context.table if self.context else None,
+            self.lengths,
+            metadata.packing.starts,
+            metadata.packing.width,
+            metadata.visible,
+            metadata.depths,
+            self._earliest[options.window],
+            options.scale or query.shape[3] ** -0.5,
+            options.softcap,
+            options.sinks,
+            PAGE,
+        )[None]
+
+
+class Attention:
+    """Attention for every layer of one pass."""
+
+    def __init__(self, metadata: AttentionMetadata, pool: KVPool | None = None, triton: bool = False) -> None:
+        self.metadata, self.pool, self.triton = metadata, pool, triton
+        self.calls: Counter[nn.Module] = Counter()
+        self._backends: dict[torch.device, Backend] = {}
+
+    @property
+    def positions(self) -> Tensor:  # [tokens]
+        return self.metadata.positions
+
+    def __call__(
+        self,
+        layer: Hashable,  # its name in the pool
+        query: Tensor,  # [1, heads, tokens, key size]
+        key: Tensor,  # [1, kv heads, tokens, key size]
+        value: Tensor,  # [1, kv heads, tokens, value size]
+        options: AttentionOptions = _PLAIN_SOFTMAX,
+    ) -> Tensor:  # [1, tokens, heads, value size]
+        backend = self._backend(key)
+        if self.pool is not None:
+            backend.store(cache := self.pool.layers[layer], key, value)
+            key, value = cache
+        return backend.attend(query, key, value, options)
+
+    def store(self, layer: Hashable, key: Tensor, value: Tensor) -> None:
+        assert self.pool is not None
+        self._backend(key).store(self.pool.layers[layer], key, value)
+
+    def _backend(self, key: Tensor) -> Backend:
+        if (device := key.device) not in self._backends:
+            metadata = self.metadata if device == self.metadata.packing.device else self.metadata.to(device)
+            self._backends[device] = TritonBackend(metadata) if self.triton else SdpaBackend(metadata, key)
+        return self._backends[device]
+
+
+@dataclass(frozen=True)
+class KVCache:
+    """One model's keys and values for a batch of sequences, from which its passes are made."""
+
+    pool: KVPool
+    context: Context
+    triton: bool = False
+
+    def chain(self, packing: Packing) -> Attention:
+        return Attention(AttentionMetadata(packing, self.context), self.pool, self.triton)
+
+    def tree(
+        self,
+        visible: Tensor,  # [batch, nodes, tentative entries]
+        depths: Tensor,  # [batch, tentative entries]
+        packing: Packing | None = None,
+    ) -> Attention:
+        packing = packing or Packing([visible.shape[1]] * len(visible), visible.device)
+        return Attention(AttentionMetadata(packing, self.context, visible, depths), self.pool, self.triton)
+
+    def commit(self, path: Tensor) -> None:
+        """Move the tentative entries on `path` [batch, n] to the front, where they continue the committed ones."""
+        places = torch.arange(path.shape[1], device=path.device)
+        self.pool.copy(self.context.entries(path).flatten(), self.context.entries(places).flatten())
+
+    def at(self, context: Context) -> "KVCache":
+        return replace(self, context=context)
 
 
 def configured_window(module: Any) -> int | None:
@@ -83,25 +146,14 @@ def configured_window(module: Any) -> int | None:
     return getattr(config, "sliding_window", None)
 
 
-def _explicit_attention(
-    queries: Tensor,  # [sequences, kv heads, queries, head size]
-    keys: Tensor,  # [sequences, kv heads, keys, head size]
-    values: Tensor,
-    mask: Tensor | None,
-    scaling: float | None,
-    softcap: float | None,
-    sinks: Tensor | None,
-) -> Tensor:
-    scores = queries @ keys.mT * (scaling or queries.shape[-1] ** -0.5)
-    if softcap is not None:
-        scores = torch.tanh(scores / softcap) * softcap
-    if mask is not None:
-        scores = scores + mask
-    if sinks is not None:
-        sinks = sinks.view(keys.shape[1], -1)
-        sinks = sinks.repeat_interleave(scores.shape[2] // sinks.shape[1], dim=1)
-        scores = torch.cat([scores, sinks[..., None].expand(len(scores), -1, -1, -1)], dim=-1)
-    return scores.float().softmax(dim=-1)[..., : keys.shape[2]].to(values.dtype) @ values
+def _registered(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, attention: Attention, **given: Any
+) -> tuple[Tensor, None]:
+    window = given["sliding_window"] if "sliding_window" in given else configured_window(module)
+    options = AttentionOptions(window, given.get("scaling"), given.get("softcap"), given.get("s_aux"))
+    layer = module, attention.calls[module]  # a module may attend twice, or serve as several layers
+    attention.calls[module] += 1
+    return attention(layer, query, key, value, options), None
 
 
-AttentionInterface.register(IMPLEMENTATION, tree_attention)
+AttentionInterface.register(IMPLEMENTATION, _registered)

@@ -5,13 +5,11 @@ O'Brien and Lewis, arXiv 2309.09117). These scores stand in for the target's log
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from draftsmith.models.layout import Segment
 from draftsmith.models.model import CausalLM
 
 
@@ -20,9 +18,6 @@ class Contrast:
     amateur: CausalLM
     alpha: float
     beta: float
-
-    def readable(self, segments: Sequence[Segment]) -> list[Segment]:
-        return [replace(each, tokens=self.amateur.readable(each.tokens)) for each in segments]
 
     def __call__(
         self,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 from pydantic import field_validator
@@ -13,30 +13,29 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
 
-from draftsmith.errors import DraftsmithError
+from draftsmith.errors import DraftsmithError, first_line
 from draftsmith.models.adapters import merge_adapter
 from draftsmith.models.contrast import Contrast
 from draftsmith.models.identity import Identity, digest, files_digest, tokenizer_digest
 from draftsmith.models.linears import fits_fp16
 from draftsmith.models.model import CausalLM
-from draftsmith.models.parallel import replicate_vocabulary, splitting
-from draftsmith.models.support import adopt, check_architecture
+from draftsmith.models.parallel import ShardedLM, replicate_vocabulary, splitting
+from draftsmith.models.support import adopt, check_architecture, speed_up
 from draftsmith.schema import Schema
-
-T = TypeVar("T")
 
 _DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _PLACEMENTS = {None, "auto", "balanced", "balanced_low_0", "sequential", "disk"}  # in a device map, but not devices
 
 
 class Loading(Schema):
-    """Where the target runs, and in what precision."""
+    """Where the target runs, in what precision, and how."""
 
     device: str = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16", "fp32", "fp16", "bf16"] = "auto"
     device_map: str | dict[str, int | str] | None = None
     quantization: dict[str, Any] | None = None
     trust_remote_code: bool = False
+    execution: Literal["auto", "eager", "graph"] = "auto"  # of the decoder's rounds; auto captures them on CUDA
 
     @field_validator("device")
     @classmethod
@@ -98,17 +97,6 @@ class Target:
         return min(filter(None, limits), default=None)
 
     @property
-    def is_first_rank(self) -> bool:
-        return self.ranks == 1 or torch.distributed.get_rank() == 0
-
-    def from_first_rank(self, value: T) -> T:
-        """For a choice that could come out differently on each rank."""
-        box = [value]
-        if self.ranks > 1:
-            torch.distributed.broadcast_object_list(box)
-        return box[0]
-
-    @property
     def generation_config(self) -> Any:
         return self.lm.model.generation_config
 
@@ -126,9 +114,9 @@ def load_target(name: str, loading: Loading | None = None, adapter: Path | None 
     rounded = adapter is not None and all(fits_fp16(weight.detach().float()) for weight in model.parameters())
     if adapter is not None:
         model = merge_adapter(model, adapter)
-    lm = adopt(name, model.requires_grad_(False))
+    lm = adopt(name, model.requires_grad_(False), ShardedLM if ranks > 1 else CausalLM)
     if not loading.device_map and ranks == 1:
-        lm.tune("fp16" if rounded else "exact")
+        speed_up(lm, "fp16" if rounded else "exact")
 
     folders = [folder for _, folder in _lineage(name)]
     local = Path(name).is_dir()
@@ -241,7 +229,7 @@ def fetching(name: str) -> Iterator[None]:
             raise DraftsmithError(
                 f"{name} brings code of its own. Read it, and then add --trust-remote-code."
             ) from None
-        raise _unavailable(name, str(error).strip().partition("\n")[0].rstrip(". ")) from error
+        raise _unavailable(name, first_line(error)) from error
 
 
 def _unavailable(name: str, cause: str) -> DraftsmithError:

@@ -1,23 +1,23 @@
 """A stock transformers causal language model, driven over packed sequences and trees."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from draftsmith.models.attention import IMPLEMENTATION
-from draftsmith.models.cache import KVCache
+from draftsmith.models.attention import IMPLEMENTATION, Attention
 from draftsmith.models.fused import FusedBackbone, fits_fused
-from draftsmith.models.layout import Layout, Segment
 from draftsmith.models.linears import Precision, kernels_in_use, pack_linears
+from draftsmith.models.metadata import AttentionMetadata
 from draftsmith.models.output import OutputLayer
+from draftsmith.models.packing import Packing
+from draftsmith.models.pool import KVPool, KVShapes, Plane
 
-# Prompts are read in passes of this many tokens, which bounds the masks and the activations.
-PREFILL_TOKENS = 1024
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class Features:
     def __len__(self) -> int:
         return len(self.hidden)
 
-    def __getitem__(self, rows: slice | list[int]) -> "Features":
+    def __getitem__(self, rows: slice | list[int] | Tensor) -> "Features":
         return Features(self.hidden[rows], self.tapped[rows])
 
     def to(self, device: torch.device | str) -> "Features":
@@ -47,7 +47,7 @@ class Features:
 
 
 class CausalLM(nn.Module):
-    """Wraps a target or a draft model. From here on the model attends through `tree_attention` alone."""
+    """Wraps a target or a draft model. From here on the model attends through an `Attention` alone."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -57,13 +57,21 @@ class CausalLM(nn.Module):
         self.vocab_size, self.width = model.get_output_embeddings().weight.shape
         self.context_length: int | None = _context_length(self.config)
         self._backbone_name = next(name for name, part in model.named_modules() if part is model.get_decoder())
+        # A packed row has no padding, and looking for some would wait for the device.
+        model.get_decoder().warn_if_padding_and_no_attention_mask = lambda *_: None
         self.fused: FusedBackbone | None = None
+        self._kv_shapes: dict[tuple[torch.device, torch.dtype], KVShapes] = {}
+        # What `support` finds out by trial.
+        self.triton = False
+        self.capturable: bool | None = None
+        self.stock_logits: Tensor | None = None
+        self.tolerance = 0.0
 
     def tune(self, precision: Precision) -> None:
         """Make a frozen model fast: fused layers if it is of a kind that they fit, and prepacked linear ones."""
         backbone = self.model.get_decoder()
         if fits_fused(backbone):
-            self.fused = FusedBackbone(backbone, precision)
+            self.fused = FusedBackbone(backbone, precision, self.triton)
         pack_linears(self, precision, skipped=backbone if self.fused else None)
 
     @property
@@ -87,27 +95,47 @@ class CausalLM(nn.Module):
         lists = (part for part in self.model.get_decoder().modules() if isinstance(part, nn.ModuleList))
         return next(layers for layers in lists if len(layers) == self.config.num_hidden_layers)
 
-    def forward(self, segments: Sequence[Segment], cache: KVCache | None = None, taps: Sequence[int] = ()) -> Features:
-        """One pass over the segments' tokens, in their order. Without a cache each segment is a whole sequence."""
-        layout = Layout(segments, cache, self.device)
-        hidden, streams = (self.fused or self._stock)(layout, taps)
+    @property
+    def kv_shapes(self) -> KVShapes:
+        """Found by one pass, so that nothing depends on the model's family or on where its layers lie."""
+        if (placement := (self.device, self.dtype)) not in self._kv_shapes:
+            probe = _ShapeProbe(AttentionMetadata(Packing([1], self.device)))
+            with torch.no_grad():
+                self(torch.zeros(1, dtype=torch.long, device=self.device), probe)
+            self._kv_shapes[placement] = probe.shapes
+        return self._kv_shapes[placement]
+
+    def new_pool(self) -> KVPool:
+        return KVPool(self.kv_shapes)
+
+    def forward(
+        self,
+        tokens: Tensor,  # [tokens], packed as `attention` says
+        attention: Attention,
+        taps: Sequence[int] = (),
+        positions: Tensor | None = None,  # [tokens], in place of those of `attention`
+    ) -> Features:
+        positions = attention.positions if positions is None else positions
+        hidden, streams = (self.fused or self._stock)(tokens, positions, attention, taps)
         return Features(hidden, torch.cat(streams, dim=-1) if taps else hidden[:, :0])
+
+    def forward_full(self, sequences: Sequence[Sequence[int]], taps: Sequence[int] = ()) -> Features:
+        """The features of whole sequences, one after another."""
+        tokens = torch.tensor([token for sequence in sequences for token in sequence], device=self.device)
+        metadata = AttentionMetadata(Packing([len(sequence) for sequence in sequences], self.device))
+        trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in self.parameters())
+        return self(tokens, Attention(metadata, triton=self.triton and not trained), taps)
+
+    def lead(self, work: Callable[[], T]) -> T:
+        """Run `work`, which uses this model. If the model is sharded, the first rank does so for all."""
+        return work()
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.model.get_input_embeddings()(tokens)
 
-    def readable(self, tokens: Sequence[int]) -> list[int]:
+    def readable(self, tokens: Tensor) -> Tensor:
         """Another model of the family may emit a padding id that this one has no embedding for."""
-        return [token if token < self.vocab_size else 0 for token in tokens]
-
-    def forward_full(self, sequences: Sequence[Sequence[int]], taps: Sequence[int] = ()) -> Features:
-        """The features of whole sequences, one after another."""
-        return self([Segment(slot, tokens) for slot, tokens in enumerate(sequences)], None, taps)
-
-    def prefill(self, chains: Sequence[Segment], cache: KVCache, taps: Sequence[int] = ()) -> list[Features]:
-        """Commit chains of any length to the cache, and return each one's features."""
-        features = Features.join([self(segments, cache, taps) for segments in _in_passes(chains)])
-        return features.split([len(chain.tokens) for chain in chains])
+        return tokens.masked_fill(tokens >= self.vocab_size, 0)
 
     def shallow_copy(self) -> Any:
         """A stock model whose modules are its own and whose weights are shared with this one."""
@@ -119,12 +147,14 @@ class CausalLM(nn.Module):
         for layer in self.layers:
             layer.training = True
 
-    def _stock(self, layout: Layout, taps: Sequence[int]) -> tuple[Tensor, list[Tensor]]:
+    def _stock(
+        self, tokens: Tensor, positions: Tensor, attention: Attention, taps: Sequence[int]
+    ) -> tuple[Tensor, list[Tensor]]:
         with self._tapping(taps) as tapped:
             hidden = self.model.get_submodule(self._backbone_name)(
-                input_ids=layout.tokens[None], position_ids=layout.positions[None], use_cache=False, layout=layout
+                input_ids=tokens[None], position_ids=positions[None], use_cache=False, attention=attention
             ).last_hidden_state[0]
-        return hidden, [tapped[tap][0].to(hidden.device) for tap in taps]
+        return hidden.to(tokens.device), [tapped[tap][0].to(tokens.device) for tap in taps]
 
     @contextmanager
     def _tapping(self, taps: Sequence[int]) -> Iterator[dict[int, Tensor]]:
@@ -152,17 +182,11 @@ def _context_length(config: Any) -> int | None:
     return getattr(config, "max_position_embeddings", None)
 
 
-def _in_passes(chains: Sequence[Segment]) -> Iterator[list[Segment]]:
-    segments: list[Segment] = []
-    room = PREFILL_TOKENS
-    for chain in chains:
-        tokens = chain.tokens
-        while tokens:
-            piece, tokens = tokens[:room], tokens[room:]
-            segments.append(Segment(chain.slot, piece))
-            room -= len(piece)
-            if not room:
-                yield segments
-                segments, room = [], PREFILL_TOKENS
-    if segments:
-        yield segments
+class _ShapeProbe(Attention):
+    def __init__(self, metadata: AttentionMetadata) -> None:
+        super().__init__(metadata)
+        self.shapes: dict[Hashable, tuple[Plane, Plane]] = {}
+
+    def __call__(self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
+        self.shapes[layer] = Plane.of(key), Plane.of(value)
+        return super().__call__(layer, query, key, value, *options)

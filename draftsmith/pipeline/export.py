@@ -21,7 +21,8 @@ from draftsmith.formats.foreign import TOKEN_MAP
 from draftsmith.formats.support import NATIVE, Design, FormatName
 from draftsmith.formats.writing import write_drafter
 from draftsmith.heads import HEADS
-from draftsmith.heads.base import Accepted, Drafter, Head, Node
+from draftsmith.heads.base import Drafter, Head
+from draftsmith.heads.chain import chain_logits
 from draftsmith.heads.draft_model import DraftModel
 from draftsmith.hub.card import model_card
 from draftsmith.hub.launch import check_place, launch_command
@@ -165,13 +166,8 @@ def _probe(drafter: Drafter, target: Target) -> torch.Tensor:
     """The logits of two drafts on fixed tokens: [draft tokens, draft vocabulary]."""
     tokens = tuple(index * 37 % min(len(target.tokenizer), 1000) for index in range(_PROBE_TOKENS))
     features = target.lm.forward_full([tokens[:-1]], drafter.taps)
-    session, logits = drafter.session(1), []
-    for end in 8, _PROBE_TOKENS - 1:
-        session.observe([Accepted(0, 0, tokens[: end + 1], features[:end])])
-        logits.append(session.first([0]))
-        for depth in range(1, min(drafter.max_depth or 3, 3)):
-            logits.append(session.extend([Node(0, tokens[depth], depth - 2, depth)]))
-    return torch.cat(logits)
+    forced = tokens[1 : min(drafter.max_depth or 3, 3)]
+    return torch.cat([chain_logits(drafter, tokens[: end + 1], features[:end], forced) for end in (8, len(features))])
 
 
 def _check(folder: Path, original: Drafter, expected: torch.Tensor, target: Target) -> list[str]:

@@ -30,6 +30,7 @@ _FREE_KEYS = (
     "push",
     "loading.trust_remote_code",
     "loading.device",
+    "loading.execution",
     "loading.device_map",
     *(f"data.{key}" for key in ("batch_size", "features", "cache_dir")),
     *(f"train.{key}" for key in ("micro_batch_tokens", "chunk_tokens", "gradient_checkpointing", "sharding")),

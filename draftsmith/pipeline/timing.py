@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from draftsmith.data.rows import Example
+from draftsmith.decode.stopwatch import Stopwatch
 from draftsmith.heads.base import Batch
-from draftsmith.models.cache import KVCache
-from draftsmith.models.layout import Segment
 from draftsmith.train.trainee import Trainee
 
 _MEASURING_SHARE = 0.2
@@ -36,10 +35,10 @@ def time_rates(trainee: Trainee) -> Rates:
     tokens = tuple(index % lm.vocab_size for index in range(length))
     example = Example(tokens, tuple(index >= length // 4 for index in range(length)))
 
-    @torch.inference_mode()
     def decode(sequences: int) -> float:
-        segments = [Segment(slot, [slot % lm.vocab_size]) for slot in range(sequences)]
-        return float(lm.output(lm(segments, KVCache(sequences)).hidden).max())
+        stopwatch = Stopwatch(trainee.target, None, tokens[:1], sequences)
+        step = stopwatch.verify(0)
+        return sequences / min(step(), step())
 
     @torch.no_grad()
     def read() -> Batch:
@@ -53,8 +52,8 @@ def time_rates(trainee: Trainee) -> Rates:
 
     batch = read()
     return Rates(
-        decode=1 / _seconds(lambda: decode(1)),
-        write=recipe.data.batch_size / _seconds(lambda: decode(recipe.data.batch_size)),
+        decode=decode(1),
+        write=decode(recipe.data.batch_size),
         read=length / _seconds(lambda: float(read().features.hidden.max())),
         train=length / _seconds(train),
     )

@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from draftsmith.serve.intake import Intake
 from draftsmith.serve.protocol import ChatBody, CompletionBody, Refusal
-from draftsmith.serve.replies import FAILURES, Reply
+from draftsmith.serve.replies import FAILURES, Reply, failure_of
 from draftsmith.serve.settings import Serving
 from draftsmith.serve.worker import Job, Progress, Worker
 
@@ -100,7 +100,7 @@ class Server:
             events = reply.events(updates(), bool(body.stream_options.include_usage))
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         await changed.wait()
-        if failure := FAILURES.get(job.progress.finish_reason or ""):
+        if failure := failure_of(job.progress):
             return await _as_response(request, failure)
         return JSONResponse(reply.whole(job.progress))
 

@@ -6,7 +6,7 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, Metric
 
-from draftsmith.decode.scheduler import Scheduler
+from draftsmith.decode.batching.scheduler import Scheduler
 from draftsmith.decode.stats import Stats
 from draftsmith.serve.guard import Guard, State
 
@@ -59,18 +59,16 @@ class Metrics:
             self.per_token.observe(gap / count)
 
     def look_at(self, scheduler: Scheduler, totals: Stats, guard: Guard | None) -> None:
-        tally, pages = scheduler.tally, (cache := scheduler.caches[0]).pages
-        self.totals, self._counts = totals, (tally.looked_up, tally.found, tally.preemptions)
+        counts, blocks = scheduler.counts, scheduler.blocks
+        self.totals, self._counts = totals, (counts.looked_up, counts.found, counts.preemptions)
         self.running.set(len(scheduler.running))
         self.waiting.set(len(scheduler.waiting))
-        used = len(scheduler.prefixes.running_pages(cache))
-        # Counting the prefixes' pages one by one shows a leak, but is too slow for every round.
-        kept = len(pages) - len(pages.free) - used if used else len(scheduler.prefixes.ended_pages(cache))
-        self.usage.set(used / len(pages))
-        self.kept.set(kept / len(pages))
-        self.free.set(len(pages.free) / len(pages))
+        unheld = blocks.last_used[blocks.holders == 0]
+        self.usage.set((blocks.held - 1) / (blocks.pages - 1))  # the null page is always held
+        self.kept.set((unheld > 0).sum() / (blocks.pages - 1))
+        self.free.set((unheld == 0).sum() / (blocks.pages - 1))
         self.fragmentation.set(scheduler.fragmentation)
-        self.hit_rate.set(tally.found / max(1, tally.looked_up))
+        self.hit_rate.set(counts.found / max(1, counts.looked_up))
         for state in get_args(State):
             self.guard.labels(state).set(state == (guard.state if guard else "on"))
         self.trips.set(guard.trips if guard else 0)
@@ -87,7 +85,7 @@ class Metrics:
             ("vllm:num_preemptions", "How often a request had to give up its pages.", preemptions),
             ("draftsmith:draft_seconds", "Time spent drafting.", totals.draft_seconds),
             ("draftsmith:verify_seconds", "Time spent verifying.", totals.verify_seconds),
-            ("draftsmith:prefill_seconds", "Time spent reading prompts.", totals.prefill_seconds),
+            ("draftsmith:prefill_seconds", "Time spent on prefill.", totals.prefill_seconds),
         ):
             yield CounterMetricFamily(name, text, value)
         accepted = totals.accepted_by_position

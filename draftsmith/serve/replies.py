@@ -15,6 +15,10 @@ FAILURES = {
 }
 
 
+def failure_of(answer: Progress) -> Refusal | None:
+    return Refusal(500, answer.error) if answer.error else FAILURES.get(answer.finish_reason or "")
+
+
 class Reply:
     def __init__(self, model: str, chat: bool) -> None:
         self.chat = chat
@@ -34,8 +38,8 @@ class Reply:
         head = {**self.head, "object": "chat.completion.chunk" if self.chat else "text_completion"}
         sent, role = 0, {"role": "assistant"}
         async for answer in updates:
-            if answer.finish_reason in FAILURES:
-                yield _event(FAILURES[answer.finish_reason].body)
+            if failure := failure_of(answer):
+                yield _event(failure.body)
                 return
             if (text := answer.text[sent:]) or answer.finish_reason:
                 content = {"delta": {**role, "content": text}} if self.chat else {"text": text}

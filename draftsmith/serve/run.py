@@ -7,18 +7,18 @@ from typing import Any
 
 import uvicorn
 
-from draftsmith.decode.engine import Engine
+from draftsmith.decode.batching.scheduler import SchedulerCounts
 from draftsmith.decode.pairing import load_pairing
-from draftsmith.decode.scheduler import Tally
+from draftsmith.decode.sequence import Request
 from draftsmith.decode.settings import Arrangement, Sampling, Speculation
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.loading import Loading
-from draftsmith.models.pages import PAGE
+from draftsmith.models.pool import PAGE
 from draftsmith.progress import log, warn
 from draftsmith.serve.app import Server
 from draftsmith.serve.guard import Guard
 from draftsmith.serve.intake import Intake
-from draftsmith.serve.memory import FIRST_REQUEST, plan_budget
+from draftsmith.serve.memory import plan_budget
 from draftsmith.serve.metrics import Metrics
 from draftsmith.serve.settings import Serving
 from draftsmith.serve.worker import Worker
@@ -51,17 +51,15 @@ def build_server(target: str, drafter: str, serving: Serving, options: dict[str,
     if serving.max_tpot_p99 and not (pairing.drafter or pairing.speculation.lookup):
         raise DraftsmithError("--max-tpot-p99 switches speculation off, and there is none. Add --speculative-model.")
     budget, context = plan_budget(pairing, serving)
-    log(f"The KV cache holds {budget.pages * PAGE:,} tokens, and a request may have {context:,}.")
     guard = Guard(serving.max_tpot_p99 / 1000) if serving.max_tpot_p99 else None
     metrics = Metrics(speculation.num_speculative_tokens or 0)
 
-    def new_engine() -> Engine:
-        engine = pairing.engine(serving.batch_size, budget)
-        engine.run([FIRST_REQUEST])  # which allocates the cache
-        engine.scheduler.tally = Tally()
-        return engine
-
-    worker = Worker(new_engine, guard, metrics)
+    engine = pairing.engine(serving.batch_size, budget)
+    engine.run([Request([0], Sampling(max_new_tokens=2))])  # so that no client waits for the first compilation
+    engine.scheduler.counts = SchedulerCounts()
+    log(f"The KV cache holds {budget.pages * PAGE:,} tokens, and a request may have {context:,}.")
+    log(f"Execution: {engine.execution}.")
+    worker = Worker(engine, guard, metrics)
     return Server(worker, Intake(pairing, serving.served_model_name or target, context, options), serving)
 
 

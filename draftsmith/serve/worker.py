@@ -22,6 +22,7 @@ class Progress:
     text: str = ""
     finish_reason: str | None = None  # OpenAI's, or "cancelled" or "error"
     usage: dict[str, Any] | None = None
+    error: str | None = None  # the cause, where it is this request's own
 
 
 @dataclass(eq=False)
@@ -35,9 +36,8 @@ class Job:
 
 
 class Worker:
-    def __init__(self, new_engine: Callable[[], Engine], guard: Guard | None, metrics: Metrics) -> None:
-        self.new_engine, self.guard, self.metrics = new_engine, guard, metrics
-        self.engine = new_engine()
+    def __init__(self, engine: Engine, guard: Guard | None, metrics: Metrics) -> None:
+        self.engine, self.guard, self.metrics = engine, guard, metrics
         self.inbox: SimpleQueue[Job | None] = SimpleQueue()  # None ends the work
         self._jobs: dict[Generation, Job] = {}
         self._ended = Stats()
@@ -55,7 +55,7 @@ class Worker:
                 logging.getLogger(__name__).exception("Decoding failed, and the requests in progress with it.")
                 for generation in list(self._jobs):
                     self._end(generation, "error")
-                self.engine = self.new_engine()
+                self.engine.reset()
                 self._publish()
 
     def _step(self) -> None:
@@ -65,18 +65,19 @@ class Worker:
             self._end(generation, "cancelled")
         known = {generation: len(generation.times) for generation in self._jobs}
         if known:
-            engine.proposer.paused = self.guard is not None and self.guard.state != "on"
+            engine.paused = self.guard is not None and self.guard.state != "on"
             engine.step()
             if self.guard and engine.last_round:
                 self.guard.record(time.perf_counter() - started, engine.last_round)
         self._publish()
         for generation, count in known.items():
-            if len(generation.times) > count:
+            if len(generation.times) > count or generation.error:
                 self._deliver(generation, count)
 
     def _deliver(self, generation: Generation, known: int) -> None:
         job, transcript = self._jobs[generation], generation.transcript
-        self.metrics.count_tokens(job.arrived, generation.times, known)
+        if len(generation.times) > known:
+            self.metrics.count_tokens(job.arrived, generation.times, known)
         if generation.finish_reason:
             self._end(generation, generation.finish_reason)
         elif job.streams:
@@ -88,7 +89,8 @@ class Worker:
         self._ended += generation.stats
         self.metrics.requests.labels(reason).inc()
         counts = usage(len(job.request.prompt), generation.cached, len(generation.sources), generation.stats)
-        job.progress = Progress(generation.transcript.text if generation.finish_reason else "", reason, counts)
+        text = generation.transcript.text if generation.finish_reason else ""
+        job.progress = Progress(text, reason, counts, generation.error)
         job.notify()
 
     def _publish(self) -> None:

@@ -1,11 +1,11 @@
 """Sequences that the student writes itself, for the target to correct (DistillSpec, arXiv 2310.08461)."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import replace
 
 from draftsmith.data.rows import Example
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.sampling import uniform
 from draftsmith.decode.sequence import Request, fits
 from draftsmith.decode.settings import Sampling
 from draftsmith.models.identity import digest
@@ -15,12 +15,14 @@ from draftsmith.train.trainee import Trainee
 def with_student_answers(trainee: Trainee, examples: Sequence[Example], step: int) -> list[Example]:
     """Replace a share of the answers by the student's, sampled at temperature 1 and no longer than the old ones."""
     recipe, target = trainee.recipe, trainee.target
-    student = replace(target, lm=trainee.language_models()[0])
+    # Its weights change at every step, and a few answers would not repay a capture.
+    eager = target.loading.model_copy(update={"execution": "eager"})
+    student = replace(target, lm=trainee.language_models()[0], loading=eager)
     requests = {}
     for index, example in enumerate(examples):
         prompt = example.tokens[: example.mask.index(True, 1)]
         seed = int(digest(recipe.seed, step, prompt), 16)
-        if uniform(seed, 0, "on-policy") < recipe.train.on_policy and fits(prompt, student):
+        if random.Random(seed).random() < recipe.train.on_policy and fits(prompt, student):
             sampling = Sampling(max_new_tokens=len(example.tokens) - len(prompt), temperature=1.0, seed=seed)
             requests[index] = Request(prompt, sampling)
 

@@ -1,0 +1,112 @@
+"""The block manager: who holds which page, and which pages hold a prefix that a later prompt may reuse.
+
+A full page is known by a hash of its tokens and of all those before them. It keeps that name after its last holder
+has gone, until it is needed for something else, and the least recently used goes first.
+"""
+
+import hashlib
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from draftsmith.models.model import Features
+from draftsmith.models.pool import NULL_PAGE, PAGE
+
+
+def extend_hashes(hashes: list[bytes], tokens: Sequence[int]) -> list[bytes]:
+    """Add those of the pages that have become full.
+
+    The token after a page counts too, since a head's last entry depends on it. So a prompt's last token is never
+    cached, and is left to compute for its logits.
+    """
+    for start in range(len(hashes) * PAGE, len(tokens) - PAGE, PAGE):
+        content = (hashes[-1] if hashes else b"") + array("q", tokens[start : start + PAGE + 1]).tobytes()
+        hashes.append(hashlib.blake2b(content, digest_size=16).digest())
+    return hashes
+
+
+@dataclass(frozen=True, slots=True)
+class _Cached:
+    hash: bytes
+    features: list[Features] | None  # of its sequence from the start, if they were kept
+
+
+class BlockManager:
+    """Bookkeeping only: the engine moves the contents. `pages` counts the null page, which is never handed out."""
+
+    def __init__(self, pages: int = 1) -> None:
+        self.holders = np.zeros(pages, np.int64)
+        self.holders[NULL_PAGE] = 1
+        self.last_used = np.zeros(pages, np.int64)  # 0 if it holds nothing worth keeping
+        self.cached: dict[int, _Cached] = {}
+        self.by_hash: dict[bytes, int] = {}
+        self._clock = 0
+
+    @property
+    def pages(self) -> int:
+        return len(self.holders)
+
+    @property
+    def held(self) -> int:
+        return int(np.count_nonzero(self.holders))
+
+    def grow(self, pages: int) -> None:
+        self.holders, self.last_used = (
+            np.pad(each, (0, pages - self.pages)) for each in (self.holders, self.last_used)
+        )
+
+    def allocate(self, count: int) -> list[int]:
+        """Empty pages in ascending order, and then those that were used longest ago."""
+        (free,) = (self.holders == 0).nonzero()
+        order = self.last_used[free] * self.pages + free
+        pages = (np.sort(np.partition(order, count - 1)[:count]) % self.pages).tolist()
+        self.forget(pages)
+        self.hold(pages)
+        return pages
+
+    def hold(self, pages: Sequence[int]) -> None:
+        self.holders[list(pages)] += 1
+
+    def release(self, pages: Sequence[int]) -> None:
+        """A sequence's later pages go before its earlier ones, without which they could not be found."""
+        self.holders[list(pages)] -= 1
+        for page in reversed(pages):
+            if page in self.cached:
+                self.last_used[page] = self._clock = self._clock + 1
+
+    def find(self, hashes: Sequence[bytes], with_features: bool) -> tuple[list[int], list[Features]]:
+        """The pages of the longest cached prefix, and its features if they are wanted."""
+        pages = []
+        for each in hashes:
+            if (page := self.by_hash.get(each)) is None:
+                break
+            pages.append(page)
+        while with_features and pages:
+            if features := self.cached[pages[-1]].features:
+                return pages, features
+            pages.pop()
+        return pages, []
+
+    def publish(self, pages: Sequence[int], hashes: Sequence[bytes], features: list[Features] | None) -> None:
+        """Name the first of `pages`. Where another page has the same content, that one keeps the name."""
+        for page, each in zip(pages, hashes, strict=False):
+            page = self.by_hash.setdefault(each, page)
+            if features or page not in self.cached:
+                self.cached[page] = _Cached(each, features)
+            self.last_used[page] = self._clock = self._clock + 1
+
+    def forget(self, pages: Sequence[int]) -> None:
+        self.last_used[list(pages)] = 0
+        for page in pages:
+            if cached := self.cached.pop(page, None):
+                del self.by_hash[cached.hash]
+
+    def rename(self, origins: Sequence[int], places: Sequence[int]) -> None:
+        """Cached contents have moved from `origins` to `places`, over whatever lay there."""
+        moving = [(self.cached.get(page), self.last_used[page]) for page in origins]
+        self.forget([*origins, *places])
+        for page, (cached, last_used) in zip(places, moving, strict=True):
+            if cached:
+                self.cached[page], self.by_hash[cached.hash], self.last_used[page] = cached, page, last_used

@@ -1,0 +1,70 @@
+"""Keeping each sequence's pages contiguous, for the attention back end that can then read them in place.
+
+The Triton kernel follows the block table, and needs none of this. A sequence that stays scattered is only slower.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from draftsmith.decode.batching.blocks import BlockManager
+from draftsmith.decode.sequence import Generation
+from draftsmith.models.pool import pages_for
+
+AMPLE = 0.85  # of the pool. Up to this, a page that is shared is copied, since one copy is cheaper than every gather
+_MOST_HEADROOM = 16  # pages left for the sequence before to grow into
+
+
+def is_contiguous(pages: Sequence[int]) -> bool:
+    return list(pages) == list(range(pages[0], pages[0] + len(pages)))
+
+
+def compact(
+    blocks: BlockManager, changed: Sequence[Generation], running: Sequence[Generation]
+) -> tuple[list[np.ndarray], Sequence[Generation]]:
+    """Returns the moves [2, pages] to make in turn, and the sequences whose pages are now others."""
+    moves, spare = [], blocks.pages - 1 - sum(len(each.pages) for each in running)
+    ample = spare >= (1 - AMPLE) * blocks.pages
+    for each in changed:
+        if is_contiguous(each.pages) or not (ample or blocks.holders[each.pages].max() == 1):
+            continue
+        if start := _window(blocks, each.pages):
+            moves.append(_relocate(blocks, [each], [start]))
+        elif ample:  # no gap is large enough, so lay them all out anew, with the spare pages shared between them
+            sizes = [len(other.pages) + spare // len(running) for other in running]
+            return [*moves, _relocate(blocks, running, np.cumsum([1, *sizes[:-1]]).tolist())], running
+    return moves, changed
+
+
+def _window(blocks: BlockManager, pages: list[int]) -> int | None:
+    """Where there is room for them in a row: where they begin now, or else in the largest gap."""
+    others = blocks.holders.copy()
+    others[pages] -= 1
+    if pages[0] + len(pages) <= blocks.pages and not others[pages[0] : pages[0] + len(pages)].any():
+        return pages[0]
+    taken = np.append(others.nonzero()[0], blocks.pages)
+    largest = int(np.diff(taken).argmax())
+    slack = int(taken[largest + 1] - taken[largest]) - 1 - len(pages)
+    return None if slack < 0 else int(taken[largest]) + 1 + min(slack // 2, _MOST_HEADROOM)
+
+
+def _relocate(blocks: BlockManager, sequences: Sequence[Generation], starts: Sequence[int]) -> np.ndarray:
+    """No other sequence may hold a page of the new places. Cached pages that lie there move out of the way."""
+    copies: dict[int, int] = {}  # by place, the page that it is filled from
+    for each, start in zip(sequences, starts, strict=True):
+        blocks.holders[each.pages] -= 1
+        written = pages_for(each.prefilled if each.prefilled < each.to_prefill else len(each.tokens))
+        copies |= enumerate(each.pages[:written], start)
+        each.pages = list(range(start, start + len(each.pages)))
+    # A page's hash goes with it, unless it stays in use where it is.
+    renamed = {page: place for place, page in copies.items() if not blocks.holders[page]}
+    for each in sequences:
+        blocks.hold(each.pages)
+    displaced = [page for each in sequences for page in each.pages if page in blocks.cached and page not in renamed]
+    vacant = blocks.last_used == 0
+    vacant[list(renamed)] = True
+    for page, place in zip(displaced, (vacant & (blocks.holders == 0)).nonzero()[0].tolist(), strict=False):
+        copies[place], renamed[page] = page, place
+    blocks.forget([page for page in displaced if page not in renamed])
+    blocks.rename(list(renamed), list(renamed.values()))
+    return np.array([(page, place) for place, page in copies.items() if page != place], int).reshape(-1, 2).T

@@ -1,0 +1,45 @@
+"""How many pages of the KV pool a machine has room for."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from draftsmith.models.pool import KVPool
+
+_SHARE_OF_A_GPU, _SHARE_OF_MAIN_MEMORY = 0.8, 0.5  # of what is free; the rest is for activations, logits and graphs
+
+
+@dataclass(frozen=True)
+class KVBudget:
+    """A server's. Without one, the pool follows the live tokens, and prompts go before rounds."""
+
+    pages: int
+    prefill_tokens: int  # between two rounds
+
+
+def page_bytes(pools: Sequence[KVPool]) -> Counter[torch.device]:
+    """What one page of all the pools takes on each device."""
+    sizes: Counter[torch.device] = Counter()
+    for pool in pools:
+        for plane, count in pool.planes.items():
+            sizes[plane.device] += count * plane.page_bytes
+    return sizes
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def affordable_pages(pools: Sequence[KVPool]) -> int:
+    """Of pools that are allocated now, beside all that exists already."""
+    shares = {
+        device: _SHARE_OF_A_GPU if device.type == "cuda" else _SHARE_OF_MAIN_MEMORY for device in page_bytes(pools)
+    }
+    counts = (int(shares[device] * free_bytes(device)) // size for device, size in page_bytes(pools).items())
+    return min(counts, default=2**31)

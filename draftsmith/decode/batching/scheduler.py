@@ -1,0 +1,160 @@
+"""Which sequences run: giving out slots and pages, and sizing the pool."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import chain, islice
+
+import numpy as np
+
+from draftsmith.decode.batching.blocks import BlockManager, extend_hashes
+from draftsmith.decode.batching.compaction import AMPLE, compact
+from draftsmith.decode.sequence import Generation
+from draftsmith.models.model import Features
+from draftsmith.models.pool import PAGE, pages_for
+
+_HEADROOM = 0.5  # of the live tokens, when the pool grows
+_SMALL_POOL = 128  # pages. Up to this, answers get all that they may need at once
+
+
+@dataclass
+class SchedulerCounts:
+    looked_up: int = 0  # tokens of prompts
+    found: int = 0
+    preemptions: int = 0
+
+
+class Scheduler:
+    """First come, first served. When pages run out, cached prefixes lose theirs first, and then the newest running
+    sequence, which waits and is later prefilled again.
+
+    `capacity` is a fixed number of pages, or else tells how many a new pool could have. The pool then follows the
+    live tokens.
+    """
+
+    def __init__(self, slots: int, draft_room: int, capacity: int | Callable[[], int], contiguous: bool) -> None:
+        self.slots, self.capacity, self.contiguous = slots, capacity, contiguous
+        self.draft_room = draft_room  # entries that a round may add to a sequence
+        self.counts = SchedulerCounts()
+        self.reset(1 + capacity if isinstance(capacity, int) else 1)
+
+    def reset(self, pages: int) -> None:
+        self.blocks = BlockManager(max(1, pages))
+        self.running: list[Generation] = []  # the oldest first
+        self.prefilling: dict[Generation, None] = {}  # those of them that have tokens left to prefill
+        self.waiting: deque[Generation] = deque()
+        self._changed: dict[Generation, None] = {}  # whose pages the device has yet to hear of
+
+    @property
+    def fragmentation(self) -> float:
+        """The share of the running sequences' pages that do not follow the one before them."""
+        gaps = [np.diff(each.pages) != 1 for each in self.running]
+        return float(sum(map(np.sum, gaps)) / max(1, sum(map(len, gaps))))
+
+    def schedule(self) -> list[Generation]:
+        """Make room for one more step of everything that runs, and then start what else fits.
+
+        Returns a sequence that has failed because it does not fit even alone, if there is one.
+        """
+        while not self._reserve():
+            self.waiting.appendleft(newest := self.running[-1])
+            self.remove(newest)
+            self.counts.preemptions += 1
+        while self.waiting and len(self.running) < self.slots and self._start(self.waiting[0]):
+            self.waiting.popleft()
+        if self.running or not self.waiting:
+            return []
+        (alone := self.waiting.popleft()).fail(
+            f"The KV cache of {len(alone.tokens):,} tokens does not fit in the free memory. Shorten the prompt or the "
+            "answer, or free some memory."
+        )
+        return [alone]
+
+    def take_changes(self) -> tuple[list[np.ndarray], list[Generation]]:
+        """The page moves [2, pages] to make in turn, and the sequences that have other pages than the device knows."""
+        changed, self._changed = list(self._changed), {}
+        moves, moved = compact(self.blocks, changed, self.running) if changed and self.contiguous else ([], changed)
+        return moves, list(moved)
+
+    def end_prefill(self, generation: Generation) -> None:
+        del self.prefilling[generation]
+        self._publish(generation)
+
+    def remove(self, generation: Generation) -> None:
+        if generation in self.running:
+            if generation.error:  # its keys may be what is not finite
+                self.blocks.forget(generation.pages)
+            elif generation not in self.prefilling:
+                self._publish(generation)
+            self.blocks.release(generation.pages)
+            self.running.remove(generation)
+            generation.pages = []
+        elif generation in self.waiting:
+            self.waiting.remove(generation)
+        self.prefilling.pop(generation, None)
+        self._changed.pop(generation, None)
+
+    def _publish(self, generation: Generation) -> None:
+        hashes = extend_hashes(generation.hashes, generation.tokens)[: generation.fed // PAGE]
+        self.blocks.publish(generation.pages, hashes, generation.features or None)
+
+    def _start(self, generation: Generation) -> bool:
+        generation.to_prefill = len(generation.tokens) - bool(generation.sources)  # a later token is left to a round
+        hashes = extend_hashes(generation.hashes, generation.tokens)[: (generation.to_prefill - 1) // PAGE]
+        pages, features = self.blocks.find(hashes, generation.request.keep_features)
+        # If a prompt that is being prefilled has its next page too, it is cheaper to wait for that.
+        missing = hashes[len(pages) : len(pages) + 1]
+        if missing and any(each.hashes[len(pages) : len(pages) + 1] == missing for each in self.prefilling):
+            return False
+        generation.slot = min(set(range(len(self.running) + 1)) - {each.slot for each in self.running})
+        generation.pages = pages
+        self.blocks.hold(pages)
+        self.running.append(generation)
+        cached = len(pages) * PAGE
+        if not self._reserve():
+            self.blocks.release(self.running.pop().pages)
+            generation.pages = []
+            return False
+        generation.prefilled = generation.fed = cached
+        generation.features = [Features.join(features)[:cached]] if features else []
+        self.prefilling[generation] = self._changed[generation] = None
+        if not generation.sources:
+            generation.cached = cached
+            self.counts.looked_up += len(generation.tokens)
+            self.counts.found += cached
+        return True
+
+    def _reserve(self) -> bool:
+        """Give every running sequence the pages of one more round, or give none any."""
+        lacking = {
+            each: count
+            for each in self.running
+            if (count := pages_for(len(each.tokens) + self.draft_room) - len(each.pages)) > 0
+        }
+        if not lacking:
+            return True
+        count = sum(lacking.values())
+        if not isinstance(self.capacity, int):
+            self._size_pool(count, self.capacity)
+        if self.blocks.held + count > self.blocks.pages:
+            return False
+        pages = iter(self.blocks.allocate(count))
+        for each, count in lacking.items():
+            each.pages += islice(pages, count)
+            self._changed[each] = None
+        return True
+
+    def _size_pool(self, lacking: int, affordable: Callable[[], int]) -> None:
+        # Contiguous sequences have their own copies of shared pages, and need gaps to grow into.
+        held = 1 + sum(len(each.pages) for each in self.running) if self.contiguous else self.blocks.held
+        if (needed := held + lacking) <= self.blocks.pages * (AMPLE if self.contiguous else 1):
+            return
+        next_up = islice(dict.fromkeys(chain(self.running, islice(self.waiting, self.slots))), self.slots)
+        most, limit = 1 + sum(pages_for(each.end + self.draft_room) for each in next_up), affordable()
+        live = min(needed, sum(pages_for(len(each.tokens)) for each in self.running))
+        wanted = max(needed + int(_HEADROOM * live), int(needed / AMPLE) + 1, min(int(most / AMPLE) + 1, _SMALL_POOL))
+        # While a pool grows, the old and the new one both exist. So one that may need most of the memory takes it now.
+        if most > limit // 2:
+            wanted = max(wanted, most)
+        if min(wanted, limit) > self.blocks.pages:
+            self.blocks.grow(min(wanted, limit))

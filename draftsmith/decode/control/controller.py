@@ -1,0 +1,72 @@
+"""The controller's interface, which by itself keeps to a fixed shape."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from draftsmith.decode.beam import Beam
+from draftsmith.decode.calibration import Calibration
+from draftsmith.decode.outcome import Outcome
+from draftsmith.decode.sequence import Generation
+from draftsmith.decode.tree import Shape
+
+# Each look is a wait for the device, so an eager round takes one only after these depths, and one to prune.
+LOOKS = 1, 2, 3, 4, 6, 9
+
+
+def batch_bucket(sequences: int) -> int:
+    """1, 2, 4, 8, 12, 16, 24, 32, 48, ...: the batch sizes that have a graph and costs of their own."""
+    power = 1 << (sequences - 1).bit_length()
+    return power * 3 // 4 if 8 < sequences <= power * 3 // 4 else power
+
+
+class Controller:
+    """`plan` and `record` surround every round. An eager one also asks `next_width` and `prune` between its stages.
+
+    Here those two only skip work that cannot change the tree, so drafts depend on no clock and no other sequence.
+    """
+
+    def __init__(self, limits: Shape, gated: bool = False) -> None:
+        self.limits = limits
+        self.gated = gated  # whether low confidence may end a chain early
+
+    def plan(self, batch: Sequence[Generation]) -> Shape:
+        return self.limits
+
+    def ratios(self, batch: Sequence[Generation]) -> np.ndarray | None:
+        """[batch, kinds]: what each kind of claim is multiplied by, if they are calibrated."""
+        return None
+
+    def next_width(self, beam: Beam) -> int:
+        """How many nodes of each frontier to extend; 0 ends the search."""
+        if beam.depth not in LOOKS or (self.limits.width == 1 and not self.gated):
+            return self.limits.width
+        # A node outside the best tree so far cannot have a descendant in the final one.
+        scores = beam.candidates().scores
+        cut = scores.topk(self.limits.nodes + 1).values[:, -1:] if beam.size > self.limits.nodes else -torch.inf
+        return int((beam.frontier.scores > cut).sum(dim=1).max())
+
+    def prune(self, scores: Tensor, sources: Tensor) -> list[int]:
+        """How many of each sequence's best nodes [batch, nodes] to verify, the root included."""
+        return (scores > -torch.inf).sum(dim=1).tolist()
+
+    def record(self, batch: Sequence[Generation], outcome: Outcome) -> None:
+        pass
+
+
+class AdaptiveController(Controller):
+    """Sizes drafts for the most tokens per second, from clocks and emitted tokens and never from a draw to come."""
+
+    def __init__(self, limits: Shape) -> None:
+        super().__init__(limits)
+        self.calibration = Calibration()
+
+    def ratios(self, batch: Sequence[Generation]) -> np.ndarray:
+        return self.calibration.ratios([each.sampling.temperature for each in batch], [each.evidence for each in batch])
+
+    def record(self, batch: Sequence[Generation], outcome: Outcome) -> None:
+        if outcome.evidence is not None:
+            temperatures = [each.sampling.temperature for each in batch]
+            self.calibration.record(temperatures, [each.evidence for each in batch], outcome.evidence)

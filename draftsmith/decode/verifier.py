@@ -1,0 +1,35 @@
+"""The target's pass, over prompts or over drafts, up to the tokens that it chooses."""
+
+from collections.abc import Callable, Sequence
+
+from torch import Tensor
+
+from draftsmith.models.attention import Attention
+from draftsmith.models.loading import Target
+from draftsmith.models.metadata import AttentionMetadata
+from draftsmith.models.model import Features
+from draftsmith.models.pool import KVPool
+
+
+class Verifier:
+    """In contrastive decoding the amateur reads whatever the target does, into a second pool."""
+
+    def __init__(self, target: Target, taps: Sequence[int]) -> None:
+        self.lm, self.contrast, self.taps = target.lm, target.contrast, taps
+        self.pools: list[KVPool] = [self.lm.new_pool(), *([self.contrast.amateur.new_pool()] if self.contrast else ())]
+
+    def __call__(
+        self,
+        slots: Tensor,  # [batch]
+        tokens: Tensor,  # [tokens]
+        metadata: AttentionMetadata,
+        choose: Callable[[Tensor], Tensor],  # from logits to tokens
+        scored: Tensor | slice = slice(None),  # the tokens whose successors are wanted
+    ) -> tuple[Features, Tensor]:
+        features = self.lm(tokens, Attention(metadata, self.pools[0], self.lm.triton), self.taps)
+        logits = self.lm.output(features.hidden[scored]).to(tokens.device)
+        if self.contrast:
+            amateur = self.contrast.amateur
+            hidden = amateur(amateur.readable(tokens), Attention(metadata, self.pools[1], amateur.triton)).hidden
+            logits = self.contrast(logits, hidden[scored])
+        return features, choose(logits)

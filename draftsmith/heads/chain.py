@@ -1,0 +1,36 @@
+"""A drafter's incremental pass along given tokens, without a decoder. It is how two drafters are compared."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from draftsmith.heads.base import Drafter
+from draftsmith.models.attention import KVCache
+from draftsmith.models.metadata import Context
+from draftsmith.models.model import Features
+from draftsmith.models.packing import Packing
+from draftsmith.models.pool import KVPool, pages_for
+
+
+@torch.inference_mode()
+def chain_logits(drafter: Drafter, tokens: Sequence[int], features: Features, forced: Sequence[int]) -> Tensor:
+    """[1 + forced, draft vocabulary]: its guess after `tokens`, and then after each of `forced` as if drafted.
+
+    `features` are the target's, at all of `tokens` but the last.
+    """
+    device, pool = drafter.vocabulary.device, KVPool(drafter.kv_shapes)
+    pool.grow(1 + pages_for(len(tokens) + len(forced) + drafter.block_size))
+    table, accepted = [range(1, pool.pages)], torch.tensor(tokens[1 - drafter.lead :], device=device)
+
+    empty = KVCache(pool, Context.of(table, [0], device))
+    states = drafter.prefill(accepted, drafter.inputs(features), empty.chain(Packing([len(accepted)], device)))
+    cache = empty.at(Context.of(table, [len(accepted)], device))
+    logits, states = drafter.first(states[-1:], accepted[-1:], cache)
+    chain = [logits]
+    for depth, token in enumerate(forced, start=1):
+        depths = torch.arange(depth, device=device)[None]
+        attention = cache.tree(torch.ones_like(depths, dtype=torch.bool)[None], depths)
+        logits, states = drafter.extend(states, torch.tensor([[token]], device=device), depth, attention)
+        chain.append(logits)
+    return torch.cat(chain)[:, 0]
