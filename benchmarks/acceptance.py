@@ -9,12 +9,11 @@ later drafter is compared with the first, and a difference resamples the same pr
 
 import torch
 
-from benchmarks.common import accepted_length, arguments, estimates, prompt_rows, shown
+from benchmarks.common import accepted_length, arguments, estimates, record_answers, shown
 from draftsmith.data.rows import Example
 from draftsmith.decode.pairing import load_pairing
-from draftsmith.decode.settings import Sampling, Speculation
-from draftsmith.evaluate.cases import Cases
-from draftsmith.evaluate.replay import Recording, Replayer, record
+from draftsmith.decode.settings import Speculation
+from draftsmith.evaluate.replay import Recording, Replayer
 from draftsmith.heads.base import Batch, Drafter
 from draftsmith.models.loading import Loading
 
@@ -45,9 +44,8 @@ def main() -> None:
     pairings = [load_pairing(given.target, given.drafters[0], speculation, Loading(device=given.device))]
     target, chat = pairings[0].target, pairings[0].chat
     pairings += [load_pairing(target, name, speculation, target.loading) for name in given.drafters[1:]]
-    cases = Cases(target, chat, prompt_rows(given, chat), Sampling(max_new_tokens=given.max_new_tokens), turns=1)
     taps = sorted({tap for pairing in pairings if pairing.drafter for tap in pairing.drafter.taps})
-    recordings = record(target, [case.request for case in cases.pending], taps, BATCH_SIZE)
+    recordings = record_answers(given, target, chat, taps, BATCH_SIZE)
 
     before = {}
     for name, pairing in zip(given.drafters, pairings, strict=True):

@@ -13,7 +13,8 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
-from benchmarks.common import arguments, estimates, print_table, prompt_rows, shown
+from benchmarks.common import SMALL_TARGET, arguments, estimates, first_prompts, shown
+from benchmarks.tables import print_table
 from draftsmith.data.chat import ChatFormat
 from draftsmith.models.loading import load_tokenizer
 
@@ -40,13 +41,12 @@ def main() -> None:
     parser = arguments(__doc__, limit=24)
     parser.add_argument("drafter")
     parser.add_argument("baseline", type=Path, help="the other checkout")
-    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--target", default=SMALL_TARGET)
     parser.add_argument("--batch-size", type=int, default=1)
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--only", choices=["plain", "speculative"], help="to hold two decoders in memory, not four")
     given = parser.parse_args()
-    chat = ChatFormat(load_tokenizer(given.target))
-    prompts = [chat.first_prompt(row) for row in prompt_rows(given, chat)]
+    prompts = first_prompts(given, ChatFormat(load_tokenizer(given.target)))
     drafter = str(Path(given.drafter).resolve()) if Path(given.drafter).exists() else given.drafter
     drafters = {way: name for way, name in (("plain", "none"), ("speculative", drafter)) if given.only in (None, way)}
     options = {"max_new_tokens": given.max_new_tokens, "temperature": given.temperature, "seed": 0}

@@ -1,7 +1,9 @@
 """The arguments, prompts and intervals that the benchmarks share."""
 
 import argparse
+import json
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -9,9 +11,16 @@ from draftsmith.data.chat import ChatFormat
 from draftsmith.data.rows import Row
 from draftsmith.data.source import Reader, Source, evenly_spaced
 from draftsmith.decode.sequence import Generation
-from draftsmith.evaluate.figures import bootstrap, interval
+from draftsmith.decode.settings import Sampling
+from draftsmith.evaluate.cases import Cases
+from draftsmith.evaluate.figures import bootstrap, interval, ratio
+from draftsmith.evaluate.replay import Recording, record
+from draftsmith.models.loading import Target
+from draftsmith.train.metrics import METRICS
 
 Pairs = Sequence[tuple[float, float]]  # by prompt: a numerator and a denominator
+
+SMALL_TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def arguments(description: str | None, limit: int | None) -> argparse.ArgumentParser:
@@ -31,9 +40,25 @@ def prompt_rows(given: argparse.Namespace, chat: ChatFormat, limit: int | None =
     return evenly_spaced(rows, limit or given.limit)
 
 
+def first_prompts(given: argparse.Namespace, chat: ChatFormat) -> list[list[int]]:
+    return [chat.first_prompt(row) for row in prompt_rows(given, chat)]
+
+
+def record_answers(
+    given: argparse.Namespace, target: Target, chat: ChatFormat, taps: Sequence[int], batch_size: int
+) -> list[Recording]:
+    """The target's greedy answers to the first turns, with its features."""
+    cases = Cases(target, chat, prompt_rows(given, chat), Sampling(max_new_tokens=given.max_new_tokens), turns=1)
+    return record(target, [case.request for case in cases.pending], taps, batch_size)
+
+
+def logged_steps(run: Path) -> list[dict[str, float]]:
+    return [line for line in map(json.loads, (run / METRICS).read_text().splitlines()) if "loss" in line]
+
+
 def estimates(pairs: Pairs) -> np.ndarray:
     """The ratio of the sums on the prompts as they are, and then on each resample."""
-    return np.append(np.divide(*np.sum(pairs, axis=0)), np.divide(*bootstrap(range(len(pairs)), pairs)))
+    return np.append(ratio(*np.sum(pairs, axis=0)), ratio(*bootstrap(range(len(pairs)), pairs)))
 
 
 def shown(values: np.ndarray, form: str = ".2f") -> str:
@@ -47,9 +72,3 @@ def speed(answers: Sequence[Generation]) -> np.ndarray:
 
 def accepted_length(answers: Sequence[Generation]) -> np.ndarray:
     return estimates([(each.stats.tokens, each.stats.rounds) for each in answers])
-
-
-def print_table(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    for row in headings, ["---"] * len(headings), *rows:
-        print(f"| {' | '.join(map(str, row))} |", flush=True)
-    print()

@@ -14,6 +14,7 @@ import string
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from draftsmith import Recipe, train_drafter
@@ -41,8 +42,8 @@ def main() -> None:
             data = {"sources": tiny.write_rows(folder.with_suffix(".jsonl"), prompts), "max_new_tokens": 16}
             data["cache_dir"] = str(folder / "cache")
             recipe = Recipe.load(None, {"target": target, "out": str(folder / "run"), "data": data, "train.epochs": 1})
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                seconds, peak = pool.apply(run, [recipe])
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+                seconds, peak = pool.submit(run, recipe).result()
             cached = sum(file.stat().st_size for file in folder.glob("cache/**/*.*")) / 1e6
             print(f"{rows:,} rows: {seconds:.1f} s, peak memory {peak:,.0f} MB, cache {cached:,.0f} MB", flush=True)
             measured.append((seconds, peak))

@@ -3,7 +3,7 @@
     python -m benchmarks.load HuggingFaceTB/SmolLM2-135M-Instruct runs/eagle3 --data spec-bench-half.jsonl
 
 Two servers run, and the same requests go to each in turn, the order changing from wave to wave. Each client sends its
-next request when the last has ended. Throughput counts the whole time, the reading of prompts included.
+next request when the last has ended. Throughput counts the whole time, prefill included.
 """
 
 import json
@@ -23,7 +23,8 @@ from typing import NamedTuple
 import httpx
 import numpy as np
 
-from benchmarks.common import arguments, estimates, print_table, prompt_rows, shown
+from benchmarks.common import arguments, estimates, first_prompts, shown
+from benchmarks.tables import print_table
 from draftsmith.data.chat import ChatFormat
 from draftsmith.models.loading import load_tokenizer
 
@@ -70,8 +71,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, nargs="*", default=[1, 4, 16])
     parser.add_argument("--waves", type=int, default=4)
     given = parser.parse_args()
-    chat = ChatFormat(load_tokenizer(given.target))
-    prompts = [chat.first_prompt(row) for row in prompt_rows(given, chat)]
+    prompts = first_prompts(given, ChatFormat(load_tokenizer(given.target)))
     random.Random(0).shuffle(prompts)
     unused, common = iter(prompts), (given.target, "--device", given.device)
 

@@ -15,7 +15,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import accepted_length, arguments, print_table, prompt_rows, shown, speed
+from benchmarks.common import (
+    SMALL_TARGET,
+    accepted_length,
+    arguments,
+    logged_steps,
+    prompt_rows,
+    record_answers,
+    shown,
+    speed,
+)
+from benchmarks.tables import print_table
 from draftsmith import Recipe, train_drafter
 from draftsmith.data.chat import ChatFormat
 from draftsmith.decode.engine import Engine
@@ -23,7 +33,7 @@ from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.distill.store import Store
 from draftsmith.evaluate.cases import Cases
-from draftsmith.evaluate.replay import Recording, Replayer, record
+from draftsmith.evaluate.replay import Recording, Replayer
 from draftsmith.evaluate.trial import PLAIN, Trial
 from draftsmith.heads.base import choose_taps
 from draftsmith.models.loading import Loading, Target, load_target
@@ -66,7 +76,7 @@ def figures(run: Path, target: Target, recordings: Callable[[], list[Recording]]
             drafter = load_pairing(target, str(run), speculation, target.loading).drafter
             found[name] = shown(accepted_length(Replayer(target, drafter, speculation, 48).replay(recordings())))
         weights = Trainee(Recipe.load(run / "recipe.yaml"), target).trained().values()
-        steps = [line for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines()) if "loss" in line]
+        steps = logged_steps(run)
         found["parameters"] = f"{sum(weight.numel() for weight in weights) / 1e6:.1f}M"
         found["training tokens/s"] = f"{len(steps) / sum(1 / step['tokens_per_second'] for step in steps):,.0f}"
         found["answer tokens"] = f"{Corpus(run / 'corpus').training.supervised:,}"
@@ -78,7 +88,7 @@ def figures(run: Path, target: Target, recordings: Callable[[], list[Recording]]
 def main() -> None:
     parser = arguments(__doc__, limit=48)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--target", default=SMALL_TARGET)
     parser.add_argument("--rows", type=int, default=320)
     parser.add_argument("--minutes", type=float, default=3, help="of training, for each method")
     parser.add_argument("--timed", type=int, default=12, help="prompts for the speedup; 0 leaves it out")
@@ -89,8 +99,7 @@ def main() -> None:
 
     @cache
     def recordings() -> list[Recording]:
-        cases = Cases(target, chat, prompt_rows(given, chat), sampling, turns=1)
-        return record(target, [case.request for case in cases.pending], choose_taps(target, None), 24)
+        return record_answers(given, target, chat, choose_taps(target, None), 24)
 
     default = Recipe.model_fields["method"].default
     runs = {method: trained(given, target, method) for method in METHODS}

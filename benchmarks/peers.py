@@ -12,13 +12,14 @@ from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from statistics import median
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.common import arguments, estimates, print_table, prompt_rows, shown
+from benchmarks.common import arguments, estimates, first_prompts, shown
+from benchmarks.stock import stock_model, stock_tokens
+from benchmarks.tables import print_table
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.sequence import Request
@@ -32,23 +33,11 @@ OURS, OUR_PLAIN = "Draftsmith, speculative", "Draftsmith, plain"
 TRIAL_TOKENS = 6
 
 
-def ours(engine: Callable[[], Engine], prompt: list[int], length: int) -> list[tuple[int, float]]:
-    """A new engine for each prompt, so that no prefix is reused that the peers must compute."""
-    (answer,) = engine().run([Request(prompt, Sampling(max_new_tokens=length))])
+def ours(engine: Engine, prompt: list[int], length: int) -> list[tuple[int, float]]:
+    """The engine keeps its pool and its graphs, but no prefix that the peers must compute."""
+    engine.reset()
+    (answer,) = engine.run([Request(prompt, Sampling(max_new_tokens=length))])
     return [(token, ready - answer.arrived) for token, ready in zip(answer.new_tokens, answer.times, strict=True)]
-
-
-def stock(model: Any, options: dict[str, Any], prompt: list[int], length: int) -> list[tuple[int, float]]:
-    tokens, started = [], time.perf_counter()
-
-    def put(ids: torch.Tensor) -> None:
-        tokens.extend((token, time.perf_counter() - started) for token in ids.flatten().tolist())
-
-    ids, streamer = torch.tensor([prompt], device=model.device), SimpleNamespace(put=put, end=lambda: None)
-    model.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=length, do_sample=False, streamer=streamer, **options
-    )
-    return tokens[len(prompt) :]
 
 
 def llama_cpp(model: Any, ends: frozenset[int], prompt: list[int], length: int) -> list[tuple[int, float]]:
@@ -68,8 +57,7 @@ def decoded(tokens: list[tuple[int, float]]) -> tuple[float, float]:
 
 
 def stock_runners(target: Target, assistant: str | None, prompt: list[int]) -> dict[str, Runner]:
-    own = target.lm.shallow_copy()  # the stock model on the same weights, which saves their memory
-    own.set_attn_implementation("sdpa")
+    own = stock_model(target)
     other = torch.bfloat16 if own.dtype == torch.float32 else torch.float16
     load = partial(AutoModelForCausalLM.from_pretrained, device_map=own.device)
     candidates: defaultdict[str, dict[str, Runner]] = defaultdict(dict)
@@ -77,7 +65,7 @@ def stock_runners(target: Target, assistant: str | None, prompt: list[int]) -> d
         modes: dict[str, dict[str, Any]] = {"plain": {}, "prompt lookup": {"prompt_lookup_num_tokens": 5}}
         modes |= {"assisted": {"assistant_model": load(assistant, dtype=model.dtype)}} if assistant else {}
         for mode, options in modes.items():
-            candidates[mode][f"transformers, {mode}, {str(model.dtype)[6:]}"] = partial(stock, model, options)
+            candidates[mode][f"transformers, {mode}, {str(model.dtype)[6:]}"] = partial(stock_tokens, model, **options)
 
     def trial_seconds(entry: tuple[str, Runner]) -> float:
         tokens = entry[1](prompt, TRIAL_TOKENS)
@@ -95,12 +83,11 @@ def main() -> None:
     given = parser.parse_args()
     pairing = load_pairing(given.target, given.drafter, Speculation(), Loading(device=given.device))
     target = pairing.target
-    prompts = [pairing.chat.first_prompt(row) for row in prompt_rows(given, pairing.chat)]
+    prompts = first_prompts(given, pairing.chat)
 
-    runners: dict[str, Runner] = {
-        OURS: partial(ours, partial(pairing.engine, 1)),
-        OUR_PLAIN: partial(ours, partial(Engine, target)),
-    }
+    runners: dict[str, Runner] = {OURS: partial(ours, pairing.engine(1)), OUR_PLAIN: partial(ours, Engine(target))}
+    for runner in runners.values():  # a pool that grew later would have its graphs captured again, inside a timing
+        runner(max(prompts, key=len), given.max_new_tokens)
     warm_up = target.tokenizer.encode("one two one two one")
     if given.gguf:
         from llama_cpp import Llama

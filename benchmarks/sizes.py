@@ -6,7 +6,8 @@ The first table has trees with lookup. The second has chains, beside what the co
 one ordinary evaluation records. `--trees` with no size compares the controller with plain decoding alone.
 """
 
-from benchmarks.common import accepted_length, arguments, print_table, prompt_rows, shown, speed
+from benchmarks.common import accepted_length, arguments, prompt_rows, shown, speed
+from benchmarks.tables import print_table
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.settings import Sampling, Speculation

@@ -1,0 +1,109 @@
+"""What every measurement runs on: the device, its limits, and a target of random weights."""
+
+import gc
+import platform
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cached_property
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+
+from benchmarks.gpu.figures import Card
+from benchmarks.gpu.sizes import Size
+from benchmarks.timing import fastest, matmul_rate
+from draftsmith.models.identity import Identity, digest, tokenizer_digest
+from draftsmith.models.loading import Loading, Target
+from draftsmith.models.support import adopt, speed_up
+from draftsmith.train.recipe import Recipe
+
+T = TypeVar("T")
+
+NAME = "random-qwen3"
+
+
+def random_target(config: dict[str, Any], loading: Loading) -> Target:
+    """Made on its device, and then checked and sped up as a loaded one is. It has no EOS, so no answer ends early."""
+    torch.manual_seed(0)
+    with loading.torch_device():
+        model = AutoModelForCausalLM.from_config(Qwen3Config(**config), dtype=loading.torch_dtype())
+    lm = adopt(NAME, model.requires_grad_(False))
+    speed_up(lm, "exact")
+
+    numerals = Tokenizer(models.WordLevel({str(token): token for token in range(lm.vocab_size)}, unk_token="0"))
+    numerals.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=numerals, chat_template="{{ messages[-1].content }}")
+    identity = Identity(
+        id=NAME,
+        revision=None,
+        fingerprint=digest(config),
+        tokenizer=tokenizer_digest(tokenizer),
+        hidden_size=lm.width,
+        num_layers=lm.config.num_hidden_layers,
+        vocab_size=lm.vocab_size,
+    )
+    return Target(lm, tokenizer, identity, frozenset(), loading)
+
+
+class Bench:
+    def __init__(self, size: Size, device: str, scratch: Path) -> None:
+        self.size, self.scratch = size, scratch
+        self.loading = Loading(device=device, dtype="bfloat16", execution="graph")
+        self.device, self.dtype = self.loading.torch_device(), self.loading.torch_dtype()
+        self._random = random.Random(0)
+
+    @cached_property
+    def target(self) -> Target:
+        return random_target(self.size.config, self.loading)
+
+    @cached_property
+    def card(self) -> Card:
+        source, copy = torch.ones(2, self.size.buffer_bytes // 4, device=self.device)
+        # Either may be the one that saturates the memory. A copy moves every byte twice.
+        seconds = min(fastest(source.sum, self.device), fastest(lambda: copy.copy_(source), self.device) / 2)
+        return Card(source.nbytes / seconds, matmul_rate(self.size.matrix_side, self.dtype, self.device))
+
+    @property
+    def path(self) -> str:
+        """The way through the target that passed the checks at start-up."""
+        lm = self.target.lm
+        return f"{'Triton' if lm.triton else 'SDPA'}, {'fused' if lm.fused else 'stock'} layers"
+
+    def describe(self) -> dict[str, Any]:
+        name, versions = f"{self.device.type} ({platform.machine()})", {"python": platform.python_version()}
+        if self.device.type == "cuda":
+            properties = torch.cuda.get_device_properties(self.device)
+            name = f"{properties.name} ({properties.total_memory / 2**30:.0f} GiB)"
+            versions["CUDA"] = torch.version.cuda
+        for package in "torch", "triton", "transformers":
+            with suppress(PackageNotFoundError):
+                versions[package] = version(package)
+        return {"device": name, "versions": versions, **vars(self.card)}
+
+    def tokens(self, count: int) -> list[int]:
+        """New ones at each call, so that no prefix is found in a cache."""
+        return self._random.choices(range(self.size.config["vocab_size"]), k=count)
+
+    def recipe(self, keys: dict[str, Any]) -> Recipe:
+        return Recipe.load(None, {"target": NAME, "train.vocab_share": 1.0, "train.precision": "bf16", **keys})
+
+    def repeated(self, trial: Callable[[], T], warm_ups: int = 1) -> list[T]:
+        """At least one result. The warm-up is the same work, so it meets every shape that is compiled or captured."""
+        for _ in range(warm_ups):
+            trial()
+        deadline, results = time.monotonic() + self.size.seconds, [trial()]
+        while time.monotonic() < deadline:
+            results.append(trial())
+        return results
+
+    def release_memory(self) -> None:
+        """Engines and their graphs are held in cycles, which only the collector frees."""
+        if self.device.type == "cuda":
+            gc.collect()
+            torch.cuda.empty_cache()
