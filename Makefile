@@ -5,7 +5,7 @@ OLDEST := .venv/oldest-transformers
 # One thread for each test process: tiny models gain nothing from more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 
-.PHONY: install quickstart test test-oldest test-speculators lint
+.PHONY: install quickstart test test-gpu test-oldest test-speculators lint
 
 install: .venv/installed
 
@@ -19,6 +19,10 @@ quickstart: install
 
 test: install
 	$(PYTEST)
+
+# The kernels and the decoder on CUDA, with real graphs.
+test-gpu: install
+	DRAFTSMITH_TEST_DEVICE=cuda $(PYTEST) -m gpu
 
 # The oldest supported transformers is laid over the environment, which leaves the pinned one as it is.
 $(OLDEST): .venv/installed

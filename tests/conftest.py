@@ -5,11 +5,28 @@ import pytest
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+# The tests run on the CPU whatever the machine has, and Triton's kernels under its interpreter. `make test-gpu` names
+# another device.
+if os.environ.get("DRAFTSMITH_TEST_DEVICE", "cpu") == "cpu":
+    os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
+import torch
 
 from draftsmith import train_drafter
 from draftsmith.cli import main
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading import Loading, load_target
 from tests import tiny
+
+
+@pytest.fixture(autouse=True, scope="session")
+def float32_by_default():
+    """On a GPU too, since only there can output equal transformers' token for token."""
+    chosen = Loading.torch_dtype
+    with pytest.MonkeyPatch.context() as patch:
+        if tiny.DEVICE != "cpu":
+            assert torch.cuda.is_available(), "make test-gpu needs a CUDA device"
+            patch.setattr(Loading, "torch_dtype", lambda self: torch.float32 if self.dtype == "auto" else chosen(self))
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,8 @@
 """Tiny random models of real architectures, and transformers' own answers to compare with."""
 
 import json
+import os
+from dataclasses import replace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -10,6 +12,7 @@ from draftsmith import Recipe
 from draftsmith.train.trainee import Trainee
 from tests.data.templates import CHATML
 
+DEVICE = os.environ.get("DRAFTSMITH_TEST_DEVICE", "cpu")
 VOCABULARY = 258
 END = 1
 WINDOW = 6
@@ -33,6 +36,15 @@ FAMILIES = {
     "mixtral": {"num_local_experts": 4, "num_experts_per_tok": 2},
     "phimoe": {"num_local_experts": 4, "sliding_window": WINDOW},  # leaves its window to the mask
     "gpt_oss": {"head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": WINDOW},  # sinks
+    "deepseek_v3": {  # latent attention, whose keys are larger than its values
+        "num_key_value_heads": 4,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "qk_nope_head_dim": 8,
+        "qk_rope_head_dim": 4,
+        "v_head_dim": 6,
+        "first_k_dense_replace": 3,
+    },
 }
 
 
@@ -112,15 +124,18 @@ def recipe(target, out, **overrides):
     return Recipe.load(None, keys | {key.replace("__", "."): value for key, value in overrides.items()})
 
 
-def fix_costs(decoder, pass_seconds, draft_seconds=0.0):
+def fix_costs(decoder, pass_seconds, draft_seconds=0.0, noise=lambda: 1.0):
     """Give the decoder's controller a machine whose times are these, whatever the clock says."""
-    controller = decoder._pairing.controller
-    record_round, worth = controller.record_round, controller.worth
-    controller.record_round = lambda sequences, rows, tokens, *_: record_round(
-        sequences, rows, tokens, pass_seconds(rows), pass_seconds(rows)
-    )
-    controller.record_step = lambda *_: None
-    controller.drafting_cost = lambda _, sequences: worth(draft_seconds, sequences)
+    engine = decoder._pairing.engine(slots=1)
+    controller = engine.controllers.get(engine.speculation, engine.limits, engine.runner.graph)
+    record = controller.record
+
+    def record_given_times(batch, outcome):
+        drafting = outcome.steps * draft_seconds * noise()
+        verifying = pass_seconds(sum(1 + each.drafted for each in outcome.verdicts)) * noise()
+        record(batch, replace(outcome, draft_seconds=drafting, seconds=drafting + verifying))
+
+    controller.record = record_given_times
 
 
 def random_head(target, folder, method, **options):

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import NONE, Pairing, load_pairing
-from draftsmith.decode.sequence import FinishReason, Generation, Request
+from draftsmith.decode.sequence import FinishReason, Generation, Request, room_after
 from draftsmith.decode.settings import PRESETS, Arrangement, Sampling, Speculation, without_none
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.tree import TARGET
@@ -75,7 +75,7 @@ class Decoder:
         return cls(load_pairing(fspath(target) if target else None, fspath(drafter), settings, loading, arrangement))
 
     def generate(self, prompt: Prompt, **sampling: Any) -> Result:
-        (result,) = self._answers([self._request(prompt, sampling)], slots=1)
+        (result,) = self._answers([prompt], sampling.pop("batch_size", None), sampling)
         if result.error:
             raise DraftsmithError(result.error)
         return result
@@ -87,12 +87,7 @@ class Decoder:
 
         One that fails does not end the others: it has the `finish_reason` "error", and the cause as its `error`.
         """
-        if batch_size is None:
-            batch_size = PRESETS[self._pairing.speculation.preset].batch_size
-        if isinstance(prompts, str) or batch_size < 1:
-            raise DraftsmithError("generate_batch takes a list of prompts, and a batch_size of at least 1.")
-        requests = [self._request(prompt, sampling, index) for index, prompt in enumerate(prompts)]
-        results = self._answers(requests, min(batch_size, len(prompts))) if requests else []
+        results = self._answers(prompts, batch_size, sampling)
         if errors := [result.error for result in results if result.error]:
             warn(f"{len(errors):,} of {len(results):,} prompts failed. {errors[0]}")
         return results
@@ -103,15 +98,20 @@ class Decoder:
             while chunk := self._pairing.target.lm.lead(lambda: next(chunks, None)):
                 yield chunk
 
-    def _answers(self, requests: Sequence[Request], slots: int) -> list[Result]:
+    def _answers(self, prompts: Sequence[Prompt], batch_size: int | None, sampling: Mapping[str, Any]) -> list[Result]:
+        size = PRESETS[self._pairing.speculation.preset].batch_size if batch_size is None else batch_size
+        if isinstance(prompts, str) or size < 1:
+            raise DraftsmithError("generate_batch takes a list of prompts, and a batch_size of at least 1.")
+        requests = [self._request(prompt, sampling, index) for index, prompt in enumerate(prompts)]
+
         def answer() -> list[Result]:
-            with self._engine(slots) as engine:
+            with self._engine(min(size, len(requests))) as engine:
                 generations = [engine.add(request) for request in requests]
                 while len(engine):
                     engine.step()
                 return [_result(each, engine) for each in generations]
 
-        return self._pairing.target.lm.lead(answer)
+        return self._pairing.target.lm.lead(answer) if requests else []
 
     def _chunks(self, request: Request) -> Generator[Chunk, None, None]:
         with self._engine(slots=1) as engine:
@@ -134,14 +134,16 @@ class Decoder:
     def _engine(self, slots: int) -> Iterator[Engine]:
         """Calls that overlap each get their own. One that was interrupted is not used again."""
         with self._lock:
-            idle, self._idle = [each for each in self._idle if each.slots == slots], []
+            idle, self._idle = [each for each in self._idle if each.slots >= slots], []
         engine = idle[0] if idle else self._pairing.engine(slots)
+        engine.scheduler.slots = slots
         yield engine
         self._idle = [engine]
 
     def _request(self, prompt: Prompt, options: Mapping[str, Any], index: int = 0) -> Request:
         sampling = Sampling.resolve(options, self._pairing.target.generation_config)
-        return Request(self._tokens(prompt), sampling.for_sequence(index))
+        room_after(tokens := self._tokens(prompt), self._pairing.target)  # refused here, it costs no engine its caches
+        return Request(tokens, sampling.for_sequence(index))
 
     def _tokens(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str):

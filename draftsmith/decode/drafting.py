@@ -24,24 +24,24 @@ class Drafting:
     state: DeviceState
     min_confidence: float | None
 
-    def feed(self, rows: Rows, packing: Packing) -> Tensor:
-        """Give it the start of each sequence's backlog. Returns its result at the last position that is real."""
+    def feed(self, rows: Rows, packing: Packing) -> tuple[Tensor, Tensor]:
+        """Give it the start of each sequence's backlog. Returns its packed results, and the newest position's place."""
         last = (rows.context.lengths - rows.fed - 1).clamp_(0, packing.width - 1)
         offsets = torch.arange(packing.width, device=last.device).minimum(last[:, None])  # padding repeats the last
         places = packing.pack(self.state.places(rows.slots, rows.fed[:, None] + offsets))
         known = [each.fed for each in rows.generations] if rows.generations else None
         attention = self._cache(rows, rows.fed, known).chain(packing)
         results = self.drafter.prefill(self.state.backlog_tokens[places], self.state.backlog_inputs[places], attention)
-        return results[packing.starts[:-1] + last]
+        return results, packing.starts[:-1] + last
 
     def search(self, rows: Rows, beam: Beam, shape: Shape, next_width: Callable[[Beam], int]) -> None:
         """Grow `beam` one depth a step, for as long as `next_width` is above 0."""
         drafter, lengths, device = self.drafter, rows.context.lengths, rows.slots.device
         # A captured round takes the longest backlog that a round of its shape leaves.
         backlogs = [each.backlog for each in rows.generations] if rows.generations else [shape.nodes + 1] * len(lengths)
-        fed = self.feed(rows, Packing(backlogs, device))
+        fed, newest = self.feed(rows, Packing(backlogs, device))
         cache = self._cache(rows, lengths, rows.context.host_lengths)
-        logits, states = drafter.first(fed, rows.roots, cache)
+        logits, states = drafter.first(fed[newest], rows.roots, cache)
 
         reach = rows.room - 1  # the last token of a round is the target's own
         if drafter.context_length:

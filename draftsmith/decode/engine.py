@@ -29,6 +29,8 @@ from draftsmith.models.pool import PAGE, KVPool
 
 _CPU_PREFILL_TOKENS, _DEVICE_PREFILL_TOKENS = 1024, 8192  # in one pass, which bounds the activations
 _SHORTEST_BACKLOG = 16  # positions that a resting drafter may fall behind
+# The Triton kernel reads only the pages in use, so a wide block table costs nothing and saves captures.
+_TRITON_TABLE_PAGES = 256
 
 
 class Engine:
@@ -72,6 +74,10 @@ class Engine:
     def execution(self) -> str:
         return "graph" if self.runner.graph else "eager"
 
+    def clock(self) -> float:
+        """In seconds. It stands still while a graph is captured, which happens once and is no part of any round."""
+        return time.perf_counter() - self.runner.capture_seconds
+
     def generations(self) -> list[Generation]:
         """Those that are running or waiting."""
         return [*self.scheduler.running, *self.scheduler.waiting]
@@ -103,7 +109,7 @@ class Engine:
     @torch.inference_mode()
     def step(self) -> list[Generation]:
         """Run a prefill or a round. Within a budget the two take turns. Returns the sequences that finished."""
-        started, scheduler = time.perf_counter() - self.runner.capture_seconds, self.scheduler
+        started, scheduler = self.clock(), self.scheduler
         if refused := scheduler.schedule():
             return refused
         self._allocate()
@@ -126,7 +132,7 @@ class Engine:
         if not self.paused:
             controller.record(batch, outcome)
         width, kept = len(features) // len(batch), self._on_host(features, batch)
-        seconds = (time.perf_counter() - self.runner.capture_seconds - started) / len(batch)
+        seconds = (self.clock() - started) / len(batch)
         drafting = outcome.draft_seconds / len(batch)
         shares = seconds, drafting, outcome.seconds / len(batch) - drafting
 
@@ -147,7 +153,7 @@ class Engine:
                 chunks[generation], room = count, room - count
         batch, counts = list(chunks), list(chunks.values())
         kept = self._on_host(prefill(self.round, batch, counts), batch)
-        spent = Stats(prefill_seconds=(time.perf_counter() - self.runner.capture_seconds - started) / len(batch))
+        spent = Stats(prefill_seconds=(self.clock() - started) / len(batch))
         for index, generation in enumerate(batch):
             generation.stats += spent
             if kept and generation.request.keep_features:
@@ -172,15 +178,14 @@ class Engine:
             if pool.pages < blocks.pages:
                 self.runner.forget_graphs()
                 pool.grow(blocks.pages)
-        for pages in moves:
-            entries = torch.as_tensor(pages, device=state.device)[:, :, None] * PAGE
+        if moves:
+            entries = torch.tensor([list(moves.values()), list(moves)], device=state.device)[:, :, None] * PAGE
             for pool in self.pools:
                 pool.copy(*(entries + torch.arange(PAGE, device=state.device)).flatten(1))
         if changed:
             if (longest := max(len(each.pages) for each in changed)) > state.table.shape[1]:
                 self.runner.forget_graphs()
-                # The Triton kernel reads only the pages in use, so a wide table costs nothing and saves captures.
-                state.widen_table(max(1 << longest.bit_length(), 256 * self.target.lm.triton))
+                state.widen_table(max(1 << longest.bit_length(), _TRITON_TABLE_PAGES * self.target.lm.triton))
             state.set_pages(changed)
 
 

@@ -18,6 +18,7 @@ from draftsmith.decode.drafting import Drafting
 from draftsmith.decode.state import DeviceState, Rows
 from draftsmith.decode.tree import Candidates, Shape, Tree
 from draftsmith.decode.verifier import Verifier
+from draftsmith.models.attention import KVCache
 from draftsmith.models.metadata import AttentionMetadata
 from draftsmith.models.model import Features
 from draftsmith.models.packing import Packing
@@ -69,10 +70,8 @@ class Round:
         if not draft.beam.lookup:
             path = path[:, : draft.beam.depth + 1]
         if not draft.is_chain and tree.packing.width > 2:  # a chain's keys lie in place already
-            places = torch.arange(1, path.shape[1], device=path.device)
-            moves = rows.context.entries(path[:, 1:]).flatten(), rows.context.entries(places).flatten()
             for pool in self.verifier.pools:
-                pool.copy(*moves)
+                KVCache(pool, rows.context).commit(path)
         features = features[tree.packing.tokens.gather(1, path).flatten()]
         count = accepted.sum(dim=1).minimum(rows.room)
         self._commit(rows, features, chosen.gather(1, path), count, drafted=draft.beam.depth > 0)
@@ -86,10 +85,8 @@ class Round:
     def verify(self, rows: Rows, draft: Draft | None) -> tuple[Features, Tensor]:
         """One pass of the target: its packed features, and its token after every node [batch, nodes]."""
         if draft is None:
-            tokens, metadata = (
-                rows.roots,
-                AttentionMetadata(Packing([1] * len(rows.roots), rows.roots.device), rows.context),
-            )
+            tokens = rows.roots
+            metadata = AttentionMetadata(Packing([1] * len(tokens), tokens.device), rows.context)
         else:
             tree = draft.tree
             tokens = tree.packing.pack(tree.tokens)

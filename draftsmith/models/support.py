@@ -12,7 +12,7 @@ from torch import Tensor
 from draftsmith.errors import DraftsmithError, first_line
 from draftsmith.models import attention
 from draftsmith.models.capture import Capturer
-from draftsmith.models.linears import Precision
+from draftsmith.models.linears import Precision, pack_linears
 from draftsmith.models.metadata import Context
 from draftsmith.models.model import CausalLM
 from draftsmith.models.packing import Packing
@@ -70,6 +70,7 @@ def speed_up(lm: CausalLM, precision: Precision) -> None:
     # An int8 drafter is not meant to agree, and a model that was never adopted has nothing to agree with.
     if lm.fused and precision != "int8" and lm.stock_logits is not None and (problem := _problem(lm)):
         lm.fused = None
+        pack_linears(lm, precision)
         run_eagerly(lm, f"The fused path through the layers {problem}")
 
 

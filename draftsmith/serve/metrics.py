@@ -37,7 +37,7 @@ class Metrics:
         self.running = gauge("vllm:num_requests_running", "Requests that hold a slot.")
         self.waiting = gauge("vllm:num_requests_waiting", "Requests in the queue.")
         self.usage = gauge("vllm:kv_cache_usage_perc", "The share of pages that running requests hold.")
-        self.kept = gauge("draftsmith:kv_cache_prefix_share", "The share that only ended requests hold.")
+        self.kept = gauge("draftsmith:kv_cache_prefix_share", "The share that holds only cached prefixes.")
         self.free = gauge("draftsmith:kv_cache_free_share", "The share that is free.")
         self.fragmentation = gauge("draftsmith:kv_cache_fragmentation", "The share of pages in use that begin a gap.")
         self.hit_rate = gauge("draftsmith:prefix_cache_hit_rate", "The share of prompt tokens that were cached.")

@@ -55,7 +55,7 @@ def build_server(target: str, drafter: str, serving: Serving, options: dict[str,
     metrics = Metrics(speculation.num_speculative_tokens or 0)
 
     engine = pairing.engine(serving.batch_size, budget)
-    engine.run([Request([0], Sampling(max_new_tokens=2))])  # so that no client waits for the first compilation
+    engine.run([Request([0], Sampling(max_new_tokens=2))])  # compiles the kernels before a client waits for them
     engine.scheduler.counts = SchedulerCounts()
     log(f"The KV cache holds {budget.pages * PAGE:,} tokens, and a request may have {context:,}.")
     log(f"Execution: {engine.execution}.")

@@ -59,7 +59,8 @@ class Worker:
                 self._publish()
 
     def _step(self) -> None:
-        engine, started = self.engine, time.perf_counter()
+        engine = self.engine
+        started = engine.clock()
         for generation in [each for each, job in self._jobs.items() if job.cancelled]:
             engine.remove(generation)
             self._end(generation, "cancelled")
@@ -68,7 +69,7 @@ class Worker:
             engine.paused = self.guard is not None and self.guard.state != "on"
             engine.step()
             if self.guard and engine.last_round:
-                self.guard.record(time.perf_counter() - started, engine.last_round)
+                self.guard.record(engine.clock() - started, engine.last_round)
         self._publish()
         for generation, count in known.items():
             if len(generation.times) > count or generation.error:

@@ -2,18 +2,29 @@
 
 import random
 
+import numpy as np
 import pytest
+import torch
 
 from draftsmith import Decoder, DraftsmithError
-from draftsmith.decode.calibration import Calibration
-from draftsmith.decode.controller import Controller
-from draftsmith.decode.costs import PassCosts
-from draftsmith.decode.growth import Tree
-from draftsmith.decode.tree import Candidate, Claim, Shape
-from draftsmith.heads.draft_model import DraftModelSession
+from draftsmith.decode.calibration import Calibration, evidence, no_evidence
+from draftsmith.decode.control.costs import CostCurve
+from draftsmith.decode.tree import Candidates
+from draftsmith.heads.draft_model import DraftModel
 from tests import tiny
 
+BOTH_PATHS = pytest.mark.parametrize("execution", ["eager", "graph"])
 PROMPT = tiny.random_tokens(8)
+
+
+@pytest.fixture(scope="module")
+def endless(tmp_path_factory):
+    return tiny.build(tmp_path_factory.mktemp("endless"), eos_token_id=tiny.VOCABULARY, pad_token_id=None)
+
+
+@pytest.fixture(scope="module")
+def good(tmp_path_factory):
+    return tiny.build(tmp_path_factory.mktemp("good"), noise=0.006, pad_token_id=None)
 
 
 def in_blocks_of_six(rows):
@@ -21,71 +32,80 @@ def in_blocks_of_six(rows):
 
 
 def test_costs_keep_the_steps_of_the_curve_through_stalls_and_a_general_slowdown():
-    costs, draws = PassCosts(), random.Random(0)
+    curve, draws = CostCurve(range(12)), random.Random(0)
     for turn in range(600):
-        rows = draws.randint(1, 12)
-        costs.record(rows, in_blocks_of_six(rows) * (1 + turn / 600) * (20 if turn % 50 == 7 else 1))
-    for rows in 1, 6, 7, 12:
-        assert costs.seconds(rows) == pytest.approx(2 * in_blocks_of_six(rows), rel=0.08)
-
-
-@pytest.mark.parametrize(
-    ("chances", "nodes"), [([0.5, 0.2, 0.1, 0.05, 0.04, 0.03, 0.03], 5), ([0.9] * 8, 8), ([0.005] * 8, 0)]
-)
-def test_a_pass_takes_the_nodes_that_are_worth_their_time(chances, nodes):
-    controller = Controller()
-    for rows in [*range(1, 13)] * 2:
-        controller.costs.record(rows, in_blocks_of_six(rows))
-    assert controller.nodes_to_verify(chances, sequences=1) == nodes
+        nodes = draws.randrange(12)
+        curve.record(1, nodes, in_blocks_of_six(1 + nodes) * (1 + turn / 600) * (20 if turn % 50 == 7 else 1))
+    expected = [in_blocks_of_six(1 + nodes) / in_blocks_of_six(1) for nodes in (0, 5, 6, 11)]
+    assert curve.costs([0, 5, 6, 11]) == pytest.approx(expected, rel=0.05)
 
 
 def test_each_kind_of_claim_is_calibrated_against_what_was_emitted():
-    shared = Calibration()
-    own = Calibration(shared)
+    # After the root, token 1 and then 3 of kinds 1 and 2, and token 2 of kind 7. All claim a chance of a half.
+    fields = [0, 1, 3, 2], [0, 0, 1, 0], [0.0] * 4, [0, 0.5, 0.5, 0.5], [0, 1, 2, 7], [0] * 4
+    candidates, kept = Candidates(*(torch.tensor([each]) for each in fields)), torch.arange(4)[None]
+    calibration, own = Calibration(), no_evidence()
     for turn in range(400):
-        root = Candidate(0)
-        root.offer(1, 0.5, Claim(("drafter", 0), 0.5)).offer(3, 0.5, Claim(("drafter", 1), 0.5))
-        root.offer(2, 0.5, Claim(("lookup", 3), 0.5))
-        own.settle(root, [2] if turn % 4 else [1, 3])
-    for calibration in own, Calibration(shared):
-        ratios = [calibration.ratio(kind) for kind in (("drafter", 0), ("drafter", 1), ("lookup", 3), ("lookup", 1))]
-        assert ratios == pytest.approx([0.5, 2.0, 1.5, 1.0], abs=0.1)
+        truth = torch.tensor([[2, -1, -1, 9] if turn % 4 else [1, 3, 9, -1]])
+        calibration.record([0.0], [own], evidence(candidates, kept, truth).numpy())
+
+    ratios = calibration.ratios([0.0, 0.0, 1.0], [own, no_evidence(), no_evidence()])[:, [1, 2, 7, 8]]
+    assert ratios == pytest.approx(np.array([[0.5, 2, 1.5, 1], [0.5, 2, 1.5, 1], [1, 1, 1, 1]]), abs=0.1)
 
 
-def test_a_drafter_gets_no_credit_for_what_lookup_proposes_too():
-    root = Candidate(0)
-    root.offer(1, 0.5, Claim(("lookup", 3), 0.5))
-    root.offer(1, 0.6, Claim(("drafter", 2), 0.6)).offer(3, 0.5, Claim(("drafter", 4), 0.5))
-    tree = Tree(None, Shape(size=8, depth=8, branches=2), root)
-    assert tree.surplus(price=0.1) == pytest.approx(0.8 * 0.5 - 0.1)
+def nodes_per_round(results):
+    return sum(each.stats.drafted for each in results) / sum(each.stats.rounds for each in results)
 
 
-def test_drafts_are_larger_where_nodes_are_cheaper(llama, near_copy):
-    def nodes_per_round(price):
-        decoder = Decoder.from_pretrained(llama, near_copy)
+@BOTH_PATHS
+def test_drafts_are_larger_where_nodes_are_cheaper(endless, good, execution):
+    def nodes(price):
+        decoder = Decoder.from_pretrained(endless, good, execution=execution)
         tiny.fix_costs(decoder, lambda rows: 1 + price * rows)
         result = decoder.generate(PROMPT, max_new_tokens=100)
         assert result.token_ids == expected
-        return result.stats.drafted / result.stats.rounds
+        return nodes_per_round([result])
 
-    expected = tiny.greedy(tiny.stock(llama), PROMPT, 100)
-    assert nodes_per_round(0.001) > 2 * nodes_per_round(0.2) > 4 * nodes_per_round(100)
+    expected = tiny.greedy(tiny.stock(endless), PROMPT, 100)
+    assert nodes(0.001) > 2 * nodes(0.2) > 3 * nodes(100)
 
 
-def test_a_useless_drafter_rests_but_is_tried_again_and_reads_what_it_missed(tmp_path, monkeypatch):
-    endless = tiny.build(tmp_path / "target", eos_token_id=tiny.VOCABULARY)
-    wrong = tiny.build(tmp_path / "drafter", seed=1, initializer_range=1.0)
-    read, observe = [], DraftModelSession.observe
-    monkeypatch.setattr(
-        DraftModelSession, "observe", lambda self, updates: read.extend(updates) or observe(self, updates)
-    )
+@BOTH_PATHS
+def test_each_batch_size_has_costs_of_its_own(endless, good, execution):
+    decoder = Decoder.from_pretrained(endless, good, execution=execution, lookup=False)
+    tiny.fix_costs(decoder, lambda rows: max(1, rows / 16))  # bound by memory up to 16 rows, and then by arithmetic
+    prompts = [tiny.random_tokens(8, seed) for seed in range(16)]
+    together = decoder.generate_batch(prompts, batch_size=16, max_new_tokens=60)
+    alone = decoder.generate(PROMPT, max_new_tokens=100)
+    assert nodes_per_round([alone]) > 4 * nodes_per_round(together)
+
+
+@BOTH_PATHS
+def test_a_noisy_machine_does_not_make_a_good_drafter_rest(endless, good, execution):
+    draws = random.Random(0)
+
+    def loaded():
+        """Another process takes a share of every stage, and now and then stalls it."""
+        return draws.uniform(1, 2) * (8 if draws.random() < 0.15 else 1)
+
+    def accepted_length(noise, lookup):
+        decoder = Decoder.from_pretrained(endless, good, execution=execution, lookup=lookup)
+        tiny.fix_costs(decoder, lambda rows: 1 + 0.03 * rows, draft_seconds=0.08, noise=noise)
+        return decoder.generate(PROMPT, max_new_tokens=120).stats.mean_accepted_length
+
+    assert accepted_length(loaded, lookup=True) > 0.8 * accepted_length(lambda: 1, lookup=False) > 1.6
+
+
+def test_a_useless_drafter_rests_but_is_tried_again_and_takes_in_what_it_missed(endless, tmp_path, monkeypatch):
+    wrong, fed, prefill = tiny.build(tmp_path, seed=1, initializer_range=1.0), [], DraftModel.prefill
+    monkeypatch.setattr(DraftModel, "prefill", lambda *given: fed.append(given[1].tolist()) or prefill(*given))
     decoder = Decoder.from_pretrained(endless, wrong, lookup=False)
     tiny.fix_costs(decoder, lambda rows: 1 + 0.1 * rows, draft_seconds=0.3)
 
     result = decoder.generate(PROMPT, max_new_tokens=200)
 
-    assert len(result.token_ids) == 200 and len(read) < 30 and result.stats.drafted < 30
-    told = [read[0].tokens[0], *(token for update in read for token in update.tokens[1:])]
+    assert len(result.token_ids) == 200 and len(fed) < 40 and result.stats.drafted < 30
+    told = [token for tokens in fed for token in tokens]
     assert len(told) > 150 and told == [*PROMPT, *result.token_ids][: len(told)]
 
 

@@ -4,24 +4,48 @@ import pytest
 from transformers import AutoTokenizer
 
 from draftsmith import Decoder, DraftsmithError
+from draftsmith.heads import HEADS
 from tests import tiny
 
 PROMPTS = [tiny.random_tokens(5, 1) * 3, tiny.random_tokens(1, 2), tiny.random_tokens(11, 3)]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("execution", ["eager", "graph"])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_every_family_decodes_as_transformers_does(family, tmp_path):
+def test_every_family_decodes_as_transformers_does(family, execution, tmp_path):
     name, drafter = tiny.build(tmp_path / "target", family), tiny.build(tmp_path / "drafter", family, noise=0.015)
     model = tiny.stock(name)
     expected = [tiny.greedy(model, prompt, 4 * tiny.WINDOW) for prompt in PROMPTS]
 
     for speculation in {"num_speculative_tokens": 3}, {"tree_size": 9}:
-        decoder = Decoder.from_pretrained(name, drafter, **speculation)
+        decoder = Decoder.from_pretrained(name, drafter, execution=execution, **speculation)
         results = decoder.generate_batch(PROMPTS, batch_size=2, max_new_tokens=4 * tiny.WINDOW)
         assert [result.token_ids for result in results] == expected
         assert 0 < sum(each.stats.accepted for each in results) < sum(each.stats.drafted for each in results)
+        assert {result.execution for result in results} == {execution}
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("speculation", [{}, {"tree_size": 40}, {"num_speculative_tokens": 3}])
+@pytest.mark.parametrize("method", [*HEADS, "draft-model", "ngram", "none"])
+def test_every_method_decodes_as_transformers_does_in_captured_rounds(
+    method, speculation, llama, target, near_copy, tmp_path
+):
+    drafter = tiny.random_head(target, tmp_path, method) if method in HEADS else method
+    decoder = Decoder.from_pretrained(
+        llama, near_copy if method == "draft-model" else drafter, execution="graph", **speculation
+    )
+    prompts, model = [*PROMPTS, tiny.random_tokens(37, 4), tiny.random_tokens(2, 5) * 9], tiny.stock(llama)
+    results = decoder.generate_batch(prompts, batch_size=3, max_new_tokens=20, repetition_penalty=0.8)
+    assert [each.token_ids for each in results] == [
+        tiny.greedy(model, each, 20, repetition_penalty=0.8) for each in prompts
+    ]
+    assert {result.execution for result in results} == {"graph"}
+    assert any(result.stats.drafted for result in results) == (method != "none")
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("penalty", [1.0, 1.3])
 @pytest.mark.parametrize("speculation", [{}, {"tree_size": 12}, {"num_speculative_tokens": 4}, {"lookup": False}])
 @pytest.mark.parametrize("drafter", ["none", "ngram", "medusa", "near_copy"])

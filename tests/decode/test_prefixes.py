@@ -1,47 +1,55 @@
 import pytest
 import torch
 
-from draftsmith import Decoder
+from draftsmith import Decoder, DraftsmithError
+from draftsmith.decode import engine as engine_module
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.settings import Sampling
-from draftsmith.models.model import CausalLM, Features
+from draftsmith.models.model import Features
+from draftsmith.models.pool import PAGE
 from tests import tiny
 
-SHARED = tiny.random_tokens(40)
+pytestmark = pytest.mark.gpu
+
+SHARED = tiny.random_tokens(2 * PAGE + 8)
 PROMPTS = [SHARED + tiny.random_tokens(3, seed) for seed in range(1, 6)] + [SHARED[:20], SHARED, [7]]
 
 
 @pytest.fixture
-def read(monkeypatch):
-    """The lengths of the chains that were read as prompts."""
-    lengths, prefill = [], CausalLM.prefill
-
-    def counted(self, chains, *rest):
-        lengths.extend(len(chain.tokens) for chain in chains)
-        return prefill(self, chains, *rest)
-
-    monkeypatch.setattr(CausalLM, "prefill", counted)
+def prefilled(monkeypatch):
+    """The lengths of the chunks of prompts that the target computed."""
+    lengths, prefill = [], engine_module.prefill
+    monkeypatch.setattr(engine_module, "prefill", lambda *given: lengths.extend(given[2]) or prefill(*given))
     return lengths
 
 
 @pytest.mark.parametrize("batch_size", [1, 3, 8])
-def test_a_shared_prefix_is_computed_once_and_changes_no_answer_or_draft(batch_size, llama, medusa, read):
+def test_a_shared_prefix_is_computed_once_and_changes_no_answer_or_draft(batch_size, llama, medusa, prefilled):
     decoder = Decoder.from_pretrained(drafter=medusa, tree_size=4)
     results = decoder.generate_batch(PROMPTS, batch_size=batch_size, max_new_tokens=8)
-    assert sum(read) <= len(SHARED) + 5 * 4 + 3 + 20 * (batch_size == 1)
+    assert sum(prefilled) == sum(map(len, PROMPTS)) - 5 * 2 * PAGE - PAGE
 
     model = tiny.stock(llama)
     assert [result.token_ids for result in results] == [tiny.greedy(model, prompt, 8) for prompt in PROMPTS]
-    alone = [decoder.generate(prompt, max_new_tokens=8) for prompt in PROMPTS]
+    alone = [Decoder(decoder._pairing).generate(prompt, max_new_tokens=8) for prompt in PROMPTS]
     assert [each.stats.accepted_by_position for each in results] == [each.stats.accepted_by_position for each in alone]
 
 
-def test_a_later_turn_takes_over_the_earlier_one_with_its_features(target, read):
-    engine, sampling = Engine(target, slots=2, taps=[1]), Sampling(max_new_tokens=6)
+def test_prefixes_outlast_a_smaller_batch_and_a_refused_prompt(llama, prefilled):
+    decoder = Decoder.from_pretrained(llama)
+    decoder.generate_batch(PROMPTS[:2], max_new_tokens=2)
+    with pytest.raises(DraftsmithError, match="Shorten the prompt"):
+        decoder.generate([5] * 300)
+    decoder.generate(SHARED, max_new_tokens=2, batch_size=4)
+    assert prefilled[-1] == len(SHARED) - 2 * PAGE
+
+
+def test_a_later_turn_takes_over_the_earlier_one_with_its_features(target, prefilled):
+    engine, sampling = Engine(target, slots=2, taps=[1]), Sampling(max_new_tokens=11)
     (first,) = engine.run([Request(SHARED, sampling, keep_features=True)])
     (second,) = engine.run([Request([*first.tokens, 9, 9], sampling, keep_features=True)])
 
-    assert read == [len(SHARED), 3]
-    kept, fresh = Features.join(second.features), target.lm.forward_full([second.tokens[:-1]], [1])
+    assert prefilled == [len(SHARED), len(SHARED) + 11 + 2 - 3 * PAGE]
+    kept, fresh = Features.join(second.features), target.lm.forward_full([second.tokens[:-1]], [1]).to("cpu")
     torch.testing.assert_close((kept.hidden, kept.tapped), (fresh.hidden, fresh.tapped), atol=1e-4, rtol=1e-4)

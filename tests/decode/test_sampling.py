@@ -17,10 +17,11 @@ from transformers import (
 )
 
 from draftsmith import Decoder, train_drafter
-from draftsmith.decode import verify
-from draftsmith.decode.sampling import distribution, draw
+from draftsmith.decode.sampling import Sampler, SamplingMode, SamplingTensors
 from draftsmith.decode.settings import Sampling
 from tests import tiny
+
+pytestmark = pytest.mark.gpu
 
 SIZE, LENGTH, DRAWS = 6, 4, 1500
 PROMPT = [2, 3, 2, 4, 2]
@@ -58,12 +59,13 @@ def exact_law(name, settings):
     return dict(zip(answers, chances.tolist(), strict=True))
 
 
-def misfit(small, drafter, speculation, settings):
+def misfit(small, drafter, speculation, settings, execution):
     """Pearson's chi-squared against the enumerated law, in standard deviations above its mean."""
-    decoder = Decoder.from_pretrained(small["target"], small[drafter], **speculation)
+    decoder = Decoder.from_pretrained(small["target"], small[drafter], execution=execution, **speculation)
     tiny.fix_costs(decoder, lambda rows: 1 + rows / 1000)  # so that a controller takes some nodes, and not all
     results = decoder.generate_batch([PROMPT] * DRAWS, batch_size=250, max_new_tokens=LENGTH, seed=0, **settings)
     assert sum(result.stats.accepted for result in results) > DRAWS / 50
+    assert results[-1].execution == execution
     seen, law = Counter(tuple(result.token_ids) for result in results), exact_law(small["target"], settings)
     if any(law[answer] == 0 for answer in seen):
         return float("inf")
@@ -72,6 +74,7 @@ def misfit(small, drafter, speculation, settings):
     return (sum((found - due) ** 2 / due for found, due in cells) - len(cells)) / (2 * len(cells)) ** 0.5
 
 
+@pytest.mark.parametrize("execution", ["eager", "graph"])
 @pytest.mark.parametrize(
     ("drafter", "speculation", "settings"),
     [
@@ -85,18 +88,14 @@ def misfit(small, drafter, speculation, settings):
         ("ngram", {"num_speculative_tokens": 2}, SHAPED),
     ],
 )
-def test_whole_sequences_follow_the_targets_law(small, drafter, speculation, settings):
-    assert misfit(small, drafter, speculation, settings) < 4
+def test_whole_sequences_follow_the_targets_law(small, drafter, speculation, settings, execution):
+    assert misfit(small, drafter, speculation, settings, execution) < 4
 
 
 def test_that_test_catches_a_rule_that_ignores_what_the_draft_was_drawn_from(small, monkeypatch):
-    right = verify._accept_by_ratio
-
-    def as_if_uniform(generation, draft, qs, logits):
-        return right(generation, draft, [torch.full_like(q, 1 / SIZE) for q in qs], logits)
-
-    monkeypatch.setattr(verify, "_accept_by_ratio", as_if_uniform)
-    assert misfit(small, "model", {"num_speculative_tokens": 2}, PLAIN) > 8
+    right = Sampler._by_ratio
+    monkeypatch.setattr(Sampler, "_by_ratio", lambda self, p, q, *rest: right(self, p, (q > 0) / SIZE, *rest))
+    assert misfit(small, "model", {"num_speculative_tokens": 2}, PLAIN, "graph") > 8
 
 
 def test_a_chain_drawn_from_the_target_itself_is_always_accepted(small):
@@ -112,16 +111,32 @@ def test_a_seed_gives_the_same_answer_with_any_tree_and_in_any_batch(llama, near
     assert alone[0] != alone[1]
 
 
-@pytest.mark.parametrize("settings", [{"temperature": 0.3, "top_p": 0.8}, {"temperature": 3.0, "top_p": 0.9}])
-def test_a_narrow_or_a_wide_nucleus_is_transformers(settings):
-    logits = torch.tensor([[1.0], [4.0]]) * torch.randn(2, 2000, generator=torch.Generator().manual_seed(0))
-    expected = processors(top_k=2000, **settings)(torch.tensor([[0], [0]]), logits).softmax(-1)
-    torch.testing.assert_close(distribution(logits, Sampling(**settings)), expected)
+def sampler_of(batch, vocab_size):
+    tensors = SamplingTensors(len(batch), vocab_size, torch.device(tiny.DEVICE))
+    for slot, sampling in enumerate(batch):
+        tensors.set(slot, sampling, seed=slot, tokens=[0])
+    return Sampler(tensors, SamplingMode.of(batch), torch.arange(len(batch), device=tiny.DEVICE))
 
 
-@pytest.mark.parametrize("chance", [0.0, 1 - 2**-53])
-def test_a_token_of_no_weight_is_never_drawn(chance):
-    assert draw(torch.tensor([[0.0, 0.25, 0.0, 0.5, 0.0]]), [chance]) in ([1], [3])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"temperature": 0.3, "top_p": 0.8}, {"temperature": 3.0, "top_p": 0.9}, {"temperature": 1.0, "top_k": 300}],
+        [{"temperature": 2.0, "top_p": 0.7, "top_k": 20}, {"temperature": 1.0}, {"temperature": 0.5, "top_k": 1}],
+    ],
+)
+def test_each_row_of_a_batch_has_transformers_distribution_under_its_own_settings(rows):
+    logits = 3 * torch.randn(len(rows), 2000, generator=torch.Generator().manual_seed(0))
+    expected = [processors(**{"top_k": 2000} | row)(torch.tensor([[0]]), logits[[at]]) for at, row in enumerate(rows)]
+    found = sampler_of([Sampling(**row) for row in rows], 2000).distribution(logits.to(tiny.DEVICE))
+    torch.testing.assert_close(found.cpu(), torch.cat(expected).softmax(-1))
+
+
+@pytest.mark.parametrize(("uniform", "token"), [(2**-24, 1), (1.0, 3)])
+def test_a_token_of_no_weight_is_never_drawn(uniform, token, monkeypatch):
+    monkeypatch.setattr(Sampler, "uniform", lambda *_: torch.tensor([uniform], device=tiny.DEVICE))
+    weights = torch.tensor([[0.0, 0.25, 0.0, 0.5, 0.0]], device=tiny.DEVICE)
+    assert sampler_of([Sampling(temperature=1)], 5).draw(weights, None, 0).tolist() == [token]
 
 
 def test_a_flag_wins_over_the_generation_config_which_wins_over_the_defaults():

@@ -9,14 +9,16 @@ import pytest
 
 from draftsmith import Decoder, DraftsmithError, evaluate_drafter
 from draftsmith.models.loading import load_target
+from draftsmith.models.pool import PAGE
 from tests import tiny
+from tests.decode.two_turns import PROMPT
 
 
 def torchrun(*arguments):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--local-addr", "127.0.0.1"]
     rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"]
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    command = [*launcher, *rendezvous, "-m", "draftsmith", *map(str, arguments)]
+    command = [*launcher, *rendezvous, "-m", *map(str, arguments)]
     return subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, timeout=300).stdout
 
 
@@ -25,7 +27,7 @@ def test_two_ranks_give_the_single_processs_greedy_output(prompts, tmp_path):
     name = tiny.build(tmp_path / "target", tie_word_embeddings=True)
     head = tiny.random_head(load_target(name), tmp_path / "head", "eagle3")
     flags = "--data", prompts, "--limit", 3, "--max-new-tokens", 24, "--speculative-draft-tensor-parallel-size", 1
-    split = json.loads(torchrun("eval", head, *flags, "--json", "--out", tmp_path / "out"))
+    split = json.loads(torchrun("draftsmith", "eval", head, *flags, "--json", "--out", tmp_path / "out"))
     single = evaluate_drafter(head, data=prompts, limit=3, max_new_tokens=24).to_dict()
 
     def texts(results):
@@ -35,6 +37,18 @@ def test_two_ranks_give_the_single_processs_greedy_output(prompts, tmp_path):
     assert texts(split) == texts(single)
     assert all(texts(single))
     assert (tmp_path / "out" / "results.json").exists()
+
+
+@pytest.mark.slow
+def test_a_second_turn_reuses_its_prefix_though_the_ranks_have_other_clocks_and_seeds(llama, near_copy, tmp_path):
+    torchrun("tests.decode.two_turns", llama, near_copy, tmp_path)
+    first, second = (json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(2))
+    assert first["answers"] == second["answers"]
+    opening, reply, _ = first["answers"]
+    assert opening == tiny.greedy(tiny.stock(llama), PROMPT, 12)
+    assert reply == tiny.greedy(tiny.stock(llama), [*PROMPT, *opening, 9], 12)
+    assert first["prefilled"] == [len(PROMPT), len(PROMPT) + 13 - 3 * PAGE, len(PROMPT) - 2 * PAGE]
+    assert second["prefilled"] == []
 
 
 @pytest.mark.parametrize(

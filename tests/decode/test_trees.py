@@ -2,44 +2,72 @@ import itertools
 import math
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from draftsmith import Decoder, DraftsmithError
-from draftsmith.decode.lookup import PromptLookup
-from draftsmith.decode.tree import DRAFTER, LOOKUP, Candidate, Claim, Shape, as_draft, best_first
+from draftsmith.decode.lookup import PromptLookup, lookup_chains
+from draftsmith.decode.round import Round
+from draftsmith.decode.sampling import SamplingMode
+from draftsmith.decode.state import DeviceState
+from draftsmith.decode.tree import BY_BOTH, BY_DRAFTER, BY_LOOKUP, SUREST, Shape
 
-BY_DRAFTER, BY_LOOKUP = Claim((DRAFTER, 0), 0.5), Claim((LOOKUP, 0), 0.5)
-
-
-def select(root, shape):
-    return as_draft(list(best_first(root, shape)))
-
-
-@settings(max_examples=40, derandomize=True, deadline=None, database=None)
-@given(st.lists(st.tuples(st.integers(0, 7), st.floats(0.01, 1)), max_size=7), st.integers(1, 5))
-def test_the_selected_tree_has_the_most_expected_tokens_of_its_size(offers, size):
-    nodes, paths = [Candidate(0)], [()]
-    for token, (parent, chance) in enumerate(offers, start=1):
-        nodes.append(nodes[parent % token].offer(token, chance, BY_DRAFTER))
-        paths.append((*paths[parent % token], token))
-    trees = (
-        tree
-        for tree in itertools.combinations(range(1, len(nodes)), min(size, len(offers)))
-        if all(set(paths[node]) <= set(tree) for node in tree)
-    )
-    best = max(sum(math.prod(nodes[step].chance for step in paths[node]) for node in tree) for tree in trees)
-    assert sum(node.chance for node in best_first(nodes[0], Shape(size, 9, 9))) == pytest.approx(1 + best)
+SIZE = 5
 
 
-def test_two_drafters_share_the_nodes_on_which_they_agree():
-    root = Candidate(0)
-    root.offer(7, 0.5, BY_LOOKUP).offer(8, 0.5, BY_LOOKUP)
-    root.offer(7, 0.6, BY_DRAFTER).offer(9, 0.4, BY_DRAFTER)
-    root.offer(5, 0.1, BY_DRAFTER)
-    draft = select(root, Shape(size=9, depth=9, branches=9, floor=0.2))
-    assert (draft.tokens, draft.parents) == ([0, 7, 8, 9], [-1, 0, 1, 1])
-    assert draft.sources[1:] == [DRAFTER, LOOKUP, DRAFTER]
+class Bigram:
+    """Stands in for a drafter and its driver: the chance of a token depends on the one before it alone."""
+
+    def __init__(self, chances):
+        self.logits = 0.7 * chances.log()  # the beam sharpens them again
+
+    def search(self, rows, beam, shape, next_width):
+        for _ in range(shape.depth):
+            beam.grow(self.logits[beam.frontier.tokens], torch.arange(SIZE), shape.width, torch.tensor([True]))
+
+
+def draft(chances, shape, lookup=None):
+    """After token 0."""
+    state = DeviceState(1, SIZE, 0, torch.device("cpu"))
+    rows = state.rows(torch.tensor([0]), SamplingMode(), None)
+    return Round(None, Bigram(chances), state, samples_chains=False).draft(rows, shape, lookup, None, None)
+
+
+def paths_of(tree):
+    """Followed along the parents."""
+    tokens, parents, paths = tree.tokens[0].tolist(), tree.parents[0].tolist(), [()]
+    for node in range(1, int(tree.valid.sum())):
+        paths.append((*paths[parents[node]], tokens[node]))
+    return paths
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 10**6), st.integers(1, SIZE), st.lists(st.integers(0, SIZE - 1), min_size=SIZE, max_size=SIZE))
+def test_the_likeliest_paths_are_selected_and_the_targets_own_is_accepted(seed, nodes, successors):
+    chances = (2 * torch.randn(SIZE, SIZE, generator=torch.Generator().manual_seed(seed))).softmax(dim=1)
+    tree = draft(chances, Shape(nodes, depth=3, width=SIZE)).tree
+
+    def chance(path):
+        return math.prod(SUREST * chances[step].item() for step in itertools.pairwise((0, *path)))
+
+    every = (path for depth in range(4) for path in itertools.product(range(SIZE), repeat=depth))
+    paths = paths_of(tree)
+    assert list(map(chance, paths)) == pytest.approx(sorted(map(chance, every), reverse=True)[: 1 + nodes], rel=1e-4)
+    assert tree.depths[0].tolist() == list(map(len, paths))
+    assert tree.ancestors[0].tolist() == [[path[: len(other)] == other for other in paths] for path in paths]
+
+    right = [all(successors[token] == after for token, after in itertools.pairwise((0, *path))) for path in paths]
+    assert tree.accepted(torch.tensor(successors)[tree.tokens])[0].tolist() == right
+
+
+def test_a_drafter_and_lookup_share_the_nodes_on_which_they_agree():
+    chances = torch.tensor([[0, 0.7, 0.3, 0, 0], [0, 0, 0, 0, 1], [0.2] * SIZE, [0.2] * SIZE, [0.2] * SIZE])
+    chain = torch.tensor([[1, 3], [0.5, 0.5], [0.5, 0.5], [7, 7]]).view(4, 1, 2, 1)  # tokens, chances, claims, kinds
+    merged = draft(chances, Shape(4, depth=2, width=2, lookup=True), chain)
+    sources = merged.candidates.sources.gather(1, merged.kept)[0].tolist()
+    proposers = dict(zip(paths_of(merged.tree)[1:], sources[1:], strict=True))
+    assert proposers == {(1,): BY_BOTH, (1, 4): BY_DRAFTER, (1, 3): BY_LOOKUP, (2,): BY_DRAFTER}
 
 
 @pytest.mark.parametrize(
@@ -52,10 +80,11 @@ def test_two_drafters_share_the_nodes_on_which_they_agree():
     ],
 )
 def test_lookup_continues_the_best_match(tokens, shortest, expected):
-    lookup = PromptLookup(shortest, 4)
-    for end in range(1, len(tokens) + 1):
-        lookup.offer(tokens[:end], root := Candidate(tokens[end - 1]), Shape(3, 3, 1), lambda kind: 1.0)
-    assert select(root, Shape(3, 3, branches=1)).tokens[1:] == expected
+    lookup = PromptLookup(text := [], shortest, 4)
+    for token in tokens:
+        text.append(token)
+        chain = lookup_chains([lookup], rooms=[9], ratios=None, depth=3, chains=1)[0].ravel()
+    assert chain[chain >= 0].tolist() == expected
 
 
 def test_a_fixed_tree_has_that_many_nodes(medusa):

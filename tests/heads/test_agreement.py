@@ -6,7 +6,8 @@ import torch
 from draftsmith import Decoder, train_drafter
 from draftsmith.data.rows import Example
 from draftsmith.heads import HEADS, anchors
-from draftsmith.heads.base import Accepted, Batch, Node, frequent_tokens
+from draftsmith.heads.base import Batch, frequent_tokens
+from draftsmith.heads.chain import chain_logits
 from draftsmith.models.loading import Loading, load_target
 from draftsmith.models.model import Features
 from draftsmith.train.corpus import Corpus
@@ -38,20 +39,11 @@ def test_the_teacher_forced_and_incremental_passes_agree(method, options, llama,
     features = target.lm.forward_full([example.tokens[:-1] for example in examples], drafter.taps)
     states, features = drafter(Batch.pack(examples, features)).states[:, 6:], features[6:]
 
-    session = drafter.session(slots=2)
-    session.observe([Accepted(1, 0, tokens[:6], features[:5])])
-    session.first([1])
-    session.extend([Node(1, 99, -1, 1)])  # a draft that is rejected
-    session.observe([Accepted(1, 5, tokens[5 : root + 1], features[5:root])])
-    drafted = [session.first([1])[0]]
-    for depth in range(1, 4):
-        # A decoy comes before the true token at every depth.
-        parent = 2 * depth - 3
-        drafted.append(session.extend([Node(1, 99, parent, depth), Node(1, tokens[root + depth], parent, depth)])[1])
+    drafted = chain_logits(drafter, tokens[: root + 1], features[:root], tokens[root + 1 : root + 4])
 
     # A draft model is the same at every depth, so it has only one.
     forced = [drafter.logits(states[min(depth, len(states) - 1), root + depth]) for depth in range(4)]
-    torch.testing.assert_close(torch.stack(drafted), torch.stack(forced), atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(drafted, torch.stack(forced), atol=1e-4, rtol=1e-4)
 
 
 def test_a_worked_table_of_features_labels_and_masks_at_every_depth(llama, target, tmp_path):

@@ -1,10 +1,9 @@
 """Inputs for the kernels, on the device under test."""
 
-import os
-
 import torch
 
-DEVICE = os.environ.get("DRAFTSMITH_TEST_DEVICE", "cpu")
+from tests.tiny import DEVICE
+
 # Triton's interpreter has no arithmetic in bfloat16.
 HALVES = [torch.float16] if DEVICE == "cpu" else [torch.float16, torch.bfloat16]
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 3e-3, torch.bfloat16: 2e-2}

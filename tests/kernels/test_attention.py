@@ -9,6 +9,8 @@ from draftsmith.kernels import attention
 from draftsmith.kernels.attention import paged_attention, store_keys_and_values
 from tests.kernels.tensors import DEVICE, HALVES, assert_matches, strided
 
+pytestmark = pytest.mark.gpu
+
 
 @pytest.fixture(autouse=True)
 def seed():

@@ -7,6 +7,8 @@ pytest.importorskip("triton")
 from draftsmith.kernels.elementwise import add_rms_norm, rotate, swiglu
 from tests.kernels.tensors import DEVICE, HALVES, assert_matches, strided
 
+pytestmark = pytest.mark.gpu
+
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, *HALVES])
 
 

@@ -8,6 +8,8 @@ pytest.importorskip("triton")
 from draftsmith.kernels import attention, elementwise
 from tests.kernels.tensors import DEVICE, strided
 
+pytestmark = pytest.mark.gpu
+
 
 class Operators(TorchDispatchMode):
     def __init__(self):

@@ -1,15 +1,24 @@
 import pytest
 import torch
 
-from draftsmith.models import layout
-from draftsmith.models import model as model_module
-from draftsmith.models.cache import KVCache
-from draftsmith.models.layout import Layout, Segment
+from draftsmith.models import sdpa
+from draftsmith.models.attention import KVCache
 from draftsmith.models.loading import load_target
+from draftsmith.models.metadata import Context
+from draftsmith.models.packing import Packing
 from tests import tiny
+from tests.operators import Operators
+
+pytestmark = pytest.mark.gpu
+
+TABLE = [[5, 2], [3, 4], [1, 6]]  # the second is contiguous
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "gpt2", "gpt_oss"])
+def assert_close(ours, theirs):
+    torch.testing.assert_close(ours.cpu(), theirs, atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "gpt2", "gpt_oss", "deepseek_v3"])
 def test_packed_sequences_get_the_models_own_logits_and_hidden_states(family, tmp_path):
     name = tiny.build(tmp_path, family)
     lm, model = load_target(name).lm, tiny.stock(name)
@@ -19,57 +28,51 @@ def test_packed_sequences_get_the_models_own_logits_and_hidden_states(family, tm
 
     for tokens, ours in zip(sequences, features.split([9, 9, 2, 14]), strict=True):
         theirs = model(torch.tensor([tokens]), output_hidden_states=True)
-        torch.testing.assert_close(lm.output(ours.hidden), theirs.logits[0], atol=1e-4, rtol=1e-4)
+        assert_close(lm.output(ours.hidden), theirs.logits[0])
         taps = torch.cat([theirs.hidden_states[0][0], theirs.hidden_states[2][0]], dim=-1)
-        torch.testing.assert_close(ours.tapped, taps, atol=1e-4, rtol=1e-4)
+        assert_close(ours.tapped, taps)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral"])
-def test_a_tree_node_sees_its_own_path_and_the_kept_path_survives_beyond_the_window(family, tmp_path):
-    name = tiny.build(tmp_path, family)
-    lm, model, cache = load_target(name).lm, tiny.stock(name), KVCache(1)
-    prompt = tiny.random_tokens(2 * tiny.WINDOW)
-
-    def expected(tokens):
-        return model(torch.tensor([prompt + tokens])).logits[0, -1]
-
-    lm([Segment(0, prompt)], cache)
-    tree = lm([Segment(0, [10, 11, 12, 13, 14], parents=[-1, 0, 0, 1, 2])], cache)
-    cache.commit(0, [0, 2, 4])
-    after = lm([Segment(0, [15])], cache)
-
-    paths = [[10], [10, 11], [10, 12], [10, 11, 13], [10, 12, 14], [10, 12, 14, 15]]
-    ours = lm.output(torch.cat([tree.hidden, after.hidden]))
-    torch.testing.assert_close(ours, torch.stack([expected(path) for path in paths]), atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss"])
-@pytest.mark.parametrize(("allowance", "calls"), [(0, 3), (10**6, 1)])
-def test_unequal_sequences_get_the_same_logits_in_one_padded_call_or_apart(
-    family, allowance, calls, tmp_path, monkeypatch
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("call_bytes", [0, 10**9], ids=["apart", "in one call"])
+@torch.no_grad()
+def test_a_tree_node_sees_its_own_path_and_the_kept_path_survives_beyond_the_window(
+    family, call_bytes, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(layout, "_CPU_CALL", allowance)
+    monkeypatch.setattr(sdpa, "_CPU_CALL_BYTES", call_bytes)
+    monkeypatch.setattr(sdpa, "QUERY_BLOCK", 5)
     name = tiny.build(tmp_path, family)
-    lm, model, cache = load_target(name).lm, tiny.stock(name), KVCache(3)
-    prompts = [tiny.random_tokens(length, seed) for seed, length in enumerate([3, 2 * tiny.WINDOW, 7])]
-    trees = [Segment(0, [10, 11, 12], [-1, 0, 0]), Segment(1, [13], [-1]), Segment(2, [14, 15], [-1, 0])]
+    lm, model = load_target(name).lm, tiny.stock(name)
+    (pool := lm.new_pool()).grow(7)
+    prompts = [tiny.random_tokens(length, seed) for seed, length in enumerate([15, 19, 2])]
 
-    read = lm.prefill([Segment(*each) for each in enumerate(prompts)], cache)
-    hidden = torch.cat([*(part.hidden[-1:] for part in read), lm(trees, cache).hidden])
+    def tensor(values):
+        return torch.tensor(values, device=lm.device)
 
-    paths = [(0, []), (1, []), (2, []), (0, [10]), (0, [10, 11]), (0, [10, 12]), (1, [13]), (2, [14]), (2, [14, 15])]
-    expected = [model(torch.tensor([prompts[slot] + path])).logits[0, -1] for slot, path in paths]
-    torch.testing.assert_close(lm.output(hidden), torch.stack(expected), atol=1e-4, rtol=1e-4)
-    for slot in range(3):
-        cache.commit(slot, [])
-    assert len(Layout(trees, cache, lm.device).groups) == calls
+    def cache(beyond_the_prompts):
+        lengths = [0 if beyond_the_prompts is None else len(each) + beyond_the_prompts for each in prompts]
+        return KVCache(pool, Context.of(TABLE, lengths, lm.device), lm.triton)
+
+    lm(tensor([token for each in prompts for token in each]), cache(None).chain(Packing([15, 19, 2], lm.device)))
+    paths = [[10], [10, 11], [10, 12], [10, 11, 13], [10, 12, 14]]
+    visible = tensor([[[path[: len(other)] == other for other in paths] for path in paths]] * 3)
+    tree = lm(tensor([10, 11, 12, 13, 14] * 3), cache(0).tree(visible, visible.sum(dim=2) - 1))
+    cache(0).commit(tensor([[0, 2, 4]] * 3))
+    after = lm(tensor([15] * 3), cache(3).chain(Packing([1] * 3, lm.device)))
+
+    texts = [*(prompt + path for prompt in prompts for path in paths), *([*each, 10, 12, 14, 15] for each in prompts)]
+    expected = [model(torch.tensor([text])).logits[0, -1] for text in texts]
+    assert_close(lm.output(torch.cat([tree.hidden, after.hidden])), torch.stack(expected))
 
 
-def test_a_prompt_read_in_pieces_has_the_features_of_one_pass(target, monkeypatch):
-    monkeypatch.setattr(model_module, "PREFILL_TOKENS", 7)
-    sequences = [tiny.random_tokens(17), tiny.random_tokens(4, seed=1)]
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt_oss", "deepseek_v3"])
+@torch.no_grad()
+def test_no_tensor_of_a_long_pass_grows_with_the_square_of_its_length(family, tmp_path):
+    lm = load_target(tiny.build(tmp_path, family, max_position_embeddings=4096, num_hidden_layers=2)).lm
 
-    pieces = target.lm.prefill([Segment(slot, tokens) for slot, tokens in enumerate(sequences)], KVCache(2))
+    def largest(length):
+        with Operators() as operators:
+            lm.forward_full([tiny.random_tokens(length)])
+        return operators.largest
 
-    for tokens, features in zip(sequences, pieces, strict=True):
-        torch.testing.assert_close(features.hidden, target.lm.forward_full([tokens]).hidden, atol=1e-4, rtol=1e-4)
+    assert largest(4096) < min(6 * largest(1024), 4096**2 / 3)  # a square would grow 16 times

@@ -5,11 +5,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from fastapi.testclient import TestClient
 
-from draftsmith import DraftsmithError
+from draftsmith import Decoder, DraftsmithError
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.settings import Sampling
+from draftsmith.models.model import CausalLM
+from draftsmith.models.pool import KVPool
 from draftsmith.serve.run import build_server
 from draftsmith.serve.settings import Serving, with_speculative_config
 from draftsmith.serve.worker import Job
@@ -80,11 +83,31 @@ def test_a_full_queue_refuses_until_it_has_room_again(llama):
         assert client.post(CHAT, json=HELLO).status_code == 200
 
 
-def test_a_failed_step_fails_its_requests_and_not_the_server(llama):
-    server = build_server(llama, "none", Serving(), {})
-    server.worker.engine.step = lambda: 1 / 0
+def test_running_out_of_memory_fails_the_requests_in_progress_and_allocates_no_second_pool(llama, monkeypatch):
+    server, forward, faults = build_server(llama, "none", Serving(), {}), CausalLM.forward, [False, False, True]
+
+    def failing(*arguments):
+        if faults and faults.pop(0):
+            raise torch.OutOfMemoryError
+        return forward(*arguments)
+
+    expected = Decoder.from_pretrained(llama).generate(HELLO["messages"], max_new_tokens=4).text
+    monkeypatch.setattr(CausalLM, "forward", failing)
+    monkeypatch.setattr(KVPool, "grow", lambda *_: pytest.fail("a pool was allocated"))
     with TestClient(server.app()) as client:
-        assert [client.post(CHAT, json=HELLO).status_code for _ in range(2)] == [500, 200]
+        failed, answered = (client.post(CHAT, json=HELLO) for _ in range(2))
+    assert (failed.status_code, answered.json()["choices"][0]["message"]["content"]) == (500, expected)
+
+
+def test_logits_that_are_not_finite_fail_one_request_and_not_its_neighbour(llama):
+    server = build_server(llama, "ngram", Serving(), {})
+    server.worker.engine.target.lm.model.get_input_embeddings().weight[200] = torch.nan
+    server.worker.inbox.put(beside := Job(Request([5], Sampling(max_new_tokens=20)), streams=False, notify=list))
+    with TestClient(server.app()) as client:
+        failed = client.post(TEXT, json={"prompt": [200]})
+        assert client.post(TEXT, json={"prompt": [5], "max_tokens": 40}).status_code == 200
+    assert failed.status_code == 500 and "not finite in float32" in failed.json()["error"]["message"]
+    assert beside.progress.finish_reason == "length"
 
 
 def test_text_with_a_token_that_the_target_lacks_is_refused(tmp_path):

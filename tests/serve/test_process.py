@@ -14,6 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from draftsmith import Decoder, evaluate_drafter
+from draftsmith.models.pool import PAGE
 from tests import tiny
 
 # The client marks /v1/completions as deprecated.
@@ -80,7 +81,7 @@ def test_chat_gives_the_decoders_answer_and_counts_its_drafts(client, url, alone
     *chunks, last = client.chat.completions.create(**options, stream=True, stream_options={"include_usage": True})
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == reply.choices[0].message.content
     assert (chunks[0].choices[0].delta.role, chunks[-1].choices[0].finish_reason) == ("assistant", "length")
-    assert last.usage.prompt_tokens_details.cached_tokens == last.usage.prompt_tokens - 1
+    assert last.usage.prompt_tokens_details.cached_tokens == (last.usage.prompt_tokens - 1) // PAGE * PAGE > 0
     client.chat.completions.create(**options | {"messages": [*HELLO, reply.choices[0].message.model_dump(), *HELLO]})
 
 

@@ -14,6 +14,8 @@ from draftsmith.models.pool import pages_for
 AMPLE = 0.85  # of the pool. Up to this, a page that is shared is copied, since one copy is cheaper than every gather
 _MOST_HEADROOM = 16  # pages left for the sequence before to grow into
 
+Moves = dict[int, int]  # by place, the page that it is filled from
+
 
 def is_contiguous(pages: Sequence[int]) -> bool:
     return list(pages) == list(range(pages[0], pages[0] + len(pages)))
@@ -21,19 +23,26 @@ def is_contiguous(pages: Sequence[int]) -> bool:
 
 def compact(
     blocks: BlockManager, changed: Sequence[Generation], running: Sequence[Generation]
-) -> tuple[list[np.ndarray], Sequence[Generation]]:
-    """Returns the moves [2, pages] to make in turn, and the sequences whose pages are now others."""
-    moves, spare = [], blocks.pages - 1 - sum(len(each.pages) for each in running)
+) -> tuple[Moves, Sequence[Generation]]:
+    """Returns the moves to make all at once, and the sequences whose pages are now others."""
+    moves: Moves = {}
+    spare = blocks.pages - 1 - sum(len(each.pages) for each in running)
     ample = spare >= (1 - AMPLE) * blocks.pages
     for each in changed:
         if is_contiguous(each.pages) or not (ample or blocks.holders[each.pages].max() == 1):
             continue
         if start := _window(blocks, each.pages):
-            moves.append(_relocate(blocks, [each], [start]))
+            _then(moves, _relocate(blocks, [each], [start]))
         elif ample:  # no gap is large enough, so lay them all out anew, with the spare pages shared between them
             sizes = [len(other.pages) + spare // len(running) for other in running]
-            return [*moves, _relocate(blocks, running, np.cumsum([1, *sizes[:-1]]).tolist())], running
+            _then(moves, _relocate(blocks, running, np.cumsum([1, *sizes[:-1]]).tolist()))
+            return moves, running
     return moves, changed
+
+
+def _then(moves: Moves, later: Moves) -> None:
+    """Add moves that read what the earlier ones wrote."""
+    moves |= {place: moves.get(page, page) for place, page in later.items()}
 
 
 def _window(blocks: BlockManager, pages: list[int]) -> int | None:
@@ -48,9 +57,9 @@ def _window(blocks: BlockManager, pages: list[int]) -> int | None:
     return None if slack < 0 else int(taken[largest]) + 1 + min(slack // 2, _MOST_HEADROOM)
 
 
-def _relocate(blocks: BlockManager, sequences: Sequence[Generation], starts: Sequence[int]) -> np.ndarray:
+def _relocate(blocks: BlockManager, sequences: Sequence[Generation], starts: Sequence[int]) -> Moves:
     """No other sequence may hold a page of the new places. Cached pages that lie there move out of the way."""
-    copies: dict[int, int] = {}  # by place, the page that it is filled from
+    copies: Moves = {}
     for each, start in zip(sequences, starts, strict=True):
         blocks.holders[each.pages] -= 1
         written = pages_for(each.prefilled if each.prefilled < each.to_prefill else len(each.tokens))
@@ -67,4 +76,4 @@ def _relocate(blocks: BlockManager, sequences: Sequence[Generation], starts: Seq
         copies[place], renamed[page] = page, place
     blocks.forget([page for page in displaced if page not in renamed])
     blocks.rename(list(renamed), list(renamed.values()))
-    return np.array([(page, place) for place, page in copies.items() if page != place], int).reshape(-1, 2).T
+    return {place: page for place, page in copies.items() if page != place}

@@ -8,12 +8,12 @@ from itertools import chain, islice
 import numpy as np
 
 from draftsmith.decode.batching.blocks import BlockManager, extend_hashes
-from draftsmith.decode.batching.compaction import AMPLE, compact
+from draftsmith.decode.batching.compaction import AMPLE, Moves, compact
 from draftsmith.decode.sequence import Generation
 from draftsmith.models.model import Features
 from draftsmith.models.pool import PAGE, pages_for
 
-_HEADROOM = 0.5  # of the live tokens, when the pool grows
+_HEADROOM = 0.4  # of the live tokens, when the pool grows
 _SMALL_POOL = 128  # pages. Up to this, answers get all that they may need at once
 
 
@@ -70,10 +70,10 @@ class Scheduler:
         )
         return [alone]
 
-    def take_changes(self) -> tuple[list[np.ndarray], list[Generation]]:
-        """The page moves [2, pages] to make in turn, and the sequences that have other pages than the device knows."""
+    def take_changes(self) -> tuple[Moves, list[Generation]]:
+        """The page moves to make, and the sequences that have other pages than the device knows."""
         changed, self._changed = list(self._changed), {}
-        moves, moved = compact(self.blocks, changed, self.running) if changed and self.contiguous else ([], changed)
+        moves, moved = compact(self.blocks, changed, self.running) if changed and self.contiguous else ({}, changed)
         return moves, list(moved)
 
     def end_prefill(self, generation: Generation) -> None:
@@ -152,7 +152,9 @@ class Scheduler:
         next_up = islice(dict.fromkeys(chain(self.running, islice(self.waiting, self.slots))), self.slots)
         most, limit = 1 + sum(pages_for(each.end + self.draft_room) for each in next_up), affordable()
         live = min(needed, sum(pages_for(len(each.tokens)) for each in self.running))
-        wanted = max(needed + int(_HEADROOM * live), int(needed / AMPLE) + 1, min(int(most / AMPLE) + 1, _SMALL_POOL))
+        # Growing voids the captured graphs, so it leaves room for many rounds.
+        headroom = max(int(_HEADROOM * live), len(self.running))
+        wanted = min(max(int(needed / AMPLE) + headroom, _SMALL_POOL), int(max(needed, most) / AMPLE) + 1)
         # While a pool grows, the old and the new one both exist. So one that may need most of the memory takes it now.
         if most > limit // 2:
             wanted = max(wanted, most)

@@ -18,7 +18,7 @@ from draftsmith.decode.tree import BY_DRAFTER, Shape
 _RUNGS = (1, 1), (3, 2), (7, 4), (15, 5), (32, 6), (64, 8)  # nodes, and steps of the drafter
 _UNTRIED_GAIN = 0.5  # tokens; it draws the controller up to a rung that it does not know
 _SLOWEST_RATE = 0.02  # of the running means, for each sequence of a round
-_PROBE_EVERY = 16  # rounds
+_PROBE_EVERY, _PROBE_EVERY_AT_FIRST, _FIRST_ROUNDS = 16, 3, 36
 
 
 def ladder(limits: Shape) -> list[Shape]:
@@ -58,8 +58,10 @@ class BucketController(AdaptiveController):
         known = sum(size <= load.curve.largest for size in self.sizes)
         speeds = (self.gains.cumsum() / load.curve.costs(self.sizes))[: known + 1]
         load.rounds += 1
-        # Now and then one rung higher, whose gain nothing else would show.
-        self._rung = min(int(speeds.argmax()) + (load.rounds % _PROBE_EVERY == 0), known, len(self.shapes) - 1)
+        # Now and then one rung higher, whose gain nothing else would show, and in turn one lower, for its cost.
+        probes, wait = divmod(load.rounds, _PROBE_EVERY_AT_FIRST if load.rounds < _FIRST_ROUNDS else _PROBE_EVERY)
+        probe = 0 if wait else 1 if probes % 2 else -1
+        self._rung = max(0, min(int(speeds.argmax()) + probe, known, len(self.shapes) - 1))
         return self.shapes[self._rung]
 
     def record(self, batch: Sequence[Generation], outcome: Outcome) -> None:
