@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from draftsmith.data.rows import Example
 from draftsmith.errors import DraftsmithError
+from draftsmith.heads.frozen import fuse_blocks
 from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.linears import Precision, kernels_in_use, pack_linears
 from draftsmith.models.loading import Target
@@ -110,6 +111,7 @@ class Drafter(nn.Module, ABC):
 
     def tune(self, precision: Precision) -> list[str]:
         """Make it fast, and no longer trainable. Returns the kernels in use."""
+        fuse_blocks(self, precision)
         pack_linears(self, precision)
         return kernels_in_use(self)
 

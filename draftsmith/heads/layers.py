@@ -43,23 +43,24 @@ def rms_norm(sizes: Sizes, gain: Tensor | None = None) -> nn.RMSNorm:
 @dataclass(frozen=True, slots=True)
 class Rotation:
     cos: Tensor  # [tokens, 1, head size]
-    sin: Tensor
+    sin: Tensor  # negated in its first half, so that rotating by half a head needs no negation
 
     def __call__(self, heads: Tensor) -> Tensor:
-        first, second = heads.chunk(2, dim=-1)
-        return (heads * self.cos + torch.cat([-second, first], dim=-1) * self.sin).to(heads.dtype)
+        return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, -1), self.sin).to(heads.dtype)
 
 
 class Rope:
     """Not a module, so that casting a head to half precision leaves the frequencies exact."""
 
     def __init__(self, sizes: Sizes) -> None:
-        self.frequencies, self.scale = sizes.frequencies()
+        frequencies, self.scale = sizes.frequencies()
+        self.frequencies = torch.cat([-frequencies, frequencies])
 
     def at(self, positions: Tensor) -> Rotation:
         self.frequencies = self.frequencies.to(positions.device)
-        angles = (positions[:, None, None] * self.frequencies).repeat(1, 1, 2)
-        return Rotation(angles.cos() * self.scale, angles.sin() * self.scale)
+        angles = positions[:, None, None] * self.frequencies
+        cos, sin = angles.cos(), angles.sin()
+        return Rotation(cos, sin) if self.scale == 1 else Rotation(cos * self.scale, sin * self.scale)
 
 
 class SelfAttention(nn.Module):

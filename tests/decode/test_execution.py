@@ -129,9 +129,9 @@ def test_in_half_precision_captured_rounds_choose_tokens_that_float32_rates_as_h
 def costliest_round(decoder, batch_size):
     """The most reads of the device, and the most operators, of some sampled rounds that captured nothing."""
     engine, costs = decoder._pairing.engine(batch_size), []
-    for seed in range(batch_size):
+    for seed in [0, 1] * (batch_size // 2):  # the same texts at any size, so that drafts go equally deep
         sampling = Sampling(temperature=0.8, top_p=0.9, top_k=50, repetition_penalty=1.1, seed=seed)
-        engine.add(Request(tiny.random_tokens(5 + seed % 7, seed) * 2, sampling))
+        engine.add(Request(tiny.random_tokens(5 + 2 * seed, seed) * 2, sampling))
     engine.step()
     while len(costs) < 5:
         captured = engine.runner.capture_seconds

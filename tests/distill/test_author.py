@@ -46,7 +46,7 @@ def test_features_kept_while_writing_equal_those_computed_online(target, monkeyp
     examples = [author.store.load(entry) for entry in answer(author, row("a"), row("longer"), row("third"))]
     online = Store(target, keeps_features=False).features(examples, [1])
 
-    monkeypatch.setattr(target.lm, "whole", lambda *_: pytest.fail("the target ran again"))
+    monkeypatch.setattr(target.lm, "forward_full", lambda *_: pytest.fail("the target ran again"))
     kept = author.store.features(examples, [1])
 
     torch.testing.assert_close((kept.hidden, kept.tapped), (online.hidden, online.tapped), atol=1e-4, rtol=1e-4)

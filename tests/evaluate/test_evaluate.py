@@ -3,7 +3,8 @@ import torch
 
 from draftsmith import DraftsmithError, Evaluation, evaluate_drafter, train_drafter
 from draftsmith.data.chat import ChatFormat
-from draftsmith.decode import engine, passes
+from draftsmith.decode import engine
+from draftsmith.decode import round as round_module
 from tests import tiny
 
 
@@ -37,14 +38,16 @@ def test_the_drafter_and_lookup_are_each_measured_alone(medusa, llama):
 
 
 def test_a_divergence_is_reported_with_its_place_and_logit_gap(llama, target, tmp_path, monkeypatch):
-    verify = passes.verify
+    def second_best_at_the_fourth_token(logits, rows, draft, metadata):
+        chosen = choose(logits, rows, draft, metadata)
+        if rows.generations[0].lookup:
+            chosen = chosen.where(
+                metadata.positions != len(rows.generations[0].request.prompt) + 2, logits.topk(2).indices[:, 1]
+            )
+        return chosen
 
-    def faulty(generations, drafts, logits):
-        if generations[0].lookup and len(generations[0].sources) == 3:
-            return [([], int(logits[0].topk(2).indices[1]))]
-        return verify(generations, drafts, logits)
-
-    monkeypatch.setattr(passes, "verify", faulty)
+    choose = round_module._choose
+    monkeypatch.setattr(round_module, "_choose", second_best_at_the_fourth_token)
     data = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "x"}])
     found = evaluate_drafter("ngram", target=llama, data=data, max_new_tokens=6)
 

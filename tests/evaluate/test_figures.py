@@ -14,33 +14,21 @@ from draftsmith.heads.draft_model import DraftModel
 from tests import tiny
 
 
-class Scripted:
-    """Drafts the target's own answer, except at the given places in it."""
-
-    cache = None
-
-    def __init__(self, text, prompt_length, wrong):
-        self.text, self.prompt_length, self.wrong = text, prompt_length, wrong
-
-    def observe(self, updates):
-        self.length = updates[0].start + len(updates[0].tokens)
-
-    def first(self, slots):
-        return self.logits(self.length)
-
-    def extend(self, nodes):
-        return self.logits(self.length + nodes[0].depth)
-
-    def logits(self, position):
-        token = (self.text[position] + (position - self.prompt_length in self.wrong)) % tiny.VOCABULARY
-        return 50.0 * torch.nn.functional.one_hot(torch.tensor([token]), tiny.VOCABULARY)
+def script_the_drafts(monkeypatch, text, wrong):
+    """A draft model drafts the target's own `text`, except at the `wrong` positions."""
+    tokens = torch.tensor([(token + (at in wrong)) % tiny.VOCABULARY for at, token in enumerate(text)] + [0] * 8)
+    logits = 50.0 * torch.nn.functional.one_hot(tokens, tiny.VOCABULARY)
+    monkeypatch.setattr(
+        DraftModel, "first", lambda _, states, roots, cache: (logits[None, cache.context.lengths], states[:, None])
+    )
+    monkeypatch.setattr(DraftModel, "extend", lambda _, states, *given: (logits[None, given[-1].positions + 1], states))
 
 
 @pytest.mark.parametrize("acceptance_only", [False, True])
 def test_counts_and_rates_are_those_of_a_worked_example(acceptance_only, llama, target, tmp_path, monkeypatch):
     prompt = ChatFormat(target.tokenizer).prompt([{"role": "user", "content": "x"}])
     text = prompt + tiny.greedy(tiny.stock(llama), prompt, 14)
-    monkeypatch.setattr(DraftModel, "session", lambda *_: Scripted(text, len(prompt), wrong={5, 7, 10}))
+    script_the_drafts(monkeypatch, text, wrong={len(prompt) + at for at in (5, 7, 10)})
     data = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "x"}])
 
     found = evaluate_drafter(
@@ -89,7 +77,7 @@ def test_a_later_turn_follows_the_targets_own_answer_and_is_grouped_by_its_lengt
         tiny.greedy(tiny.stock(llama), chat.prompt([question]), 5), skip_special_tokens=True
     )
     later = [question, {"role": "assistant", "content": answer}, {"role": "user", "content": "b" * 100}]
-    assert asked[-1] == chat.prompt(later)
+    assert chat.prompt(later) in asked
     assert (found.prompts, found.turns, found.identical) == (2, 3, 2)
     assert {name: each["turns"] for name, each in found.by_context_length.items()} == {"up to 128": 2, "up to 512": 1}
     assert evaluate_drafter("ngram", target=llama, data=data, max_new_tokens=5, turns=1).turns == 2

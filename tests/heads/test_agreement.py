@@ -44,6 +44,9 @@ def test_the_teacher_forced_and_incremental_passes_agree(method, options, llama,
     # A draft model is the same at every depth, so it has only one.
     forced = [drafter.logits(states[min(depth, len(states) - 1), root + depth]) for depth in range(4)]
     torch.testing.assert_close(drafted, torch.stack(forced), atol=1e-4, rtol=1e-4)
+    drafter.requires_grad_(False).tune("exact")
+    tuned = chain_logits(drafter, tokens[: root + 1], features[:root], tokens[root + 1 : root + 4])
+    torch.testing.assert_close(tuned, drafted, atol=1e-4, rtol=1e-4)
 
 
 def test_a_worked_table_of_features_labels_and_masks_at_every_depth(llama, target, tmp_path):
@@ -128,7 +131,9 @@ def test_a_head_rotates_with_the_targets_own_base_and_scaling(tmp_path):
     head = Trainee(tiny.recipe(name, tmp_path, method="eagle3"), load_target(name)).drafter.bfloat16()
     cos, sin = tiny.stock(name).model.rotary_emb(torch.zeros(1), positions[None])
     rotation = head.rope.at(positions)
-    torch.testing.assert_close((rotation.cos[:, 0], rotation.sin[:, 0]), (cos[0], sin[0]))
+    torch.testing.assert_close(
+        (rotation.cos[:, 0], rotation.sin[:, 0]), (cos[0], sin[0] * torch.tensor([-1] * 4 + [1] * 4))
+    )
 
 
 def test_the_draft_vocabulary_is_the_commonest_answer_tokens_and_then_the_lowest_ids():
