@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import normalize, rms_norm
 
 from draftsmith.heads.base import Batch, Head
-from draftsmith.heads.layers import SelfAttention, Layer
+from draftsmith.heads.layers import Layer, SelfAttention
 from draftsmith.heads.unrolled import UnrolledHead
 
 _SHRINKAGE = 0.4  # of a fit with as many rows as inputs

@@ -40,6 +40,19 @@ def test_costs_keep_the_steps_of_the_curve_through_stalls_and_a_general_slowdown
     assert curve.costs([0, 5, 6, 11]) == pytest.approx(expected, rel=0.05)
 
 
+def test_a_machine_bound_by_arithmetic_is_known_within_a_few_rounds_and_at_the_next_batch_size():
+    def seconds(sequences, nodes):
+        return 14 + 1.5 * sequences * (1 + nodes)
+
+    knots = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 16]
+    curve = CostCurve(knots)
+    for nodes in 1, 3, 0, 7, 1, 2:
+        curve.record(16, nodes, seconds(16, nodes))
+    for sequences, known in (16, curve), (24, curve.for_batch(24 / 16, knots)):
+        expected = [seconds(sequences, nodes) / seconds(sequences, 0) for nodes in (1, 3)]
+        assert known.costs([1, 3]) == pytest.approx(expected, rel=0.2)
+
+
 def test_each_kind_of_claim_is_calibrated_against_what_was_emitted():
     # After the root, token 1 and then 3 of kinds 1 and 2, and token 2 of kind 7. All claim a chance of a half.
     fields = [0, 1, 3, 2], [0, 0, 1, 0], [0.0] * 4, [0, 0.5, 0.5, 0.5], [0, 1, 2, 7], [0] * 4

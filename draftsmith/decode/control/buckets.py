@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from draftsmith.decode.control.controller import AdaptiveController, batch_bucket
+from draftsmith.decode.control.controller import AdaptiveController, batch_bucket, nearest_bucket
 from draftsmith.decode.control.costs import CostCurve
 from draftsmith.decode.outcome import Outcome, Verdict
 from draftsmith.decode.sequence import Generation
@@ -53,7 +53,9 @@ class BucketController(AdaptiveController):
 
     def plan(self, batch: Sequence[Generation]) -> Shape:
         if (bucket := batch_bucket(len(batch))) not in self.loads:
-            self.loads[bucket] = _Load(CostCurve(self.sizes))
+            near = nearest_bucket(bucket, self.loads)
+            curve = self.loads[near].curve.for_batch(bucket / near, self.sizes) if near else CostCurve(self.sizes)
+            self.loads[bucket] = _Load(curve)
         load = self._load = self.loads[bucket]
         known = sum(size <= load.curve.largest for size in self.sizes)
         speeds = (self.gains.cumsum() / load.curve.costs(self.sizes))[: known + 1]

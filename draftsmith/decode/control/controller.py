@@ -1,6 +1,6 @@
 """The controller's interface, which by itself keeps to a fixed shape."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -20,6 +20,10 @@ def batch_bucket(sequences: int) -> int:
     """1, 2, 4, 8, 12, 16, 24, 32, 48, ...: the batch sizes that have a graph and costs of their own."""
     power = 1 << (sequences - 1).bit_length()
     return power * 3 // 4 if 8 < sequences <= power * 3 // 4 else power
+
+
+def nearest_bucket(bucket: int, known: Iterable[int]) -> int | None:
+    return min(known, key=lambda other: max(other / bucket, bucket / other), default=None)
 
 
 class Controller:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from draftsmith.decode.beam import Beam
-from draftsmith.decode.control.controller import LOOKS, AdaptiveController, batch_bucket
+from draftsmith.decode.control.controller import LOOKS, AdaptiveController, batch_bucket, nearest_bucket
 from draftsmith.decode.control.costs import CostCurve
 from draftsmith.decode.outcome import Outcome
 from draftsmith.decode.sequence import Generation
@@ -25,6 +25,7 @@ MOST_EXPANSIONS = 40  # nodes that the drafter extends in a round, each of which
 _ALONE = 0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 64  # knots of the cost curve
 _TOGETHER = 0, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 16, 32, 64
 _RATE = 0.025  # of the running means
+_UNTIMED_STEP = 0.1  # in plain steps
 _NODES_PRICED = 5  # for each sequence; a node's rough price is their mean one
 _LOWEST_PRICE, _HIGHEST_PRICE = 0.02, 0.95
 _WORTH_EXTENDING = 0.6  # of that price, since some nodes are cheaper than the mean
@@ -57,6 +58,11 @@ class _Load:
     tokens: float = 1.0  # of a round
     time: float = 1.0
     account: _Account = field(default_factory=_Account)
+    rounds: int = 0
+
+    def for_batch(self, ratio: float, knots: Sequence[float]) -> "_Load":
+        """A first guess for a batch `ratio` times this one's size."""
+        return _Load(self.curve.for_batch(ratio, knots), deque([self.step] if self.steps else [], self.steps.maxlen))
 
     @property
     def rate(self) -> float:
@@ -65,7 +71,7 @@ class _Load:
     @property
     def step(self) -> float:
         """The lower quartile, since a stall of the machine only ever adds time."""
-        return sorted(self.steps)[len(self.steps) // 4] if len(self.steps) > 2 else 0.0
+        return sorted(self.steps)[len(self.steps) // 4] if self.steps else _UNTIMED_STEP
 
 
 class StagewiseController(AdaptiveController):
@@ -76,7 +82,8 @@ class StagewiseController(AdaptiveController):
 
     def plan(self, batch: Sequence[Generation]) -> Shape:
         if (bucket := batch_bucket(len(batch))) not in self.loads:
-            self.loads[bucket] = _Load(CostCurve(_ALONE if bucket == 1 else _TOGETHER))
+            knots, near = _ALONE if bucket == 1 else _TOGETHER, nearest_bucket(bucket, self.loads)
+            self.loads[bucket] = self.loads[near].for_batch(bucket / near, knots) if near else _Load(CostCurve(knots))
         load = self._load = self.loads[bucket]
         nodes = min(_NODES_PRICED, load.curve.frontier)
         slope = (float(load.curve.costs([nodes])[0]) - 1) / nodes
@@ -131,5 +138,7 @@ class StagewiseController(AdaptiveController):
         if outcome.steps:
             load.steps.append(outcome.draft_seconds / outcome.steps / verifying * time)
             load.account.book(self._surplus - outcome.steps * load.step * load.rate)
-        load.tokens += _RATE * (sum(len(each.tokens) for each in outcome.verdicts) / len(batch) - load.tokens)
-        load.time += _RATE * (time + outcome.steps * load.step - load.time)
+        load.rounds += 1
+        rate = max(_RATE, 1 / (4 + load.rounds))
+        load.tokens += rate * (sum(len(each.tokens) for each in outcome.verdicts) / len(batch) - load.tokens)
+        load.time += rate * (time + outcome.steps * load.step - load.time)
