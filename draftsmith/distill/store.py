@@ -69,17 +69,25 @@ class Store:
                 with atomic(self._features_path(example, layers), durable=False) as partial:
                     save_file({"states": tensor.cpu().clone(memory_format=torch.contiguous_format)}, partial)
 
-    def features(self, examples: Sequence[Example], taps: Sequence[int]) -> Features:
-        """The features at every token but each example's last: from the disk, or else from one pass of the target."""
-        found = [self._find_features(example, taps) for example in examples]
-        if missing := [index for index, features in enumerate(found) if features is None]:
-            sequences = [examples[index].tokens[:-1] for index in missing]
-            with torch.no_grad():
-                computed = self.target.lm.forward_full(sequences, taps).split([len(tokens) for tokens in sequences])
-            for index, features in zip(missing, computed, strict=True):
-                self.save_features(examples[index], taps, features)
-                found[index] = features
-        return Features.join([features.to(self.target.lm.device) for features in found if features is not None])
+    def cached_features(self, examples: Sequence[Example], taps: Sequence[int]) -> list[Features | None]:
+        """On the host. Another thread may call this, to read ahead."""
+        return [self._find_features(example, taps) for example in examples]
+
+    def features(
+        self, examples: Sequence[Example], taps: Sequence[int], cached: Sequence[Features | None] | None = None
+    ) -> Features:
+        """The features at every token but each example's last: from the disk, or else from one pass of the target.
+
+        All the ranks that share the target call this together.
+        """
+        lm, found = self.target.lm, list(self.cached_features(examples, taps) if cached is None else cached)
+        missing = [index for index, features in enumerate(found) if features is None]
+        for index, features in zip(
+            missing, lm.features([examples[at].tokens[:-1] for at in missing], taps), strict=True
+        ):
+            self.save_features(examples[index], taps, features)
+            found[index] = features
+        return Features.join([features.to(lm.device) for features in found if features is not None])
 
     def _find_features(self, example: Example, taps: Sequence[int]) -> Features | None:
         if not self.keeps_features:

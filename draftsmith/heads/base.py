@@ -1,7 +1,7 @@
 """What the training loop and the decoder ask of a drafter."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -215,9 +215,6 @@ def default_vocab_size(target_size: int) -> int:
     return max(16_384, target_size // 6)
 
 
-def frequent_tokens(examples: Iterable[Example], vocab_size: int, size: int) -> Tensor:
+def frequent_tokens(counts: Tensor, size: int) -> Tensor:
     """A draft vocabulary: the commonest tokens, then the lowest ids, which BPE gives to its commonest merges."""
-    counts = torch.zeros(vocab_size, dtype=torch.long)
-    for example in examples:
-        counts.index_add_(0, torch.tensor(example.tokens), torch.tensor(example.mask).long())
     return counts.argsort(descending=True, stable=True)[:size].sort().values

@@ -14,7 +14,7 @@ from draftsmith.models.fused import FusedBackbone, fits_fused
 from draftsmith.models.linears import Precision, kernels_in_use, pack_linears
 from draftsmith.models.metadata import AttentionMetadata
 from draftsmith.models.output import OutputLayer
-from draftsmith.models.packing import Packing
+from draftsmith.models.packing import Packing, upload
 from draftsmith.models.pool import KVPool, KVShapes, Plane
 
 T = TypeVar("T")
@@ -34,7 +34,8 @@ class Features:
         return Features(self.hidden[rows], self.tapped[rows])
 
     def to(self, device: torch.device | str) -> "Features":
-        return Features(self.hidden.to(device), self.tapped.to(device))
+        queued = torch.device(device).type == "cuda"
+        return Features(self.hidden.to(device, non_blocking=queued), self.tapped.to(device, non_blocking=queued))
 
     def split(self, sizes: Sequence[int]) -> list["Features"]:
         return list(map(Features, self.hidden.split(list(sizes)), self.tapped.split(list(sizes))))
@@ -121,10 +122,15 @@ class CausalLM(nn.Module):
 
     def forward_full(self, sequences: Sequence[Sequence[int]], taps: Sequence[int] = ()) -> Features:
         """The features of whole sequences, one after another."""
-        tokens = torch.tensor([token for sequence in sequences for token in sequence], device=self.device)
+        tokens = upload([token for sequence in sequences for token in sequence], self.device)
         metadata = AttentionMetadata(Packing([len(sequence) for sequence in sequences], self.device))
         trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in self.parameters())
         return self(tokens, Attention(metadata, triton=self.triton and not trained), taps)
+
+    @torch.no_grad()
+    def features(self, sequences: Sequence[Sequence[int]], taps: Sequence[int]) -> list[Features]:
+        """Of each sequence. All the ranks that share a model call this together, each with its own sequences or none."""
+        return self.forward_full(sequences, taps).split([len(each) for each in sequences]) if sequences else []
 
     def lead(self, work: Callable[[], T]) -> T:
         """Run `work`, which uses this model. If the model is sharded, the first rank does so for all."""

@@ -3,10 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+
+def upload(values: Any, device: torch.device) -> Tensor:
+    """Integers from the host. Unlike `torch.tensor(..., device=)`, it does not wait for the device's queue to empty."""
+    return torch.as_tensor(values, dtype=torch.long, device="cpu").to(device, non_blocking=device.type == "cuda")
 
 
 @dataclass(frozen=True)
@@ -31,7 +37,7 @@ class Packing:
     def starts(self) -> Tensor:
         """[sequences + 1]: where each sequence begins in the packed row, and where the last one ends."""
         if self.is_ragged:
-            return torch.as_tensor(np.cumsum([0, *self.counts]), device=self.device)
+            return upload(np.cumsum([0, *self.counts]), self.device)
         return torch.arange(0, (len(self.counts) + 1) * self.width, self.width, device=self.device)
 
     @cached_property
@@ -39,7 +45,7 @@ class Packing:
         """Each [tokens]: a token's sequence, and its place among that sequence's new tokens."""
         if self.is_ragged:
             real = np.arange(self.width) < np.array(self.counts)[:, None]
-            sequences, places = torch.as_tensor(np.stack(real.nonzero()), device=self.device)
+            sequences, places = upload(np.stack(real.nonzero()), self.device)
             return sequences, places
         tokens = torch.arange(len(self.counts) * self.width, device=self.device)
         return tokens // self.width, tokens % self.width

@@ -32,8 +32,12 @@ _FREE_KEYS = (
     "loading.device",
     "loading.execution",
     "loading.device_map",
+    "loading.tensor_parallel_size",
     *(f"data.{key}" for key in ("batch_size", "features", "cache_dir")),
-    *(f"train.{key}" for key in ("micro_batch_tokens", "chunk_tokens", "gradient_checkpointing", "sharding")),
+    *(
+        f"train.{key}"
+        for key in ("micro_batch_tokens", "chunk_tokens", "gradient_checkpointing", "sharding", "compile")
+    ),
     *(f"train.{key}" for key in ("checkpoint_minutes", "keep_checkpoints", "trackers")),
 )
 
@@ -69,15 +73,24 @@ class RunFolder:
             )
 
     @contextmanager
-    def claimed(self, digests: Mapping[str, str | None]) -> Iterator[None]:
+    def claimed(self, digests: Mapping[str, str | None], defaults: Mapping[str, Any]) -> Iterator[None]:
         with exclusive(self.path / _LOCK, self.path):
             self.check(digests)
             for leftover in self.path.glob(f"{PARTIAL}*"):
                 remove(leftover)
             if not self._record.exists() or self._changes(digests):
                 remove(self.corpus)
-                self._write({"recipe": self.recipe.model_dump(mode="json"), "digests": digests, "rows": None})
+                given = self.recipe.model_dump(mode="json")
+                self._write({"recipe": given, "defaults": defaults, "digests": digests, "rows": None})
             yield
+
+    def progress(self) -> tuple[bool, bool]:
+        """Whether the drafter is published, and whether the corpus is written. Only the rank that claimed it asks."""
+        return self.published, self.corpus.exists()
+
+    def defaults(self) -> dict[str, Any] | None:
+        """Those that this same run chose when it began, if it has begun."""
+        return self._read().get("defaults", {}) if self._record.exists() and not self._changes({}) else None
 
     def rows(self) -> int | None:
         """How many rows of data the run has settled on."""
@@ -93,7 +106,7 @@ class RunFolder:
 
     def publish(self, trainee: Trainee, steps: int) -> None:
         """Move the drafter in, its config last, with the recipe that repeats this run without a clock."""
-        repeat = self.recipe.model_dump(mode="json")
+        repeat = trainee.recipe.model_dump(mode="json")
         for key, value in {
             "minutes": None,
             "out": None,

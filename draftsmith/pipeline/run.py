@@ -19,6 +19,7 @@ from draftsmith.formats.folder import DrafterFolder
 from draftsmith.hub.upload import claim_repo
 from draftsmith.models.loading import Target, load_target
 from draftsmith.pipeline.corpus import CorpusWriter
+from draftsmith.pipeline.defaults import choose_defaults, with_defaults
 from draftsmith.pipeline.export import check_base_model, export_loaded
 from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.plan import (
@@ -36,6 +37,7 @@ from draftsmith.progress import console, log, warn
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.loop import Loop
 from draftsmith.train.metrics import check_trackers
+from draftsmith.train.priming import prime
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
@@ -72,6 +74,8 @@ def run_recipe(recipe: Recipe, started: float) -> Evaluation | None:
         log(f"Loading {recipe.target}.")
         target = load_target(recipe.target, loading)
         log(check_serving(recipe, target))
+        chosen = ranks.from_main(choose_defaults(recipe, target, ranks.size, folder.defaults()))
+        recipe = with_defaults(recipe, chosen)
         survey = survey_data(recipe, ChatFormat(target.tokenizer, recipe.chat), target.lm.context_length)
         digests = {"target": target.identity.fingerprint, "data": survey.content}
         folder.check(digests)
@@ -80,8 +84,8 @@ def run_recipe(recipe: Recipe, started: float) -> Evaluation | None:
             return _pushed(Evaluation.load(folder.path), target, folder, repo) if ranks.is_main else None
 
         author, budget = _prepare(recipe, target, survey, ranks, started)
-        with folder.claimed(digests) if ranks.is_main else nullcontext():
-            published, written = ranks.from_main((folder.published, folder.corpus.exists()))
+        with folder.claimed(digests, chosen) if ranks.is_main else nullcontext():
+            published, written = ranks.from_main(folder.progress() if ranks.is_main else (False, False))
             if not (published or written):
                 with ranks.main_first():
                     held_out = survey.held_out or _invent_held_out(recipe, author)
@@ -126,15 +130,17 @@ def train_on_corpus(recipe: Recipe, store: Store, folder: RunFolder, ranks: Rank
     examples = corpus.training
     log(
         f"Training data: {len(examples):,} examples, {sum(examples.lengths):,} tokens, "
-        f"{examples.supervised:,} of them supervised."
+        f"{sum(examples.supervised):,} of them supervised."
     )
 
+    counts = examples.token_counts(store.target.lm.vocab_size)
+
     def initial(final: bool = False) -> Trainee:
-        return Trainee(recipe, store.target, examples, list(islice(examples, _CALIBRATION_EXAMPLES)), final)
+        return Trainee(recipe, store.target, counts, list(islice(examples, _CALIBRATION_EXAMPLES)), final)
 
     trainee = initial()
     if not any(folder.path.glob("checkpoints/step-*")):
-        trainee.prime(examples, store)
+        prime(trainee, examples, store, ranks)
     loop = Loop(trainee, corpus, store, ranks, folder.path)
     position, checkpoints = loop.run(deadline), loop.checkpoints
     del loop, trainee

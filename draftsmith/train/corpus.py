@@ -8,6 +8,9 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import torch
+from torch import Tensor
+
 from draftsmith.data.rows import Example
 from draftsmith.files import atomic
 
@@ -18,19 +21,26 @@ class Examples:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.lengths: list[int] = []
-        self.supervised = 0
+        self.supervised: list[int] = []  # of each example, its tokens that are trained on
         self._offsets = [0]
         with path.open("rb") as lines:
             for line in lines:
                 example = Example.from_json(json.loads(line))
                 self.lengths.append(len(example.tokens))
-                self.supervised += sum(example.mask[1:])
+                self.supervised.append(sum(example.mask[1:]))
                 self._offsets.append(self._offsets[-1] + len(line))
 
     @staticmethod
     def write(path: Path, examples: Iterable[Example]) -> None:
         with atomic(path) as partial, partial.open("w") as lines:
             lines.writelines(json.dumps(example.to_json(), separators=(",", ":")) + "\n" for example in examples)
+
+    def token_counts(self, vocab_size: int) -> Tensor:
+        """[vocabulary]: how often each token is supervised."""
+        counts = torch.zeros(vocab_size, dtype=torch.long)
+        for example in self:
+            counts.index_add_(0, torch.tensor(example.tokens), torch.tensor(example.mask).long())
+        return counts
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -37,12 +37,7 @@ class Loop:
         self.recipe, self.settings = trainee.recipe, trainee.recipe.train
         self.checkpoints = Checkpoints(folder / "checkpoints", self.settings.keep_checkpoints)
         self.model = ranks.prepare(trainee)
-        self.optimizer = Optimizer(
-            trainee.parameter_groups(),
-            betas=(0.9, 0.95),
-            weight_decay=self.settings.weight_decay,
-            fused=not ranks.sharded,
-        )
+        self.optimizer = Optimizer(trainee.parameter_groups(), self.settings.weight_decay, ranks)
         self.metrics: Metrics | None = None
 
     def run(self, deadline: float | None = None) -> Position:

@@ -6,35 +6,18 @@ torch's own Muon orthogonalises in bfloat16, which most CPUs emulate several tim
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from draftsmith.train.ranks import laid_out_like, whole
+from draftsmith.train.orthogonal import orthogonalised
+from draftsmith.train.ranks import Ranks, laid_out_like, whole
 
 _MOMENTUM = 0.9
 _ADAM_RMS = 0.2  # of a typical update, so that one learning rate serves both
-_NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
-
-
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """The matrix with its singular values near 1: exactly on a CPU, and elsewhere by five cheap iterations."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
-    matrix = matrix / (matrix.norm() + 1e-30)
-    if matrix.device.type != "cpu":
-        return newton_schulz(matrix.bfloat16()).float()
-    squares, basis = torch.linalg.eigh(matrix @ matrix.T)
-    return (basis * (squares.clamp_min(0) + 1e-6 * squares[-1] + 1e-30).rsqrt()) @ basis.T @ matrix
-
-
-def newton_schulz(matrix: Tensor) -> Tensor:
-    a, b, c = _NEWTON_SCHULZ
-    for _ in range(5):
-        gram = matrix @ matrix.T
-        matrix = a * matrix + (b * gram + c * gram @ gram) @ matrix
-    return matrix
 
 
 class Optimizer(torch.optim.AdamW):
+    def __init__(self, groups: list[dict[str, Any]], weight_decay: float, ranks: Ranks) -> None:
+        super().__init__(groups, betas=(0.9, 0.95), weight_decay=weight_decay, fused=not ranks.sharded)
+
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:

@@ -56,6 +56,12 @@ class Ranks:
         dist.all_gather_object(values, value, group=self._patient)
         return values
 
+    def sum(self, tensor: Tensor) -> Tensor:
+        """Over all ranks, in place and on the device. The host does not wait for it."""
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
     def from_main(self, value: T) -> T:
         return self.gather(value)[0]
 

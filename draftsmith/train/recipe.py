@@ -76,6 +76,7 @@ class Train(Schema):
     micro_batch_tokens: PositiveInt = 2048
     chunk_tokens: PositiveInt = 256
     precision: Literal["auto", "bf16", "fp32"] = "auto"
+    compile: Literal["auto"] | bool = "auto"
     gradient_checkpointing: bool = False
     sharding: Literal["auto", "ddp", "fsdp2"] = "auto"
     validate_every: PositiveInt = 100

@@ -1,6 +1,6 @@
 """Everything that a run trains, as one module whose forward pass is the loss."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from draftsmith.data.rows import Example
-from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT, FRESH, derive_student
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import writing
@@ -17,16 +16,13 @@ from draftsmith.formats.folder import ADAPTER, Answers, Card, DrafterFolder, sav
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import Batch, Drafter, Head, Prediction, default_vocab_size, frequent_tokens
 from draftsmith.heads.draft_model import DraftModel
-from draftsmith.heads.priming import Sample
 from draftsmith.models.adapters import add_adapter
 from draftsmith.models.loading import Target
-from draftsmith.models.model import CausalLM, Features
+from draftsmith.models.model import CausalLM
 from draftsmith.train.losses import LOSSES, forward_kl
 from draftsmith.train.objective import Objective, Tally
-from draftsmith.train.order import packed
 from draftsmith.train.recipe import Recipe
 
-_PRIMING_TOKENS = 48_000
 _FEWEST_TRAINED_TOKENS = 8192
 _HOW_IT_TRAINS = "unroll", "feature_weight", "anchor_share"  # options that a warm start may change
 
@@ -38,7 +34,7 @@ class Trainee(nn.Module):
         self,
         recipe: Recipe,
         target: Target,
-        examples: Iterable[Example] = (),
+        token_counts: Tensor | None = None,  # [vocabulary], of the training answers
         calibration: Sequence[Example] = (),
         final: bool = False,
     ) -> None:
@@ -46,7 +42,7 @@ class Trainee(nn.Module):
         super().__init__()
         self.recipe, self.target = recipe, target
         torch.manual_seed(recipe.seed)
-        self.drafter, self.options = _initial_drafter(recipe, target, examples, calibration, final)
+        self.drafter, self.options = _initial_drafter(recipe, target, token_counts, calibration, final)
         self.drafter.to(target.lm.device, torch.float32)
         # peft's wrappers only save and merge. In a plain dict, they do not register the same weights a second time.
         self._peft: dict[str, Any] = {}
@@ -104,17 +100,6 @@ class Trainee(nn.Module):
             return set()
         matrices = {part.weight for part in self.drafter.modules() if isinstance(part, nn.Linear)}
         return {*matrices} - set(self.drafter.output_parameters())
-
-    @torch.no_grad()
-    def prime(self, examples: Iterable[Example], store: Store) -> None:
-        """Fit a new head to the first of its training examples."""
-        head = self.drafter
-        if isinstance(head, Head) and head.options.prime and not self.recipe.init_from:
-            some = next(packed(examples, lambda example: len(example.tokens), _PRIMING_TOKENS))
-            groups = packed(some, lambda example: len(example.tokens), self.recipe.train.micro_batch_tokens)
-            batch = Batch.pack(some, Features.join([store.features(group, head.taps) for group in groups]))
-            if len(Sample.of(batch).rows):
-                head.prime(batch)
 
     def save(self, folder: Path) -> None:
         """Write the drafter folder. A student's LoRA weights are merged, so this ends its training."""
@@ -183,7 +168,7 @@ class Trainee(nn.Module):
 
 
 def _initial_drafter(
-    recipe: Recipe, target: Target, examples: Iterable[Example], calibration: Sequence[Example], final: bool
+    recipe: Recipe, target: Target, counts: Tensor | None, calibration: Sequence[Example], final: bool
 ) -> tuple[Drafter, dict[str, Any]]:
     """The drafter before training, and the options to record with it."""
     options = recipe.options
@@ -195,7 +180,7 @@ def _initial_drafter(
         if not (final or options.has_weights_per_token):
             # What a head learns on the commoner tokens carries over to the others through the frozen output matrix.
             size = min(size, max(_FEWEST_TRAINED_TOKENS, round(size * recipe.train.vocab_share)))
-        vocabulary = frequent_tokens(examples, target.lm.vocab_size, size)
+        vocabulary = frequent_tokens(torch.zeros(target.lm.vocab_size) if counts is None else counts, size)
         return HEADS[recipe.method](target, options, vocabulary), recorded
     if options.student in (CUT, FRESH):
         model, layers = derive_student(target, options, calibration)

@@ -137,5 +137,4 @@ def test_a_head_rotates_with_the_targets_own_base_and_scaling(tmp_path):
 
 
 def test_the_draft_vocabulary_is_the_commonest_answer_tokens_and_then_the_lowest_ids():
-    example = Example((9, 9, 9, 7, 5, 7), (False, False, False, True, True, True))
-    assert frequent_tokens([example], vocab_size=10, size=4).tolist() == [0, 1, 5, 7]
+    assert frequent_tokens(torch.tensor([7, 5, 7]).bincount(minlength=10), size=4).tolist() == [0, 1, 5, 7]
