@@ -14,7 +14,8 @@ from draftsmith.data.rows import Example
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.settings import Speculation
 from draftsmith.evaluate.replay import Recording, Replayer
-from draftsmith.heads.base import Batch, Drafter
+from draftsmith.heads.base import Drafter
+from draftsmith.heads.batch import Batch
 from draftsmith.models.loading import Loading
 
 BATCH_SIZE = 48
@@ -28,8 +29,9 @@ def matches(drafter: Drafter, recording: Recording) -> tuple[int, int]:
     prediction = drafter(
         batch := Batch.pack([example], recording.features_for(drafter.taps).to(drafter.vocabulary.device))
     )
-    guesses = drafter.vocabulary[drafter.logits(prediction.states[0, prediction.mask[0]]).argmax(dim=-1)]
-    return int((guesses == batch.labels[prediction.mask[0]]).sum()), len(guesses)
+    (anchors,) = batch.host.guesses(1, prediction.first)
+    guesses = drafter.vocabulary[drafter.logits(prediction.states[0, anchors[anchors >= 0]]).argmax(dim=-1)]
+    return int((guesses == batch.labels[anchors >= 0]).sum()), len(guesses)
 
 
 def main() -> None:

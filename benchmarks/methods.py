@@ -79,7 +79,7 @@ def figures(run: Path, target: Target, recordings: Callable[[], list[Recording]]
         steps = logged_steps(run)
         found["parameters"] = f"{sum(weight.numel() for weight in weights) / 1e6:.1f}M"
         found["training tokens/s"] = f"{len(steps) / sum(1 / step['tokens_per_second'] for step in steps):,.0f}"
-        found["answer tokens"] = f"{Corpus(run / 'corpus').training.supervised:,}"
+        found["answer tokens"] = f"{sum(Corpus(run / 'corpus').training.supervised):,}"
         found["trained on"] = f"{sum(step['supervised_tokens'] for step in steps):,}"
         kept.write_text(json.dumps(found))
     return json.loads(kept.read_text())

@@ -24,7 +24,7 @@ from draftsmith.decode.engine import Engine
 from draftsmith.distill.author import Author
 from draftsmith.distill.jobs import run_jobs
 from draftsmith.distill.store import Store
-from draftsmith.heads.base import Batch
+from draftsmith.heads.batch import Batch
 from draftsmith.models.loading import Loading, Target, load_target
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.loop import Loop
@@ -76,7 +76,7 @@ def main() -> None:
 
         some = examples[:16]
         with profile(with_flops=True) as profiler, trainee.autocast():
-            trainee(Batch.pack(some, store.features(some, taps)), step=0).backward()
+            trainee(Batch.pack(some, store.features(some, taps), trainee.drafter.anchor_share), step=0).backward()
         trainee.zero_grad()
         operations = sum(event.flops for event in profiler.key_averages() if event.key.endswith("mm"))
         per_token = operations / sum(len(example.tokens) for example in some)

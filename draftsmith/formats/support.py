@@ -77,6 +77,8 @@ class Design:
             yield f"it has no {self.method}"
         if self.adapts_target:
             yield "the drafter needs its adapter on the target"
+        if getattr(self.options, "sliding_window", None):
+            yield "the export does not carry drafter.sliding_window"
         for option in _LACKS.get((name, self.method), ()):
             if getattr(self.options, option):
                 yield f"it lacks drafter.{option}"

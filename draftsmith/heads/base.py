@@ -9,9 +9,10 @@ import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from draftsmith.data.rows import Example
 from draftsmith.errors import DraftsmithError
+from draftsmith.heads.batch import Batch
 from draftsmith.heads.frozen import fuse_blocks
+from draftsmith.heads.masks import Mask
 from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.linears import Precision, kernels_in_use, pack_linears
 from draftsmith.models.loading import Target
@@ -24,36 +25,12 @@ OWN_OUTPUT = "output.projection.weight"
 
 
 @dataclass(frozen=True)
-class Batch:
-    """Sequences packed one after another. Row j holds token x[j], and the target's features there predict x[j+1]."""
-
-    sequences: Sequence[Sequence[int]]  # each example without its last token
-    labels: Tensor  # [rows]: x[j+1]
-    supervised: Tensor  # [rows]: whether x[j+1] is part of an answer
-    positions: Tensor  # [rows]: j, within its own sequence
-    features: Features
-    seed: int = 0  # for a head's own random choices
-
-    @classmethod
-    def pack(cls, examples: Sequence[Example], features: Features, seed: int = 0) -> "Batch":
-        device = features.hidden.device
-        return cls(
-            sequences=[example.tokens[:-1] for example in examples],
-            labels=torch.tensor([token for example in examples for token in example.tokens[1:]], device=device),
-            supervised=torch.tensor([flag for example in examples for flag in example.mask[1:]], device=device),
-            positions=torch.cat([torch.arange(len(example.tokens) - 1, device=device) for example in examples]),
-            features=features,
-            seed=seed,
-        )
-
-
-@dataclass(frozen=True)
 class Prediction:
-    """A teacher-forced pass. At every depth, row j is the drafter's guess at the same token, x[j+1]."""
+    """A teacher-forced pass. At depth d, from 0, the draft of anchor t guesses the label of row t + `first` + d."""
 
-    states: Tensor  # [depths, rows, width], before the output layer
-    mask: Tensor  # [depths, rows]: the guesses that count
-    penalty: Tensor | None = None  # [depths, rows]: a loss of the head's own, beside that on the tokens
+    states: Tensor  # [depths, anchors, width], before the output layer
+    penalty: Tensor | None = None  # [depths, anchors]: a loss of the head's own, beside that on the tokens
+    first: int = 1
 
 
 class Drafter(nn.Module, ABC):
@@ -75,8 +52,21 @@ class Drafter(nn.Module, ABC):
     learning_rate: ClassVar[float]
     optimizer: ClassVar[str] = "adamw"
 
+    @property
+    def anchor_share(self) -> float:
+        """Of the supervised tokens, those at which it begins a draft in training."""
+        return 1.0
+
+    def forward(self, batch: Batch) -> Prediction:
+        return self.predict(batch, self.masks(batch))
+
+    def masks(self, batch: Batch) -> Sequence[Mask]:
+        """Those that `predict` attends under. They are built from what the host knows, once for all layers."""
+        return ()
+
     @abstractmethod
-    def forward(self, batch: Batch) -> Prediction: ...
+    def predict(self, batch: Batch, masks: Sequence[Mask]) -> Prediction:
+        """The teacher-forced pass. A head's is compiled whole, so it must use only the batch's tensors."""
 
     @abstractmethod
     def logits(self, states: Tensor, index: int = 0) -> Tensor:
@@ -135,6 +125,12 @@ class LayerOptions(HeadOptions):
     head_dim: int | None = Field(default=None, gt=0, multiple_of=2)
     rms_norm_eps: PositiveFloat | None = None
     rope_parameters: dict[str, Any] | None = None
+    sliding_window: PositiveInt | None = None  # the positions that a query sees, its own included
+
+    def require_window(self, least: int, name: str) -> None:
+        """A draft sees all of its own keys, so the window must hold them and the anchor."""
+        if self.sliding_window and self.sliding_window <= least:
+            raise ValueError(f"sliding_window must be larger than {name}, which is {least}")
 
     def sizes(self, target: Target) -> Sizes:
         given = {

@@ -4,17 +4,19 @@ The block is the target's token x[t+1] and then mask tokens, at positions t+1 on
 directions, and to keys made from the target's features up to t. Slot j guesses the token at its own position.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Self
 
 import torch
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.heads.anchors import Anchors
-from draftsmith.heads.base import Batch, Head, LayerOptions, Prediction, choose_taps
+from draftsmith.heads.base import Head, LayerOptions, Prediction, choose_taps
+from draftsmith.heads.batch import Batch
 from draftsmith.heads.layers import Layer, Rope, attending, rms_norm
+from draftsmith.heads.masks import Mask, draft_mask
 from draftsmith.heads.priming import Sample, principal, ridge, silence_mlp, unit
 from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.loading import Target
@@ -23,7 +25,7 @@ from draftsmith.models.sizes import final_gain
 
 _SHARPNESS, _STREAM = 2.2, 4.0  # of primed attention, and of its output beside the mask's embedding
 
-# From a layer's index and its queries, keys and values [blocks, block size, heads, head size] to what it attends to.
+# From a layer's index and its queries, keys and values [blocks * block size, heads, head size] to what it attends to.
 BlockAttend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
 
@@ -34,6 +36,11 @@ class DFlashOptions(LayerOptions):
     taps: list[PositiveInt] | None = Field(default=None, min_length=1)
     anchor_share: float = Field(default=0.5, gt=0, le=1)  # of the answers' tokens, at which a block begins in training
     previous_token_rank: NonNegativeInt = 0  # above 0, DSpark's bias
+
+    @model_validator(mode="after")
+    def _window_holds_a_block(self) -> Self:
+        self.require_window(self.block_size, "block_size")
+        return self
 
     @property
     def has_weights_per_token(self) -> bool:
@@ -47,7 +54,7 @@ class DFlash(Head):
     def __init__(self, target: Target, options: DFlashOptions, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)
         self.sizes = sizes = options.sizes(target)
-        self.width, self.rope = sizes.width, Rope(sizes)
+        self.width, self.rope = sizes.width, Rope(sizes, target.lm.device)
         self.taps, self.max_depth = choose_taps(target, options.taps), options.block_size - 1
         self.block_size, tokenizer = options.block_size, target.tokenizer
         self.mask_token = next(
@@ -96,9 +103,9 @@ class DFlash(Head):
 
         attended: list[Tensor] = []
         with attention.o_proj.register_forward_pre_hook(lambda _, inputs: attended.append(inputs[0])):
-            anchors, _ = self._teacher_forced(batch)
-        slots = attended[0].unflatten(0, (len(anchors.rows), -1))[:, 1:]
-        rows = anchors.rows[:, None] + torch.arange(1, slots.shape[1] + 1, device=self.device)
+            self(batch)
+        slots = attended[0].unflatten(0, (len(batch.anchors), -1))[:, 1:]
+        rows = batch.anchors[:, None] + torch.arange(1, slots.shape[1] + 1, device=self.device)
         wanted = batch.features.hidden[rows % len(batch.labels)].float() / self.norm.weight
         attention.o_proj.weight.copy_(_STREAM * ridge(slots.flatten(0, 1), wanted.flatten(0, 1)))
 
@@ -113,12 +120,8 @@ class DFlash(Head):
         stream = self.embed(nn.functional.pad(tokens[:, None], (0, shape[1] - 1), value=self.mask_token).flatten())
         at = self.rope.at((positions[:, None] + torch.arange(shape[1], device=positions.device)).flatten())
 
-        def by_block(index: int, *tensors: Tensor) -> Tensor:
-            queries, keys, values = (each.unflatten(0, shape) for each in tensors)
-            return attend(index, queries, keys, values).flatten(0, 1)
-
         for index, layer in enumerate(self.layers):
-            stream = layer(stream, at, partial(by_block, index))
+            stream = layer(stream, at, partial(attend, index))
         return self.norm(stream).unflatten(0, shape)[:, 1:]
 
     def after(self, states: Tensor, previous: Tensor) -> Tensor:
@@ -132,19 +135,23 @@ class DFlash(Head):
     def output_parameters(self) -> list[nn.Parameter]:
         return [*self.output.parameters(), *(self.bias_out.parameters() if self.options.previous_token_rank else ())]
 
-    def forward(self, batch: Batch) -> Prediction:
-        anchors, states = self._teacher_forced(batch)
-        return anchors.prediction([self.after(each, anchors.tokens(at)) for at, each in enumerate(states.unbind(1))])
+    @property
+    def anchor_share(self) -> float:
+        return self.options.anchor_share
 
-    def _teacher_forced(self, batch: Batch) -> tuple[Anchors, Tensor]:
-        anchors = Anchors.of(batch, self.options.anchor_share)
+    def masks(self, batch: Batch) -> Sequence[Mask]:
+        return [draft_mask(batch, range(1, 1 + self.block_size), self.block_size, self.options.sliding_window)]
+
+    def predict(self, batch: Batch, masks: Sequence[Mask]) -> Prediction:
         context = self.context(batch.features.tapped, batch.positions)
-        states = self.blocks(
-            anchors.tokens(0),
-            anchors.positions(1),
-            lambda layer, queries, keys, values: anchors.attend(queries, context[layer], (keys, values)),
-        )
-        return anchors, states
+
+        def attend(layer: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            row_keys, row_values = context[layer]
+            return masks[0].attend(queries, torch.cat([row_keys, keys]), torch.cat([row_values, values]))
+
+        tokens = torch.stack([batch.at_anchors(batch.labels, ahead) for ahead in range(self.block_size - 1)])
+        states = self.blocks(tokens[0], batch.at_anchors(batch.positions) + 1, attend)
+        return Prediction(self.after(states.transpose(0, 1), tokens))
 
     @property
     def kv_shapes(self) -> KVShapes:
@@ -157,12 +164,9 @@ class DFlash(Head):
 
     def first(self, states: Tensor, roots: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
         slots = torch.arange(self.block_size, device=roots.device).expand(len(roots), -1)
-        attend = attending(cache.tree(slots.new_ones(*slots.shape, self.block_size, dtype=torch.bool), slots))
-
-        def by_token(_: int, *tensors: Tensor) -> Tensor:
-            return attend(*(each.flatten(0, 1) for each in tensors)).unflatten(0, slots.shape)
-
-        block = self.blocks(roots, cache.context.lengths, by_token)[:, None]
+        whole = cache.tree(slots.new_ones(*slots.shape, self.block_size, dtype=torch.bool), slots)
+        attend = attending(whole, self.options.sliding_window)
+        block = self.blocks(roots, cache.context.lengths, lambda _, *tensors: attend(*tensors))[:, None]
         return self.logits(self.after(block[:, :, 0], roots[:, None])), block
 
     def extend(self, states: Tensor, tokens: Tensor, depth: int, attention: Attention) -> tuple[Tensor, Tensor]:

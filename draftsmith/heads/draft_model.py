@@ -1,9 +1,13 @@
 """A small causal language model as the drafter. It reads tokens alone, so any engine can run it."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
-from draftsmith.heads.base import Batch, Drafter, Prediction
+from draftsmith.heads.base import Drafter, Prediction
+from draftsmith.heads.batch import Batch
+from draftsmith.heads.masks import Mask
 from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.linears import Precision
 from draftsmith.models.loading import Target
@@ -25,10 +29,10 @@ class DraftModel(Drafter):
         size = min(max(target.tokenizer.get_vocab().values()) + 1, lm.vocab_size, target.lm.vocab_size)
         self.register_buffer("vocabulary", torch.arange(size, device=lm.device), persistent=False)
 
-    def forward(self, batch: Batch) -> Prediction:
+    def predict(self, batch: Batch, masks: Sequence[Mask]) -> Prediction:
         known = self.lm.vocab_size
         hidden = self.lm.forward_full([[token * (token < known) for token in each] for each in batch.sequences]).hidden
-        return Prediction(hidden[None], batch.supervised[None])
+        return Prediction(batch.at_anchors(hidden)[None], first=0)
 
     def logits(self, states: Tensor, index: int = 0) -> Tensor:
         return self.lm.output(states)[..., : len(self.vocabulary)]

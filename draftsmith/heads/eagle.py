@@ -1,13 +1,15 @@
 """EAGLE (Li et al., arXiv 2401.15077): the head continues the target's last hidden state, and learns to match it."""
 
-from dataclasses import replace
+from collections.abc import Sequence
 
 import torch
 from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
-from draftsmith.heads.base import Batch, Prediction
+from draftsmith.heads.base import Prediction
+from draftsmith.heads.batch import Batch
 from draftsmith.heads.layers import Attend, Layer, Rotation
+from draftsmith.heads.masks import Mask
 from draftsmith.heads.priming import Sample, prime_joined
 from draftsmith.heads.unrolled import UnrolledHead, UnrolledOptions
 from draftsmith.models.loading import Target
@@ -47,8 +49,8 @@ class Eagle(UnrolledHead):
             state = layer(state, at, attend)
         return state, state
 
-    def forward(self, batch: Batch) -> Prediction:
-        prediction = super().forward(batch)
-        true = batch.features.hidden.detach().float().expand_as(prediction.states)
-        errors = nn.functional.smooth_l1_loss(prediction.states.float(), true, reduction="none").mean(dim=-1)
-        return replace(prediction, penalty=self.options.feature_weight * errors)
+    def predict(self, batch: Batch, masks: Sequence[Mask]) -> Prediction:
+        states, hidden = super().predict(batch, masks).states, batch.features.hidden.detach()
+        true = torch.stack([batch.at_anchors(hidden, ahead) for ahead in range(1, 1 + len(states))])
+        errors = nn.functional.smooth_l1_loss(states.float(), true.float(), reduction="none").mean(dim=-1)
+        return Prediction(states, self.options.feature_weight * errors)

@@ -5,7 +5,8 @@ from pydantic import Field, NonNegativeInt
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from draftsmith.heads.base import Batch, choose_taps
+from draftsmith.heads.base import choose_taps
+from draftsmith.heads.batch import Batch
 from draftsmith.heads.layers import Attend, Layer, Rotation, rms_norm
 from draftsmith.heads.priming import (
     Circuit,

@@ -8,16 +8,22 @@ import torch
 from torch import Tensor, nn
 
 from draftsmith.models.attention import Attention
+from draftsmith.models.metadata import AttentionOptions
 from draftsmith.models.sizes import Sizes
 
 # From queries [tokens, heads, head size], keys and values [tokens, kv heads, head size] to [tokens, heads, head size].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def attending(attention: Attention) -> Attend:
+def attending(attention: Attention, window: int | None) -> Attend:
     """For the layers of one step, in their order."""
-    layers = count()
-    return lambda *tensors: attention(next(layers), *(each.transpose(0, 1)[None] for each in tensors))[0]
+    layers, options = count(), AttentionOptions(window)
+
+    def attend(*tensors: Tensor) -> Tensor:
+        queries, keys, values = (each.transpose(0, 1)[None] for each in tensors)
+        return attention(next(layers), queries, keys, values, options)[0]
+
+    return attend
 
 
 class ResidualBlock(nn.Module):
@@ -52,12 +58,11 @@ class Rotation:
 class Rope:
     """Not a module, so that casting a head to half precision leaves the frequencies exact."""
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: Sizes, device: torch.device) -> None:
         frequencies, self.scale = sizes.frequencies()
-        self.frequencies = torch.cat([-frequencies, frequencies])
+        self.frequencies = torch.cat([-frequencies, frequencies]).to(device)
 
     def at(self, positions: Tensor) -> Rotation:
-        self.frequencies = self.frequencies.to(positions.device)
         angles = positions[:, None, None] * self.frequencies
         cos, sin = angles.cos(), angles.sin()
         return Rotation(cos, sin) if self.scale == 1 else Rotation(cos * self.scale, sin * self.scale)

@@ -4,15 +4,17 @@ Head k, from 0, maps the last hidden state f[t] to x[t+k+2]; the target itself s
 tokens drafted before its own, so one pass drafts every depth.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from draftsmith.heads.anchors import Anchors
-from draftsmith.heads.base import Batch, Head, HeadOptions, Prediction
+from draftsmith.heads.base import Head, HeadOptions, Prediction
+from draftsmith.heads.batch import Batch
 from draftsmith.heads.layers import ResidualBlock
+from draftsmith.heads.masks import Mask
 from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.loading import Target
 
@@ -45,10 +47,9 @@ class Medusa(Head):
     def output_parameters(self) -> list[nn.Parameter]:
         return [*self.output.parameters(), *self.later_outputs.parameters()]
 
-    def forward(self, batch: Batch) -> Prediction:
-        anchors = Anchors.of(batch)
-        hidden = self.cast(batch.features.hidden[anchors.rows])
-        return anchors.prediction([head(hidden) for head in self.heads])
+    def predict(self, batch: Batch, masks: Sequence[Mask]) -> Prediction:
+        hidden = self.cast(batch.at_anchors(batch.features.hidden))
+        return Prediction(torch.stack([head(hidden) for head in self.heads]))
 
     def first(self, states: Tensor, roots: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
         """The state is the logits of every depth."""

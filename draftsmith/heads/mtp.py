@@ -7,7 +7,7 @@ draft needs one cache. DeepSeek-V3 itself gives every module keys of its own.
 import torch
 from torch import Tensor, nn
 
-from draftsmith.heads.base import Batch
+from draftsmith.heads.batch import Batch
 from draftsmith.heads.layers import Attend, Layer, Rotation, rms_norm
 from draftsmith.heads.priming import Sample, prime_joined
 from draftsmith.heads.unrolled import UnrolledHead, UnrolledOptions

@@ -4,13 +4,16 @@ Its beams are the decoder's tree, so prefixes are shared from the start. Its out
 after `project`, and the two multiply into the single matrix of the paper.
 """
 
+from collections.abc import Sequence
+
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
-from draftsmith.heads.anchors import Anchors
-from draftsmith.heads.base import Batch, Head, HeadOptions, Prediction
+from draftsmith.heads.base import Head, HeadOptions, Prediction
+from draftsmith.heads.batch import Batch
 from draftsmith.heads.layers import ResidualBlock
+from draftsmith.heads.masks import Mask
 from draftsmith.heads.priming import Sample, ridge
 from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.loading import Target
@@ -49,14 +52,13 @@ class Redrafter(Head):
         state = nn.functional.silu(self.rnn_w(self.embed(tokens)) + self.rnn_u(state))
         return self.project(self.blocks(torch.cat([hidden, state], dim=-1))), state
 
-    def forward(self, batch: Batch) -> Prediction:
-        anchors = Anchors.of(batch)
-        hidden = self.cast(batch.features.hidden[anchors.rows])
+    def predict(self, batch: Batch, masks: Sequence[Mask]) -> Prediction:
+        hidden = self.cast(batch.at_anchors(batch.features.hidden))
         outputs, state = [], torch.zeros_like(hidden)
         for index in range(self.options.unroll):
-            output, state = self.step(hidden, anchors.tokens(index), state)
+            output, state = self.step(hidden, batch.at_anchors(batch.labels, index), state)
             outputs.append(output)
-        return anchors.prediction(outputs)
+        return Prediction(torch.stack(outputs))
 
     def first(self, states: Tensor, roots: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
         """A node's state is the target's last hidden state beside the recurrent one."""

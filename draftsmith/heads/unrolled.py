@@ -6,24 +6,29 @@ the earlier steps of its own draft.
 """
 
 from abc import abstractmethod
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Self
 
 import torch
-from pydantic import PositiveInt
+from pydantic import PositiveInt, model_validator
 from torch import Tensor
 
-from draftsmith.heads.anchors import Anchors
-from draftsmith.heads.base import Batch, Head, LayerOptions, Prediction
+from draftsmith.heads.base import Head, LayerOptions, Prediction
+from draftsmith.heads.batch import Batch
 from draftsmith.heads.layers import Attend, Rope, Rotation, attending
+from draftsmith.heads.masks import Mask, causal_mask, draft_mask
 from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.loading import Target
-from draftsmith.models.metadata import AttentionMetadata
-from draftsmith.models.packing import Packing
 from draftsmith.models.pool import KVShapes
 
 
 class UnrolledOptions(LayerOptions):
     unroll: PositiveInt = 2  # steps of each draft in training
+
+    @model_validator(mode="after")
+    def _window_holds_a_draft(self) -> Self:
+        self.require_window(self.unroll, "unroll")
+        return self
 
 
 class UnrolledHead(Head):
@@ -33,7 +38,7 @@ class UnrolledHead(Head):
     def __init__(self, target: Target, options: Any, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)
         self.sizes = options.sizes(target)
-        self.rope = Rope(self.sizes)
+        self.rope = Rope(self.sizes, target.lm.device)
 
     def enter(self, inputs: Tensor) -> Tensor:
         """The state of step 0, from the target's features."""
@@ -43,34 +48,41 @@ class UnrolledHead(Head):
     def step(self, index: int, embedded: Tensor, state: Tensor, at: Rotation, attend: Attend) -> tuple[Tensor, Tensor]:
         """What the output layer reads, and the state for the next step: each [tokens, width]."""
 
-    def first_step(self, batch: Batch) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]]]:
+    def masks(self, batch: Batch) -> Sequence[Mask]:
+        window, later = self.options.sliding_window, range(1, self.options.unroll)
+        return [causal_mask(batch, window), *(draft_mask(batch, range(at, at + 1), at, window) for at in later)]
+
+    def first_step(self, batch: Batch, mask: Mask | None = None) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]]]:
         """Step 0 at every row, with each layer's keys and values."""
-        packing = Packing([len(sequence) for sequence in batch.sequences], self.device)
-        causal, context = attending(Attention(AttentionMetadata(packing))), []
+        causal, context = mask or causal_mask(batch, self.options.sliding_window), []
 
         def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             context.append((keys, values))
-            return causal(queries, keys, values)
+            return causal.attend(queries, keys, values)
 
         embedded, at = self.embed(batch.labels), self.rope.at(batch.positions)
         return *self.step(0, embedded, self.enter(self.inputs(batch.features)), at, attend), context
 
-    def forward(self, batch: Batch) -> Prediction:
-        anchors, (output, state, context) = Anchors.of(batch), self.first_step(batch)
-        drafted: list[tuple[Tensor, Tensor]] = []  # by step and then layer: those of the later steps, by anchor
+    def predict(self, batch: Batch, masks: Sequence[Mask]) -> Prediction:
+        output, state, context = self.first_step(batch, masks[0])
+        drafted: list[tuple[Tensor, Tensor]] = []  # by step and then layer: the later steps' keys and values
 
         def attend_later(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            layer = len(drafted) % len(context)
+            step, layer = len(drafted) // len(context), len(drafted) % len(context)
             drafted.append((keys, values))
-            own_keys, own_values = (torch.stack(each, 1) for each in zip(*drafted[layer :: len(context)], strict=True))
-            return anchors.attend(queries[:, None], context[layer], (own_keys, own_values))[:, 0]
+            own = [torch.stack([pair[at] for pair in drafted[layer :: len(context)]], 1).flatten(0, 1) for at in (0, 1)]
+            return masks[1 + step].attend(queries, *(torch.cat([context[layer][at], own[at]]) for at in (0, 1)))
 
-        outputs, state = [output[anchors.rows]], state[anchors.rows]
+        outputs, state, positions = (
+            [batch.at_anchors(output)],
+            batch.at_anchors(state),
+            batch.at_anchors(batch.positions),
+        )
         for index in range(1, self.options.unroll):
-            embedded, at = self.embed(anchors.tokens(index)), self.rope.at(anchors.positions(index))
+            embedded, at = self.embed(batch.at_anchors(batch.labels, index)), self.rope.at(positions + index)
             output, state = self.step(index, embedded, state, at, attend_later)
             outputs.append(output)
-        return anchors.prediction(outputs)
+        return Prediction(torch.stack(outputs))
 
     @property
     def kv_shapes(self) -> KVShapes:
@@ -90,4 +102,10 @@ class UnrolledHead(Head):
         return self.logits(output).unflatten(0, tokens.shape), state.unflatten(0, tokens.shape)
 
     def _cached_step(self, index: int, tokens: Tensor, state: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
-        return self.step(index, self.embed(tokens), state, self.rope.at(attention.positions), attending(attention))
+        return self.step(
+            index,
+            self.embed(tokens),
+            state,
+            self.rope.at(attention.positions),
+            attending(attention, self.options.sliding_window),
+        )

@@ -129,7 +129,7 @@ class CausalLM(nn.Module):
 
     @torch.no_grad()
     def features(self, sequences: Sequence[Sequence[int]], taps: Sequence[int]) -> list[Features]:
-        """Of each sequence. All the ranks that share a model call this together, each with its own sequences or none."""
+        """Of each sequence. The ranks that share a model all call this together, each with its own or with none."""
         return self.forward_full(sequences, taps).split([len(each) for each in sequences]) if sequences else []
 
     def lead(self, work: Callable[[], T]) -> T:

@@ -13,27 +13,35 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Lesson:
+class TeacherDistribution:
     """What the target says at some rows, over the draft vocabulary."""
 
     log_p: Tensor  # [rows, draft vocabulary]
     p: Tensor  # [rows, draft vocabulary]
     label: Tensor  # [rows]: the column of the sequence's own token, or -1 if it cannot be drafted
-    likeliest: Tensor  # [rows]: the target's id of its likeliest token
+    entropy: Tensor  # [rows]: of p within the draft vocabulary, weighted by its mass there
 
-    @classmethod
-    def of(cls, logits: Tensor, labels: Tensor, vocabulary: Tensor) -> "Lesson":
+    @staticmethod
+    def of(logits: Tensor, labels: Tensor, vocabulary: Tensor) -> "TeacherDistribution":
         """From the target's logits [rows, vocabulary] and the sequence's tokens [rows]."""
         log_p = logits.log_softmax(dim=-1)
         if len(vocabulary) < logits.shape[1]:
             log_p = log_p.index_select(1, vocabulary)
-        return cls(log_p, log_p.exp(), _columns(labels, vocabulary), logits.argmax(dim=-1))
+        return _distribution(log_p, log_p.exp(), _columns(labels, vocabulary))
 
-    @classmethod
-    def narrow(cls, logits: Tensor, labels: Tensor, vocabulary: Tensor) -> "Lesson":
+    @staticmethod
+    def narrow(logits: Tensor, labels: Tensor, vocabulary: Tensor) -> "TeacherDistribution":
         """From the draft vocabulary's logits alone. p's mass there counts as 1 if the sequence's token is there."""
         log_p, columns = logits.log_softmax(dim=-1), _columns(labels, vocabulary)
-        return cls(log_p, log_p.exp() * (columns >= 0)[:, None], columns, labels)
+        return _distribution(log_p, log_p.exp().mul_((columns >= 0).to(log_p.dtype)[:, None]), columns)
+
+    def at(self, rows: Tensor | slice) -> "TeacherDistribution":
+        return TeacherDistribution(self.log_p[rows], self.p[rows], self.label[rows], self.entropy[rows])
+
+
+def _distribution(log_p: Tensor, p: Tensor, label: Tensor) -> TeacherDistribution:
+    mass = p.sum(dim=-1)
+    return TeacherDistribution(log_p, p, label, torch.xlogy(mass, mass) - (p * log_p).sum(dim=-1))
 
 
 def _columns(labels: Tensor, vocabulary: Tensor) -> Tensor:
@@ -41,48 +49,47 @@ def _columns(labels: Tensor, vocabulary: Tensor) -> Tensor:
     return column.where(vocabulary[column] == labels, -1)
 
 
-def overlap(log_q: Tensor, lesson: Lesson) -> Tensor:
+def overlap(log_q: Tensor, teacher: TeacherDistribution) -> Tensor:
     """a = Σ min(p, q): the chance that a token drawn from q is accepted."""
-    return torch.minimum(lesson.p, log_q.exp()).sum(dim=-1)
+    return torch.minimum(teacher.p, log_q.exp()).sum(dim=-1)
 
 
-def cross_entropy(log_q: Tensor, lesson: Lesson) -> Tensor:
-    return -log_q.gather(-1, lesson.label.clamp_min(0)[:, None])[:, 0] * (lesson.label >= 0)
+def cross_entropy(log_q: Tensor, teacher: TeacherDistribution) -> Tensor:
+    return -log_q.gather(-1, teacher.label.clamp_min(0)[:, None])[:, 0] * (teacher.label >= 0)
 
 
-def forward_kl(log_q: Tensor, lesson: Lesson) -> Tensor:
+def forward_kl(log_q: Tensor, teacher: TeacherDistribution) -> Tensor:
     """KL(p‖q) within the draft vocabulary, weighted by the mass of p that lies in it."""
-    mass = lesson.p.sum(dim=-1)
-    return (lesson.p * (lesson.log_p - log_q)).sum(dim=-1) - torch.xlogy(mass, mass)
+    return -(teacher.p * log_q).sum(dim=-1) - teacher.entropy
 
 
-def reverse_kl(log_q: Tensor, lesson: Lesson) -> Tensor:
-    return (log_q.exp() * (log_q - lesson.log_p)).sum(dim=-1)
+def reverse_kl(log_q: Tensor, teacher: TeacherDistribution) -> Tensor:
+    return (log_q.exp() * (log_q - teacher.log_p)).sum(dim=-1)
 
 
-def jensen_shannon(log_q: Tensor, lesson: Lesson) -> Tensor:
-    log_mean = torch.logaddexp(lesson.log_p, log_q) - math.log(2)
-    inside = (lesson.p * (lesson.log_p - log_mean) + log_q.exp() * (log_q - log_mean)).sum(dim=-1)
-    return (inside + (1 - lesson.p.sum(dim=-1)) * math.log(2)) / 2
+def jensen_shannon(log_q: Tensor, teacher: TeacherDistribution) -> Tensor:
+    log_mean = torch.logaddexp(teacher.log_p, log_q) - math.log(2)
+    inside = (teacher.p * (teacher.log_p - log_mean) + log_q.exp() * (log_q - log_mean)).sum(dim=-1)
+    return (inside + (1 - teacher.p.sum(dim=-1)) * math.log(2)) / 2
 
 
-def total_variation(log_q: Tensor, lesson: Lesson) -> Tensor:
-    return 1 - overlap(log_q, lesson)
+def total_variation(log_q: Tensor, teacher: TeacherDistribution) -> Tensor:
+    return 1 - overlap(log_q, teacher)
 
 
-def lk_log(log_q: Tensor, lesson: Lesson) -> Tensor:
+def lk_log(log_q: Tensor, teacher: TeacherDistribution) -> Tensor:
     """−log a, summed in log space so that it stays finite where p and q barely meet."""
-    return -torch.minimum(lesson.log_p, log_q).logsumexp(dim=-1)
+    return -torch.minimum(teacher.log_p, log_q).logsumexp(dim=-1)
 
 
-def lk_hybrid(log_q: Tensor, lesson: Lesson) -> Tensor:
+def lk_hybrid(log_q: Tensor, teacher: TeacherDistribution) -> Tensor:
     """λ·KL(p‖q) + (1 − λ)(1 − a) with λ = exp(−3a): KL while the drafter is far off, and then acceptance itself."""
-    a = overlap(log_q, lesson)
+    a = overlap(log_q, teacher)
     blend = torch.exp(-3 * a.detach())
-    return blend * forward_kl(log_q, lesson) + (1 - blend) * (1 - a)
+    return blend * forward_kl(log_q, teacher) + (1 - blend) * (1 - a)
 
 
-Loss = Callable[[Tensor, Lesson], Tensor]  # log q [rows, draft vocabulary] -> [rows]
+Loss = Callable[[Tensor, TeacherDistribution], Tensor]  # log q [rows, draft vocabulary] -> [rows]
 LossName = Literal["ce", "kl", "reverse_kl", "js", "tv", "lk_log", "lk_hybrid"]
 LOSSES: dict[str, Loss] = {
     "ce": cross_entropy,

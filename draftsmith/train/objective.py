@@ -1,27 +1,31 @@
 """The loss of a batch, computed in chunks so that no [tokens, vocabulary] tensor for all of it ever exists."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from draftsmith.heads.base import Prediction
-from draftsmith.train.losses import Lesson, Loss, overlap
+from draftsmith.heads.batch import Batch
+from draftsmith.models.packing import upload
+from draftsmith.train.compiling import compiled
+from draftsmith.train.losses import Loss, TeacherDistribution, overlap
+
+FIGURES = "loss", "acceptance", "overlap"
 
 
-@dataclass(frozen=True)
-class Tally:
-    """Sums by depth, which add up over chunks and batches."""
+@dataclass(frozen=True, slots=True)
+class _Chunk:
+    """Some rows, whose teacher distribution is built once, and the guesses at them of every depth."""
 
-    sums: Tensor  # [depths, 4]: guesses, loss, greedy matches, overlap
-
-    def __add__(self, other: "Tally") -> "Tally":
-        return Tally(self.sums + other.sums)
-
-    def means(self) -> dict[str, list[float]]:
-        means = self.sums[:, 1:] / self.sums[:, :1].clamp_min(1)
-        return dict(zip(("loss", "acceptance", "overlap"), means.T.tolist(), strict=True))
+    rows: Tensor  # [rows]
+    anchors: Tensor  # [depths, guesses]: whose draft each guess is part of
+    counted: Tensor  # [depths, guesses]; the others are padding
+    slots: Tensor | None  # [depths, guesses]: which of the rows each guesses at. None if guess i is at row i
 
 
 @dataclass(frozen=True)
@@ -35,56 +39,99 @@ class Objective:
     loss: Loss
     depth_decay: float
     chunk: int
-    narrow_teacher: Callable[[Tensor], Tensor] | None = (
-        None  # the draft vocabulary's logits, where training needs no more
-    )
+    # The draft vocabulary's logits, where training needs no more.
+    narrow_teacher: Callable[[Tensor], Tensor] | None = None
 
-    def total(self, prediction: Prediction, teacher_hidden: Tensor, labels: Tensor) -> Tensor:
+    def total(self, prediction: Prediction, batch: Batch, teacher_hidden: Tensor) -> Tensor:
         """The summed loss. Each chunk's gradient is taken at once, and its logits are freed before the next."""
         trained = [weight for weight in self.output_parameters if weight.requires_grad]
         inputs = [prediction.states, *trained]
         gradients = [torch.zeros_like(tensor) for tensor in inputs]
-        value = torch.zeros((), device=labels.device)
-        if prediction.penalty is not None:
-            weights = self.depth_decay ** torch.arange(len(prediction.mask), device=labels.device)
-            value = (prediction.penalty * prediction.mask).sum(dim=1).mul(weights).sum()
-        for rows in self._chunks(prediction):
-            lesson = self._lesson(teacher_hidden[rows], labels[rows], narrow=True)
-            for depth, mask in enumerate(prediction.mask[:, rows]):
-                states = prediction.states[depth, rows].detach().requires_grad_()
-                losses = self.loss(self.student_logits(states, depth).log_softmax(dim=-1), lesson)
-                loss = (losses * mask).sum() * self.depth_decay**depth
-                gradients[0][depth, rows], *parts = torch.autograd.grad(
-                    loss, [states, *trained], materialize_grads=True
-                )
+        value, penalties = torch.zeros((), device=batch.labels.device), []
+        describe, score = TeacherDistribution.narrow if self.narrow_teacher else TeacherDistribution.of, _summed_loss
+        if batch.is_padded:
+            describe, score = compiled(describe), compiled(score)
+
+        for chunk in self._chunks(prediction, batch):
+            logits = _teacher(self.narrow_teacher or self.teacher_logits, teacher_hidden[chunk.rows])
+            teacher = describe(logits, batch.labels[chunk.rows], self.vocabulary)
+            for depth, anchors in enumerate(chunk.anchors):
+                states = prediction.states[depth].detach()[anchors].requires_grad_()
+                weights = chunk.counted[depth] * self.depth_decay**depth
+                slots = None if chunk.slots is None else chunk.slots[depth]
+                loss = score(self.loss, self.student_logits(states, depth), teacher, slots, weights)
+                own, *parts = torch.autograd.grad(loss, [states, *trained], materialize_grads=True)
+                gradients[0][depth].index_add_(0, anchors, own)
                 for gradient, part in zip(gradients[1:], parts, strict=True):
                     gradient += part
-                value = value + loss.detach()
-        # Worth `value`, with those gradients. It depends on every input even where nothing is supervised, so each
-        # rank runs the same backward pass.
-        return value + sum(
-            ((tensor - tensor.detach()) * grad).sum() for tensor, grad in zip(inputs, gradients, strict=True)
-        )
+                value += loss.detach()
+                if prediction.penalty is not None:
+                    penalties.append(prediction.penalty[depth][anchors].mul(weights).sum())
+        return sum(penalties, _Differentiated.apply(value, gradients, *inputs))
 
     @torch.no_grad()
-    def tally(self, prediction: Prediction, teacher_hidden: Tensor, labels: Tensor) -> Tally:
-        sums = torch.zeros(len(prediction.states), 4, device=labels.device)
-        for rows in self._chunks(prediction):
-            lesson = self._lesson(teacher_hidden[rows], labels[rows])
-            for depth, mask in enumerate(prediction.mask[:, rows]):
-                log_q = self.student_logits(prediction.states[depth, rows], depth).log_softmax(dim=-1)
-                matches = self.vocabulary[log_q.argmax(dim=-1)] == lesson.likeliest
-                figures = torch.stack([mask, self.loss(log_q, lesson), matches, overlap(log_q, lesson)])
-                sums[depth] += (figures * mask).sum(dim=1)
-        return Tally(sums)
+    def sums(self, prediction: Prediction, batch: Batch, teacher_hidden: Tensor) -> Tensor:
+        """[depths, 4]: the number of guesses, and their sums of the `FIGURES`."""
+        sums = torch.zeros(len(prediction.states), 1 + len(FIGURES), device=batch.labels.device)
+        for chunk in self._chunks(prediction, batch):
+            logits = _teacher(self.teacher_logits, teacher_hidden[chunk.rows])
+            teacher = TeacherDistribution.of(logits, batch.labels[chunk.rows], self.vocabulary)
+            likeliest = logits.argmax(dim=-1)
+            for depth, (anchors, counted) in enumerate(zip(chunk.anchors, chunk.counted, strict=True)):
+                slots = slice(None) if chunk.slots is None else chunk.slots[depth]
+                log_q = self.student_logits(prediction.states[depth, anchors], depth).log_softmax(dim=-1)
+                matches, guessed = self.vocabulary[log_q.argmax(dim=-1)] == likeliest[slots], teacher.at(slots)
+                figures = torch.stack([counted, self.loss(log_q, guessed), matches, overlap(log_q, guessed)])
+                sums[depth] += (figures * counted).sum(dim=1)
+        return sums
 
-    def _chunks(self, prediction: Prediction) -> Sequence[Tensor]:
-        rows = prediction.mask.any(dim=0).nonzero()[:, 0]
-        return rows.tensor_split(-(-len(rows) // self.chunk)) if len(rows) else ()
+    def _chunks(self, prediction: Prediction, batch: Batch) -> Iterator[_Chunk]:
+        """Each has at most `chunk` rows, and at each depth their anchors' share of that many guesses."""
+        table, device = batch.host.guesses(len(prediction.states), prediction.first), batch.labels.device
+        rows = np.flatnonzero((table >= 0).any(axis=0))
+        most_rows = min(self.chunk, table.shape[1])
+        if len(rows) and not batch.is_padded:
+            most_rows = math.ceil(len(rows) / math.ceil(len(rows) / most_rows))  # so that the last is no sliver
+        most_guesses = math.ceil(most_rows * batch.anchor_share)
+        while len(rows):
+            fitting = ((table[:, rows[:most_rows]] >= 0).cumsum(axis=1) <= most_guesses).all(axis=0).sum()
+            some, rows = rows[:fitting], rows[fitting:]
+            spare = most_rows - len(some) if batch.is_padded else 0
+            anchors, slots = np.pad(table[:, some], [(0, 0), (0, spare)], constant_values=-1), None
+            if most_guesses < anchors.shape[1]:
+                slots = np.argsort(anchors < 0, axis=1, kind="stable")[:, :most_guesses]
+                anchors = np.take_along_axis(anchors, slots, axis=1)
+            found = upload(anchors, device)
+            slots_there = None if slots is None else upload(slots, device)
+            yield _Chunk(upload(np.pad(some, (0, spare)), device), found.clamp_min(0), found >= 0, slots_there)
 
-    @torch.no_grad()
-    def _lesson(self, hidden: Tensor, labels: Tensor, narrow: bool = False) -> Lesson:
-        with torch.autocast(hidden.device.type, enabled=False):
-            if narrow and self.narrow_teacher:
-                return Lesson.narrow(self.narrow_teacher(hidden), labels, self.vocabulary)
-            return Lesson.of(self.teacher_logits(hidden).to(labels.device), labels, self.vocabulary)
+
+@torch.no_grad()
+def _teacher(logits_of: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    """In the target's own precision, whatever the student trains in."""
+    with torch.autocast(hidden.device.type, enabled=False):
+        return logits_of(hidden).to(hidden.device)
+
+
+def _summed_loss(
+    loss: Loss,
+    logits: Tensor,  # [guesses, draft vocabulary]
+    teacher: TeacherDistribution,
+    slots: Tensor | None,
+    weights: Tensor,  # [guesses]
+) -> Tensor:
+    return (loss(logits.log_softmax(dim=-1), teacher if slots is None else teacher.at(slots)) * weights).sum()
+
+
+class _Differentiated(torch.autograd.Function):
+    """A value whose gradients are known already. It depends on every input even where nothing is supervised, so each
+    rank runs the same backward pass."""
+
+    @staticmethod
+    def forward(context: Any, value: Tensor, gradients: Sequence[Tensor], *inputs: Tensor) -> Tensor:
+        context.save_for_backward(*gradients)
+        return value.clone()
+
+    @staticmethod
+    def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(gradient * outer[0] for gradient in context.saved_tensors)

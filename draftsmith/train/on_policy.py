@@ -20,6 +20,8 @@ def with_student_answers(trainee: Trainee, examples: Sequence[Example], step: in
     student = replace(target, lm=trainee.language_models()[0], loading=eager)
     requests = {}
     for index, example in enumerate(examples):
+        if not any(example.mask[1:]):
+            continue
         prompt = example.tokens[: example.mask.index(True, 1)]
         seed = int(digest(recipe.seed, step, prompt), 16)
         if random.Random(seed).random() < recipe.train.on_policy and fits(prompt, student):

@@ -30,17 +30,6 @@ def steps_for(epochs: float, lengths: Sequence[int], batch_tokens: int, seed: in
     return steps
 
 
-def share_of(batch: Sequence[int], lengths: Sequence[int], rank: int, ranks: int) -> list[int]:
-    """One rank's part of a batch, with about as many tokens as the others'."""
-    share, loads = [], [0] * ranks
-    for index in sorted(batch, key=lambda index: -lengths[index]):
-        lightest = loads.index(min(loads))
-        loads[lightest] += lengths[index]
-        if lightest == rank:
-            share.append(index)
-    return share
-
-
 def packed(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
     """Consecutive groups of at most `limit`; a larger item goes alone."""
     group: list[T] = []

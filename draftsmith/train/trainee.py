@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,16 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.files import writing
 from draftsmith.formats.folder import ADAPTER, Answers, Card, DrafterFolder, save_drafter
 from draftsmith.heads import HEADS
-from draftsmith.heads.base import Batch, Drafter, Head, Prediction, default_vocab_size, frequent_tokens
+from draftsmith.heads.base import Drafter, Head, Prediction, default_vocab_size, frequent_tokens
+from draftsmith.heads.batch import Batch, padded
 from draftsmith.heads.draft_model import DraftModel
 from draftsmith.models.adapters import add_adapter
 from draftsmith.models.loading import Target
 from draftsmith.models.model import CausalLM
+from draftsmith.models.output import OutputLayer
+from draftsmith.train.compiling import compiled
 from draftsmith.train.losses import LOSSES, forward_kl
-from draftsmith.train.objective import Objective, Tally
+from draftsmith.train.objective import Objective
 from draftsmith.train.recipe import Recipe
 
 _FEWEST_TRAINED_TOKENS = 8192
@@ -56,18 +60,25 @@ class Trainee(nn.Module):
             for model in self.language_models():
                 model.checkpoint_gradients()
 
-    def forward(self, batch: Batch, step: int, validating: bool = False) -> Tensor | Tally:
-        """The summed loss, or with `validating` the tally. Both go through here, so that FSDP sees them."""
-        teacher, objective = batch.features.hidden, self._objective()
+    def forward(self, batch: Batch, step: int, validating: bool = False) -> Tensor:
+        """The summed loss, or with `validating` `Objective.sums`. Both go through here, so that FSDP sees them."""
+        teacher, objective, drafter = batch.features.hidden, self._objective(), self.drafter
         drift: Tensor | float = 0.0
         if self.adapted and (settings := self.recipe.target_adapter) and step >= settings.heads_only_steps:
-            batch = replace(batch, features=self.adapted.forward_full(batch.sequences, self.drafter.taps))
+            features = self.adapted.forward_full(batch.sequences, drafter.taps)
+            batch = replace(batch, features=padded(features, len(teacher)))
             if not validating:
-                own = Prediction(batch.features.hidden[None], batch.supervised[None])
-                drift = settings.kl_weight * self._anchor().total(own, teacher, batch.labels)
-        if validating:
-            return objective.tally(self.drafter(batch), teacher, batch.labels)
-        return objective.total(self.drafter(batch), teacher, batch.labels) + drift
+                own = Prediction(batch.at_anchors(batch.features.hidden)[None], first=0)
+                drift = settings.kl_weight / batch.anchor_share * self._restraint().total(own, batch, teacher)
+        predict = type(drafter).predict
+        if batch.is_padded and isinstance(drafter, Head):  # a stock model runs its own forward pass, unpadded
+            predict = compiled(predict)
+        prediction = predict(drafter, batch, drafter.masks(batch))
+        return (
+            objective.sums(prediction, batch, teacher)
+            if validating
+            else objective.total(prediction, batch, teacher) + drift
+        )
 
     def autocast(self) -> torch.autocast:
         device, precision = self.target.lm.device.type, self.recipe.train.precision
@@ -122,28 +133,32 @@ class Trainee(nn.Module):
         save_drafter(folder, self.drafter, card, self.target.tokenizer)
 
     def _objective(self) -> Objective:
-        train, output, heat, drafter = (
-            self.recipe.train,
-            self.target.lm.output,
-            self.recipe.teacher_temperature,
-            self.drafter,
-        )
-        # These losses need only the draft vocabulary's logits, which a head's frozen output layer gives far cheaper.
-        narrow = None
-        if train.loss in ("kl", "ce") and isinstance(drafter, Head) and not drafter.options.train_output:
-            narrow = drafter.output if len(drafter.vocabulary) < drafter.vocab_size else None
+        train, temperature = self.recipe.train, self.recipe.teacher_temperature
+        output, narrow = self.target.lm.output, self._narrow_output
         return Objective(
-            teacher_logits=lambda hidden: output(hidden).div_(heat),
+            teacher_logits=lambda hidden: output(hidden).div_(temperature),
             student_logits=self.drafter.logits,
             output_parameters=self.drafter.output_parameters(),
             vocabulary=self.drafter.vocabulary,
             loss=LOSSES[train.loss],
             depth_decay=train.depth_decay,
             chunk=train.chunk_tokens,
-            narrow_teacher=narrow and (lambda hidden: narrow(hidden).div_(heat)),
+            narrow_teacher=narrow and (lambda hidden: narrow(hidden).div_(temperature)),
         )
 
-    def _anchor(self) -> Objective:
+    @cached_property
+    def _narrow_output(self) -> OutputLayer | None:
+        """These losses need only the draft vocabulary's logits from the target, which are far cheaper."""
+        drafter = self.drafter
+        if self.recipe.train.loss not in ("kl", "ce") or not isinstance(drafter, Head) or drafter.options.train_output:
+            return None
+        return (
+            self.target.lm.output.restricted(drafter.vocabulary)
+            if len(drafter.vocabulary) < drafter.vocab_size
+            else None
+        )
+
+    def _restraint(self) -> Objective:
         """KL from the original target to the adapted one, over the whole vocabulary."""
         lm = self.target.lm
         vocabulary = torch.arange(lm.vocab_size, device=lm.device)

@@ -5,8 +5,9 @@ import torch
 
 from draftsmith import Decoder, train_drafter
 from draftsmith.data.rows import Example
-from draftsmith.heads import HEADS, anchors
-from draftsmith.heads.base import Batch, frequent_tokens
+from draftsmith.heads import HEADS, masks
+from draftsmith.heads.base import frequent_tokens
+from draftsmith.heads.batch import Batch
 from draftsmith.heads.chain import chain_logits
 from draftsmith.models.loading import Loading, load_target
 from draftsmith.models.model import Features
@@ -21,6 +22,8 @@ VARIANTS = [
     ("eagle", {"num_layers": 2}),
     ("eagle3", {"fc_norm": False, "norm_output": False, "taps": [0, 2]}),
     ("mtp", {"shared": False}),
+    ("eagle3", {"sliding_window": 6}),
+    ("dflash", {"sliding_window": 7}),
     ("dflash", {"num_layers": 2, "previous_token_rank": 4}),
 ]
 
@@ -28,7 +31,7 @@ VARIANTS = [
 @pytest.mark.parametrize(("method", "options"), VARIANTS)
 @torch.no_grad()
 def test_the_teacher_forced_and_incremental_passes_agree(method, options, llama, target, tmp_path, monkeypatch):
-    monkeypatch.setattr(anchors, "_QUERIES_AT_ONCE", 10)
+    monkeypatch.setattr(masks, "_QUERIES_AT_ONCE", 10)
     recipe = tiny.recipe(llama, tmp_path, method=method, drafter=OPTIONS.get(method, {}) | options)
     drafter = Trainee(recipe, target).drafter
     for weight in drafter.parameters():
@@ -37,12 +40,13 @@ def test_the_teacher_forced_and_incremental_passes_agree(method, options, llama,
     # Another sequence is packed in front, which the one under test must not see.
     examples = [Example(tuple(each), (True,) * len(each)) for each in (tiny.random_tokens(7, seed=1), tokens)]
     features = target.lm.forward_full([example.tokens[:-1] for example in examples], drafter.taps)
-    states, features = drafter(Batch.pack(examples, features)).states[:, 6:], features[6:]
+    prediction, features = drafter(Batch.pack(examples, features)), features[6:]
 
     drafted = chain_logits(drafter, tokens[: root + 1], features[:root], tokens[root + 1 : root + 4])
 
-    # A draft model is the same at every depth, so it has only one.
-    forced = [drafter.logits(states[min(depth, len(states) - 1), root + depth]) for depth in range(4)]
+    # A head's guesses are those of one anchor. A draft model makes one guess at each.
+    states = prediction.states[:4, 6 + root - 1] if prediction.first else prediction.states[0, 6 + root :][:4]
+    forced = list(map(drafter.logits, states))
     torch.testing.assert_close(drafted, torch.stack(forced), atol=1e-4, rtol=1e-4)
     drafter.requires_grad_(False).tune("exact")
     tuned = chain_logits(drafter, tokens[: root + 1], features[:root], tokens[root + 1 : root + 4])
@@ -62,8 +66,8 @@ def test_a_worked_table_of_features_labels_and_masks_at_every_depth(llama, targe
     prediction = medusa(batch)
 
     table = [
-        list(zip(states[mask, 0].tolist(), batch.labels[mask].tolist(), strict=True))
-        for states, mask in zip(prediction.states, prediction.mask, strict=True)
+        [(states[anchor, 0], batch.labels[row]) for row, anchor in enumerate(anchors) if anchor >= 0]
+        for states, anchors in zip(prediction.states, batch.host.guesses(2, prediction.first), strict=True)
     ]
     assert table == [[(11, 13), (12, 14), (13, 15), (20, 22), (21, 23)], [(11, 14), (12, 15), (20, 23)]]
 

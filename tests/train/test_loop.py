@@ -75,10 +75,10 @@ def test_under_bf16_the_master_weights_are_fp32_and_every_tensor_moves(drafter, 
 def test_a_signal_saves_first_and_resuming_equals_not_stopping(number, drafter, train, tmp_path, monkeypatch):
     tied, step = tiny.build(tmp_path / "tied", tie_word_embeddings=True), Loop._step
 
-    def signalled(loop, entries, position):
+    def signalled(loop, steps, position):
         if position.step == 2:
             signal.raise_signal(number)
-        return step(loop, entries, position)
+        return step(loop, steps, position)
 
     with monkeypatch.context() as patch, pytest.raises(Interrupted):
         patch.setattr(Loop, "_step", signalled)

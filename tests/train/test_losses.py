@@ -1,5 +1,6 @@
 """Each loss against a slow reference: its textbook formula in float64, one token at a time."""
 
+import itertools
 import math
 
 import pytest
@@ -7,9 +8,20 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from draftsmith.data.rows import Example
 from draftsmith.heads.base import Prediction
-from draftsmith.train.losses import LOSSES, Lesson
+from draftsmith.heads.batch import Batch
+from draftsmith.models.model import Features
+from draftsmith.train.losses import LOSSES, TeacherDistribution
 from draftsmith.train.objective import Objective
+
+
+def batch_of(labels, supervised=None, anchor_share=1.0):
+    example, nothing = (
+        Example((0, *labels), (False, *(supervised or [True] * len(labels)))),
+        torch.zeros(len(labels), 0),
+    )
+    return Batch.pack([example], Features(nothing, nothing), anchor_share)
 
 
 def kl(p, q):
@@ -35,20 +47,24 @@ def reference(name, p, q, label):
 
 @pytest.mark.parametrize("vocabulary", [list(range(7)), [1, 2, 5]])
 @pytest.mark.parametrize("name", LOSSES)
-def test_the_chunked_loss_has_the_references_value_and_gradients(name, vocabulary):
+@pytest.mark.parametrize("anchor_share", [1.0, 0.4])
+def test_the_chunked_loss_has_the_references_value_and_gradients(name, vocabulary, anchor_share):
     torch.manual_seed(0)
     teacher, student, vocabulary = nn.Linear(4, 7), nn.Linear(4, len(vocabulary)), torch.tensor(vocabulary)
-    hidden, labels = 2 * torch.randn(9, 4), torch.arange(9) % 7
-    states, mask = torch.randn(2, 9, 4, requires_grad=True), torch.rand(2, 9) < 0.7
+    hidden, labels, supervised = 2 * torch.randn(14, 4), [*range(7)] * 2, [at not in (0, 5, 6) for at in range(14)]
+    batch = batch_of(labels, supervised, anchor_share)
+    states = torch.randn(2, len(batch.anchors), 4, requires_grad=True)
     objective = Objective(
         teacher, lambda each, _: student(each), list(student.parameters()), vocabulary, LOSSES[name], 0.5, chunk=4
     )
 
-    fast = objective.total(Prediction(states, mask), hidden, labels)
+    fast = objective.total(Prediction(states), batch, hidden)
     slow = 0
-    for depth, row in mask.nonzero().tolist():
+    for depth, (index, anchor) in itertools.product(range(2), enumerate(batch.anchors.tolist())):
+        if (row := anchor + 1 + depth) >= 14 or not supervised[row]:
+            continue
         p = teacher(hidden[row]).detach().double().softmax(0)
-        q = torch.zeros(7).double().index_put((vocabulary,), student(states[depth, row]).double().softmax(0))
+        q = torch.zeros(7).double().index_put((vocabulary,), student(states[depth, index]).double().softmax(0))
         slow = slow + 0.5**depth * reference(name, p, q, labels[row])
 
     inputs = [states, *student.parameters()]
@@ -58,17 +74,16 @@ def test_the_chunked_loss_has_the_references_value_and_gradients(name, vocabular
 
 def test_from_the_draft_vocabularys_logits_alone_kl_counts_the_rows_whose_token_is_in_it():
     p, q, vocabulary = torch.tensor([[0.2, 0.6, 0.2]] * 2), torch.tensor([[0.5, 0.5]] * 2), torch.tensor([1, 2])
-    losses = LOSSES["kl"](q.log(), Lesson.narrow(p[:, vocabulary].log(), torch.tensor([1, 0]), vocabulary))
+    losses = LOSSES["kl"](q.log(), TeacherDistribution.narrow(p[:, vocabulary].log(), torch.tensor([1, 0]), vocabulary))
     assert losses.tolist() == pytest.approx([0.75 * math.log(1.5) + 0.25 * math.log(0.5), 0])
 
 
 def test_acceptance_is_not_flattered_by_a_reduced_vocabulary():
     p, vocabulary = torch.tensor([[0.6, 0.3, 0.1], [0.2, 0.6, 0.2]]), torch.tensor([1, 2])
     objective = Objective(torch.log, lambda each, _: each.log(), [], vocabulary, LOSSES["tv"], 1.0, chunk=1)
-    prediction = Prediction(torch.tensor([[[0.75, 0.25]] * 2]), torch.ones(1, 2, dtype=torch.bool))
-    means = objective.tally(prediction, p, torch.tensor([0, 1])).means()
-    assert means["overlap"] == pytest.approx([(0.4 + 0.8) / 2])
-    assert means["acceptance"] == [0.5]
+    prediction = Prediction(torch.tensor([[[0.75, 0.25]] * 2]), first=0)
+    guesses, _, matches, overlap = objective.sums(prediction, batch_of([0, 1]), p)[0].tolist()
+    assert (guesses, matches, overlap) == pytest.approx((2, 1, 0.4 + 0.8))
 
 
 def test_with_a_large_vocabulary_no_tensor_outgrows_the_chunk_and_none_is_kept():
@@ -85,9 +100,9 @@ def test_with_a_large_vocabulary_no_tensor_outgrows_the_chunk_and_none_is_kept()
     objective = Objective(
         layer, lambda each, _: layer(each), list(layer.parameters()), torch.arange(size), LOSSES["kl"], 1.0, chunk
     )
-    prediction = Prediction(torch.randn(2, rows, 4, requires_grad=True), torch.ones(2, rows, dtype=torch.bool))
+    prediction = Prediction(torch.randn(2, rows, 4, requires_grad=True))
     with Largest() as largest:
-        loss = objective.total(prediction, torch.randn(rows, 4), torch.zeros(rows, dtype=torch.long))
+        loss = objective.total(prediction, batch_of([0] * rows), torch.randn(rows, 4))
     with Largest() as in_backward:
         loss.backward()
     assert largest.size == chunk * size

@@ -1,0 +1,83 @@
+"""Two trial passes before training: whether the compiled step can be trusted, and how much arithmetic a token takes."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from draftsmith.data.rows import Example
+from draftsmith.errors import first_line
+from draftsmith.heads.batch import Batch
+from draftsmith.models.model import CausalLM, Features
+from draftsmith.progress import log, warn
+from draftsmith.train.feed import Feed, Row
+from draftsmith.train.trainee import Trainee
+
+_TOLERANCE = 0.1  # of the gradient, relative. bfloat16's rounding is a few percent
+_PROBE_TOKENS = 256
+_LATE = 2**31  # a step at which everything trains
+
+
+def compiles(trainee: Trainee, feed: Feed) -> bool:
+    """Whether a padded, compiled pass gives the gradient of the plain one. If not, that is said. All ranks call it."""
+    log("Compiling the training step.")
+    lengths = feed.packer.lengths
+    # A long example, where masks have whole tiles, and a short one. They need not be a row that training will see.
+    row = Row([feed.examples[index] for index in feed.packer.rows([lengths.index(max(lengths)), 0], 1)[0]])
+    batch = feed.batch(row)
+    features = batch.features[: sum(map(len, batch.sequences))]
+    expected = _gradient(trainee, Batch.pack(row.examples, features, feed.anchor_share))
+    try:
+        errors = [(ours - theirs).norm() for ours, theirs in zip(_gradient(trainee, batch), expected, strict=True)]
+        agrees = torch.stack(errors).norm() <= _TOLERANCE * torch.nn.utils.get_total_norm(expected)
+        problem = None if agrees else "gives another gradient than the plain one"
+    except Exception as error:  # noqa: BLE001  # a compiler or a driver may raise anything
+        problem = f"failed ({first_line(error)})"
+    if problem := next(filter(None, feed.ranks.gather(problem)), None):
+        warn(f"The compiled training step {problem}. Training runs uncompiled instead, more slowly.")
+    return not problem
+
+
+def _gradient(trainee: Trainee, batch: Batch) -> tuple[Tensor, ...]:
+    with trainee.autocast():
+        loss = trainee(batch, _LATE)
+    return torch.autograd.grad(loss, list(trainee.trained().values()), materialize_grads=True)
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """The FLOPs of a token's matrix products. Attention, padding and the optimiser count as none."""
+
+    training: float
+    features: float  # where they are not cached
+
+    @classmethod
+    def of(cls, trainee: Trainee, supervised_share: float) -> Self:
+        lm, drafter = trainee.target.lm, trainee.drafter
+        length = min(_PROBE_TOKENS, lm.context_length or _PROBE_TOKENS, drafter.context_length or _PROBE_TOKENS)
+        example = Example((0,) * length, tuple(at >= (1 - supervised_share) * length for at in range(length)))
+        hidden = torch.zeros(length - 1, lm.width, dtype=lm.dtype, device=lm.device)
+        batch = Batch.pack([example], Features(hidden, hidden.repeat(1, len(drafter.taps))), drafter.anchor_share)
+        with _Products() as products:
+            _gradient(trainee, batch)
+        return cls(products.flops / length, 2 * _active_weights(lm))
+
+
+def _active_weights(lm: CausalLM) -> float:
+    """A mixture's experts are stacked in three dimensions, and a token visits only some."""
+    visited = getattr(lm.config, "num_experts_per_tok", None)
+    return sum(
+        each.numel() * (visited / len(each) if visited and each.ndim == 3 else 1) for each in lm.layers.parameters()
+    )
+
+
+class _Products(TorchDispatchMode):
+    flops = 0
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = operator(*args, **(kwargs or {}))
+        if operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            self.flops += 2 * result.numel() * len(args[-1])
+        return result
