@@ -5,6 +5,10 @@ class DraftsmithError(Exception):
     """A mistake that the user can fix. The message names the cause and the remedy."""
 
 
+class RankLost(DraftsmithError):
+    """Another process of the job has ended. It is no mistake in the command, which may simply be run again."""
+
+
 def first_line(error: BaseException) -> str:
     """Of another library's error, for use inside a sentence."""
     return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__

@@ -14,7 +14,7 @@ from draftsmith.cli.regenerate import regenerate
 from draftsmith.cli.serve import serve
 from draftsmith.cli.sweep import sweep
 from draftsmith.cli.train import train
-from draftsmith.errors import DraftsmithError
+from draftsmith.errors import DraftsmithError, RankLost
 from draftsmith.progress import log
 
 app = typer.Typer(
@@ -42,4 +42,4 @@ def main() -> None:
         app(prog_name="draftsmith")
     except DraftsmithError as error:
         log(f"Error: {error}")
-        sys.exit(2)
+        sys.exit(1 if isinstance(error, RankLost) else 2)

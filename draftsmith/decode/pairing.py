@@ -64,9 +64,9 @@ def load_pairing(
     if folder and folder.adapter:
         warn(f"{drafter} brings an adapter that changes the target, so the output is not the original model's.")
         name = target if isinstance(target, str) else target.identity.id
-        target = load_target(name, loading, folder.adapter, arrangement.tensor_parallel_size)
+        target = load_target(name, loading, folder.adapter)
     elif isinstance(target, str):
-        target = load_target(target, loading, ranks=arrangement.tensor_parallel_size)
+        target = load_target(target, loading)
 
     if folder is None:
         if drafter == NGRAM and speculation.lookup is False:

@@ -114,7 +114,6 @@ class Speculation(Schema):
 class Arrangement(Schema):
     """How the target and the drafter are put together."""
 
-    tensor_parallel_size: PositiveInt = 1
     speculative_draft_tensor_parallel_size: int = 1
     contrastive_beta: float | None = Field(default=None, gt=0, le=100)  # this one changes the output's distribution
     contrastive_alpha: float = Field(default=0.1, gt=0, le=1)

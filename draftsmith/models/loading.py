@@ -4,11 +4,12 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from pydantic import field_validator
+from pydantic import PositiveInt, field_validator
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils import cached_file
@@ -19,7 +20,7 @@ from draftsmith.models.contrast import Contrast
 from draftsmith.models.identity import Identity, digest, files_digest, tokenizer_digest
 from draftsmith.models.linears import fits_fp16
 from draftsmith.models.model import CausalLM
-from draftsmith.models.parallel import ShardedLM, replicate_vocabulary, splitting
+from draftsmith.models.parallel import ShardedLM, check_split, load_split
 from draftsmith.models.support import adopt, check_architecture, speed_up
 from draftsmith.schema import Schema
 
@@ -33,6 +34,7 @@ class Loading(Schema):
     device: str = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16", "fp32", "fp16", "bf16"] = "auto"
     device_map: str | dict[str, int | str] | None = None
+    tensor_parallel_size: PositiveInt = 1  # the ranks that share one copy of the target
     quantization: dict[str, Any] | None = None
     trust_remote_code: bool = False
     execution: Literal["auto", "eager", "graph"] = "auto"  # of the decoder's rounds; auto captures them on CUDA
@@ -50,8 +52,9 @@ class Loading(Schema):
         return json.loads(settings) if isinstance(settings, str) else settings
 
     def shapes_only(self) -> "Loading":
-        """Loads the architecture without fetching a weight, for planning."""
-        return self.model_copy(update={"device": "meta", "dtype": dtype_name(self.torch_dtype())})
+        """Loads the whole architecture in one process without fetching a weight, for planning."""
+        dtype = dtype_name(self.torch_dtype())
+        return self.model_copy(update={"device": "meta", "dtype": dtype, "tensor_parallel_size": 1})
 
     def torch_device(self) -> torch.device:
         if self.device == "auto":
@@ -88,8 +91,12 @@ class Target:
     identity: Identity
     eos_ids: frozenset[int]
     loading: Loading
-    ranks: int = 1  # over which it is tensor-parallel
     contrast: Contrast | None = None
+
+    @property
+    def ranks(self) -> int:
+        """Over which it is tensor-parallel."""
+        return self.loading.tensor_parallel_size
 
     @property
     def context_length(self) -> int | None:
@@ -101,29 +108,33 @@ class Target:
         return self.lm.model.generation_config
 
 
-def load_target(name: str, loading: Loading | None = None, adapter: Path | None = None, ranks: int = 1) -> Target:
-    """Load a model or a peft adapter by id or folder. `adapter` is merged in, but left out of the identity."""
+def load_target(name: str, loading: Loading | None = None, adapter: Path | None = None, replicas: int = 1) -> Target:
+    """Load a model or a peft adapter by id or folder. `adapter` is merged in, but left out of the identity.
+
+    A tensor-parallel one is loaded by all the ranks together, as `replicas` copies.
+    """
     loading = loading or Loading()
-    tokenizer = load_tokenizer(name, loading.trust_remote_code)
+    tokenizer, ranks = load_tokenizer(name, loading.trust_remote_code), loading.tensor_parallel_size
     if ranks > 1 and (adapter or len(_lineage(name)) > 1 or loading.device_map or loading.quantization):
         raise DraftsmithError(
             "A tensor-parallel target cannot have an adapter, a device map or quantization. Run it in one process."
         )
-    model = load_model(name, loading, ranks)
+    model = load_model(name, loading, replicas)
     # Merging adds bits that a 16-bit checkpoint would not hold. Rounding them keeps the target as fast as it was.
     rounded = adapter is not None and all(fits_fp16(weight.detach().float()) for weight in model.parameters())
     if adapter is not None:
         model = merge_adapter(model, adapter)
-    lm = adopt(name, model.requires_grad_(False), ShardedLM if ranks > 1 else CausalLM)
+    lm = adopt(name, model.requires_grad_(False), partial(ShardedLM, ranks=ranks) if ranks > 1 else CausalLM)
     if not loading.device_map and ranks == 1:
         speed_up(lm, "fp16" if rounded else "exact")
 
     folders = [folder for _, folder in _lineage(name)]
+    weights = None if lm.device.type == "meta" else files_digest(folders)  # a plan reads no weight
     local = Path(name).is_dir()
     identity = Identity(
         id=str(Path(name).resolve()) if local else name,
         revision=None if local else folders[-1].name,
-        fingerprint=digest(files_digest(folders), tokenizer_digest(tokenizer)),
+        fingerprint=digest(weights, tokenizer_digest(tokenizer)),
         tokenizer=tokenizer_digest(tokenizer),
         hidden_size=lm.width,
         num_layers=lm.config.num_hidden_layers,
@@ -131,10 +142,10 @@ def load_target(name: str, loading: Loading | None = None, adapter: Path | None 
     )
     eos = model.generation_config.eos_token_id
     eos = tokenizer.eos_token_id if eos is None else eos
-    return Target(lm, tokenizer, identity, frozenset([eos] if isinstance(eos, int) else eos or ()), loading, ranks)
+    return Target(lm, tokenizer, identity, frozenset([eos] if isinstance(eos, int) else eos or ()), loading)
 
 
-def load_model(name: str, loading: Loading, ranks: int = 1) -> Any:
+def load_model(name: str, loading: Loading, replicas: int = 1) -> Any:
     """The stock model, with the adapter merged in if `name` is one."""
     (base, _), *adapters = _lineage(name)
     config = load_config(name, loading.trust_remote_code)
@@ -143,21 +154,25 @@ def load_model(name: str, loading: Loading, ranks: int = 1) -> Any:
     places = loading.device_map.values() if isinstance(loading.device_map, dict) else [loading.device_map]
     for place in set(places) - _PLACEMENTS if device.type != "meta" else ():
         _available(f"cuda:{place}" if isinstance(place, int) else str(place))
-    placement = {"device_map": loading.device_map or (None if device.type == "cpu" else device)}
     with fetching(base):
         if device.type == "meta":
             with device:
                 return AutoModelForCausalLM.from_config(
                     config, dtype=loading.torch_dtype(), trust_remote_code=loading.trust_remote_code
                 )
-        model, report = AutoModelForCausalLM.from_pretrained(
+        load = partial(
+            AutoModelForCausalLM.from_pretrained,
             base,
             dtype=loading.torch_dtype(),
             output_loading_info=True,
             trust_remote_code=loading.trust_remote_code,
-            **(splitting(name, config, ranks) if ranks > 1 else placement),
             **_quantization(loading),
         )
+        if (ranks := loading.tensor_parallel_size) > 1:
+            check_split(name, config, ranks, replicas)
+            model, report = load_split(load, device.type, ranks, replicas)
+        else:
+            model, report = load(device_map=loading.device_map or (None if device.type == "cpu" else device))
     if missing := sorted(report["missing_keys"]):
         raise DraftsmithError(
             f"{name} lacks {len(missing)} of a causal language model's weights, such as {missing[0]}. "
@@ -167,8 +182,6 @@ def load_model(name: str, loading: Loading, ranks: int = 1) -> Any:
         raise DraftsmithError(
             f"The device map offloads part of {name}, which must stay on its devices. Add devices, or quantize it."
         )
-    if ranks > 1:
-        replicate_vocabulary(model)
     for _, folder in adapters:
         model = merge_adapter(model, folder)
     return model

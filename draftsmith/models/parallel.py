@@ -1,6 +1,7 @@
-"""A target whose layers are split over the ranks of `torchrun`, by transformers' tensor parallelism.
+"""A target whose layers are split over several ranks, by transformers' tensor parallelism.
 
-The first rank alone schedules, drafts and samples. The others follow: they run their share of whichever pass it
+The world is a mesh [replicas, ranks of a replica], and each replica holds one copy of the target. To decode, a
+replica's first rank alone schedules, drafts and samples. The others follow: they run their share of whichever pass it
 announces, so no clock, seed or cached prefix can make the ranks disagree.
 """
 
@@ -9,12 +10,16 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
 from itertools import count
 from typing import Any, TypeVar
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from transformers import AutoModelForCausalLM
 
 from draftsmith.errors import DraftsmithError
@@ -26,10 +31,12 @@ from draftsmith.models.pool import KVPool, KVShapes
 T = TypeVar("T")
 Change = tuple[int, str, tuple[Any, ...]]  # a pool's number, a method of it or "drop", and the arguments
 
+# The timeout of the groups in which hosts wait for one that is busy. It is not what notices a dead rank.
+UNLIMITED = timedelta(days=365)
+
 
 @dataclass(frozen=True)
 class _Pass:
-    changes: list[Change]  # to the pools, since the last pass
     tokens: Tensor
     metadata: AttentionMetadata
     pool: int | None
@@ -60,18 +67,19 @@ class _MirroredPool(KVPool):
 
 
 class ShardedLM(CausalLM):
-    """Outside `lead`, as while it loads, every rank must make the same calls."""
+    """Outside `lead`, as while it loads, all the ranks of a replica must make the same calls."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, ranks: int) -> None:
         super().__init__(model)
+        self._hosts = _replica_hosts(ranks)
         self._leading, self._numbers = False, count()
-        self._changes: list[Change] = []
+        self._changes: list[Change] = []  # to the pools, since the last announcement
         self._shares: dict[int, KVPool] = {}  # a follower's, by number
 
     def lead(self, work: Callable[[], T]) -> T:
         if self._leading:
             return work()
-        end = self._follow() if dist.get_rank() else self._work(work)
+        end = self._follow() if self._hosts.rank() else self._work(work)
         if end.mistake:
             raise end.mistake
         return end.result
@@ -81,18 +89,34 @@ class ShardedLM(CausalLM):
             return super().new_pool()
         return _MirroredPool(self.kv_shapes, next(self._numbers), self._changes)
 
+    @torch.no_grad()
     def forward(
         self, tokens: Tensor, attention: Attention, taps: Sequence[int] = (), positions: Tensor | None = None
     ) -> Features:
         if self._leading:
-            changes = [self._changes.pop(0) for _ in range(len(self._changes))]
             pool = attention.pool.number if isinstance(attention.pool, _MirroredPool) else None
-            metadata = attention.metadata.to(torch.device("cpu"))
-            dist.broadcast_object_list([_Pass(changes, tokens.cpu(), metadata, pool, attention.triton)], src=0)
+            self._announce(_Pass(tokens.cpu(), attention.metadata.to(torch.device("cpu")), pool, attention.triton))
         return super().forward(tokens, attention, taps, positions)
 
+    def features(self, sequences: Sequence[Sequence[int]], taps: Sequence[int]) -> list[Features]:
+        """The hosts exchange their tokens, and then the replica runs one pass for each rank that has any.
+
+        Every layer ends in an all-reduce, so each rank sees the whole residual stream and no features need be sent.
+        """
+        if self._leading:
+            return super().features(sequences, taps)
+        requests: list[Any] = [None] * self._hosts.size()
+        dist.all_gather_object(requests, sequences, group=self._hosts)
+        own: list[Features] = []
+        for rank, requested in enumerate(requests):
+            if rank == self._hosts.rank():
+                own = super().features(requested, taps)
+            else:
+                super().features(requested, taps=())
+        return own
+
     def _work(self, work: Callable[[], Any]) -> _End:
-        """Any other error ends the process, and torchrun then ends the others."""
+        """Any other error ends the process, and the launcher then ends the others."""
         self._leading = True
         try:
             end = _End(work())
@@ -100,44 +124,74 @@ class ShardedLM(CausalLM):
             end = _End(None, mistake)
         finally:
             self._leading = False
-        dist.broadcast_object_list([end], src=0)
+        self._announce(end)
         return end
+
+    def _announce(self, message: _Pass | _End) -> None:
+        changes = [self._changes.pop(0) for _ in range(len(self._changes))]
+        dist.broadcast_object_list([(changes, message)], group=self._hosts, group_src=0)
 
     @torch.inference_mode()
     def _follow(self) -> _End:
         while True:
             box: list[Any] = [None]
-            dist.broadcast_object_list(box, src=0)
-            if isinstance(message := box[0], _End):
-                return message
-            for number, method, arguments in message.changes:
+            dist.broadcast_object_list(box, group=self._hosts, group_src=0)
+            changes, message = box[0]
+            for number, method, arguments in changes:
                 if method == "drop":
                     self._shares.pop(number, None)
                 else:
                     getattr(self._shares.setdefault(number, self.new_pool()), method)(*arguments)
+            if isinstance(message, _End):
+                return message
             pool = None if message.pool is None else self._shares[message.pool]
             self(message.tokens.to(self.device), Attention(message.metadata.to(self.device), pool, message.triton))
 
 
-def splitting(name: str, config: Any, ranks: int) -> dict[str, Any]:
-    """The arguments of `from_pretrained`."""
-    from transformers.distributed import DistributedConfig
-
-    if ranks != (launched := int(os.environ.get("WORLD_SIZE", 1))):
+def check_split(name: str, config: Any, ranks: int, replicas: int) -> None:
+    if ranks * replicas != (launched := int(os.environ.get("WORLD_SIZE", 1))):
         raise DraftsmithError(
             f"A tensor-parallel size of {ranks} needs that many processes, not {launched}. "
             f"Start it with `torchrun --nproc-per-node {ranks} -m draftsmith`."
         )
     config = config.get_text_config()
     if not config.base_model_tp_plan:
-        raise DraftsmithError(f"transformers has no tensor-parallel plan for {name}. Use --device-map auto.")
+        raise DraftsmithError(f"transformers has no tensor-parallel plan for {name}. Use a device map in one process.")
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     if heads % ranks:
         raise DraftsmithError(f"The {heads} key heads of {name} cannot be split over {ranks} ranks. Choose a divisor.")
-    return {"distributed_config": DistributedConfig(tp_size=ranks)}
 
 
-def replicate_vocabulary(model: Any) -> None:
+def load_split(load: Callable[..., Any], device_type: str, ranks: int, replicas: int) -> tuple[Any, dict[str, Any]]:
+    """Call `load`, a `from_pretrained` that returns its report too, so that it reads only this rank's shards."""
+    from transformers.distributed import DistributedConfig, mixin
+
+    mesh = _mesh(device_type, ranks, replicas)
+    # transformers accepts a second axis only as FSDP's, and later releases then shard the weights along it too. That
+    # would put the replicas in lockstep, and they must decode at their own pace.
+    with patch.object(mixin, "apply_fully_sharded_data_parallelism", lambda model, *_, **__: model):
+        model, report = load(distributed_config=DistributedConfig(tp_size=ranks, fsdp_size=replicas), device_mesh=mesh)
+    del model.config.distributed_config  # or a student that copies the config would inherit it
+    dist.barrier(_replica_hosts(ranks))  # a slow disk must not count against the timeout of the first all-reduce
+    _replicate_vocabulary(model)
+    return model, report
+
+
+@cache
+def _mesh(device_type: str, ranks: int, replicas: int) -> DeviceMesh:
+    """Neighbouring ranks form a replica, since the links within a machine are the fast ones."""
+    if device_type != "cpu":
+        torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+    return init_device_mesh(device_type, (replicas, ranks), mesh_dim_names=("dp", "tp"))
+
+
+@cache
+def _replica_hosts(ranks: int) -> dist.ProcessGroup:
+    """This rank's replica, over gloo: a message neither waits for a device nor keeps one spinning."""
+    return dist.new_subgroups(ranks, timeout=UNLIMITED, backend="gloo")[0]
+
+
+def _replicate_vocabulary(model: Any) -> None:
     """Give every rank the whole embedding and output layer, so that a head that borrows them waits for no other."""
     with torch.device("meta"):
         blank = AutoModelForCausalLM.from_config(copy.deepcopy(model.config))

@@ -33,7 +33,7 @@ def check_architecture(name: str, config: Any) -> None:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def adopt(name: str, model: Any, kind: type[CausalLM] = CausalLM) -> CausalLM:
+def adopt(name: str, model: Any, kind: Callable[[Any], CausalLM] = CausalLM) -> CausalLM:
     """Wrap `model`, or refuse it. On CUDA it attends through the Triton kernel, if that passes too."""
     if getattr(model, "_is_stateful", False):  # how older releases mark recurrent models
         raise _refusal(name, model.config, "has recurrent layers, whose state cannot be rolled back")

@@ -1,9 +1,13 @@
 """The entry point of training."""
 
+import gc
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from itertools import islice
+from typing import TypeVar, cast
+
+import torch
 
 from draftsmith.data.chat import ChatFormat
 from draftsmith.decode.pairing import load_pairing
@@ -11,6 +15,7 @@ from draftsmith.decode.settings import Speculation
 from draftsmith.distill.author import Author
 from draftsmith.distill.heldout import HeldOut, invent_rows
 from draftsmith.distill.store import Store
+from draftsmith.distill.students import CUT, StudentOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.measure import Method
 from draftsmith.evaluate.results import Evaluation
@@ -42,6 +47,8 @@ from draftsmith.train.ranks import Ranks
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 
+T = TypeVar("T")
+
 _CALIBRATION_EXAMPLES = 8
 
 
@@ -49,50 +56,97 @@ def train_drafter(recipe: Recipe) -> Evaluation | None:
     """Write data, train, and measure on held-out prompts, as `draftsmith train` does.
 
     The recipe's output folder is left usable as a drafter. Calling it again resumes. Under `accelerate launch` only
-    rank 0 measures, and the others return None.
+    rank 0 returns the evaluation, and the others return None.
     """
     return run_recipe(recipe, time.monotonic())
 
 
 def run_recipe(recipe: Recipe, started: float) -> Evaluation | None:
     """`started` is when the user's wait began, on the monotonic clock."""
-    folder, ranks = RunFolder(recipe), Ranks(recipe.train.sharding)
-    if ranks.sharded and recipe.train.on_policy:
-        raise DraftsmithError("train.on_policy needs the whole student on every rank. Set train.sharding=ddp.")
-    with _quiet_unless(ranks.is_main):
-        folder.check({})
-        if ranks.is_main:
-            check_trackers(recipe.train.trackers)
-        check_serving(recipe, None)
-        repo = None
-        if ranks.is_main and recipe.push:
-            check_base_model(recipe.target, recipe.push.base_model, pushing=True)
-            repo = claim_repo(recipe.push.repo, recipe.push.public)
-        loading = recipe.loading
-        if ranks.size > 1 and loading.device == "auto":
-            loading = loading.model_copy(update={"device": ranks.device})
-        log(f"Loading {recipe.target}.")
-        target = load_target(recipe.target, loading)
-        log(check_serving(recipe, target))
-        chosen = ranks.from_main(choose_defaults(recipe, target, ranks.size, folder.defaults()))
-        recipe = with_defaults(recipe, chosen)
-        survey = survey_data(recipe, ChatFormat(target.tokenizer, recipe.chat), target.lm.context_length)
-        digests = {"target": target.identity.fingerprint, "data": survey.content}
-        folder.check(digests)
-        if folder.finished:
-            log(f"{folder.path} already holds this run, finished.")
-            return _pushed(Evaluation.load(folder.path), target, folder, repo) if ranks.is_main else None
+    ranks = Ranks(recipe.train.sharding, recipe.loading.tensor_parallel_size)
+    _check_layout(recipe, ranks)
+    with _quiet_unless(ranks.is_main), ranks.watchdog.watching():
+        evaluation = _run(recipe, ranks, started)
+    return evaluation if ranks.is_main else None
 
-        author, budget = _prepare(recipe, target, survey, ranks, started)
-        with folder.claimed(digests, chosen) if ranks.is_main else nullcontext():
-            published, written = ranks.from_main(folder.progress() if ranks.is_main else (False, False))
+
+def _run(recipe: Recipe, ranks: Ranks, started: float) -> Evaluation:
+    """Rank 0 alone reads the run's folder, the clock and the free memory, so that the ranks cannot disagree."""
+    folder = RunFolder(recipe)
+    repo = ranks.on_main(lambda: _check_before_loading(recipe, folder))
+    target = _load(recipe, ranks)
+    chosen = _leading(target, ranks, lambda: choose_defaults(recipe, target, ranks.size, folder.defaults()))
+    recipe = with_defaults(recipe, chosen)
+    chat = ChatFormat(target.tokenizer, recipe.chat)
+    survey = ranks.on_main(lambda: survey_data(recipe, chat, target.lm.context_length))
+    digests = {"target": target.identity.fingerprint, "data": survey.content}
+
+    with ExitStack() as claim:
+        if not (evaluation := ranks.on_main(lambda: _earlier_result(folder, digests))):
+            author, budget = _prepare(recipe, target, survey, ranks, started)
+            ranks.on_main(lambda: claim.enter_context(folder.claimed(digests, chosen)))
+            published, written = ranks.on_main(folder.progress)
             if not (published or written):
-                with ranks.main_first():
-                    held_out = survey.held_out or _invent_held_out(recipe, author)
+                held_out = survey.held_out or _leading(target, ranks, lambda: _invent_held_out(recipe, author))
                 CorpusWriter(recipe, author, survey, held_out, folder, ranks, budget).write()
             if not published:
+                _release_memory(target)
                 train_on_corpus(recipe, author.store, folder, ranks, budget.training_ends if budget else None)
-            return _pushed(_measure(target, folder, budget), target, folder, repo) if ranks.is_main else None
+                _release_memory(target)
+            evaluation = _leading(target, ranks, lambda: _measure(target, folder, budget))
+        _leading(target, ranks, lambda: _push(target, folder, repo))
+    return evaluation
+
+
+def _check_layout(recipe: Recipe, ranks: Ranks) -> None:
+    """Refuse what cannot be done on these ranks, before anything is loaded."""
+    if ranks.sharded and recipe.train.on_policy:
+        raise DraftsmithError("train.on_policy needs the whole student on every rank. Set train.sharding=ddp.")
+    if ranks.size > 1 and recipe.loading.device_map:
+        raise DraftsmithError(
+            f"loading.device_map spreads the target over the devices of one process, and {ranks.size} were started. "
+            "Start one, or replace it by loading.tensor_parallel_size."
+        )
+    if ranks.replicas == ranks.size:
+        return
+    if recipe.target_adapter:
+        raise DraftsmithError(
+            "target_adapter trains the target's layers, which loading.tensor_parallel_size splits. Remove one of them."
+        )
+    if isinstance(options := recipe.options, StudentOptions) and options.student == CUT and not recipe.init_from:
+        raise DraftsmithError(
+            "A student cannot be cut from a target that loading.tensor_parallel_size splits. Set drafter.student to "
+            "a small model of its family, or to fresh."
+        )
+
+
+def _check_before_loading(recipe: Recipe, folder: RunFolder) -> str | None:
+    """Returns the repository to push to, if there is one."""
+    folder.check({})
+    check_trackers(recipe.train.trackers)
+    check_serving(recipe, None)
+    if not recipe.push:
+        return None
+    check_base_model(recipe.target, recipe.push.base_model, pushing=True)
+    return claim_repo(recipe.push.repo, recipe.push.public)
+
+
+def _load(recipe: Recipe, ranks: Ranks) -> Target:
+    loading = recipe.loading
+    if ranks.size > 1 and loading.device == "auto":
+        loading = loading.model_copy(update={"device": ranks.device})
+    log(f"Loading {recipe.target}.")
+    target = load_target(recipe.target, loading, replicas=ranks.replicas)
+    log(check_serving(recipe, target))
+    return target
+
+
+def _earlier_result(folder: RunFolder, digests: Mapping[str, str | None]) -> Evaluation | None:
+    folder.check(digests)
+    if not folder.finished:
+        return None
+    log(f"{folder.path} already holds this run, finished.")
+    return Evaluation.load(folder.path)
 
 
 def _prepare(
@@ -100,11 +154,11 @@ def _prepare(
 ) -> tuple[Author, Budget | None]:
     """Build the drafter once without data, so that a wrong one is refused now, and time it if there is a clock."""
     data, probe = recipe.data, Trainee(recipe, target)
-    rates = time_rates(probe) if recipe.minutes else None
+    rates = _leading(target, ranks, lambda: time_rates(probe)) if recipe.minutes else None
     store, taps = Store(target, data.cache_dir), probe.drafter.taps
-    tokens = expected_tokens(recipe, survey, rates, ranks.size)
+    tokens = expected_tokens(recipe, survey, rates, ranks.replicas)
     needed = tokens and tokens * feature_bytes(probe)
-    store.keeps_features = ranks.from_main(caches_features(recipe, needed, free_bytes(store.root)))
+    store.keeps_features = ranks.on_main(lambda: caches_features(recipe, needed, free_bytes(store.root)))
     features = f"up to {size(needed)} of features" if needed else "features"
     log(f"Caching answers and {features} in {store.root}." if store.keeps_features else "Computing features online.")
 
@@ -112,6 +166,9 @@ def _prepare(
     chat = ChatFormat(target.tokenizer, recipe.chat)
     author = Author(store, chat, recipe.answering, longest, taps, data.steer_prompts)
     if recipe.minutes and rates:
+        # Machines' clocks have different origins, so what they share is the time that has passed.
+        elapsed = ranks.on_main(lambda: time.monotonic() - started)
+        started = time.monotonic() - elapsed
         return author, Budget.divide(started, recipe.minutes, rates, data.test_prompts * data.max_new_tokens)
     return author, None
 
@@ -141,18 +198,23 @@ def train_on_corpus(recipe: Recipe, store: Store, folder: RunFolder, ranks: Rank
     trainee = initial()
     if not any(folder.path.glob("checkpoints/step-*")):
         prime(trainee, examples, store, ranks)
-    loop = Loop(trainee, corpus, store, ranks, folder.path)
-    position, checkpoints = loop.run(deadline), loop.checkpoints
+    ranks.gather(None)  # so that no rank's slow start counts against training's short limits
+    with ranks.watchdog.training():
+        loop = Loop(trainee, corpus, store, ranks, folder.path)
+        position, checkpoints = loop.run(deadline), loop.checkpoints
     del loop, trainee
     if recipe.target_adapter and position.steps <= recipe.target_adapter.heads_only_steps:
         warn("The run ended within target_adapter.heads_only_steps, so the adapter is untrained and changes nothing.")
-    if ranks.is_main:
+
+    def publish() -> None:
         # Rebuilt from the checkpoint, which is whole even where the trained module is sharded.
         trainee = initial(final=True)
         best = position.best_step if recipe.train.publish == "best" else None
         checkpoints.load_weights(best or position.step, trainee)
         folder.publish(trainee, position.steps)
         log(f"Saved the drafter in {folder.path}.")
+
+    ranks.on_main(publish)
 
 
 def _measure(target: Target, folder: RunFolder, budget: Budget | None) -> Evaluation:
@@ -166,11 +228,23 @@ def _measure(target: Target, folder: RunFolder, budget: Budget | None) -> Evalua
     return measure(pairing, str(folder.path), rows, sampling, method, folder.path, wandb)
 
 
-def _pushed(evaluation: Evaluation, target: Target, folder: RunFolder, repo: str | None) -> Evaluation:
+def _push(target: Target, folder: RunFolder, repo: str | None) -> None:
     if repo and (push := folder.recipe.push):
         done = export_loaded(DrafterFolder.open(str(folder.path)), target, push.format, None, repo, push.base_model)
         log(f"Pushed {repo}@{done.commit}. To run it:\n{done.command}")
-    return evaluation
+
+
+def _leading(target: Target, ranks: Ranks, work: Callable[[], T]) -> T:
+    """Rank 0 runs `work`, which uses the target. The rest of its replica follows, and all ranks get the result."""
+    return cast(T, ranks.on_each(lambda: target.lm.lead(work) if ranks.replica == 0 else None)[0])
+
+
+def _release_memory(target: Target) -> None:
+    """Between phases, each of which may fill a device."""
+    if target.lm.device.type == "cuda" or target.ranks > 1:
+        gc.collect()
+        target.lm.lead(lambda: None)  # tells the followers which KV pools are gone
+        torch.cuda.empty_cache()  # NCCL cannot allocate from it
 
 
 @contextmanager

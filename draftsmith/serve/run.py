@@ -45,7 +45,7 @@ def build_server(target: str, drafter: str, serving: Serving, options: dict[str,
         Arrangement.take(options, "decoding settings"),
     )
     Sampling.parse(options, "decoding settings")
-    if arrangement.tensor_parallel_size > 1:
+    if loading.tensor_parallel_size > 1:
         raise DraftsmithError("The server runs in one process. Split a large target with --device-map auto.")
     pairing = load_pairing(target, drafter, speculation, loading, arrangement)
     if serving.max_tpot_p99 and not (pairing.drafter or pairing.speculation.lookup):

@@ -1,19 +1,31 @@
-"""Checkpoints: whole tensors in safetensors, so a run can resume on any number of ranks and nothing is unpickled."""
+"""Checkpoints: whole tensors in safetensors, so a run can resume on any number of ranks and nothing is unpickled.
 
+Each rank writes a share of the weights, with their optimiser state, to files of its own. Version 1 had one such pair
+of files and no checksums.
+"""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
+from itertools import chain
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from pydantic import TypeAdapter, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
-from draftsmith.errors import DraftsmithError
-from draftsmith.files import PARTIAL, atomic, read_versioned, remove, write_json
+from draftsmith.errors import DraftsmithError, first_line
+from draftsmith.files import PARTIAL, atomic, read_json, read_versioned, remove, write_json
 from draftsmith.train.ranks import Ranks, laid_out_like, whole
 from draftsmith.train.trainee import Trainee
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_STATE = "state.json"
+_VERSION_1_FILES = {"weights.safetensors": None, "optimizer.safetensors": None}
+_OPTIMIZER_STATES = {"momentum"}, {"step", "exp_avg", "exp_avg_sq"}  # Muon's and AdamW's
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,11 @@ class Position:
     best_loss: float | None = None
 
 
+@dataclass(frozen=True)
+class _Contents:
+    files: dict[str, int | None]  # with the CRC-32 of each
+
+
 class Checkpoints:
     def __init__(self, folder: Path, keep: int) -> None:
         self.folder, self.keep = folder, keep
@@ -34,47 +51,79 @@ class Checkpoints:
         return sorted(int(path.name[5:]) for path in self.folder.glob("step-*") if path.name[5:].isdigit())
 
     def position(self) -> Position | None:
-        if steps := self.steps():
-            return Position(**read_versioned(self._path(steps[-1]) / "state.json", FORMAT_VERSION))
-        return None
+        return self._state(steps[-1])[0] if (steps := self.steps()) else None
 
     def save(self, position: Position, trainee: Trainee, optimizer: torch.optim.Optimizer, ranks: Ranks) -> None:
-        weights: dict[str, Tensor] = {}
-        moments: dict[str, Tensor] = {}
-        for name, weight in trainee.trained().items():
-            weights[name] = whole(weight.detach()).cpu()
-            moments |= {f"{name}/{kind}": whole(value).cpu() for kind, value in optimizer.state[weight].items()}
-        if ranks.is_main and position.step not in self.steps():
-            with atomic(self._path(position.step)) as partial:
-                partial.mkdir()
-                save_file(weights, partial / "weights.safetensors")
-                save_file(moments, partial / "optimizer.safetensors")
-                write_json(partial / "state.json", {"format_version": FORMAT_VERSION, **asdict(position)})
-            self._prune(position)
-        ranks.gather(None)
+        ranks.watchdog.progress(slow=True)
+        if ranks.on_main(lambda: position.step in self.steps()):
+            return
+        share, suffix = _own_share(trainee, optimizer, ranks), f"-{ranks.rank}" if ranks.rank else ""
+        with atomic(self._path(position.step)) if ranks.is_main else nullcontext(Path()) as staging:
+            staging = ranks.from_main(staging)
+            paths = {part: staging / f"{part}{suffix}.safetensors" for part in share}
+            written = ranks.on_each(lambda: [_write(paths[part], share[part]) for part in share if share[part]])
+            if ranks.is_main:
+                files = dict(chain.from_iterable(written))
+                write_json(staging / _STATE, {"format_version": FORMAT_VERSION, **asdict(position), "files": files})
+        ranks.on_main(lambda: self._prune(position))
 
     @torch.no_grad()
     def load_weights(self, step: int, trainee: Trainee) -> None:
-        stored, trained = self._read(step, "weights"), trainee.trained()
-        if {name: each.shape for name, each in stored.items()} != {name: each.shape for name, each in trained.items()}:
-            raise DraftsmithError(f"{self._path(step)} holds other weights than this recipe trains. Use a new --out.")
-        for name, weight in trained.items():
-            weight.copy_(laid_out_like(stored[name], weight))
+        missing = trainee.trained()
+        for name, tensor in self._tensors(step, "weights"):
+            if (weight := missing.pop(name, None)) is None or weight.shape != tensor.shape:
+                raise DraftsmithError(
+                    f"{self._path(step)} holds other weights than this recipe trains. Use a new --out."
+                )
+            weight.copy_(laid_out_like(tensor, weight))
+        if missing:
+            raise self._damaged(step, f"it lacks the weight {min(missing)}")
 
+    @torch.no_grad()
     def load_optimizer(self, step: int, trainee: Trainee, optimizer: torch.optim.Optimizer) -> None:
         trained = trainee.trained()
-        for key, value in self._read(step, "optimizer").items():
+        for key, tensor in self._tensors(step, "optimizer"):
             name, _, kind = key.rpartition("/")
-            weight = trained[name]
-            optimizer.state[weight][kind] = laid_out_like(value, weight) if value.ndim else value.to(weight.device)
+            if (weight := trained.get(name)) is None or tensor.shape not in (weight.shape, ()):
+                raise self._damaged(step, f"its optimiser state {key} fits no weight")
+            state = laid_out_like(tensor, weight) if tensor.ndim else tensor.to(weight.device, copy=True)
+            optimizer.state[weight][kind] = state
+        for name, weight in trained.items():
+            if (kinds := set(optimizer.state[weight])) and kinds not in _OPTIMIZER_STATES:
+                raise self._damaged(step, f"it lacks part of the optimiser state of {name}")
 
-    def _read(self, step: int, part: str) -> dict[str, Tensor]:
+    def _state(self, step: int) -> tuple[Position, _Contents]:
+        path = self._path(step) / _STATE
         try:
-            return load_file(self._path(step) / f"{part}.safetensors")
-        except (OSError, SafetensorError) as error:
-            raise DraftsmithError(
-                f"Could not read {self._path(step)}: {error}. Remove that folder to resume from the one before it."
-            ) from error
+            state = read_json(path)
+        except DraftsmithError as error:
+            raise self._damaged(step, f"its {_STATE} is missing or unreadable") from error
+        if state.get("format_version") == 1:
+            state["files"] = _VERSION_1_FILES
+        else:
+            state = read_versioned(path, FORMAT_VERSION)
+        try:
+            return TypeAdapter(Position).validate_python(state), TypeAdapter(_Contents).validate_python(state)
+        except ValidationError as error:
+            raise self._damaged(step, f"its {_STATE} has no valid {error.errors()[0]['loc'][0]!r}") from error
+
+    def _tensors(self, step: int, part: str) -> Iterator[tuple[str, Tensor]]:
+        """One at a time, so that a rank holds no more than its own shards and one whole tensor."""
+        for name, checksum in self._state(step)[1].files.items():
+            if name.startswith(part):
+                path = self._path(step) / name
+                try:
+                    if checksum is not None and _checksum(path) != checksum:
+                        raise self._damaged(step, f"{name} has changed since it was written")
+                    with safe_open(path, "pt") as file:
+                        yield from ((key, file.get_tensor(key)) for key in file.offset_keys())
+                except (OSError, SafetensorError) as error:
+                    raise self._damaged(step, f"{name} is missing or unreadable ({first_line(error)})") from error
+
+    def _damaged(self, step: int, cause: str) -> DraftsmithError:
+        return DraftsmithError(
+            f"Could not read {self._path(step)}: {cause}. Remove that folder to resume from the one before it."
+        )
 
     def _prune(self, position: Position) -> None:
         for step in self.steps()[: -self.keep]:
@@ -86,3 +135,31 @@ class Checkpoints:
 
     def _path(self, step: int) -> Path:
         return self.folder / f"step-{step:07d}"
+
+
+def _own_share(trainee: Trainee, optimizer: torch.optim.Optimizer, ranks: Ranks) -> dict[str, dict[str, Tensor]]:
+    """What this rank writes, on the host. Sharded tensors are joined one at a time, and kept by their owners alone."""
+    trained = trainee.trained()
+    owners = ranks.owners([weight.numel() for weight in trained.values()])
+    share: dict[str, dict[str, Tensor]] = {"weights": {}, "optimizer": {}}
+    for (name, weight), owner in zip(trained.items(), owners, strict=True):
+        states = [("optimizer", f"{name}/{kind}", value) for kind, value in sorted(optimizer.state[weight].items())]
+        for part, key, tensor in ("weights", name, weight.detach()), *states:
+            joined = whole(tensor)
+            if owner == ranks.rank:
+                share[part][key] = joined.cpu()
+    return share
+
+
+def _write(path: Path, tensors: dict[str, Tensor]) -> tuple[str, int]:
+    with atomic(path) as partial:  # which flushes it from the machine that wrote it
+        save_file(tensors, partial)
+        return path.name, _checksum(partial)
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

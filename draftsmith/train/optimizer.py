@@ -1,14 +1,17 @@
 """AdamW, with Muon's update for the groups that ask for it (Jordan et al., 2024; scaled as in arXiv 2502.16982).
 
-torch's own Muon orthogonalises in bfloat16, which most CPUs emulate several times slower than the step itself.
+torch's own Muon orthogonalises every matrix on every rank, and in bfloat16, which most CPUs emulate several times
+slower than the step itself.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from draftsmith.train.orthogonal import orthogonalised
-from draftsmith.train.ranks import Ranks, laid_out_like, whole
+from draftsmith.train.ranks import Ranks, whole
 
 _MOMENTUM = 0.9
 _ADAM_RMS = 0.2  # of a typical update, so that one learning rate serves both
@@ -16,17 +19,42 @@ _ADAM_RMS = 0.2  # of a typical update, so that one learning rate serves both
 
 class Optimizer(torch.optim.AdamW):
     def __init__(self, groups: list[dict[str, Any]], weight_decay: float, ranks: Ranks) -> None:
-        super().__init__(groups, betas=(0.9, 0.95), weight_decay=weight_decay, fused=not ranks.sharded)
+        # The fused kernel keeps its step counts on the device, and never reads them.
+        super().__init__(groups, betas=(0.9, 0.95), weight_decay=weight_decay, fused=True)
+        self.ranks = ranks
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            for weight in group["params"] if group["muon"] else ():
-                if weight.grad is not None:
-                    momentum = self.state[weight].setdefault("momentum", torch.zeros_like(weight))
-                    momentum.lerp_(weight.grad, 1 - _MOMENTUM)
-                    update = laid_out_like(orthogonalised(whole(weight.grad.lerp(momentum, _MOMENTUM))), weight)
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.add_(update, alpha=-group["lr"] * _ADAM_RMS * max(weight.shape) ** 0.5)
-                    weight.grad = None  # so that AdamW passes it over
+        matrices = [
+            (weight, group)
+            for group in self.param_groups
+            for weight in group["params"]
+            if group["muon"] and weight.grad is not None
+        ]
+        # Each gradient turns into its update in place.
+        for weight, _ in matrices:
+            if not (state := self.state[weight]):
+                state["momentum"] = torch.zeros_like(weight)
+            weight.grad.lerp_(state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)  # Nesterov's
+        self._orthogonalise([weight.grad for weight, _ in matrices])
+        for weight, group in matrices:
+            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            weight.add_(weight.grad, alpha=-group["lr"] * _ADAM_RMS * max(weight.shape) ** 0.5)
+            weight.grad = None  # so that AdamW passes it over
         return super().step(closure)
+
+    def _orthogonalise(self, updates: Sequence[Tensor]) -> None:
+        """Each matrix on one rank only. The three stages stay apart, or the ranks would take turns at the second."""
+        ranks = self.ranks
+        owners = ranks.owners([_cost(*update.shape) for update in updates])
+        own = {at: matrix for at, matrix in enumerate(map(whole, updates)) if owners[at] == ranks.rank}
+        for matrix in own.values():
+            matrix.copy_(orthogonalised(matrix))
+        for at, update in enumerate(updates):
+            ranks.spread(own.pop(at, None), owners[at], into=update)
+
+
+def _cost(rows: int, columns: int) -> int:
+    """The multiplications of a Newton-Schulz iteration: the Gram matrix, its square, and their sum times the matrix."""
+    short, long = sorted((rows, columns))
+    return short**2 * (2 * long + short)

@@ -1,11 +1,15 @@
-"""The processes of a run, as `accelerate launch` started them."""
+"""The processes of a run, as `accelerate launch` or `torchrun` started them.
+
+Every rank trains the drafter on rows of its own. Each `tensor_parallel_size` neighbours also form a replica, which
+holds one copy of the target.
+"""
 
 import os
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -15,12 +19,16 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from draftsmith.errors import DraftsmithError
+from draftsmith.models.parallel import UNLIMITED
 from draftsmith.train.trainee import Trainee
+from draftsmith.train.watchdog import Watchdog
 
 T = TypeVar("T")
 
-# How long a training step's collective may take. Waits for slow preparation do not count against it.
-COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+# Of a collective on the devices, as a last resort: the watchdog acts sooner, and waits for slow work are on the hosts.
+_COLLECTIVE_TIMEOUT = timedelta(hours=1)
+_COMPILING_STEPS = 3
 
 
 @cache
@@ -31,17 +39,25 @@ def _asked_for_fsdp() -> bool:
 
 
 class Ranks:
-    def __init__(self, sharding: str = "auto") -> None:
+    def __init__(self, sharding: str = "auto", tensor_parallel_size: int = 1) -> None:
         asked_for_fsdp = _asked_for_fsdp()
         # accelerate sets up a CPU group only when told to, and would otherwise leave every process as rank 0.
         on_cpus = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available()
-        group = InitProcessGroupKwargs(backend="gloo" if on_cpus else None, timeout=COLLECTIVE_TIMEOUT)
+        group = InitProcessGroupKwargs(backend="gloo" if on_cpus else None, timeout=_COLLECTIVE_TIMEOUT)
         self.accelerator = Accelerator(cpu=on_cpus, mixed_precision="no", kwargs_handlers=[group])
         self.rank: int = self.accelerator.process_index
         self.size: int = self.accelerator.num_processes
+        if self.size % tensor_parallel_size:
+            raise DraftsmithError(
+                f"loading.tensor_parallel_size is {tensor_parallel_size}, which does not divide the number of "
+                f"processes, {self.size}. Start a multiple of it with `accelerate launch --num_processes`."
+            )
+        self.replica, self.replicas = self.rank // tensor_parallel_size, self.size // tensor_parallel_size
         self.is_main = self.rank == 0
         self.sharded = self.size > 1 and (sharding == "fsdp2" or (sharding == "auto" and asked_for_fsdp))
-        self._patient = dist.new_group(backend="gloo", timeout=timedelta(days=30)) if self.size > 1 else None
+        self.watchdog = Watchdog(self.rank, self.size)
+        self._hosts = dist.new_group(backend="gloo", timeout=UNLIMITED) if self.size > 1 else None
+        self._steps = 0
 
     @property
     def device(self) -> str:
@@ -49,12 +65,32 @@ class Ranks:
         return "cpu" if self.accelerator.device.type == "cpu" else str(self.accelerator.device)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value. It waits for as long as a rank is busy, and fails if one dies."""
+        """Every rank's value, between the hosts. It waits for as long as a rank is busy."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, group=self._patient)
+        dist.all_gather_object(values, value, group=self._hosts)
         return values
+
+    def from_main(self, value: T) -> T:
+        return self.gather(value)[0]
+
+    def on_each(self, work: Callable[[], T]) -> list[T]:
+        """Every rank's result of `work`. A mistake that it finds on any of them is raised on all."""
+        outcome: T | DraftsmithError
+        try:
+            outcome = work()
+        except DraftsmithError as mistake:
+            outcome = mistake
+        outcomes = self.gather(outcome)
+        for each in outcome, *outcomes:
+            if isinstance(each, DraftsmithError):
+                raise each
+        return cast(list[T], outcomes)
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Only rank 0 runs `work`, and all get its result or its mistake."""
+        return cast(T, self.on_each(lambda: work() if self.is_main else None)[0])
 
     def sum(self, tensor: Tensor) -> Tensor:
         """Over all ranks, in place and on the device. The host does not wait for it."""
@@ -62,17 +98,24 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
-    def from_main(self, value: T) -> T:
-        return self.gather(value)[0]
+    def owners(self, costs: Sequence[int]) -> list[int]:
+        """A rank for each piece of work, the same on all: the costliest first, each to whichever has least so far."""
+        loads, owners = [0] * self.size, [0] * len(costs)
+        for piece in sorted(range(len(costs)), key=lambda piece: -costs[piece]):
+            owners[piece] = loads.index(min(loads))
+            loads[owners[piece]] += costs[piece]
+        return owners
 
-    @contextmanager
-    def main_first(self) -> Iterator[None]:
-        """The others enter once rank 0 has left, and find its work in the cache."""
-        if not self.is_main:
-            self.gather(None)
-        yield
-        if self.is_main:
-            self.gather(None)
+    def spread(self, tensor: Tensor | None, owner: int, into: Tensor) -> None:
+        """Copy a whole tensor, which only `owner` has, into every rank's copy or shard."""
+        if isinstance(into, DTensor):
+            source = torch.empty(into.shape, dtype=into.dtype, device=into.device) if tensor is None else tensor
+            into.copy_(distribute_tensor(source, into.device_mesh, into.placements, src_data_rank=owner))
+            return
+        if tensor is not None:
+            into.copy_(tensor)
+        if self.size > 1:
+            dist.broadcast(into, owner)
 
     def prepare(self, trainee: Trainee) -> nn.Module:
         if self.size == 1:
@@ -80,7 +123,9 @@ class Ranks:
         if not self.sharded:
             # An adapter on the target gets no gradient while the heads warm up.
             idle_weights = trainee.adapted is not None
-            self.accelerator.ddp_handler = DistributedDataParallelKwargs(find_unused_parameters=idle_weights)
+            self.accelerator.ddp_handler = DistributedDataParallelKwargs(
+                find_unused_parameters=idle_weights, gradient_as_bucket_view=True
+            )
             return self.accelerator.prepare_model(trainee)
         mesh = init_device_mesh(self.accelerator.device.type, (self.size,))
         for model in trainee.language_models():
@@ -96,17 +141,19 @@ class Ranks:
             model.reshard()
 
     def accumulating(self, model: nn.Module, more_to_come: bool) -> AbstractContextManager[None]:
-        """Under DDP, gradients are exchanged only after a step's last micro-batch."""
+        """Around each pass of a step. Under DDP, gradients are exchanged only after the last one."""
+        self.watchdog.progress(slow=self._steps < _COMPILING_STEPS)
+        self._steps += not more_to_come
         return self.accelerator.no_sync(model) if more_to_come and not self.sharded else nullcontext()
 
 
-def whole(tensor: Any) -> Tensor:
+def whole(tensor: Tensor) -> Tensor:
     """All of a tensor that may be sharded. Every rank must call it."""
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def laid_out_like(tensor: Tensor, weight: Tensor) -> Tensor:
-    """A copy of a whole tensor, on the weight's device and sharded as that is."""
+    """A copy of a whole tensor that every rank has, on the weight's device and sharded as that is."""
     if isinstance(weight, DTensor):
-        return distribute_tensor(tensor, weight.device_mesh, weight.placements)
-    return tensor.to(weight.device, copy=True)
+        tensor = distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
+    return torch.empty_like(weight).copy_(tensor)

@@ -1,21 +1,25 @@
-"""Two gloo ranks on the CPU, started by the real launcher."""
+"""Gloo ranks on the CPU."""
 
 import json
+import multiprocessing
 import os
+import shutil
+import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
+import time
+from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
 
-from draftsmith import Evaluation, train_drafter
+from draftsmith import DraftsmithError, Evaluation, train_drafter
+from draftsmith.pipeline import run as pipeline
 from tests import tiny
-
-pytestmark = pytest.mark.slow
+from tests.pipeline import rank
 
 TOLERANCE = 5e-5  # absolute, on weights that move by about 1e-2
 STUDENT = {"method": "draft-model", "drafter": {"layers": 2, "train_embeddings": True}, "train__learning_rate": 2e-3}
@@ -23,7 +27,7 @@ ADAPTER = {"target_adapter": {"rank": 2, "heads_only_steps": 2, "learning_rate":
 FSDP = {"train__sharding": "fsdp2"}
 UNEVEN = {"train__micro_batch_tokens": 40, "train__batch_tokens": 90, "train__validate_every": 2}
 ONE_EXAMPLE = {"train__batch_tokens": 1}
-RUNS = {
+TWO_RANKS = {
     "ddp-heads": UNEVEN,
     "ddp-student-idle": STUDENT | ONE_EXAMPLE,
     "ddp-adapter": ADAPTER,
@@ -31,24 +35,15 @@ RUNS = {
     "fsdp-student": FSDP | STUDENT | UNEVEN | {"train__gradient_checkpointing": True},
     "fsdp-adapter": FSDP | ADAPTER | UNEVEN,
     "ddp-dflash-idle": ONE_EXAMPLE | {"method": "dflash", "drafter__previous_token_rank": 2},
-    "fsdp-eagle3": FSDP | UNEVEN | {"method": "eagle3"},
-    "slow": {},
 }
+EAGLE3 = UNEVEN | {"method": "eagle3", "train__optimizer": "muon"}
+TWO_BY_TWO = {"ddp": EAGLE3 | {"data__features": "cached"}, "fsdp": EAGLE3 | FSDP | {"data__features": "online"}}
+SPLIT = {"loading__tensor_parallel_size": 2}
+LAYOUTS = {"ddp": "DistributedDataParallel", "fsdp": "FSDPTrainee"}
 
-
-def launch(port, *arguments):
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
-    environment = os.environ | {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-    address = ["--main_process_ip", "127.0.0.1", "--main_process_port", str(port)]
-    return subprocess.Popen([*launcher, *address, *map(str, arguments)], env=environment)
-
-
-def finish(*launchers):
-    try:
-        assert [launcher.wait(timeout=600) for launcher in launchers] == [0] * len(launchers)
-    finally:
-        for launcher in launchers:
-            launcher.terminate()
+# Ranks are forked from a server that has done the slow imports once.
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(["draftsmith.pipeline.run", "transformers.models.llama.modeling_llama"])
 
 
 def free_port():
@@ -57,39 +52,191 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def weights(folder):
-    return {key: each for file in folder.rglob("*model.safetensors") for key, each in load_file(file).items()}
+@pytest.fixture
+def fork(tmp_path):
+    """Starts the ranks of a job, and leaves none of them behind."""
+    started = []
+
+    def start(size, *job):
+        port = free_port()
+        for number in range(size):
+            log = tmp_path / f"{len(started)}.log"
+            started.append(process := processes.Process(target=rank.start, args=(number, size, port, log, *job)))
+            process.start()
+            process.log = log
+        return started[-size:]
+
+    yield start
+    for process in started:
+        process.kill()
+        process.join()
 
 
-def test_two_ranks_reach_the_weights_of_one_process(prompts, tmp_path):
-    name = tiny.build(tmp_path / "target", tie_word_embeddings=True)
-    for run, settings in RUNS.items():
-        recipe = tiny.recipe(name, tmp_path / run, data__sources=prompts, **settings)
-        (tmp_path / f"{run}.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
-
-    finish(launch(free_port(), Path(__file__).with_name("rank.py"), tmp_path))
-
-    for run, settings in RUNS.items():
-        for rank in 0, 1:
-            notes = json.loads((tmp_path / f"{run}.{rank}.json").read_text())
-            layout = ("FSDPTrainee", 0.5) if "fsdp" in run else ("DistributedDataParallel", 1)
-            assert (notes["world"], notes["wrapper"], notes["held"], notes["answered"]) == (2, *layout, 7), run
-        assert notes["idle"] == 6 or "idle" not in run
-        alone = {"data__sources": prompts, "data__cache_dir": str(tmp_path / "alone-cache")}
-        train_drafter(tiny.recipe(name, tmp_path / "alone" / run, **alone, **settings))
-        expected = weights(tmp_path / "alone" / run)
-        torch.testing.assert_close(
-            weights(tmp_path / run), expected, atol=TOLERANCE, rtol=0, msg=lambda m, r=run: f"{r}: {m}"
-        )
+def succeed(ranks):
+    deadline = time.monotonic() + 600
+    while not any(codes := [each.exitcode for each in ranks]) and None in codes and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert codes == [0] * len(ranks), "\n".join(each.log.read_text() for each in ranks)
 
 
+def notes_of(folder, run, size):
+    """Each figure as a list over the ranks."""
+    notes = [json.loads((folder / f"{run}.{number}.json").read_text()) for number in range(size)]
+    return SimpleNamespace(**{key: [each[key] for each in notes] for key in notes[0]})
+
+
+def assert_same_weights(folder, expected):
+    actual, wanted = (
+        {key: each for file in place.rglob("*model.safetensors") for key, each in load_file(file).items()}
+        for place in (folder, expected)
+    )
+    assert wanted
+    torch.testing.assert_close(actual, wanted, atol=TOLERANCE, rtol=0, msg=lambda text: f"{folder.name}: {text}")
+
+
+def rewound(folder, copy):
+    """A copy of a finished run as it stood after its fourth step."""
+    shutil.copytree(folder, copy)
+    shutil.rmtree(copy / "checkpoints" / "step-0000006")
+    for name in "config.json", "model.safetensors", "results.json":
+        (copy / name).unlink()
+
+
+def saved(recipe, file):
+    file.write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
+    return file
+
+
+@pytest.fixture
+def recipe(prompts, tmp_path):
+    target = tiny.build(tmp_path / "target", tie_word_embeddings=True)
+
+    def make(out, settings, cache="shared"):
+        data = {"data__sources": prompts, "data__cache_dir": str(tmp_path / f"{cache}-cache")}
+        return tiny.recipe(target, tmp_path / out, **data | settings)
+
+    return make
+
+
+@pytest.mark.slow
+def test_two_ranks_reach_the_weights_of_one_process(fork, recipe, tmp_path):
+    ranks = fork(2, rank.train, {run: recipe(run, settings) for run, settings in TWO_RANKS.items()}, tmp_path)
+    for run, settings in TWO_RANKS.items():
+        train_drafter(recipe(f"{run}-alone", settings, cache="own"))
+    succeed(ranks)
+
+    assert notes_of(tmp_path, "ddp-heads", 2).requests == [7, 7]
+    for run in TWO_RANKS:
+        notes, sharding = notes_of(tmp_path, run, 2), run.partition("-")[0]
+        assert notes.wrapper == [LAYOUTS[sharding]] * 2
+        assert (notes.drafter, notes.target) == ([0.5 if sharding == "fsdp" else 1] * 2, [1, 1])
+        assert notes.idle[1] >= 6 or "idle" not in run
+        assert_same_weights(tmp_path / run, tmp_path / f"{run}-alone")
+
+
+@pytest.mark.slow
+def test_four_ranks_two_by_two_reach_the_weights_of_one_process(fork, recipe, tmp_path, capsys):
+    alone = train_drafter(recipe("alone", EAGLE3, cache="own"))
+    rewound(tmp_path / "alone", tmp_path / "resumed")
+    student = {"method": "draft-model", "drafter": {"student": "fresh"}, "train__on_policy": 0.5, "train__steps": 2}
+    invented = {"minutes": 10, "data__sources": [], "data__rows": 4, "data__max_length": 128, "data__max_new_tokens": 4}
+    others = {"resumed": TWO_BY_TWO["fsdp"], "timed": student | invented}
+    runs = {run: recipe(run, settings | SPLIT) for run, settings in (TWO_BY_TWO | others).items()}
+    succeed(fork(4, rank.train, runs, tmp_path))
+
+    assert notes_of(tmp_path, "ddp", 4).requests == [7, 0, 7, 0]
+    moments = load_file(tmp_path / "alone" / "checkpoints" / "step-0000006" / "optimizer.safetensors")
+    matrices = sum(key.endswith("/momentum") for key in moments)
+    for run in TWO_BY_TWO:
+        notes = notes_of(tmp_path, run, 4)
+        assert (notes.replica, notes.target, notes.pools) == ([0, 0, 1, 1], [0.5] * 4, [0] * 4)
+        assert notes.wrapper == [LAYOUTS[run]] * 4
+        assert notes.drafter == pytest.approx([0.25 if run == "fsdp" else 1] * 4, abs=0.01)
+        assert (notes.surveys, notes.returned) == ([1, 0, 0, 0], [True, False, False, False])
+        assert sum(notes.orthogonalised) == 6 * matrices and min(notes.orthogonalised) >= 6
+        assert_same_weights(tmp_path / run, tmp_path / "alone")
+        measured = Evaluation.load(tmp_path / run)
+        assert (measured.environment["tensor_parallel_size"], measured.identical) == (2, 2)
+        assert measured.tokens == alone.tokens
+
+        sizes = [file.stat().st_size for file in (tmp_path / run).glob("checkpoints/step-0000006/weights*")]
+        assert len(sizes) == 4 and max(sizes) < 0.5 * sum(sizes)
+    assert Evaluation.load(tmp_path / "timed").identical == 2
+
+    # From one process to four, and from four to one.
+    assert sum(notes_of(tmp_path, "resumed", 4).orthogonalised) == 2 * matrices
+    assert_same_weights(tmp_path / "resumed", tmp_path / "alone")
+    rewound(tmp_path / "fsdp", tmp_path / "gathered")
+    train_drafter(recipe("gathered", EAGLE3))
+    assert "Resuming at step 4 of 6" in capsys.readouterr().err
+    assert_same_weights(tmp_path / "gathered", tmp_path / "alone")
+
+
+@pytest.mark.slow
+def test_a_failed_rank_ends_the_job_with_a_message_and_a_slow_one_does_not(fork, recipe, tmp_path):
+    messages = {
+        "stopped": "Rank 1 no longer hears from rank 0",
+        "killed": "Rank 1 lost another rank",
+        "stuck": "so a rank is stuck: rank 0 in stumble (rank.py",
+    }
+    jobs = {
+        failure: fork(2, rank.fail, saved(recipe(failure, {}, failure), tmp_path / f"{failure}.yaml"), failure)
+        for failure in messages
+    }
+    for failure, (failed, other) in jobs.items():
+        other.join(120)
+        assert other.exitcode == 1, other.log.read_text()
+        logs = failed.log.read_text() + other.log.read_text()
+        assert messages[failure] in logs and "Traceback" not in logs
+        assert tiny.metrics(tmp_path / failure)[-1]["step"] == rank.FATAL_STEP - 1
+    assert [jobs[failure][0].exitcode for failure in ("stopped", "killed")] == [None, -signal.SIGKILL]
+
+
+@pytest.mark.slow
 def test_a_timed_run_on_two_machines_finishes(llama, tmp_path):
     recipe = tiny.recipe(llama, tmp_path / "run", minutes=10, data__max_length=200, train__steps=None)
-    (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(recipe.model_dump(mode="json")))
-    port, command = free_port(), ["-m", "draftsmith", "train", tmp_path / "recipe.yaml"]
-    machines = ["--num_machines", 2, "--rdzv_backend", "static", "--machine_rank"]
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
+    address = ["--main_process_ip", "127.0.0.1", "--main_process_port", str(free_port())]
+    machine = ["--num_machines", "2", "--rdzv_backend", "static", "--machine_rank"]
+    command = ["-m", "draftsmith", "train", saved(recipe, tmp_path / "recipe.yaml")]
+    environment = os.environ | {"ACCELERATE_USE_CPU": "true", "GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
-    finish(*(launch(port, *machines, rank, *command) for rank in (0, 1)))
+    machines = [subprocess.Popen([*launcher, *address, *machine, at, *command], env=environment) for at in "01"]
+    try:
+        assert [each.wait(timeout=600) for each in machines] == [0, 0]
+    finally:
+        for each in machines:
+            each.terminate()
 
     assert Evaluation.load(tmp_path / "run").identical == 2
     assert {line["ranks"] for line in tiny.metrics(tmp_path / "run") if "loss" in line} == {2}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"loading__device_map": "auto"}, "replace it by loading.tensor_parallel_size"),
+        (SPLIT | ADAPTER, "target_adapter trains the target's layers"),
+        (SPLIT | STUDENT, "cannot be cut"),
+        (FSDP | STUDENT | {"train__on_policy": 0.5}, "train.sharding=ddp"),
+    ],
+)
+def test_what_four_ranks_cannot_do_is_refused_before_loading(monkeypatch, tmp_path, settings, message):
+    def four_ranks(sharding, tensor_parallel_size):
+        return SimpleNamespace(size=4, replicas=4 // tensor_parallel_size, sharded=sharding == "fsdp2")
+
+    monkeypatch.setattr(pipeline, "Ranks", four_ranks)
+    with pytest.raises(DraftsmithError, match=message):
+        train_drafter(tiny.recipe("never-loaded", tmp_path, **settings))
+
+
+def test_a_tensor_parallel_size_must_divide_the_ranks(tmp_path):
+    with pytest.raises(DraftsmithError, match="does not divide the number of processes, 1"):
+        train_drafter(tiny.recipe("never-loaded", tmp_path, **SPLIT))
+
+
+@pytest.mark.parametrize("limit", ["soon", "0"])
+def test_a_senseless_rank_timeout_is_refused(monkeypatch, tmp_path, limit):
+    monkeypatch.setenv("DRAFTSMITH_RANK_TIMEOUT", limit)
+    with pytest.raises(DraftsmithError, match="number of seconds"):
+        train_drafter(tiny.recipe("never-loaded", tmp_path))

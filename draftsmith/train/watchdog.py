@@ -1,0 +1,118 @@
+"""Ends a job in which a rank has died or hung, however long the others are willing to wait for a busy one.
+
+A collective's timeout cannot tell an hour of writing data from a frozen process, so each rank has two threads. One
+exchanges heartbeats through the process group's store. The other counts ticks, and ends the process if a heartbeat has
+stopped or a training step stalls. They are two because a call to the store hangs when its own machine is the dead one.
+Time is counted in ticks, and not read from a clock, so that a job which is suspended as a whole can carry on.
+"""
+
+import math
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
+from pathlib import Path
+
+import torch.distributed as dist
+
+from draftsmith.errors import DraftsmithError, RankLost
+from draftsmith.progress import console, log
+
+LIMIT_VARIABLE, _LIMIT_SECONDS = "DRAFTSMITH_RANK_TIMEOUT", 300
+_TICKS = 30  # in that limit
+_SLOW = 6  # times the limit, for what compiles or saves
+_RESUME = "Run the same command again to resume."
+
+
+class Watchdog:
+    def __init__(self, rank: int, size: int) -> None:
+        self.rank, self.size, self.limit = rank, size, _limit()
+        self._heartbeats = [b""] * size  # each rank's latest: a number, and where its work is
+        self._silent = [0] * size  # ticks since each changed
+        self._training, self._stalled, self._allowed = False, 0, _TICKS
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """All the ranks enter and leave together."""
+        if self.size == 1:
+            yield
+            return
+        done = threading.Event()
+        heart = threading.Thread(target=self._exchange, args=(done, threading.get_ident()), daemon=True)
+        heart.start()
+        threading.Thread(target=self._count, args=(done,), daemon=True).start()
+        try:
+            yield
+        except RuntimeError as error:
+            # gloo reports a closed connection as a plain RuntimeError.
+            if not (isinstance(error, dist.DistNetworkError) or "by peer" in str(error)):
+                raise
+            raise RankLost(f"Rank {self.rank} lost another rank, whose own log may say why. {_RESUME}") from error
+        finally:
+            done.set()
+            heart.join(self.limit / _TICKS)
+
+    @contextmanager
+    def training(self) -> Iterator[None]:
+        """Within this, a rank that is alive must also report progress."""
+        self.progress(slow=True)
+        self._training = True
+        try:
+            yield
+        finally:
+            self._training = False
+
+    def progress(self, slow: bool = False) -> None:
+        """A piece of work begins, such as one pass. A `slow` one may have to compile, or to wait for a disk."""
+        self._allowed, self._stalled = _TICKS * (_SLOW if slow else 1), 0
+
+    def _exchange(self, done: threading.Event, worker: int) -> None:
+        keys = [f"heartbeat/{rank}" for rank in range(self.size)]
+        with suppress(dist.DistError):  # the store is gone, and the silence that follows ends the job
+            # A connection of its own, since one serves a single call at a time.
+            store = dist.distributed_c10d._get_default_store().clone()
+            for beat in count():
+                store.set(keys[self.rank], f"{beat} {_whereabouts(worker)}")
+                for rank, heartbeat in enumerate(store.multi_get(keys)):
+                    if heartbeat != self._heartbeats[rank]:
+                        self._heartbeats[rank], self._silent[rank] = heartbeat, 0
+                if done.wait(self.limit / _TICKS):
+                    return
+
+    def _count(self, done: threading.Event) -> None:
+        while not done.wait(self.limit / _TICKS):
+            self._stalled += 1
+            for rank in range(self.size):
+                self._silent[rank] += 1
+            if verdict := self._verdict():
+                console.quiet = False
+                log(f"Error: {verdict} {_RESUME} If it was only slow, raise {LIMIT_VARIABLE}, which is in seconds.")
+                os._exit(1)  # an exception cannot reach a thread that waits in a collective
+
+    def _verdict(self) -> str | None:
+        stalled = self._training and self._stalled > self._allowed
+        # A dead rank stalls the others too, and their count may run out a little sooner.
+        enough = _TICKS // 2 if stalled else _TICKS
+        if silent := [rank for rank in range(self.size) if rank != self.rank and self._silent[rank] > enough]:
+            ranks = f"rank{'s' * (len(silent) > 1)} {', '.join(map(str, silent))}"
+            return f"Rank {self.rank} no longer hears from {ranks}: a process or its machine is dead or frozen."
+        if stalled:
+            places = (f"rank {rank} in {each.decode().partition(' ')[2]}" for rank, each in enumerate(self._heartbeats))
+            seconds = self.limit * self._allowed / _TICKS
+            return f"Training has made no progress for {seconds:g} seconds, so a rank is stuck: {'; '.join(places)}."
+        return None
+
+
+def _whereabouts(thread: int) -> str:
+    frame = sys._current_frames()[thread]
+    return f"{frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}:{frame.f_lineno})"
+
+
+def _limit() -> float:
+    given = os.environ.get(LIMIT_VARIABLE, _LIMIT_SECONDS)
+    with suppress(ValueError):
+        if 0 < float(given) < math.inf:
+            return float(given)
+    raise DraftsmithError(f"{LIMIT_VARIABLE} is {given!r}. Set it to a number of seconds, such as {_LIMIT_SECONDS}.")
