@@ -63,10 +63,9 @@ def main() -> None:
         folder, taps = Path(name), trainee.drafter.taps
         author = Author(store := Store(target, name), chat, recipe.answering, recipe.data.max_length, taps)
         engine = Engine(target, slots=batch_size, taps=taps)
-        entries, our_seconds = timed(
-            lambda: [entry for each in run_jobs(engine, map(author.answer, rows)) for entry in each], device
+        examples, our_seconds = timed(
+            lambda: [example for each in run_jobs(engine, map(author.answer, rows)) for example in each], device
         )
-        examples = [store.load(entry) for entry in entries]
         prompts = [list(example.tokens[: example.mask.index(True)]) for example in examples]
         written, their_seconds = timed(lambda: stock_answers(target, prompts, given.max_new_tokens, batch_size), device)
         ours, theirs = sum(sum(example.mask) for example in examples) / our_seconds, written / their_seconds

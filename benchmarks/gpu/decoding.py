@@ -80,7 +80,7 @@ def writing(bench: Bench) -> Figure:
         answers, seconds = _without_capture(engine, lambda: list(run_jobs(engine, jobs)))
         if author.skipped:
             raise DraftsmithError(", ".join(author.skipped))
-        return sum(sum(store.load(entry).mask) for (entry,) in answers) / seconds
+        return sum(sum(example.mask) for (example,) in answers) / seconds
 
     rate = harmonic_mean(bench.repeated(tokens_per_second))
     prefill = target_pass(target.lm, size.writers * size.prompt, size.writers, 0)

@@ -136,11 +136,14 @@ class Loop:
 
     def _validate(self, position: Position) -> Position:
         """The ranks share the answers."""
-        batches = map(self.validation.batch, self.validation.rows(range(len(self.corpus.validation))))
-        with torch.no_grad(), self.trainee.autocast():
-            sums = torch.stack([self.trainee(batch, position.step, validating=True) for batch in batches]).sum(dim=0)
+        parts = []
+        for row in self.validation.rows(range(len(self.corpus.validation))):
+            self.ranks.watchdog.progress(slow=True)
+            batch = self.validation.batch(row)
+            with torch.no_grad(), self.trainee.autocast():
+                parts.append(self.trainee(batch, position.step, validating=True))
         self.ranks.reshard(self.trainee)
-        sums = self.ranks.sum(sums)
+        sums = self.ranks.sum(torch.stack(parts).sum(dim=0))
         means = dict(zip(FIGURES, (sums[:, 1:] / sums[:, :1].clamp_min(1)).T.tolist(), strict=True))
         self._log(
             position,

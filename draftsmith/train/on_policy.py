@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 
 from draftsmith.data.rows import Example
 from draftsmith.decode.engine import Engine
@@ -13,20 +14,22 @@ from draftsmith.train.trainee import Trainee
 
 
 def with_student_answers(trainee: Trainee, examples: Sequence[Example], step: int) -> list[Example]:
-    """Replace a share of the answers by the student's, sampled at temperature 1 and no longer than the old ones."""
+    """End a share of the examples with the student's answer to one of their turns.
+
+    It is sampled at temperature 1, and is no longer than the answer that it replaces.
+    """
     recipe, target = trainee.recipe, trainee.target
     # Its weights change at every step, and a few answers would not repay a capture.
     eager = target.loading.model_copy(update={"execution": "eager"})
     student = replace(target, lm=trainee.language_models()[0], loading=eager)
     requests = {}
     for index, example in enumerate(examples):
-        if not any(example.mask[1:]):
-            continue
-        prompt = example.tokens[: example.mask.index(True, 1)]
-        seed = int(digest(recipe.seed, step, prompt), 16)
-        if random.Random(seed).random() < recipe.train.on_policy and fits(prompt, student):
-            sampling = Sampling(max_new_tokens=len(example.tokens) - len(prompt), temperature=1.0, seed=seed)
-            requests[index] = Request(prompt, sampling)
+        seed = int(digest(recipe.seed, step, example.tokens), 16)
+        draws, answers = random.Random(seed), _answers(example)
+        if answers and draws.random() < recipe.train.on_policy:
+            answer = draws.choice(answers)
+            if fits(prompt := example.tokens[: answer.start], student):
+                requests[index] = Request(prompt, Sampling(max_new_tokens=len(answer), temperature=1.0, seed=seed))
 
     rewritten = list(examples)
     generations = Engine(student, slots=min(len(requests), recipe.data.batch_size)).run(list(requests.values()))
@@ -35,3 +38,8 @@ def with_student_answers(trainee: Trainee, examples: Sequence[Example], step: in
         tokens = tuple(token if token < target.lm.vocab_size else 0 for token in generation.tokens)
         rewritten[index] = Example(tokens, tuple(at >= len(generation.request.prompt) for at in range(len(tokens))))
     return rewritten
+
+
+def _answers(example: Example) -> list[range]:
+    runs = [list(run) for answer, run in groupby(range(1, len(example.mask)), example.mask.__getitem__) if answer]
+    return [range(run[0], run[-1] + 1) for run in runs]

@@ -62,10 +62,10 @@ class Arithmetic:
         batch = Batch.pack([example], Features(hidden, hidden.repeat(1, len(drafter.taps))), drafter.anchor_share)
         with _Products() as products:
             _gradient(trainee, batch)
-        return cls(products.flops / length, 2 * _active_weights(lm))
+        return cls(products.flops / length, 2 * active_weights(lm))
 
 
-def _active_weights(lm: CausalLM) -> float:
+def active_weights(lm: CausalLM) -> float:
     """A mixture's experts are stacked in three dimensions, and a token visits only some."""
     visited = getattr(lm.config, "num_experts_per_tok", None)
     return sum(
