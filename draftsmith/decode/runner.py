@@ -153,12 +153,13 @@ class Runner:
     def _captured(self, inputs: list[Any], shape: Shape, mode: SamplingMode) -> _Graph:
         slots, lookup, ratios = inputs
         slots.fill_(self.state.idle)  # capturing runs the round, which must not advance any sequence
+        round_ = self.round  # a replay that held the runner would keep the KV pool until the next garbage collection
 
         def draft() -> tuple[Rows, Draft | None]:
-            rows = self.state.rows(slots, mode, None)
-            return rows, self.round.draft(rows, shape, lookup, ratios, None)
+            rows = round_.state.rows(slots, mode, None)
+            return rows, round_.draft(rows, shape, lookup, ratios, None)
 
-        replay = self._capture(lambda: self.round.finish(*draft()))
+        replay = self._capture(lambda: round_.finish(*draft()))
         timed = self.timer(draft) if shape.depth else float
         return _Graph(inputs, replay, min(timed(), timed()))
 

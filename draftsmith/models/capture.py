@@ -26,29 +26,44 @@ class Capturer:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        if device.type == "cuda":  # the allocator reuses a pool's blocks only on the stream that first had them
+            self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # a pool whose last graph has gone cannot take another
 
     def __call__(self, work: Callable[[], T]) -> Callable[[], T]:
         """`work` runs up to twice here, with all its effects. Every replay returns the same tensors, refilled."""
         if self.device.type != "cuda":
             return _Recording(work).replay
-        graph = torch.cuda.CUDAGraph()
+        graph, side = torch.cuda.CUDAGraph(), self._stream
         with torch.cuda.device(self.device):
-            current, side = torch.cuda.current_stream(), torch.cuda.Stream()
-            side.wait_stream(current)
+            side.wait_stream(current := torch.cuda.current_stream())
             with torch.cuda.stream(side):
-                work()  # compiles kernels and allocates workspaces
+                work()  # compiles kernels
                 with _waits_raise():  # here, and not in the capture, whose failure can leave the stream unusable
                     work()
             current.wait_stream(side)
-            with torch.cuda.graph(graph, self._memory, side, capture_error_mode="thread_local"):
+            with _own_workspaces(), torch.cuda.graph(graph, self._memory, side, capture_error_mode="thread_local"):
                 result = work()
+        self._graphs.append(graph)
 
-        def replay() -> T:
+        def replay(_held: object = work) -> T:  # the graph has only the addresses of the tensors that `work` holds
             graph.replay()
             return result
 
         return replay
+
+
+@contextmanager
+def _own_workspaces() -> Iterator[None]:
+    """Makes cuBLAS allocate from the graph's pool, as torch.compile does.
+
+    The workspace of a stream is freed with any graph that was captured on it (pytorch/pytorch#193402).
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager
