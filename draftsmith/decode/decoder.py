@@ -1,7 +1,7 @@
 """The public decoder: text in, text out."""
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from os import PathLike, fspath
 from threading import Lock
@@ -19,6 +19,8 @@ from draftsmith.progress import warn
 
 # A string is one user message (plain text for a base model), a list of ids is used as it is.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+_STEPPING, _NEXT_IN_LINE = Lock(), Lock()
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,6 @@ class Decoder:
         self._pairing = pairing
         self._chat = pairing.chat
         self._idle: list[Engine] = []  # the last one used, with its pool, its cached prefixes and its graphs
-        self._lock = Lock()
 
     @classmethod
     def from_pretrained(
@@ -108,7 +109,8 @@ class Decoder:
             with self._engine(min(size, len(requests))) as engine:
                 generations = [engine.add(request) for request in requests]
                 while len(engine):
-                    engine.step()
+                    with _turn():
+                        engine.step()
                 return [_result(each, engine) for each in generations]
 
         return self._pairing.target.lm.lead(answer) if requests else []
@@ -118,7 +120,8 @@ class Decoder:
             generation = engine.add(request)
             transcript, sent, token = generation.transcript, 0, 0
             while not generation.finish_reason:
-                engine.step()
+                with _turn():
+                    engine.step()
                 settled = len(transcript.text) if generation.finish_reason else transcript.settled()
                 while token < len(transcript.ends) and sent < settled:
                     end = min(transcript.ends[token], settled)
@@ -132,12 +135,18 @@ class Decoder:
 
     @contextmanager
     def _engine(self, slots: int) -> Iterator[Engine]:
-        """Calls that overlap each get their own. One that was interrupted is not used again."""
-        with self._lock:
+        """Calls that overlap each get their own. One that was interrupted within a step is not used again."""
+        with _turn():
             idle, self._idle = [each for each in self._idle if each.slots >= slots], []
-        engine = idle[0] if idle else self._pairing.engine(slots)
+            engine = idle[0] if idle else self._pairing.engine(slots)
         engine.scheduler.slots = slots
-        yield engine
+        try:
+            yield engine
+        except GeneratorExit:  # a stream was abandoned, between two steps
+            for generation in engine.generations():
+                engine.remove(generation)
+            self._idle = [engine]
+            raise
         self._idle = [engine]
 
     def _request(self, prompt: Prompt, options: Mapping[str, Any], index: int = 0) -> Request:
@@ -157,6 +166,15 @@ class Decoder:
             "A prompt is a string, a list of messages that each have a role and content, or a list of token ids "
             f"below {len(vocabulary):,}."
         )
+
+
+@contextmanager
+def _turn() -> Iterator[None]:
+    """Threads step one at a time: they share controllers and models, and during a capture none may wait for a GPU."""
+    with ExitStack() as held:
+        with _NEXT_IN_LINE:  # or else the thread that has just stepped would be first again
+            held.enter_context(_STEPPING)
+        yield
 
 
 def _is_message(value: Any) -> bool:
