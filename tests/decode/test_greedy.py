@@ -17,13 +17,15 @@ def test_every_family_decodes_as_transformers_does(family, execution, tmp_path):
     name, drafter = tiny.build(tmp_path / "target", family), tiny.build(tmp_path / "drafter", family, noise=0.015)
     model = tiny.stock(name)
     expected = [tiny.greedy(model, prompt, 4 * tiny.WINDOW) for prompt in PROMPTS]
+    # On CUDA the experts' grouped product reads its offsets on the host, unless it is in bfloat16.
+    ran = "eager" if tiny.DEVICE != "cpu" and "num_local_experts" in tiny.FAMILIES[family] else execution
 
     for speculation in {"num_speculative_tokens": 3}, {"tree_size": 9}:
         decoder = Decoder.from_pretrained(name, drafter, execution=execution, **speculation)
         results = decoder.generate_batch(PROMPTS, batch_size=2, max_new_tokens=4 * tiny.WINDOW)
         assert [result.token_ids for result in results] == expected
         assert 0 < sum(each.stats.accepted for each in results) < sum(each.stats.drafted for each in results)
-        assert {result.execution for result in results} == {execution}
+        assert {result.execution for result in results} == {ran}
 
 
 @pytest.mark.gpu
