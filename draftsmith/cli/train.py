@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from draftsmith.cli.summary import print_summary
+from draftsmith.errors import DraftsmithError
 from draftsmith.progress import log, printable
 
 
@@ -26,9 +27,15 @@ def train(
     engine: Annotated[str | None, typer.Option(help="vllm or sglang: refuse what this engine cannot serve.")] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the target's own code.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")] = False,
+    hardware: Annotated[str | None, typer.Option(help="With --dry-run: plan for this card, such as h100.")] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, help="With --dry-run: plan for this many devices.")] = None,
 ) -> None:
     """Write data, train a drafter, and measure it on held-out prompts. The same command resumes."""
     started = time.monotonic()
+    if (hardware or gpus) and not dry_run:
+        raise DraftsmithError(
+            "--hardware and --gpus go with --dry-run. A run uses the GPUs that `accelerate launch` gives it."
+        )
     from draftsmith.train.recipe import Recipe
     from draftsmith.train.recipe_file import parse_assignment
 
@@ -39,7 +46,7 @@ def train(
     if dry_run:
         from draftsmith.pipeline.dry_run import describe_plan
 
-        for heading, text in describe_plan(loaded).items():
+        for heading, text in describe_plan(loaded, hardware, gpus).items():
             print(f"{heading:<12}{printable(text)}")
         return
 

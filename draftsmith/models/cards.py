@@ -1,8 +1,12 @@
-"""Common GPUs, by their makers' data sheets."""
+"""Common GPUs, by their makers' data sheets, and the hardware of a run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
+import psutil
 import torch
+
+from draftsmith.errors import DraftsmithError
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ CARDS = {
     "l4": Card("L4", 22 * _GIB, 0.3e12, 121e12),
     "rtx-4090": Card("RTX 4090", 23 * _GIB, 1.008e12, 165e12),
 }
+_UNLISTED = CARDS["l40s"]  # whose speed stands in for that of any other card
 
 
 def card_of(device: torch.device) -> Card | None:
@@ -33,3 +38,27 @@ def card_of(device: torch.device) -> Card | None:
         return None
     words = set(torch.cuda.get_device_name(device).lower().replace("-", " ").split())
     return next((card for key, card in CARDS.items() if words.issuperset(key.split("-"))), None)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What a run has to work with."""
+
+    card: Card | None  # None where there is no CUDA
+    devices: int  # GPUs, or else processes
+    memory: float  # bytes of each device that the run may take
+
+    @classmethod
+    def named(cls, name: str, devices: int = 1) -> Self:
+        if (card := CARDS.get(name.lower())) is None:
+            raise DraftsmithError(f"There is no card {name!r}. The cards are: {', '.join(CARDS)}.")
+        return cls(card, devices, card.memory)
+
+    @classmethod
+    def like(cls, device: torch.device, devices: int = 1) -> Self:
+        """Devices like this one, as it is now. What this process holds on a GPU counts as the run's."""
+        if device.type != "cuda":
+            return cls(None, devices, psutil.virtual_memory().available / devices)
+        free, total = torch.cuda.mem_get_info(device)
+        card = card_of(device) or replace(_UNLISTED, name=torch.cuda.get_device_name(device), memory=total)
+        return cls(card, devices, free + torch.cuda.memory_reserved(device))

@@ -1,20 +1,75 @@
-"""The defaults that follow the hardware and the budget."""
+"""The defaults that follow the hardware and the budget. The schema's own suit one CPU process, and stay so there."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
+from draftsmith.errors import DraftsmithError
+from draftsmith.heads import HEADS
+from draftsmith.heads.draft_model import DraftModel
+from draftsmith.models.cards import Hardware
 from draftsmith.models.loading import Target
-from draftsmith.train.recipe import Recipe
-from draftsmith.train.recipe_file import with_override
+from draftsmith.pipeline.folder import FREE_KEYS
+from draftsmith.pipeline.gpu_defaults import GpuDefaults
+from draftsmith.pipeline.memory import Footprint
+from draftsmith.pipeline.shapes import Shapes
+from draftsmith.progress import warn
+from draftsmith.train.recipe import Recipe, Train
+
+_LARGEST_GAIN = 2.0  # of the learning rate on CPUs, over the one that was tuned there
 
 
 def choose_defaults(recipe: Recipe, target: Target, ranks: int, stored: Mapping[str, Any] | None) -> dict[str, Any]:
     """Values by dotted key, for keys that the recipe leaves unset. `stored` are those of the run being resumed."""
-    return dict(stored or {})
+    devices = len({weight.device for weight in target.lm.parameters()}) if recipe.loading.device_map else ranks
+    shapes, hardware = Shapes(recipe, target.loading), Hardware.like(target.lm.device, devices)
+    chosen = defaults_for(recipe, shapes, hardware, stored)
+    if hardware.card and not Footprint(sized := recipe.with_unset(chosen), shapes.trainee(sized), hardware).fits():
+        warn("This run may not fit in the GPU's memory. Add --dry-run to see what to change.")
+    return chosen
+
+
+def defaults_for(
+    recipe: Recipe, shapes: Shapes, hardware: Hardware, stored: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """A resumed run keeps what it chose to train, and chooses again only how the work is done."""
+    if stored == {}:  # it began with the schema's
+        return {}
+    sized = recipe.with_unset(_kept(recipe, stored)) if stored else recipe
+    if hardware.card:
+        gpus = GpuDefaults(shapes, hardware, hardware.card)
+        sized = gpus.for_any_run(sized) if stored else gpus.for_new_run(sized)
+    elif hardware.devices > 1:
+        sized = _rows_for_cpus(sized if stored else _step_for_cpus(sized, hardware.devices))
+    given = recipe.given()
+    return {key: value for key, value in sized.given().items() if key not in given}
 
 
 def with_defaults(recipe: Recipe, chosen: Mapping[str, Any]) -> Recipe:
-    values = recipe.model_dump(exclude_unset=True)
-    for key, value in chosen.items():
-        values = with_override(values, key, value)
-    return Recipe.parse(values, "recipe")
+    return recipe.with_unset(chosen)
+
+
+def _kept(recipe: Recipe, stored: Mapping[str, Any]) -> dict[str, Any]:
+    kept, given = {key: value for key, value in stored.items() if key not in FREE_KEYS}, recipe.given()
+    for key, value in kept.items():
+        if given.get(key, value) != value:
+            raise DraftsmithError(
+                f"This run began with {key} chosen as {value}, so it cannot go on with {given[key]}. Leave the key out "
+                "to resume, or choose another --out."
+            )
+    return kept
+
+
+def _step_for_cpus(recipe: Recipe, ranks: int) -> Recipe:
+    """The fewest tokens that always make an example for each rank, and a rate that follows their root."""
+    tuned, tokens = Train().batch_tokens, (ranks - 1) * recipe.data.max_length + 1
+    if "train.batch_tokens" in recipe.given() or tokens <= tuned:
+        return recipe
+    rate = HEADS.get(recipe.method, DraftModel).learning_rate * min(_LARGEST_GAIN, math.sqrt(tokens / tuned))
+    return recipe.with_unset({"train.batch_tokens": tokens, "train.learning_rate": float(f"{rate:.2g}")})
+
+
+def _rows_for_cpus(recipe: Recipe) -> Recipe:
+    """Room for two of the longest examples, so that one row for each rank holds such a step. Rows are not padded."""
+    row = 2 * recipe.data.max_length
+    return recipe.with_unset({"train.micro_batch_tokens": row}) if row > Train().micro_batch_tokens else recipe

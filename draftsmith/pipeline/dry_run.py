@@ -1,17 +1,24 @@
 """`train --dry-run`: the plan in words. Nothing is trained or written."""
 
-from collections.abc import Iterable
-from contextlib import nullcontext
+import json
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
-import psutil
 import torch
-from torch import Tensor
 
 from draftsmith.data.chat import ChatFormat
 from draftsmith.distill.store import Store
+from draftsmith.distill.students import CUT, FRESH
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.loading import Target, dtype_name, load_target
+from draftsmith.models.cards import Hardware
+from draftsmith.models.loading import dtype_name, load_target
+from draftsmith.models.model import CausalLM
+from draftsmith.models.sizes import Sizes
+from draftsmith.pipeline.defaults import defaults_for
 from draftsmith.pipeline.folder import RunFolder
+from draftsmith.pipeline.memory import Footprint, count
 from draftsmith.pipeline.plan import (
     caches_features,
     check_serving,
@@ -21,88 +28,180 @@ from draftsmith.pipeline.plan import (
     size,
     survey_data,
 )
-from draftsmith.pipeline.timing import Rates, time_rates
+from draftsmith.pipeline.shapes import Shapes, longest_example
+from draftsmith.pipeline.timing import Rates, estimate_rates, time_rates
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 
 _CHECKPOINT_BYTES = 12  # of a trained parameter: its fp32 weight and Adam's two moments
-_TRAINING_BYTES = 16  # and its gradient
-_LIVE_LOGITS = 8  # tensors of one chunk's size that exist at once
-_LAYER_ACTIVATIONS = 24  # floats that a layer keeps for backward, per token and unit of width
+_FOUR_BITS = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+_SHORTEST_ROW = 512
+_GPUS_OF_A_MACHINE = 8
 
 
-def describe_plan(recipe: Recipe) -> dict[str, str]:
-    folder = RunFolder(recipe)
-    folder.check({})
-    target = load_target(recipe.target, recipe.loading.shapes_only())
-    with torch.device("meta") if not recipe.init_from else nullcontext():
-        trainee = Trainee(recipe, target)
-    survey = survey_data(recipe, ChatFormat(target.tokenizer, recipe.chat), target.lm.context_length)
-    memory = _memory(recipe, target, trainee)
-    rates, untimed = _timing(recipe, sum(memory.values()))
+@dataclass(frozen=True)
+class Plan:
+    """A recipe on some hardware, with the defaults that it gets there."""
 
-    data, trained = recipe.data, _count(trainee.trained().values())
-    tokens = expected_tokens(recipe, survey, rates, ranks=1)
+    given: Recipe
+    shapes: Shapes
+    stored: dict[str, Any] | None
+    chosen: dict[str, Any]
+    footprint: Footprint
+
+    @classmethod
+    def of(cls, recipe: Recipe, card: str | None = None, devices: int | None = None) -> Self:
+        """For the named card, or else for this machine. No weight is read for a named one."""
+        loading, folder = recipe.loading, RunFolder(recipe)
+        folder.check({})
+        local = max(1, torch.cuda.device_count()) if loading.device_map and not card else 1
+        devices = devices or max(local, loading.tensor_parallel_size)
+        hardware = Hardware.named(card, devices) if card else Hardware.like(loading.torch_device(), devices)
+        if card and loading.dtype == "auto":
+            loading = loading.model_copy(update={"dtype": "bfloat16"})
+        shapes = Shapes(recipe, loading, opens_start=not card)
+        _check_split(recipe, shapes.target.lm, devices)
+        return cls._on(recipe, shapes, hardware, folder.defaults())
+
+    @classmethod
+    def _on(cls, recipe: Recipe, shapes: Shapes, hardware: Hardware, stored: dict[str, Any] | None) -> Self:
+        sized = recipe.with_unset(chosen := defaults_for(recipe, shapes, hardware, stored))
+        return cls(recipe, shapes, stored, chosen, Footprint(sized, shapes.trainee(sized), hardware))
+
+    def remedies(self) -> list[str]:
+        """Changes with which it would fit, each of them alone: of every kind, the smallest that is enough."""
+        found = (next(filter(self._fits_with, kind), None) for kind in self._changes())
+        return [self._described(change) for change in found if change]
+
+    def _changes(self) -> Iterator[list[dict[str, Any]]]:
+        recipe, footprint, lm = self.footprint.recipe, self.footprint, self.shapes.target.lm
+        loading, derived = recipe.loading, getattr(recipe.options, "student", None) in (CUT, FRESH)
+        rows = [footprint.row >> halved for halved in range(1, 8) if footprint.row >> halved >= _SHORTEST_ROW]
+        longest = longest_example(recipe, lm)
+        yield [{"train.micro_batch_tokens": row} | ({"data.max_length": row} if row < longest else {}) for row in rows]
+        if footprint.trainee.language_models():
+            yield [{"train.gradient_checkpointing": True}]
+        if footprint.ranks > 1 and not recipe.train.on_policy:
+            yield [{"train.sharding": "fsdp2"}]
+        if footprint.hardware.card:
+            splits = (ranks for ranks in _splits(recipe, lm) if footprint.shards < ranks <= _GPUS_OF_A_MACHINE)
+            yield [{"loading.tensor_parallel_size": ranks} for ranks in splits]
+            if loading.tensor_parallel_size == 1 and not (loading.quantization or recipe.target_adapter or derived):
+                yield [{"loading.quantization": _FOUR_BITS}]
+
+    def _fits_with(self, change: dict[str, Any]) -> bool:
+        hardware = replace(self.footprint.hardware, devices=self._devices_for(change))
+        return self._on(self.given.with_keys(change), self.shapes, hardware, self.stored).footprint.fits()
+
+    def _devices_for(self, change: dict[str, Any]) -> int:
+        ranks = change.get("loading.tensor_parallel_size", 1)
+        return -(-self.footprint.hardware.devices // ranks) * ranks
+
+    def _described(self, change: dict[str, Any]) -> str:
+        devices = self._devices_for(change)
+        more = f" on {devices} GPUs" if devices > self.footprint.hardware.devices else ""
+        return " ".join(f"--set {shlex.quote(f'{key}={json.dumps(value)}')}" for key, value in change.items()) + more
+
+
+def describe_plan(recipe: Recipe, card: str | None = None, devices: int | None = None) -> dict[str, str]:
+    plan = Plan.of(recipe, card, devices)
+    footprint, target = plan.footprint, plan.shapes.target
+    sized, trainee = footprint.recipe, footprint.trainee
+    serving = check_serving(plan.shapes.from_scratch(sized) if card else sized, target)
+    survey = survey_data(sized, ChatFormat(target.tokenizer, sized.chat), target.lm.context_length)
+    rates, source = _rates(footprint, named=card is not None)
+
+    data, trained = sized.data, count(trainee.trained().values())
+    tokens = expected_tokens(sized, survey, rates, footprint.replicas)
     features, cache = tokens and tokens * feature_bytes(trainee), Store(target, data.cache_dir).root.parents[1]
-    cached = caches_features(recipe, features, free_bytes(cache))
-    checkpoints = (recipe.train.keep_checkpoints + 2) * trained * _CHECKPOINT_BYTES  # with the best and the next
-    prompts = ", ".join(source.path for source in data.sources) or "self-written prompts"
-    rows = f"{survey.rows:,} rows" if survey.rows else "an open number of rows"
+    cached = caches_features(sized, features, free_bytes(cache))
+    checkpoints = (sized.train.keep_checkpoints + 2) * trained * _CHECKPOINT_BYTES  # with the best and the next
+    prompts = ", ".join(each.path for each in data.sources) or "self-written prompts"
+    rows = f"about {survey.rows:,} rows" if survey.rows else "an open number of rows"
+    unopened = f" (those of a new one: {recipe.init_from} was not opened)" if card and recipe.init_from else ""
     return {
-        "Target": f"{recipe.target}: {_count(target.lm.parameters()):,} parameters in {dtype_name(target.lm.dtype)}",
-        "Drafter": f"{recipe.method}: {trained:,} trained parameters, into {folder.path}",
-        "Serving": check_serving(recipe, target),
+        "Target": f"{recipe.target}: {count(target.lm.parameters()):,} parameters in {dtype_name(target.lm.dtype)}",
+        "Drafter": f"{recipe.method}: {trained:,} trained parameters{unopened}, into {RunFolder(recipe).path}",
+        "Serving": serving,
         "Data": f"{prompts}: {rows}, with the {data.answers}'s answers",
         "Tokens": f"up to {tokens:,}" if tokens else "not known in advance; data.rows would fix them",
-        "Memory": f"about {size(sum(memory.values()))} on each device: "
-        + ", ".join(f"{part} {size(count)}" for part, count in memory.items()),
+        "Hardware": _hardware(footprint),
+        "Defaults": ", ".join(f"{key}={value}" for key, value in sorted(plan.chosen.items())) or "the usual ones",
+        **_memory(plan),
         "Disk": f"checkpoints {size(checkpoints)}; features {size(features) if features else 'of unknown size'}, "
         + (f"cached in {cache}" if cached else "computed online instead")
         + f" ({size(free_bytes(cache))} free)",
-        "Time": _hours(recipe, tokens, rates, cached) if rates else f"not timed: {untimed}",
+        "Time": f"{_hours(footprint, tokens, rates, cached)}, {source}" if rates else f"not timed: {source}",
     }
 
 
-def _count(weights: Iterable[Tensor]) -> int:
-    return sum(weight.numel() for weight in weights)
+def _splits(recipe: Recipe, lm: CausalLM) -> list[int]:
+    """The tensor-parallel sizes that this run could have."""
+    loading, cut = recipe.loading, getattr(recipe.options, "student", None) == CUT and not recipe.init_from
+    if loading.quantization or loading.device_map or recipe.target_adapter or cut or not lm.config.base_model_tp_plan:
+        return [1]
+    heads = Sizes.of(lm).kv_heads
+    return [ranks for ranks in range(1, heads + 1) if heads % ranks == 0]
 
 
-def _memory(recipe: Recipe, target: Target, trainee: Trainee) -> dict[str, float]:
-    lm, config, train = target.lm, target.lm.config, recipe.train
-    packed_copy = 1.5 if recipe.loading.torch_device().type == "cpu" else 1
-    heads = config.num_attention_heads
-    kv_width = getattr(config, "num_key_value_heads", heads) * (getattr(config, "head_dim", None) or lm.width // heads)
-    sequence = min(recipe.data.max_length, 2 * recipe.data.max_new_tokens)
-    kv_cache = 2 * config.num_hidden_layers * kv_width * lm.dtype.itemsize * recipe.data.batch_size * sequence
-    frozen = _count(weight for weight in trainee.drafter.parameters() if not weight.requires_grad)
-    per_token = sum(
-        model.width
-        * (len(model.layers) + _LAYER_ACTIVATIONS * (1 if train.gradient_checkpointing else len(model.layers)))
-        for model in trainee.language_models()
+def _check_split(recipe: Recipe, lm: CausalLM, devices: int) -> None:
+    ranks, possible = recipe.loading.tensor_parallel_size, _splits(recipe, lm)
+    if ranks not in possible:
+        raise DraftsmithError(
+            f"loading.tensor_parallel_size is {ranks}. It must divide the target's key heads, and does not go with "
+            f"quantization, a device map, target_adapter or a cut student. Choose {' or '.join(map(str, possible))}."
+        )
+    if devices % ranks:
+        raise DraftsmithError(
+            f"loading.tensor_parallel_size is {ranks}, which does not divide {devices} GPUs. Give a multiple of it."
+        )
+
+
+def _hardware(footprint: Footprint) -> str:
+    hardware, shards = footprint.hardware, footprint.shards
+    text = (
+        f"{hardware.devices} × {hardware.card.name if hardware.card else 'CPU process'}, {size(hardware.memory)} each"
     )
-    activations = per_token * min(train.micro_batch_tokens, train.batch_tokens)
-    return {
-        "target": _count(lm.parameters()) * lm.dtype.itemsize * packed_copy,
-        "KV cache": kv_cache,
-        "drafter and optimiser": _count(trainee.trained().values()) * _TRAINING_BYTES + frozen * 4,
-        "activations": 4 * (activations + _LIVE_LOGITS * train.chunk_tokens * lm.vocab_size),
-    }
+    if shards > 1:
+        text += f"; {shards} share each copy of the target"
+    if footprint.ranks > 1:
+        text += f"; the drafter under {'FSDP2' if footprint.recipe.train.sharding == 'fsdp2' else 'DDP'}"
+    return text
 
 
-def _timing(recipe: Recipe, memory: float) -> tuple[Rates | None, str]:
-    """The rates, or else why there are none."""
-    device = recipe.loading.torch_device()
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
-    if memory > free and not (recipe.loading.device_map or recipe.loading.quantization):
-        return None, f"the run does not fit in the {size(free)} that {device} has free"
+def _memory(plan: Plan) -> dict[str, str]:
+    footprint = plan.footprint
+    phases = footprint.phases()
+    verdict = "which fits" if footprint.fits() else "which does not fit"
+    lines = {"Memory": f"about {size(footprint.needed())} on each device at least, with headroom, {verdict}"}
+    for phase, parts in phases.items():
+        listed = ", ".join(f"{part} {size(taken)}" for part, taken in parts.items())
+        lines[f"  {phase}"] = f"{size(sum(parts.values()))}: {listed}"
+    if not footprint.fits():
+        otherwise = "no one setting is enough. Use a larger card, a smaller drafter, or a shorter data.max_length too"
+        lines["To fit"] = "; or ".join(plan.remedies()) or otherwise
+    return lines
+
+
+def _rates(footprint: Footprint, named: bool) -> tuple[Rates | None, str]:
+    """The rates and where they come from, or else why there are none."""
+    recipe, card = footprint.recipe, footprint.hardware.card
+    if not footprint.fits():
+        return None, "the run does not fit"
+    if card and (named or recipe.loading.tensor_parallel_size > 1):
+        return estimate_rates(footprint, card), f"estimated from the {card.name}'s data sheet"
+    if recipe.loading.tensor_parallel_size > 1:
+        return None, "one process cannot load a tensor-parallel target"
     try:
-        return time_rates(Trainee(recipe, load_target(recipe.target, recipe.loading))), ""
+        return time_rates(Trainee(recipe, load_target(recipe.target, recipe.loading))), "as timed here"
     except DraftsmithError as error:
         return None, str(error)
 
 
-def _hours(recipe: Recipe, tokens: int | None, rates: Rates, cached: bool) -> str:
-    pace = f"writing {rates.write:,.0f} and training {rates.train:,.0f} tokens/s on one device"
+def _hours(footprint: Footprint, tokens: int | None, rates: Rates, cached: bool) -> str:
+    recipe, replicas = footprint.recipe, footprint.replicas
+    training = 1 / (1 / rates.train + (not cached) / rates.read)
+    pace = f"writing {replicas * rates.write:,.0f} and training {replicas * training:,.0f} tokens/s"
     if recipe.minutes:
         return f"{recipe.minutes / 60:.2f} hours as asked, {pace}"
     if not tokens:
@@ -112,4 +211,4 @@ def _hours(recipe: Recipe, tokens: int | None, rates: Rates, cached: bool) -> st
     writes = recipe.data.answers == "target"
     read = seen if not cached else 0 if writes else min(seen, tokens)
     seconds = writes * tokens / rates.write + read / rates.read + seen / rates.train
-    return f"about {seconds / 3600:.2f} hours, {pace}"
+    return f"about {seconds / replicas / 3600:.2f} hours, {pace}"

@@ -1,27 +1,45 @@
-"""A few seconds of timing, and the division of `--minutes` that follows from it."""
+"""How fast a run goes, by a short timing or by a card's data sheet, and the division of `--minutes` that follows."""
 
+import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
+from torch._dynamo.exc import TorchDynamoException
 
 from draftsmith.data.rows import Example
-from draftsmith.decode.stopwatch import Stopwatch
-from draftsmith.heads.base import Batch
+from draftsmith.decode.engine import Engine
+from draftsmith.decode.sequence import Request
+from draftsmith.decode.settings import Sampling
+from draftsmith.heads.batch import Batch
+from draftsmith.models.cards import Card
+from draftsmith.models.loading import Target
+from draftsmith.models.model import Features
+from draftsmith.models.sizes import Sizes
+from draftsmith.pipeline.memory import Footprint, count
+from draftsmith.pipeline.shapes import depths, uses, usual_context
+from draftsmith.train.packing import Packer
 from draftsmith.train.trainee import Trainee
+from draftsmith.train.trial import active_weights
 
 _MEASURING_SHARE = 0.2
 _WRITING_SHARE = 0.5  # of what measuring leaves
+PHASE_SHARE = (1 - _MEASURING_SHARE) * _WRITING_SHARE  # of the minutes, that writing gets, and training at least
 # Plain decoding, the drafter, lookup and both together cost about this many plain decodings.
 _MEASURED_DECODINGS = 3.5
 _MARGIN = 0.97
 _PROBE_TOKENS = 256
+# The shares of a card's bandwidth and arithmetic that the fastest toolkits reach, with an 8B model on an H100.
+_BANDWIDTH_SHARE, _FLOPS_SHARE = 0.72, 0.42
+_EAGER_LAYER_SECONDS = 0.7e-3  # a guess: a target on several devices is not captured, and its launches bound a round
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Tokens per second on one rank."""
+    """Tokens per second of one copy of the target, and of the ranks that share it."""
 
     decode: float  # one sequence alone
     write: float  # a full batch
@@ -30,33 +48,68 @@ class Rates:
 
 
 def time_rates(trainee: Trainee) -> Rates:
-    lm, recipe = trainee.target.lm, trainee.recipe
-    length = min(_PROBE_TOKENS, lm.context_length or _PROBE_TOKENS, trainee.drafter.context_length or _PROBE_TOKENS)
-    tokens = tuple(index % lm.vocab_size for index in range(length))
-    example = Example(tokens, tuple(index >= length // 4 for index in range(length)))
+    """A CPU is as fast on a few tokens as on many. A GPU is timed on a whole row, and at the answers' context."""
+    target, recipe = trainee.target, trainee.recipe
+    lm, sequences = target.lm, recipe.data.batch_size
+    if lm.device.type == "cpu":
+        row, longest, prompt_share, context, rounds = _PROBE_TOKENS, _PROBE_TOKENS, 1 / 4, 1, 2
+    else:
+        row, longest, prompt_share = recipe.train.micro_batch_tokens, recipe.data.max_length, 1 / 8
+        context, rounds = usual_context(recipe, lm), 8
+    length = min(filter(None, (longest, lm.context_length, trainee.drafter.context_length)))
+    example = Example(_tokens(target, length), tuple(index >= length * prompt_share for index in range(length)))
+    examples = [example] * max(1, row // longest)
 
-    def decode(sequences: int) -> float:
-        stopwatch = Stopwatch(trainee.target, None, tokens[:1], sequences)
-        step = stopwatch.verify(0)
-        return sequences / min(step(), step())
+    def read() -> Features:
+        return Features.join(lm.features([each.tokens[:-1] for each in examples], trainee.drafter.taps))
 
-    @torch.no_grad()
-    def read() -> Batch:
-        return Batch.pack([example], lm.forward_full([tokens[:-1]], trainee.drafter.taps).to(lm.device))
+    return Rates(
+        decode=1 / _round_seconds(target, 1, context, rounds),
+        write=sequences / _round_seconds(target, sequences, context, rounds),
+        read=len(examples) * length / _seconds(lambda: float(read().hidden.max())),
+        train=len(examples) * length * target.ranks / _training_seconds(trainee, examples, read().to(lm.device), row),
+    )
 
-    def train() -> float:
+
+def _tokens(target: Target, length: int, seed: int = 0) -> tuple[int, ...]:
+    return tuple(random.Random(seed).choices(range(target.lm.vocab_size), k=length))
+
+
+def _round_seconds(target: Target, sequences: int, context: int, rounds: int) -> float:
+    """A round's time grows in step with its context, so two short ones tell that of a long one."""
+
+    def timed(length: int) -> float:
+        engine = Engine(replace(target, eos_ids=frozenset()), slots=sequences)
+        for seed in range(sequences):  # they differ, or they would share their keys
+            engine.add(Request(_tokens(target, length, seed), Sampling(max_new_tokens=rounds + 1, temperature=0.0)))
+        times = []
+        while len(engine):
+            started = engine.clock()  # which leaves out capture
+            engine.step()
+            times.append((-len(engine.last_round), engine.clock() - started))
+        written, seconds = min(times)  # the fastest of the fullest rounds
+        return seconds * sequences / max(1, -written)
+
+    shortest, near = timed(1), min(context // 2, _PROBE_TOKENS)
+    return shortest + max(0.0, timed(near) - shortest) * context / near if near > 1 else shortest
+
+
+def _training_seconds(trainee: Trainee, examples: list[Example], features: Features, row: int) -> float:
+    """Of one pass, compiled where training's will be. The first run compiles, and only the faster one counts."""
+    share, setting = trainee.drafter.anchor_share, trainee.recipe.train.compile
+
+    def train(batch: Batch) -> float:
         with trainee.autocast():
             loss = trainee(batch, step=2**31)
         loss.backward()
         return loss.item()
 
-    batch = read()
-    return Rates(
-        decode=decode(1),
-        write=decode(recipe.data.batch_size),
-        read=length / _seconds(lambda: float(read().features.hidden.max())),
-        train=length / _seconds(train),
-    )
+    if features.hidden.is_cuda and setting:
+        lengths, supervised = [len(each.tokens) for each in examples], [sum(each.mask[1:]) for each in examples]
+        shape = Packer.of(lengths, supervised, row, share, padded=True).shape
+        with suppress(TorchDynamoException):  # the loop says so, and trains uncompiled too
+            return _seconds(partial(train, Batch.pack(examples, features, share, shape=shape)))
+    return _seconds(partial(train, Batch.pack(examples, features, share)))
 
 
 def _seconds(work: Callable[[], float]) -> float:
@@ -67,6 +120,29 @@ def _seconds(work: Callable[[], float]) -> float:
         work()
         times.append(time.perf_counter() - started)
     return min(times)
+
+
+def estimate_rates(footprint: Footprint, card: Card) -> Rates:
+    """A round reads the weights and its sequences' keys, and the other passes are bound by arithmetic."""
+    recipe, lm, drafter = footprint.recipe, footprint.trainee.target.lm, footprint.trainee.drafter
+    ranks, context, sizes = recipe.loading.tensor_parallel_size, usual_context(recipe, lm), Sizes.of(lm)
+    bandwidth, flops = ranks * card.bandwidth * _BANDWIDTH_SHARE, ranks * card.flops * _FLOPS_SHARE
+    read = 2 * active_weights(lm) + 4 * len(lm.layers) * sizes.heads * sizes.head_size * context
+
+    def round_seconds(sequences: int) -> float:
+        weights = footprint.layer_bytes + ranks * lm.vocab_size * lm.width * lm.dtype.itemsize
+        keys = footprint.shards * footprint.kv_bytes * min(sequences * context, footprint.pool_tokens)
+        launches = len(lm.layers) * _EAGER_LAYER_SECONDS * (footprint.shards > 1)
+        return max(launches, max(weights / bandwidth, sequences * read / flops) + keys / bandwidth)
+
+    # A trained weight takes 6 FLOPs where it is used, a frozen one on a gradient's way 4, and the teacher's 2.
+    lookups = {part.weight for part in drafter.modules() if isinstance(part, torch.nn.Embedding)}
+    others = lookups | set(drafter.output_parameters())
+    layers = sum(each.numel() * uses(drafter, name) for name, each in drafter.named_parameters() if each not in others)
+    guesses = depths(drafter) * drafter.anchor_share
+    train = 6 * layers + (4 * guesses * count(drafter.output_parameters()[:1]) + 2 * len(drafter.vocabulary) * lm.width)
+    sequences = recipe.data.batch_size
+    return Rates(1 / round_seconds(1), sequences / round_seconds(sequences), flops / read, flops / train)
 
 
 @dataclass(frozen=True)

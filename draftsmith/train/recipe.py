@@ -1,4 +1,7 @@
-"""The recipe: every choice of a training run, with its default. docs/recipes.md explains the keys."""
+"""The recipe: every choice of a training run, with its default for one CPU process.
+
+docs/recipes.md explains the keys, and `pipeline/defaults.py` chooses some of them for other hardware.
+"""
 
 from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
@@ -128,6 +131,23 @@ class Recipe(Schema):
         for key, value in (overrides or {}).items():
             values = with_override(values, key, value)
         return cls.parse(values, f"recipe {file}" if file else "recipe")
+
+    def given(self) -> dict[str, Any]:
+        """The keys that were set, even to their defaults, with their values. Those of a section are dotted."""
+        values = self.model_dump(exclude_unset=True)
+        sections = {name: values.pop(name) for name in list(values) if isinstance(values[name], dict)}
+        return values | {f"{name}.{key}": value for name in sections for key, value in sections[name].items()}
+
+    def with_keys(self, keys: Mapping[str, Any]) -> Self:
+        values = self.model_dump(exclude_unset=True)
+        for key, value in keys.items():
+            values = with_override(values, key, value)
+        return self.parse(values, "recipe")
+
+    def with_unset(self, keys: Mapping[str, Any]) -> Self:
+        """Set those of the dotted keys that are not set yet."""
+        given = self.given()
+        return self.with_keys({key: value for key, value in keys.items() if key not in given})
 
     @property
     def options(self) -> Any:

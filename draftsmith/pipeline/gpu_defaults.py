@@ -1,0 +1,158 @@
+"""Sizing a run for its GPUs and its budget, from shapes and the card's data sheet. docs/sizing.md gives the rules."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from draftsmith.heads.masks import TILE
+from draftsmith.models.cards import Card, Hardware
+from draftsmith.pipeline.memory import Footprint
+from draftsmith.pipeline.shapes import PROMPT_TOKENS, Shapes, longest_example, usual_context
+from draftsmith.pipeline.timing import PHASE_SHARE, estimate_rates
+from draftsmith.train.recipe import Data, Recipe, Train
+
+_ANSWER_TOKENS, _REASONING_TOKENS = (1024, 512, 256), (4096, 2048)  # the longest first
+_ANSWERS_IN_TURN = 4  # that one place in the batch must be able to finish while writing lasts
+_MOST_WRITERS = 256
+_SELF_WRITTEN_ROWS = 20_000
+_WANTED_STEPS = 2000
+_ROW_TOKENS = 8192  # enough to keep a GPU busy
+_USUAL_BATCH, _LARGEST_BATCH = 16_384, 131_072
+_FILL = 0.9  # of its rows, that a step aims at. Above it, whole examples too often need another row on every rank
+_SPARE_MEMORY = 0.05  # for the estimate's error
+# A matrix's update has entries of one size whatever its width, so a wider layer's output moves further with each.
+_TUNED_WIDTH = 256
+_NOISY_BATCH = 65_536  # beyond it the rate is held, as a caution
+# By method, the largest first: the tokens of training that a drafter needs to repay its size, and its options.
+_DRAFTERS: dict[str, list[tuple[float, dict[str, int]]]] = {
+    "dflash": [
+        (100e6, {"num_layers": 5, "block_size": 16}),
+        (20e6, {"num_layers": 2, "block_size": 8}),
+        (0, {"num_layers": 1, "block_size": 8}),
+    ],
+    **{method: [(0, {"unroll": 4}), (0, {"unroll": 2})] for method in ("eagle", "eagle3", "mtp", "redrafter")},
+}
+
+
+@dataclass(frozen=True)
+class GpuDefaults:
+    """Each method returns the recipe with more keys set, and leaves alone those that are set already."""
+
+    shapes: Shapes
+    hardware: Hardware
+    card: Card
+
+    def for_new_run(self, recipe: Recipe) -> Recipe:
+        """The longest answers, and then the largest drafter, that the time allows and the memory holds."""
+        recipe = recipe.with_unset({"train.vocab_share": 1.0, "train.chunk_tokens": 1024})
+        if not (recipe.data.sources or recipe.minutes):
+            recipe = recipe.with_unset({"data.rows": _SELF_WRITTEN_ROWS})
+        candidates = [each for lengths in self._lengths(recipe) for each in self._drafters(lengths)]
+        timely = [each for each in candidates if self._writes_in_time(each)] or candidates[-1:]
+        recipe = next((each for each in timely if self._holds(each, 1)), timely[0])
+        return self.for_any_run(self._schedule(self._step(self._held_out(recipe))))
+
+    def for_any_run(self, recipe: Recipe) -> Recipe:
+        """How the work is done, which a resumed run may choose again. A step's rows are as few and short as will do."""
+        recipe = self._writers(recipe.with_unset({"train.chunk_tokens": 1024}))
+        longest, ranks = self._longest(recipe), self._footprint(recipe).ranks
+        if self.shapes.trainee(recipe).language_models() and not self._holds(recipe, 2):
+            recipe = recipe.with_unset({"train.gradient_checkpointing": True})
+        examples = max(2, 2 ** int(math.log2(max(1, _ROW_TOKENS / longest))))
+        while examples > 1 and not self._holds(recipe, examples):
+            examples //= 2
+        room = (recipe.train.batch_tokens + longest / 2) / _FILL / ranks
+        row = room / math.ceil(room / (examples * longest))
+        return recipe.with_unset({"train.micro_batch_tokens": TILE * math.ceil(row / TILE)})
+
+    def _lengths(self, recipe: Recipe) -> Iterator[Recipe]:
+        context = self.shapes.target.lm.context_length or 2**31
+        for answer in _REASONING_TOKENS * self._reasons(recipe) + _ANSWER_TOKENS:
+            sized = recipe.with_unset({"data.max_new_tokens": answer})
+            answer = sized.data.max_new_tokens
+            prompt = min(4096, 3 * answer) if recipe.data.sources else PROMPT_TOKENS
+            length = min(context, max(Data().max_length, prompt + answer))
+            yield self._writers(sized.with_unset({"data.max_length": length}))
+
+    def _reasons(self, recipe: Recipe) -> bool:
+        """Whether the chat template has a place for thoughts, which are not turned off."""
+        template = str(self.shapes.target.tokenizer.chat_template)
+        arguments = recipe.chat.template_args
+        turned_off = any(arguments.get(key) is False for key in ("enable_thinking", "thinking"))
+        return not turned_off and any(word in template for word in ("<think>", "thinking", "reasoning"))
+
+    def _writers(self, recipe: Recipe) -> Recipe:
+        """As many as the KV pool holds at their usual context. If they outgrow it, the newest wait."""
+        sequences = self._footprint(recipe).pool_tokens // usual_context(recipe, self.shapes.target.lm)
+        return recipe.with_unset({"data.batch_size": min(_MOST_WRITERS, sequences // 8 * 8 or max(1, sequences))})
+
+    def _writes_in_time(self, recipe: Recipe) -> bool:
+        if not recipe.minutes or recipe.data.answers == "dataset":
+            return True
+        rates = estimate_rates(self._footprint(recipe), self.card)
+        answer_seconds = recipe.data.max_new_tokens * recipe.data.batch_size / rates.write
+        return _ANSWERS_IN_TURN * answer_seconds <= recipe.minutes * 60 * PHASE_SHARE
+
+    def _drafters(self, recipe: Recipe) -> Iterator[Recipe]:
+        if recipe.init_from or recipe.method not in _DRAFTERS:
+            yield recipe
+            return
+        for tokens, options in _DRAFTERS[recipe.method]:
+            sized = recipe.with_unset({f"drafter.{key}": value for key, value in options.items()})
+            if block := sized.drafter.get("block_size"):  # two draft positions for each token of an answer
+                sized = sized.with_unset({"drafter.anchor_share": 2 / block})
+            if (self._trained_tokens(sized) or math.inf) >= tokens:
+                yield sized
+
+    def _held_out(self, recipe: Recipe) -> Recipe:
+        """One sequence at a time is measured, on one GPU, so there are fewer prompts for long answers or a budget."""
+        brief = recipe.data.max_new_tokens <= _ANSWER_TOKENS[0] and not recipe.minutes
+        return recipe.with_unset({"data.validation_prompts": 64} | ({"data.test_prompts": 64} if brief else {}))
+
+    def _step(self, recipe: Recipe) -> Recipe:
+        """A step fills whole rows, with room on every rank for two of the longest examples or more."""
+        longest, ranks = self._longest(recipe), self._footprint(recipe).ranks
+        row = max(longest, recipe.train.micro_batch_tokens) if "train.micro_batch_tokens" in recipe.given() else longest
+        least = ranks * row * math.ceil(2 * longest / row)
+        tokens = self._trained_tokens(recipe)
+        wanted = min(_LARGEST_BATCH, tokens / _WANTED_STEPS) if tokens else max(_USUAL_BATCH, ranks * _ROW_TOKENS)
+        room = least * 2 ** max(0, round(math.log2(wanted / least)))
+        # The last example passes `batch_tokens`, by half its length on average.
+        return recipe.with_unset({"train.batch_tokens": math.ceil(_FILL * room - longest / 2) - 1})
+
+    def _schedule(self, recipe: Recipe) -> Recipe:
+        """The rate follows the root of the batch, as the gradient's noise does, up to the rate that a CPU has."""
+        batch, lm, tokens = recipe.train.batch_tokens, self.shapes.target.lm, self._trained_tokens(recipe)
+        steps = recipe.train.steps or (round(tokens / batch) if tokens else _WANTED_STEPS)
+        gain = min(1.0, math.sqrt(min(batch, _NOISY_BATCH) / Train().batch_tokens) * _TUNED_WIDTH / lm.width)
+        return recipe.with_unset(
+            {
+                "train.learning_rate": float(f"{self.shapes.trainee(recipe).drafter.learning_rate * gain:.2g}"),
+                "train.warmup_steps": min(100, max(Train().warmup_steps, steps // 20)),
+                "train.validate_every": max(Train().validate_every, round(steps // 10, -2)),
+            }
+        )
+
+    def _trained_tokens(self, recipe: Recipe) -> float | None:
+        """Over all epochs and ranks, if `minutes` or `data.rows` tell."""
+        footprint, epochs, limits = self._footprint(recipe), recipe.train.epochs, []
+        if recipe.data.rows:
+            limits.append(epochs * recipe.data.rows * usual_context(recipe, self.shapes.target.lm))
+        if recipe.minutes:
+            rates = estimate_rates(footprint, self.card)
+            seconds = recipe.minutes * 60 * PHASE_SHARE * footprint.replicas
+            online = seconds / (1 / rates.read + 1 / rates.train)
+            limits += [online, epochs * seconds * rates.write] if recipe.data.answers == "target" else [2 * online]
+        return min(limits, default=None)
+
+    def _holds(self, recipe: Recipe, examples: int) -> bool:
+        """Whether a row of that many of the longest examples fits, if need be by recomputing a model's layers."""
+        row = {"train.micro_batch_tokens": examples * self._longest(recipe), "train.batch_tokens": 2**31}
+        trial = recipe.with_unset(row | {"train.gradient_checkpointing": examples == 1})
+        return self._footprint(trial).needed() <= (1 - _SPARE_MEMORY) * self.hardware.memory
+
+    def _longest(self, recipe: Recipe) -> int:
+        return longest_example(recipe, self.shapes.target.lm)
+
+    def _footprint(self, recipe: Recipe) -> Footprint:
+        return Footprint(recipe, self.shapes.trainee(recipe), self.hardware)

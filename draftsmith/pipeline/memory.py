@@ -1,0 +1,250 @@
+"""The memory that each phase of a run takes on one device, worked out from shapes.
+
+Activations are what autograd keeps of the uncompiled step. A compiled one keeps less.
+"""
+
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from draftsmith.heads.base import Head
+from draftsmith.heads.layers import MLP, ResidualBlock, SelfAttention
+from draftsmith.models.cards import Hardware
+from draftsmith.models.model import CausalLM
+from draftsmith.models.sizes import Sizes
+from draftsmith.pipeline.shapes import PROMPT_TOKENS, depths, kv_bytes, longest_example, uses
+from draftsmith.train.priming import priming_bytes
+from draftsmith.train.recipe import Recipe
+from draftsmith.train.trainee import Trainee
+
+Parts = dict[str, float]  # bytes
+
+POOL = "KV pool"
+_USABLE = 0.94  # of a device. The rest goes to the driver, NCCL's buffers and fragmentation
+_FP32 = 4
+# The engine's, on a GPU and elsewhere: the tokens of a prefill, and the pool's share of what is free.
+_PREFILL_TOKENS, _POOL_SHARE = {True: 8192, False: 1024}, {True: 0.8, False: 0.5}
+_SCALE_BITS = 0.5  # of a quantized weight: one fp32 scale for 64 of them
+
+
+def count(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """`trainee` may lie on the meta device, and only gives shapes. The settings are those of `recipe`."""
+
+    recipe: Recipe
+    trainee: Trainee
+    hardware: Hardware
+
+    def phases(self) -> dict[str, Parts]:
+        primed = priming_bytes(self.trainee.drafter, self.row) and not self.recipe.init_from
+        priming = {"priming": self.priming()} if primed else {}
+        return {"writing": self.writing(), **priming, "training": self.training()}
+
+    def needed(self) -> float:
+        """The least memory that a device must have. The KV pool makes do with less, down to one sequence."""
+        phases = self.phases()
+        least = self.target + longest_example(self.recipe, self._lm) * self.kv_bytes / _POOL_SHARE[self._on_gpu]
+        phases["writing"][POOL] = 0
+        return max(least, *(sum(parts.values()) / _USABLE for parts in phases.values()))
+
+    def fits(self) -> bool:
+        return self.needed() <= self.hardware.memory
+
+    def writing(self) -> Parts:
+        data, lm = self.recipe.data, self._lm
+        longest = longest_example(self.recipe, lm)
+        tokens = data.batch_size * (longest if data.sources else min(longest, PROMPT_TOKENS + data.max_new_tokens))
+        logits = 3 * _FP32 * data.batch_size * lm.vocab_size  # with sampling's probabilities and their order
+        return {
+            "target": self.target,
+            POOL: max(longest, min(tokens, self.pool_tokens)) * self.kv_bytes,
+            "activations": self._target_pass(min(tokens, _PREFILL_TOKENS[self._on_gpu])) + logits,
+        }
+
+    def priming(self) -> Parts:
+        drafter = self.trainee.drafter
+        return {
+            "target": self.target,
+            "drafter": _FP32 * count(drafter.parameters()),
+            "statistics": priming_bytes(drafter, self.row),
+            "activations": self._target_pass(self.row),
+        }
+
+    def training(self) -> Parts:
+        """The target's pass has ended before the drafter's begins, and the optimiser runs after both."""
+        features = self.row * self._feature_bytes
+        passes = self._activations() + max(self._logits(), self._backward())
+        return {
+            "target": self.target,
+            "drafter and optimiser": self._drafter(),
+            "activations": features + max(self._target_pass(self.row), passes),
+        }
+
+    @property
+    def shards(self) -> int:
+        """The devices that hold one copy of the target."""
+        loading = self.recipe.loading
+        return self.hardware.devices if loading.device_map else loading.tensor_parallel_size
+
+    @property
+    def ranks(self) -> int:
+        return 1 if self.recipe.loading.device_map else self.hardware.devices
+
+    @property
+    def replicas(self) -> int:
+        return self.hardware.devices // self.shards
+
+    @property
+    def row(self) -> int:
+        """The tokens of the largest pass in training."""
+        train, longest = self.recipe.train, longest_example(self.recipe, self._lm)
+        row = max(train.micro_batch_tokens, longest)
+        return row if self._on_gpu else min(row, train.batch_tokens // self.ranks + longest)
+
+    @cached_property
+    def layer_bytes(self) -> float:
+        """Of all the target's layers. A CPU keeps a prepacked copy in half precision beside them."""
+        lm = self._lm
+        bits = _quantized_bits(self.recipe, lm)
+        each = (bits + _SCALE_BITS) / 8 if bits else lm.dtype.itemsize + (0 if self._on_gpu else 2)
+        return each * count(lm.layers.parameters())
+
+    @cached_property
+    def target(self) -> float:
+        """The embedding and the output layer are neither split nor quantized."""
+        lm = self._lm
+        outer = count(lm.parameters()) - count(lm.layers.parameters())
+        return outer * lm.dtype.itemsize + self.layer_bytes / self.shards
+
+    @property
+    def kv_bytes(self) -> float:
+        return kv_bytes(self._lm) / self.shards
+
+    @property
+    def pool_tokens(self) -> int:
+        """The most that the engine would make room for."""
+        return int(_POOL_SHARE[self._on_gpu] * max(0, self.hardware.memory - self.target) / self.kv_bytes)
+
+    @property
+    def _lm(self) -> CausalLM:
+        return self.trainee.target.lm
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self.hardware.card is not None
+
+    @property
+    def _compute(self) -> int:
+        """The bytes of a number that goes into a matrix product in training."""
+        precision = self.recipe.train.precision
+        return 2 if precision == "bf16" or (precision == "auto" and self._on_gpu) else _FP32
+
+    @property
+    def _feature_bytes(self) -> int:
+        return self._lm.width * (1 + len(self.trainee.drafter.taps)) * self._lm.dtype.itemsize
+
+    def _target_pass(self, tokens: int) -> float:
+        """A layer's widest moment is its MLP, beside the stream and its norm. The taps are copied as they are joined."""
+        sizes = Sizes.of(self._lm)
+        layer = 4 * sizes.width + 3 * sizes.intermediate / self.recipe.loading.tensor_parallel_size
+        return tokens * (layer * self._lm.dtype.itemsize + 2 * self._feature_bytes)
+
+    def _drafter(self) -> float:
+        trainee, train = self.trainee, self.recipe.train
+        trained, held = count(trainee.trained().values()), count(trainee.drafter.parameters())
+        muon = sum(count(group["params"]) for group in trainee.parameter_groups() if group["muon"])
+        # Each weight has a gradient, and Muon's momentum or Adam's two moments.
+        state = _FP32 * (held + 3 * trained - muon)
+        casts = self._compute * held * (self._compute < _FP32)  # autocast keeps one of each weight
+        if self.ranks == 1:
+            return state + casts
+        if train.sharding != "fsdp2":
+            return state + casts + _FP32 * trained * (self._passes > 1)  # DDP's buckets, while gradients accumulate
+        # A language model's layers are gathered two at a time. All else is whole, with its gradient, during a pass.
+        layers = [count(layer.parameters()) for model in trainee.language_models() for layer in model.layers]
+        whole = count(trainee.parameters()) - sum(layers) + 2 * max(layers, default=0)
+        return state / self.ranks + casts + 2 * _FP32 * whole
+
+    @property
+    def _passes(self) -> float:
+        return self.recipe.train.batch_tokens / self.ranks / self.row
+
+    def _activations(self) -> float:
+        """What the forward pass keeps, with the states that it returns and their gradient."""
+        drafter, checkpointed = self.trainee.drafter, self.recipe.train.gradient_checkpointing
+        per_token = 2 * _FP32 * self._lm.width * depths(drafter) * drafter.anchor_share
+        for model in self.trainee.language_models():
+            layer, layers = _stock_layer(model, self._compute), len(model.layers)
+            per_token += layer + layers * _FP32 * model.width if checkpointed else layers * layer
+        if isinstance(drafter, Head):
+            parts = (each for each in drafter.named_modules() if "output" not in each[0])
+            per_token += sum(uses(drafter, name) * _kept(part, self._compute) for name, part in parts)
+            per_token += len(drafter.kv_shapes) * self._keys()
+        return self.row * per_token
+
+    def _keys(self) -> float:
+        """Each call of a head's attention keeps the row's keys and values and the drafts', for every query head."""
+        drafter = self.trainee.drafter
+        if not (sizes := getattr(drafter, "sizes", None)):
+            return 0
+        own = [drafter.block_size] if drafter.block_size else range(depths(drafter))
+        return 2 * self._compute * sizes.heads * sizes.head_size * sum(1 + drafter.anchor_share * each for each in own)
+
+    def _logits(self) -> float:
+        """One chunk's: the teacher's logits, log p and p, and the student's logits and log q with their gradients."""
+        drafter, train = self.trainee.drafter, self.recipe.train
+        narrow = isinstance(drafter, Head) and train.loss in ("kl", "ce") and not drafter.options.train_output
+        draft = len(drafter.vocabulary)
+        teacher = draft if narrow else self._lm.vocab_size
+        chunk = _FP32 * min(train.chunk_tokens, self.row) * (teacher + draft * (2 + 4 * drafter.anchor_share))
+        # A trained output layer has the sum of the chunks' gradients, and the newest one.
+        return chunk + 2 * _FP32 * count(each for each in drafter.output_parameters() if each.requires_grad)
+
+    def _backward(self) -> float:
+        """The gradients inside one MLP, which exist before anything is freed."""
+        drafter = self.trainee.drafter
+        tokens = self.row * drafter.anchor_share * max(1, drafter.block_size)
+        widths = [part.up_proj.out_features for part in drafter.modules() if isinstance(part, MLP)]
+        return tokens * 3 * self._compute * max(widths, default=0)
+
+
+def _kept(part: nn.Module, compute: int) -> int:
+    """The bytes that a head's module keeps of one position, beside what its children keep."""
+    if isinstance(part, nn.Linear):
+        return compute * part.in_features
+    if isinstance(part, nn.RMSNorm):
+        return _FP32 * part.normalized_shape[0]
+    if isinstance(part, MLP):
+        return 3 * compute * part.up_proj.out_features  # the gate, its activation, and what that multiplies
+    if isinstance(part, ResidualBlock):
+        return compute * part.linear.out_features
+    if isinstance(part, SelfAttention):
+        queries, keys = part.q_proj.out_features, part.k_proj.out_features
+        return compute * queries + _FP32 * (queries + keys) * isinstance(part.q_norm, nn.RMSNorm)
+    return 0
+
+
+def _stock_layer(lm: CausalLM, compute: int) -> int:
+    """The same for a whole layer of a transformers model, whose norms keep their input and its normalised form."""
+    sizes = Sizes.of(lm)
+    queries, keys = sizes.heads * sizes.head_size, sizes.kv_heads * sizes.head_size
+    normed = 2 * sizes.width + (queries + keys) * any("q_norm" in name for name, _ in lm.layers[0].named_modules())
+    return 2 * _FP32 * normed + compute * (5 * sizes.width + 2 * queries + 2 * keys + 4 * sizes.intermediate)
+
+
+def _quantized_bits(recipe: Recipe, lm: CausalLM) -> int | None:
+    """By the recipe's settings or the checkpoint's. Every quantizer has words of its own for them."""
+    if not (settings := recipe.loading.quantization or getattr(lm.model.config, "quantization_config", None)):
+        return None
+    text = json.dumps(settings, default=vars)
+    if bits := re.search(r'bits": (\d+)', text):
+        return int(bits[1])
+    return 4 if re.search(r'load_in_4bit": true|"(mxfp4|nvfp4|int4)', text) else 8
