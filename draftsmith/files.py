@@ -4,17 +4,41 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
+from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError
 
 from draftsmith.errors import DraftsmithError
 
+T = TypeVar("T")
+
 PARTIAL = ".partial-"
+
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
+
+
+class Damage(DraftsmithError):
+    """A stored file is not as it was written. Whoever can rebuild it reports `problem` with another remedy."""
+
+    def __init__(self, problem: str) -> None:
+        super().__init__(problem)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return f"{self.problem}. Restore the file from a copy."
+
+
+def default_cache() -> Path:
+    if named := os.environ.get("DRAFTSMITH_CACHE"):
+        return Path(named)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "draftsmith"
 
 
 @contextmanager
@@ -92,18 +116,39 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise DraftsmithError(f"Could not read {path}: {error}. Restore the file from a copy.") from error
+        raise Damage(f"Could not read {path}: {error}") from error
     if not isinstance(content, dict):
-        raise DraftsmithError(f"{path} does not hold a JSON object. Restore the file from a copy.")
+        raise Damage(f"{path} does not hold a JSON object")
     return content
 
 
 def read_versioned(path: Path, version: int) -> dict[str, Any]:
     """Read a JSON object of the given format version, and return it without that key."""
     content = read_json(path)
-    if (found := content.pop("format_version", None)) != version:
+    _check_version(path, content.pop("format_version", None), version, version)
+    return content
+
+
+def read_record(path: Path, version: int, kind: type[T], oldest: int | None = None) -> T:
+    """A JSON object of a format version from `oldest` to `version`, as a dataclass. Other keys are ignored."""
+    content = read_json(path)
+    if "format_version" not in content:
+        raise Damage(f"{path} is damaged (format_version: Field required)")
+    _check_version(path, content["format_version"], oldest or version, version)
+    try:
+        return _adapter(kind).validate_python(content)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise Damage(f"{path} is damaged ({'.'.join(map(str, first['loc']))}: {first['msg']})") from None
+
+
+def write_record(path: Path, version: int, record: Any) -> None:
+    write_json(path, {"format_version": version, **asdict(record)})
+
+
+def _check_version(path: Path, found: Any, oldest: int, newest: int) -> None:
+    if found not in range(oldest, newest + 1):
         raise DraftsmithError(
-            f"{path} has format version {found!r}, and this release reads version {version}. "
+            f"{path} has format version {found!r}, and this release reads version {newest}. "
             "If a newer release wrote it, upgrade draftsmith."
         )
-    return content

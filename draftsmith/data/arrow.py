@@ -1,6 +1,7 @@
 """Records from Arrow tables: Parquet files, `save_to_disk` folders and Hub datasets."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +11,24 @@ from draftsmith.errors import DraftsmithError
 _BATCH_ROWS = 64
 
 
-def parquet_records(path: Path) -> Iterator[Record]:
+@contextmanager
+def open_parquet(path: Path) -> Iterator[Any]:
     import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            yield from _numbered(
-                str(path), (row for rows in file.iter_batches(_BATCH_ROWS) for row in rows.to_pylist())
-            )
+            yield file
     except pyarrow.ArrowException as error:
         raise DraftsmithError(f"{path} is not a readable Parquet file. Save or download it again. ({error})") from None
 
 
-def saved_records(folder: Path, split: str | None) -> Iterator[Record]:
+def parquet_records(path: Path) -> Iterator[Record]:
+    with open_parquet(path) as file:
+        yield from _numbered(str(path), (row for rows in file.iter_batches(_BATCH_ROWS) for row in rows.to_pylist()))
+
+
+def open_saved(folder: Path, split: str | None) -> Any:
     import datasets
 
     try:
@@ -31,22 +36,32 @@ def saved_records(folder: Path, split: str | None) -> Iterator[Record]:
     except (OSError, ValueError, KeyError) as error:
         raise DraftsmithError(f"{folder} is not a complete `save_to_disk` dataset. Save it again. ({error})") from None
     if isinstance(dataset, dict):
-        dataset = _choose_split(str(folder), dataset, split)
-    elif split:
+        return _choose_split(str(folder), dataset, split)
+    if split:
         raise DraftsmithError(f"{folder} has no splits. Leave out split={split}.")
-    yield from _numbered(str(folder), dataset.with_format(None))
+    return dataset
 
 
-def hub_records(name: str, config: str | None, split: str | None) -> Iterator[Record]:
+def saved_records(folder: Path, split: str | None) -> Iterator[Record]:
+    yield from _numbered(str(folder), open_saved(folder, split).with_format(None))
+
+
+@contextmanager
+def open_hub(name: str, config: str | None, split: str | None) -> Iterator[Any]:
     import datasets
 
     try:
-        yield from _numbered(name, _choose_split(name, datasets.load_dataset(name, config, streaming=True), split))
+        yield _choose_split(name, datasets.load_dataset(name, config, streaming=True), split)
     except (OSError, ValueError, TypeError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise DraftsmithError(
             f"{name} is not a local file or folder, and cannot be read as a Hub dataset: {error}\n"
             f"Check the spelling and `hf auth login`. A config and a split are given as {name},config=NAME,split=NAME."
         ) from None
+
+
+def hub_records(name: str, config: str | None, split: str | None) -> Iterator[Record]:
+    with open_hub(name, config, split) as dataset:
+        yield from _numbered(name, dataset)
 
 
 def _choose_split(name: str, splits: dict[str, Any], split: str | None) -> Any:

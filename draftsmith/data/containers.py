@@ -4,6 +4,7 @@ import lzma
 import re
 import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from draftsmith.data.arrow import hub_records, parquet_records, saved_records
@@ -34,10 +35,10 @@ def records(
             yield from hub_records(name, config, split)
         elif config:
             raise DraftsmithError(f"{name} is local, and only Hub datasets have configs. Leave out config={config}.")
-        elif (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow"))):
+        elif is_saved_dataset(path):
             yield from saved_records(path, split)
         elif path.is_dir():
-            for file in _data_files(path, split):
+            for file in data_files(path, split):
                 yield from _file_records(file, encoding, columns)
         elif split:
             raise DraftsmithError(f"{name} is one file and has no splits. Leave out split={split}.")
@@ -49,18 +50,30 @@ def records(
         raise DraftsmithError(f"Cannot read {name}: {error}.") from None
 
 
+def is_saved_dataset(path: Path) -> bool:
+    return (path / "dataset_dict.json").exists() or ((path / "state.json").exists() and any(path.glob("*.arrow")))
+
+
+def is_parquet(path: Path) -> bool:
+    with path.open("rb") as raw:
+        return raw.read(4) == b"PAR1" or _suffix(path) == ".parquet"
+
+
+def may_be_data(path: Path) -> bool:
+    """`path` is relative to a dataset's folder."""
+    return not any(map(_NOT_DATA.match, path.parts))
+
+
 def _suffix(path: Path) -> str:
     return Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix
 
 
-def _data_files(folder: Path, split: str | None) -> list[Path]:
+def data_files(folder: Path, split: str | None) -> list[Path]:
     """The data files at any depth. As in `datasets`, a word in a file's path names its split."""
     files = [
         file
         for file in sorted(folder.rglob("*"))
-        if _suffix(file) in _SUFFIXES
-        and file.is_file()
-        and not any(map(_NOT_DATA.match, file.relative_to(folder).parts))
+        if _suffix(file) in _SUFFIXES and file.is_file() and may_be_data(file.relative_to(folder))
     ]
 
     def named(words: str) -> list[Path]:
@@ -79,14 +92,18 @@ def _data_files(folder: Path, split: str | None) -> list[Path]:
 
 
 def _file_records(path: Path, encoding: str | None, columns: Columns) -> Iterator[Record]:
-    with path.open("rb") as raw:
-        is_parquet = raw.read(4) == b"PAR1"
-    if is_parquet or _suffix(path) == ".parquet":
+    if is_parquet(path):
         yield from parquet_records(path)
         return
+    with open_records(path, encoding, columns) as (_, found):
+        yield from found
+
+
+@contextmanager
+def open_records(path: Path, encoding: str | None, columns: Columns) -> Iterator[tuple[TextFile, Iterator[Record]]]:
     try:
         with open_text(path, encoding) as file:
-            yield from _text_records(file, columns)
+            yield file, _text_records(file, columns)
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
         raise DraftsmithError(f"{path} is cut off or damaged ({error}). Save or download it again.") from None
 

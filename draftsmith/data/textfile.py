@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from draftsmith.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE
 from draftsmith.errors import DraftsmithError
@@ -22,8 +22,9 @@ _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # what the `surrogateescape` ha
 
 
 class TextFile:
-    def __init__(self, path: Path, stream: TextIO) -> None:
+    def __init__(self, path: Path, stream: TextIO, raw: BinaryIO) -> None:
         self.path = path
+        self.raw = raw  # its position tells how much of the stored bytes has been read
         self._stream = stream
         self._line = 1
 
@@ -62,11 +63,11 @@ class TextFile:
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[TextFile]:
     with path.open("rb") as raw:
-        magic = raw.read(8)
-    opener = next((opener for start, opener in _DECOMPRESSORS.items() if magic.startswith(start)), open)
-    with opener(path, "rb") as binary:
-        # Despite its home, this tells UTF-8, -16 and -32 apart for any text that starts with a mark or with ASCII.
-        encoding = encoding or json.detect_encoding(binary.read(4))
-        binary.seek(0)
-        with io.TextIOWrapper(binary, encoding, errors="surrogateescape") as stream:
-            yield TextFile(path, stream)
+        magic = raw.peek(8)
+        opener = next((opener for start, opener in _DECOMPRESSORS.items() if magic.startswith(start)), None)
+        with opener(raw, "rb") if opener else raw as binary:
+            # Despite its home, this tells UTF-8, -16 and -32 apart for any text that starts with a mark or with ASCII.
+            encoding = encoding or json.detect_encoding(binary.read(4))
+            binary.seek(0)
+            with io.TextIOWrapper(binary, encoding, errors="surrogateescape") as stream:
+                yield TextFile(path, stream, raw)

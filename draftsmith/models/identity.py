@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from draftsmith.data.digests import sha256_of_files
 from draftsmith.errors import DraftsmithError
 from draftsmith.schema import Schema
 
@@ -33,15 +33,7 @@ def tokenizer_digest(tokenizer: Any) -> str:
 
 def files_digest(folders: Iterable[Path]) -> str:
     files = [file for folder in folders for pattern in _DEFINING_FILES for file in sorted(folder.glob(pattern))]
-    return digest([_sha256(file) for file in files])
-
-
-def _sha256(file: Path) -> str:
-    stored = file.resolve()
-    if stored.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", stored.name):
-        return stored.name  # the Hub's cache names a large file by this same hash
-    with stored.open("rb") as handle:
-        return hashlib.file_digest(handle, "sha256").hexdigest()
+    return digest(sha256_of_files(files))
 
 
 def require_same_tokens(name: str, tokenizer: Any, target_name: str, target_tokenizer: Any) -> None:

@@ -11,9 +11,12 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
+from huggingface_hub import HfApi, RepoFile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from draftsmith.data.contents import estimate_records, file_digests
+from draftsmith.data.source import Source
 from draftsmith.errors import DraftsmithError
 from tests.data.samples import assistant, conversations, reader, user, write_jsonl
 
@@ -215,6 +218,24 @@ def test_a_hub_dataset_is_streamed_by_config_and_split(hub):
     assert conversations("owner/name,config=main") == EXPECTED
     assert conversations("owner/name,config=main,split=test") == EXPECTED[1:]
     assert conversations("owner/name,config=other") == EXPECTED[:1]
+
+
+def test_a_hub_dataset_is_known_by_its_data_files_ids_and_counted_by_its_card(hub, tmp_path, monkeypatch):
+    ids, source = {"README.md": "a", "main/train.jsonl": "b"}, Source(path="owner/name", config="main")
+    monkeypatch.setattr(
+        HfApi, "list_repo_tree", lambda *_, **__: [RepoFile(path=path, size=1, oid=ids[path]) for path in ids]
+    )
+    before = file_digests(source)
+    ids["README.md"] = "c"
+    assert file_digests(source) == before
+    ids["main/train.jsonl"] = "d"
+    assert file_digests(source) != before
+
+    assert estimate_records(source) is None
+    card = tmp_path / "hub" / "owner" / "name" / "README.md"
+    info = [{"config_name": "main", "splits": [{"name": "train", "num_examples": 500_000}]}]
+    card.write_text(card.read_text().replace("configs:", f"dataset_info: {json.dumps(info)}\nconfigs:"))
+    assert estimate_records(source) == 500_000
 
 
 @pytest.mark.parametrize(
