@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 from jinja2 import TemplateError
 from pydantic import Field, field_validator
 
-from draftsmith.data.rows import Example, Message, Row, prompt_length, shared_length
+from draftsmith.data.rows import NO_TURNS, Example, Message, Row, prompt_length, shared_length
 from draftsmith.errors import DraftsmithError
 from draftsmith.schema import Schema
 
@@ -82,7 +83,7 @@ class ChatFormat:
         return Row(text=self.tokenizer.decode(self.first_prompt(row))).content_key()
 
     def examples(self, row: Row) -> list[Example]:
-        """The row's own answers, each after exactly the prompt that a server would build for it.
+        """The row's own answers, each after the prompt that a server would build for it.
 
         A turn joins the example before it when its prompt continues that example. It does not when the template
         rewrites history, by dropping earlier reasoning for instance.
@@ -98,10 +99,36 @@ class ChatFormat:
                 prompt = tuple(self.prompt(row.messages[:turn], row.tools))
                 if not (answer := tuple(self._answer(row.messages[: turn + 1], row.tools, prompt))):
                     continue
-                earlier = examples.pop().mask if examples and _starts_with(prompt, examples[-1].tokens) else ()
-                mask = earlier + (False,) * (len(prompt) - len(earlier)) + (True,) * len(answer)
-                examples.append(Example(prompt + answer, mask))
+                earlier = NO_TURNS
+                if examples and (bridge := self._beyond(examples[-1].tokens, prompt)) is not None:
+                    earlier, prompt = examples.pop(), bridge
+                examples.append(earlier.with_turn(prompt, answer))
             return examples
+
+    def bridge(self, messages: Sequence[Message], tools: Tools, turn: int, stop: int | None) -> list[int] | None:
+        """The tokens from the end of the answer `messages[turn]` to the start of the next, or None if the template
+        rewrites that answer or what precedes it.
+
+        Texts are compared, since the tokens that a model writes are often not those that its text is encoded as.
+        `stop` is the token that ended the answer. One that was cut off has none, and is closed by the bridge.
+        """
+        asked, text = self._text(messages[:turn], tools, ask=True), self._text(messages, tools, ask=True)
+        answer, rest = messages[turn]["content"], text[len(asked) :].lstrip()
+        if not (text.startswith(asked) and rest.startswith(answer.strip())):
+            return None
+        # Some templates trim an answer, and others keep its white space.
+        tokens = self._encode(rest.removeprefix(answer.strip()).removeprefix(answer[len(answer.rstrip()) :]))
+        if stop is not None:
+            if self._leading_marker(tokens) != stop:
+                return None
+            tokens = tokens[tokens.index(stop) + 1 :]
+        return tokens if _starts_with(self.prompt(messages, tools)[::-1], tokens[::-1]) else None
+
+    @cached_property
+    def keeps_history(self) -> bool:
+        """Whether a prompt continues the turn before it, even if that has reasoning."""
+        answer = {"role": "assistant", "content": f"<think>\nWell.\n</think>\n\n{_PROBE}"}
+        return self.bridge([_QUESTION, answer, _QUESTION], (), 1, self._end_of_turn) is not None
 
     def user_opening(self) -> list[int]:
         """The tokens after which the target, left to write, plays the user."""
@@ -137,6 +164,14 @@ class ChatFormat:
             return answer if not answer or self._end_of_turn is None else [*answer, self._end_of_turn]
         # Generation stops at the end of the turn, so what the template writes after it is not the target's.
         return _through_last(answer, self._end_of_turn) or answer
+
+    def _beyond(self, earlier: tuple[int, ...], prompt: tuple[int, ...]) -> tuple[int, ...] | None:
+        """What `prompt` adds to the text of `earlier`, which it may split into other tokens, if it starts with it."""
+        if _starts_with(prompt, earlier):
+            return prompt[len(earlier) :]
+        ends = (at for at, token in enumerate(prompt, start=1) if token == earlier[-1])
+        end = next(islice(ends, earlier.count(earlier[-1]) - 1, None), 0)
+        return prompt[end:] if self.tokenizer.decode(prompt[:end]) == self.tokenizer.decode(earlier) else None
 
     def _whole(self, row: Row) -> Example:
         if row.input_ids is None:

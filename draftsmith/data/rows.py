@@ -47,12 +47,19 @@ class Example:
     tokens: tuple[int, ...]
     mask: tuple[bool, ...]  # mask[t]: token t is supervised. Not shifted.
 
+    def with_turn(self, prompt: Sequence[int], answer: Sequence[int]) -> "Example":
+        """This one, followed by more tokens of prompt and then by their supervised answer."""
+        return Example((*self.tokens, *prompt, *answer), self.mask + (False,) * len(prompt) + (True,) * len(answer))
+
     def to_json(self) -> dict[str, Any]:
         return {"input_ids": self.tokens, "loss_mask": [int(supervised) for supervised in self.mask]}
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Example":
         return cls(tuple(content["input_ids"]), tuple(map(bool, content["loss_mask"])))
+
+
+NO_TURNS = Example((), ())
 
 
 def prompt_length(mask: tuple[bool, ...]) -> int | None:

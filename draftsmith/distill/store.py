@@ -1,77 +1,62 @@
-"""The cache of what a target wrote, shared by every run.
+"""The cache of what a target wrote and of its features, shared by every run.
 
-Each entry is one file, named by a digest of all that determined it and renamed into place when whole. So a changed
-setting cannot be served stale data, a killed run loses only its unfinished answers, and ranks need no lock.
+An entry's key is a digest of all that determined it, so a changed setting cannot be served stale data.
 """
 
-import json
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from draftsmith.data.rows import Example
-from draftsmith.errors import DraftsmithError
-from draftsmith.files import atomic
+from draftsmith.distill.arrays import FORMAT_VERSION, ArrayCache
+from draftsmith.distill.tensors import TensorCache
+from draftsmith.distill.version_1 import FileCache
+from draftsmith.files import default_cache
 from draftsmith.models.identity import digest
 from draftsmith.models.loading import Target
 from draftsmith.models.model import Features
-
-FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True, slots=True)
-class Entry:
-    """A stored example."""
-
-    key: str
-    tokens: int
-
-
-def default_cache() -> Path:
-    if named := os.environ.get("DRAFTSMITH_CACHE"):
-        return Path(named)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "draftsmith"
 
 
 class Store:
     def __init__(self, target: Target, cache: str | None = None, *, keeps_features: bool = True) -> None:
         self.target, self.keeps_features = target, keeps_features
         owner = digest(target.identity.fingerprint, str(target.lm.dtype), target.loading.quantization)
-        self.root = (Path(cache).expanduser() if cache else default_cache()) / f"v{FORMAT_VERSION}" / owner
+        home = Path(cache).expanduser() if cache else default_cache()
+        self.root = home / f"v{FORMAT_VERSION}" / owner
+        self._answers = ArrayCache(self.root / "answers", "answer_ids", np.int32)
+        self._states = TensorCache(self.root / "features")
+        self._version_1 = FileCache(home / "v1" / owner)
 
-    def find(self, key: str) -> Example | None:
-        try:
-            return Example.from_json(json.loads(self._path("answers", key, ".json").read_bytes()))
-        except (OSError, ValueError):  # absent, or emptied by a power cut: either way it is written again
-            return None
+    def find(self, key: str) -> list[int] | None:
+        """An answer's own tokens. Its prompt is not stored, since whoever asks has that."""
+        tokens = next(self._answers.find(key), None)
+        return self._version_1.answer(key) if tokens is None else tokens.tolist()
 
-    def load(self, entry: Entry) -> Example:
-        if (example := self.find(entry.key)) is None:
-            raise DraftsmithError(
-                f"An answer is missing from the cache in {self.root}. Run the same command again to rewrite it. "
-                "Several machines need data.cache_dir on a file system that they share."
-            )
-        return example
+    def save(self, key: str, tokens: Sequence[int]) -> None:
+        self._answers.append(key, np.array(tokens))
 
-    def save(self, key: str, example: Example) -> None:
-        with atomic(self._path("answers", key, ".json"), durable=False) as partial:
-            partial.write_text(json.dumps(example.to_json()))
+    def seal(self) -> None:
+        """Move what has been saved into Arrow shards. It is safe from a kill before that too."""
+        self._answers.seal()
+        self._states.index.seal()
 
     def save_features(self, example: Example, taps: Sequence[int], features: Features) -> None:
-        """The last hidden state has a file of its own, since every method reads it whatever else it taps."""
+        """The last hidden state is an entry of its own, since every method reads it whatever else it taps."""
         for layers, tensor in {(): features.hidden, **({tuple(taps): features.tapped} if taps else {})}.items():
-            if self.keeps_features:
-                with atomic(self._features_path(example, layers), durable=False) as partial:
-                    save_file({"states": tensor.cpu().clone(memory_format=torch.contiguous_format)}, partial)
+            if self.keeps_features and self._states.find(key := digest(example.tokens, layers)) is None:
+                self._states.save(key, tensor)
 
     def cached_features(self, examples: Sequence[Example], taps: Sequence[int]) -> list[Features | None]:
         """On the host. Another thread may call this, to read ahead."""
-        return [self._find_features(example, taps) for example in examples]
+        if not self.keeps_features:
+            return [None] * len(examples)
+        found = [self._find_features(example, taps) for example in examples]
+        if any(features is None for features in found):
+            self._states.index.refresh()  # another rank may have had them in an earlier epoch
+        return [each or self._find_features(example, taps) for example, each in zip(examples, found, strict=True)]
 
     def features(
         self, examples: Sequence[Example], taps: Sequence[int], cached: Sequence[Features | None] | None = None
@@ -87,19 +72,17 @@ class Store:
         ):
             self.save_features(examples[index], taps, features)
             found[index] = features
+        if not found:
+            nothing = torch.empty(0, lm.width, dtype=lm.dtype, device=lm.device)
+            return Features(nothing, nothing.repeat(1, len(taps)))
         return Features.join([features.to(lm.device) for features in found if features is not None])
 
     def _find_features(self, example: Example, taps: Sequence[int]) -> Features | None:
-        if not self.keeps_features:
+        if (hidden := self._find_states(example, ())) is None:
             return None
-        try:
-            hidden = load_file(self._features_path(example, ()))["states"]
-            return Features(hidden, load_file(self._features_path(example, taps))["states"] if taps else hidden[:, :0])
-        except (OSError, SafetensorError):
-            return None
+        tapped = self._find_states(example, taps) if taps else hidden[:, :0]
+        return None if tapped is None else Features(hidden, tapped)
 
-    def _features_path(self, example: Example, taps: Sequence[int]) -> Path:
-        return self._path("features", digest(example.tokens, taps), ".safetensors")
-
-    def _path(self, kind: str, key: str, suffix: str) -> Path:
-        return self.root / kind / key[:2] / f"{key}{suffix}"
+    def _find_states(self, example: Example, taps: Sequence[int]) -> Tensor | None:
+        states = self._states.find(key := digest(example.tokens, taps))
+        return self._version_1.states(key) if states is None else states

@@ -29,6 +29,7 @@ from draftsmith.schema import Schema
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, ADAPTER, HELD_OUT = "config.json", "model.safetensors", "adapter", "heldout.jsonl"
+WEIGHT_FILES = "model*.safetensors"  # a large draft model has several
 SIDECAR = "draftsmith.json"  # the card, in every export
 RUN = "run.json"  # in the output folder of a training run
 _MARK = "draftsmith_version"
@@ -75,6 +76,11 @@ class DrafterFolder:
         if not (local or _MARK in content or may_be_foreign(content) or hub_parts(name)[1]):
             load_config(name, trust_remote_code)
             return cls(name)
+
+        if local and (Path(name) / RUN).is_file() and not any(Path(name).glob(WEIGHT_FILES)):
+            raise DraftsmithError(
+                f"{Path(name) / WEIGHTS} is missing. Run its train command again to rebuild it from a checkpoint."
+            )
 
         path = Path(name) if local else fetch_folder(name, file)
         holder = file if _MARK in content else path / SIDECAR

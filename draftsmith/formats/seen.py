@@ -1,32 +1,50 @@
 """Digests of the prompts that a drafter was trained on, so that measuring on one can be warned of."""
 
-from collections.abc import Iterable, Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 
-from draftsmith.data.rows import Example
-from draftsmith.files import read_versioned, write_json
+import numpy as np
+
+from draftsmith.files import read_record, write_record
 from draftsmith.formats.folder import DrafterFolder
-from draftsmith.models.identity import digest
 
 FORMAT_VERSION = 1
 SEEN = "training-prompts.json"
 
 
-def _key(prompt: Sequence[int]) -> str:
-    return digest(list(prompt))[:12]
+@dataclass(frozen=True)
+class _Seen:
+    digests: list[str]
+
+
+def _keys(tokens: list[int], ends: Iterable[int]) -> Iterator[str]:
+    """The start of `digest(tokens[:end])` for each end. A conversation is hashed once, however many turns it has."""
+    running = hashlib.sha256(b"[[")
+    for start, end in pairwise([0, *ends]):
+        running.update(f"{', ' if start else ''}{str(tokens[start:end])[1:-1]}".encode())
+        closed = running.copy()
+        closed.update(b"]]")
+        yield closed.hexdigest()[:12]
 
 
 def _read(folder: str | Path | None) -> set[str] | None:
     file = Path(folder or "") / SEEN
-    return set(read_versioned(file, FORMAT_VERSION)["digests"]) if folder and file.is_file() else None
+    return set(read_record(file, FORMAT_VERSION, _Seen).digests) if folder and file.is_file() else None
 
 
-def save_seen(folder: Path, examples: Iterable[Example], started_from: str | None) -> None:
-    keys = {_key(example.tokens[: example.mask.index(True)]) for example in examples} | (_read(started_from) or set())
-    write_json(folder / SEEN, {"format_version": FORMAT_VERSION, "digests": sorted(keys)})
+def save_seen(folder: Path, examples: Iterable[tuple[np.ndarray, np.ndarray]], started_from: str | None) -> None:
+    """An example is its tokens and its mask. Whatever precedes one of its answers is a prompt."""
+    keys = _read(started_from) or set()
+    for tokens, mask in examples:
+        starts = np.flatnonzero(np.diff(mask.astype(np.int8), prepend=0) == 1).tolist()
+        keys.update(_keys(tokens[: max(starts, default=0)].tolist(), starts))
+    write_record(folder / SEEN, FORMAT_VERSION, _Seen(sorted(keys)))
 
 
 def seen_in_training(folder: DrafterFolder | None, prompts: Sequence[Sequence[int]]) -> int | None:
     """How many of the prompts the drafter was trained on, or None if it does not say."""
     keys = _read(folder.path if folder else None)
-    return None if keys is None else sum(_key(prompt) in keys for prompt in prompts)
+    return None if keys is None else sum(next(_keys(list(prompt), [len(prompt)])) in keys for prompt in prompts)

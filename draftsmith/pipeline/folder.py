@@ -4,27 +4,42 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import yaml
+from safetensors import SafetensorError, safe_open
 
-from draftsmith.data.rows import Example, Row
+from draftsmith.data.rows import Row
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.results import RESULTS
-from draftsmith.files import PARTIAL, exclusive, read_versioned, remove, write_json, write_text, writing
-from draftsmith.formats.folder import CONFIG, HELD_OUT, RUN
+from draftsmith.files import (
+    PARTIAL,
+    Damage,
+    atomic,
+    exclusive,
+    read_record,
+    remove,
+    write_record,
+    write_text,
+    writing,
+)
+from draftsmith.formats.folder import ADAPTER, CONFIG, HELD_OUT, RUN, WEIGHT_FILES, WEIGHTS
 from draftsmith.formats.seen import save_seen
-from draftsmith.train.corpus import Corpus
+from draftsmith.pipeline import version_1
+from draftsmith.progress import warn
+from draftsmith.train.corpus import Arrays, Corpus, write_corpus
 from draftsmith.train.recipe import Recipe, differences
 from draftsmith.train.recipe_file import with_override
 from draftsmith.train.trainee import Trainee
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECIPE = "recipe.yaml"
 _LOCK = ".lock"
 # These say how the work is done and not what it is, so they may change when a run is resumed.
-_FREE_KEYS = (
+FREE_KEYS = (
     "out",
     "engine",
     "push",
@@ -42,17 +57,36 @@ _FREE_KEYS = (
 )
 
 
+@dataclass(frozen=True)
+class _Digests:
+    target: str | None
+    data: str | None
+
+
+@dataclass(frozen=True)
+class _Record:
+    """`run.json`."""
+
+    recipe: dict[str, Any]  # as it was given
+    digests: _Digests
+    rows: int | None
+    defaults: dict[str, Any] = field(default_factory=dict)
+    corpus: str | None = None  # its checksum, once it is written
+    format_version: int = FORMAT_VERSION
+
+
 class RunFolder:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         name = re.sub(r"[^\w.-]", "-", Path(recipe.target).name)
         self.path = Path(recipe.out).expanduser() if recipe.out else Path("runs") / f"{name}-{recipe.method}"
-        self.corpus = self.path / "corpus"
+        self.corpus, self.parts = self.path / "corpus", self.path / f"{PARTIAL}parts"
+        self.has_corpus = False  # whether `progress` found it whole
         self._record = self.path / RUN
 
     @property
     def published(self) -> bool:
-        return (self.path / CONFIG).exists()
+        return (self.path / CONFIG).exists() and not self._lost_weights()
 
     @property
     def finished(self) -> bool:
@@ -64,9 +98,11 @@ class RunFolder:
         `digests` are those of the target and the data, as far as they are known yet.
         """
         if not self._record.exists():
+            if self.corpus.exists() or self._has_checkpoint():
+                raise DraftsmithError(f"{self._record} is missing. Restore it from a copy, or choose another --out.")
             if self.path.is_file() or any(not _is_scratch(entry) for entry in self.path.glob("*")):
                 raise DraftsmithError(f"{self.path} holds files that are not this run's. Choose another --out.")
-        elif (changed := self._changes(digests)) and (self.published or any(self.path.glob("checkpoints/step-*"))):
+        elif (changed := self._changes(digests)) and ((self.path / CONFIG).exists() or self._has_checkpoint()):
             raise DraftsmithError(
                 f"{self.path} holds another run, which differs in {', '.join(changed[:5])}. Choose another --out; "
                 "to go on from a finished drafter, name it in init_from."
@@ -78,31 +114,60 @@ class RunFolder:
             self.check(digests)
             for leftover in self.path.glob(f"{PARTIAL}*"):
                 remove(leftover)
+            known = _Digests(digests.get("target"), digests.get("data"))
             if not self._record.exists() or self._changes(digests):
                 remove(self.corpus)
-                given = self.recipe.model_dump(mode="json")
-                self._write({"recipe": given, "defaults": defaults, "digests": digests, "rows": None})
+                self._write(_Record(self.recipe.model_dump(mode="json"), known, None, dict(defaults)))
+            elif (record := self._read()).format_version == 1:
+                self._write(replace(record, digests=known, format_version=FORMAT_VERSION))
             yield
 
     def progress(self) -> tuple[bool, bool]:
-        """Whether the drafter is published, and whether the corpus is written. Only the rank that claimed it asks."""
-        return self.published, self.corpus.exists()
+        """Whether the drafter is published, and whether the data is written. Only the rank that claimed it asks.
+
+        What is lost or damaged counts as not done, if doing it again gives the same, and is otherwise an error.
+        """
+        has_prompts = (self.path / HELD_OUT).exists()
+        if self.published and has_prompts:
+            return True, True
+        if (self.path / CONFIG).exists() and (lost := self._lost_weights() or f"{self.path / HELD_OUT} is missing"):
+            if not self._has_checkpoint():
+                raise DraftsmithError(
+                    f"{lost}, and no checkpoint is left to rebuild the drafter from. Restore the file from a copy, or "
+                    "train again with another --out."
+                )
+            warn(f"{lost}, so the drafter is rebuilt from its checkpoint.")
+        self.has_corpus = self._corpus_is_whole()
+        return False, self.has_corpus and has_prompts
 
     def defaults(self) -> dict[str, Any] | None:
         """Those that this same run chose when it began, if it has begun."""
-        return self._read().get("defaults", {}) if self._record.exists() and not self._changes({}) else None
+        return self._read().defaults if self._record.exists() and not self._changes({}) else None
 
     def rows(self) -> int | None:
         """How many rows of data the run has settled on."""
-        return self._read()["rows"]
+        return self._read().rows
 
     def settle_rows(self, rows: int) -> None:
-        self._write(self._read() | {"rows": rows})
+        self._write(replace(self._read(), rows=rows))
 
-    def save_data(self, training: Iterable[Example], validation: Iterable[Example], test: Iterable[Row]) -> None:
-        lines = (json.dumps(row.to_json(with_category=True)) + "\n" for row in test)
+    def save_test_prompts(self, rows: Iterable[Row]) -> None:
+        lines = (json.dumps(row.to_json(with_category=True)) + "\n" for row in rows)
         write_text(self.path / HELD_OUT, "".join(lines))
-        Corpus.write(self.corpus, training, validation)
+
+    def save_corpus(self, training: Iterable[Arrays], validation: Iterable[Arrays]) -> None:
+        """Once there is a checkpoint, only the very corpus that it was trained on can replace a damaged one."""
+        record = self._read()
+        with atomic(self.corpus) as partial:
+            checksum = write_corpus(partial, training, validation)
+            if self._has_checkpoint() and checksum != record.corpus:
+                raise DraftsmithError(
+                    f"The rebuilt corpus is not the one that the checkpoints were trained on, since answers have left "
+                    f"the cache or the chat template has changed. {self._restore_or_restart()}"
+                )
+            self._write(replace(record, corpus=checksum))
+            remove(self.corpus)
+        remove(self.parts)
 
     def publish(self, trainee: Trainee, steps: int) -> None:
         """Move the drafter in, its config last, with the recipe that repeats this run without a clock."""
@@ -117,7 +182,8 @@ class RunFolder:
             repeat = with_override(repeat, key, value)
         write_text(self.path / RECIPE, yaml.safe_dump(repeat, sort_keys=False, allow_unicode=True))
 
-        save_seen(self.path, Corpus(self.corpus).training, self.recipe.init_from)
+        training = Corpus(self.corpus).training
+        save_seen(self.path, map(training.arrays, range(len(training))), self.recipe.init_from)
 
         staging = self.path / f"{PARTIAL}drafter"
         trainee.save(staging)
@@ -127,18 +193,66 @@ class RunFolder:
                 entry.rename(self.path / entry.name)
             staging.rmdir()
 
+    def _has_checkpoint(self) -> bool:
+        return any(self.path.glob("checkpoints/step-*"))
+
+    def _lost_weights(self) -> str | None:
+        """What is wrong with the published weights, if anything."""
+        files = sorted(self.path.glob(WEIGHT_FILES)) or [self.path / WEIGHTS]
+        if self.recipe.target_adapter:
+            files.append(self.path / ADAPTER / "adapter_model.safetensors")
+        for file in files:
+            try:
+                with safe_open(file, "pt"):  # reads the header, and holds the file to the size that it gives
+                    pass
+            except (OSError, SafetensorError):
+                return f"{file} is {'damaged' if file.exists() else 'missing'}"
+        return None
+
+    def _corpus_is_whole(self) -> bool:
+        record, trained = self._read(), self._has_checkpoint()
+        if not (self.corpus.exists() or record.corpus or trained):
+            return False
+        try:
+            recipe = Recipe.parse(record.recipe, str(self._record))
+            version_1.migrate_corpus(self.corpus, recipe, record.rows or 0, trained)
+            checksum = Corpus(self.corpus).checksum
+            if record.corpus not in (None, checksum):
+                raise Damage(f"{self.corpus} is not the corpus that {RUN} records")
+        except Damage as damage:
+            if trained and not record.corpus:
+                raise DraftsmithError(
+                    f"{damage.problem}, and the run has no checksum to hold a rebuilt corpus to. "
+                    f"{self._restore_or_restart()}"
+                ) from None
+            warn(f"{damage.problem}, so the corpus is rebuilt.")
+            return False
+        if not record.corpus:
+            self._write(replace(record, corpus=checksum))
+        return True
+
+    def _restore_or_restart(self) -> str:
+        return f"Restore {self.corpus} from a copy, or train from the start with another --out."
+
     def _changes(self, digests: Mapping[str, str | None]) -> list[str]:
         record = self._read()
         # Parsed again, so that a key which a later release adds counts as its default.
-        recorded = Recipe.parse(record["recipe"], str(self._record)).model_dump(mode="json")
-        changed = differences(recorded, self.recipe.model_dump(mode="json"), _FREE_KEYS)
-        return changed or [f"the {name}'s content" for name in digests if digests[name] != record["digests"][name]]
+        recorded = Recipe.parse(record.recipe, str(self._record)).model_dump(mode="json")
+        if changed := differences(recorded, self.recipe.model_dump(mode="json"), FREE_KEYS):
+            return changed
+        if record.format_version == 1 and digests.get("data"):
+            digests = {**digests, "data": self._version_1_data}
+        return [f"the {name}'s content" for name in digests if digests[name] != getattr(record.digests, name)]
 
-    def _read(self) -> dict[str, Any]:
-        return read_versioned(self._record, FORMAT_VERSION)
+    @cached_property
+    def _version_1_data(self) -> str:
+        return version_1.data_digest(self.recipe)
 
-    def _write(self, record: dict[str, Any]) -> None:
-        write_json(self._record, {"format_version": FORMAT_VERSION, **record})
+    def _read(self) -> _Record:
+        return read_record(self._record, FORMAT_VERSION, _Record, oldest=1)
+
+    def _write(self, record: _Record) -> None:
+        write_record(self._record, FORMAT_VERSION, record)
 
 
 def _is_scratch(entry: Path) -> bool:

@@ -1,31 +1,33 @@
 """What a run will take, worked out before anything is spent."""
 
-import hashlib
-import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from draftsmith.data.chat import ChatFormat
-from draftsmith.data.rows import Row
+from draftsmith.data.contents import estimate_records, file_digests
+from draftsmith.data.rows import Message, Row
 from draftsmith.data.source import Reader, mix
 from draftsmith.distill.heldout import HeldOut, split_rows
+from draftsmith.distill.turns import turns_to_answer
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.formats.support import Design
 from draftsmith.heads import HEADS
 from draftsmith.hub.launch import check_place
+from draftsmith.models.identity import digest
 from draftsmith.models.loading import Target
 from draftsmith.pipeline.timing import Rates
 from draftsmith.progress import warn
-from draftsmith.train.recipe import SELF_WRITTEN_ROWS, Recipe
+from draftsmith.train.recipe import SELF_WRITTEN_ROWS, Data, Recipe
 from draftsmith.train.trainee import Trainee
 
-# Held-out prompts come from this many rows, so that a streamed dataset is not read whole before the work starts.
-_SURVEYED_ROWS = 100_000
-_TOKENIZED_ROWS = 200
+# Held-out prompts come from the first rows, so that a start takes seconds however much data there is.
+_SURVEYED_ROWS, _SURVEYED_CHARACTERS = 100_000, 128 << 20
+_SURVEYED_FOR_EACH_HELD_OUT = 10  # rows at least, however long they are
+_TOKENIZED_ROWS, _TOKENIZED_CHARACTERS, _FEWEST_TOKENIZED = 200, 1 << 20, 8
+_CHARACTERS_PER_TOKEN = 4
 _SELF_WRITTEN_TOKENS = 80
 _DISK_SHARE = 0.5  # of the free space, that features may take unasked
 
@@ -35,9 +37,9 @@ class Survey:
     """A first look at the data."""
 
     held_out: HeldOut | None  # None where the target writes its own prompts
-    rows: int | None  # to train on; None if the clock or a long stream decides
+    rows: int | None  # to train on, estimated for long data; None if the clock or a stream of unknown length decides
     tokens_per_row: float  # at most, if the target writes the answers
-    content: str | None = None  # a digest of the rows
+    content: str | None = None  # a digest of all of the data's files
 
 
 def check_serving(recipe: Recipe, target: Target | None) -> str:
@@ -68,33 +70,64 @@ def survey_data(recipe: Recipe, chat: ChatFormat, context_length: int | None) ->
         rows = data.rows or (None if recipe.minutes else SELF_WRITTEN_ROWS)
         return Survey(None, rows, min(longest, _SELF_WRITTEN_TOKENS + data.max_new_tokens))
 
-    readers, count = [Reader(source) for source in data.sources], 0
+    readers, count, ended = [Reader(source) for source in data.sources], 0, False
     sample: list[Row] = []
-    content = hashlib.sha256()
+    fewest = _SURVEYED_FOR_EACH_HELD_OUT * (data.validation_prompts + data.test_prompts)
 
-    def counted() -> Iterator[Row]:
-        nonlocal count
-        for count, row in enumerate(islice(mix(readers, recipe.seed), _SURVEYED_ROWS), start=1):
-            if count <= _TOKENIZED_ROWS:
+    def first_rows() -> Iterator[Row]:
+        nonlocal count, ended
+        characters = 0
+        for count, row in enumerate(mix(readers, recipe.seed), start=1):
+            if count <= (_TOKENIZED_ROWS if characters < _TOKENIZED_CHARACTERS else _FEWEST_TOKENIZED):
                 sample.append(row)
-            content.update(json.dumps(row.to_json()).encode())
             yield row
+            characters += _characters(row)
+            if count >= (_SURVEYED_ROWS if characters < _SURVEYED_CHARACTERS else min(fewest, _SURVEYED_ROWS)):
+                return
+        ended = True
 
-    held_out = split_rows(counted(), data.validation_prompts, data.test_prompts, chat, longest)
+    held_out = split_rows(first_rows(), data.validation_prompts, data.test_prompts, chat, longest)
     for reader in readers:
         if skipped := reader.describe_skipped():
             warn(f"{reader.source.path}: {skipped}")
 
-    def tokens(row: Row) -> int:
-        if data.answers == "dataset":
-            return sum(min(longest, len(example.tokens)) for example in chat.examples(row))
-        turns = max(1, sum(message["role"] == "user" for message in row.messages))
-        exchange = len(chat.first_prompt(row)) + data.max_new_tokens
-        return sum(min(longest, exchange * turn) for turn in range(1, turns + 1))
-
-    available = count - len(held_out.keys(chat)) if count < _SURVEYED_ROWS else None
+    total = count if ended else _estimate_rows(readers)
+    available = total and max(total, count) - len(held_out.keys(chat))
     rows = min(filter(None, (available, data.rows)), default=None)
-    return Survey(held_out, rows, sum(map(tokens, sample)) / len(sample), content.hexdigest())
+    tokens = sum(_tokens(row, data, chat, longest) for row in sample) / len(sample)
+    return Survey(held_out, rows, tokens, digest([file_digests(source) for source in data.sources]))
+
+
+def _characters(row: Row) -> int:
+    texts = (message.get(key) or "" for message in row.messages for key in ("content", "reasoning_content"))
+    return sum(map(len, texts)) + len(row.text or "") + _CHARACTERS_PER_TOKEN * len(row.input_ids or ())
+
+
+def _estimate_rows(readers: Sequence[Reader]) -> int | None:
+    """Of their mix, which ends with the first source to run out. The readers have been through the first rows."""
+    rows_per_weight = []
+    for reader in readers:
+        if (records := estimate_records(reader.source)) is None:
+            return None
+        usable = reader.rows / (reader.rows + reader.skipped.total()) if reader.rows else 1
+        rows_per_weight.append(records * usable / reader.source.weight)
+    return round(min(rows_per_weight) * sum(reader.source.weight for reader in readers))
+
+
+def _tokens(row: Row, data: Data, chat: ChatFormat, longest: int) -> int:
+    """Of the row's examples, if each answer that the target writes is as long as it may be."""
+    if data.answers == "dataset":
+        return sum(min(longest, len(example.tokens)) for example in chat.examples(row))
+    if not row.messages:
+        return min(longest, len(chat.first_prompt(row)) + data.max_new_tokens)
+    history: list[Message] = []
+    lengths: list[int] = []  # of the conversation, after each answer
+    for _ in turns_to_answer(row.messages, history):
+        if (prompt := len(chat.row_prompt(row, history)) + len(lengths) * data.max_new_tokens) >= longest and lengths:
+            return longest if chat.keeps_history else sum(lengths)
+        lengths.append(min(longest, prompt + data.max_new_tokens))
+        history.append({"role": "assistant", "content": "."})
+    return lengths[-1] if len(lengths) == 1 or chat.keeps_history else sum(lengths)
 
 
 def expected_tokens(recipe: Recipe, survey: Survey, rates: Rates | None, ranks: int) -> int | None:

@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 import torch
+from datasets import Dataset
 
 from draftsmith import DraftsmithError
 from draftsmith.data.chat import ChatFormat, ChatOptions
@@ -15,41 +17,76 @@ from draftsmith.distill.turns import turns_to_answer
 from draftsmith.models.loading import load_target
 from tests import tiny
 
+ASKED = "<|im_start|>assistant\n"
+# Like a template that drops reasoning, it prints an earlier answer as something else.
+FORGETFUL = tiny.CHATML.replace("{{ m.content }}", "{{ m.content if m.role == 'user' or loop.last else '...' }}")
+
 
 def row(*questions):
     return Row(messages=tuple({"role": "user", "content": question} for question in questions))
 
 
-def author_for(target, options=None, tokenizer=None, **sampling):
+def author_for(target, options=None, tokenizer=None, longest=200, **sampling):
     chat = ChatFormat(tokenizer or target.tokenizer, options or ChatOptions())
-    return Author(Store(target), chat, Sampling(**{"max_new_tokens": 9, "seed": 0} | sampling), 200, taps=[1])
+    return Author(Store(target), chat, Sampling(**{"max_new_tokens": 9, "seed": 0} | sampling), longest, taps=[1])
 
 
 def answer(author, *rows):
     engine = Engine(author.target, slots=2, taps=author.taps)
-    return [entry for entries in run_jobs(engine, map(author.answer, rows)) for entry in entries]
+    return [example for examples in run_jobs(engine, map(author.answer, rows)) for example in examples]
 
 
-def test_answers_are_the_targets_own_and_each_turn_follows_the_one_before(target, llama):
-    author = author_for(target)
-    first, second = map(author.store.load, answer(author, row("one", "two")))
+def turns(example):
+    """Each answer's tokens, with all those before it."""
+    edges = np.flatnonzero(np.diff(example.mask, prepend=False, append=False)).reshape(-1, 2)
+    return [(list(example.tokens[:start]), list(example.tokens[start:end])) for start, end in edges]
 
-    for example in first, second:
-        prompt = list(example.tokens[: example.mask.index(True)])
-        assert list(example.tokens) == prompt + tiny.greedy(tiny.stock(llama), prompt, 9)
-    said = target.tokenizer.decode(first.tokens[first.mask.index(True) :], skip_special_tokens=True)
-    assert f"assistant\n{said}<|im_end|>\n<|im_start|>user\ntwo" in target.tokenizer.decode(second.tokens)
+
+def test_ten_turns_are_one_example_in_which_each_answer_is_the_targets_own_after_that_very_context(tmp_path):
+    name = tiny.build(tmp_path / "target", max_position_embeddings=512)
+    target, stock = load_target(name), tiny.stock(name)
+    author = author_for(target, longest=512)
+    (example,) = answer(author, row(*"abcdefghij"))
+
+    history = []
+    for question, (context, written) in zip("abcdefghij", turns(example), strict=True):
+        assert written == tiny.greedy(stock, context, 9)
+        said = target.tokenizer.decode(written, skip_special_tokens=True)
+        history += [{"role": "user", "content": question}, {"role": "assistant", "content": said}]
+    served = target.tokenizer.apply_chat_template(history, tokenize=False)
+    plain = served.replace("<|im_start|>", "").replace("<|im_end|>", "")
+    assert target.tokenizer.decode(example.tokens, skip_special_tokens=True) + "\n" == plain
+    assert example.tokens[: len(context)].count(tiny.END) == 19  # every turn is closed once, cut off or not
+
+    encoded = target.tokenizer.encode(served, add_special_tokens=False)
+    assert encoded[: len(context)] != context  # these answers do not survive being decoded and encoded again
+    assert len(example.tokens) <= 1.2 * min(len(encoded), 10 * len(turns(example)[0][0]) + 10 * 9)
+
+    author.store.seal()
+    (shard,) = (author.store.root / "answers").glob("*.arrow")
+    assert sum(map(len, Dataset.from_file(str(shard))["answer_ids"])) == sum(example.mask)
+
+
+def test_a_template_that_rewrites_its_history_keeps_each_turn_after_its_serving_prompt(target, llama):
+    author = author_for(target, tokenizer=tiny.byte_tokenizer(FORGETFUL))
+    examples = answer(author, row("one", "two"))
+    (_,), ((prompt, written),) = map(turns, examples)
+    assert target.tokenizer.decode(prompt).endswith("...<|im_end|>\n<|im_start|>user\ntwo<|im_end|>\n" + ASKED)
+    assert written == tiny.greedy(tiny.stock(llama), prompt, 9)
+    assert all(Store(target).cached_features(examples, [1]))
 
 
 def test_features_kept_while_writing_equal_those_computed_online(target, monkeypatch):
-    author = author_for(target)
-    examples = [author.store.load(entry) for entry in answer(author, row("a"), row("longer"), row("third"))]
+    answer(author_for(target), row("begun"))  # as by a run that was killed within a conversation
+    examples = answer(author_for(target), row("a"), row("longer", "and", "more"), row("begun", "ended"))
     online = Store(target, keeps_features=False).features(examples, [1])
 
     monkeypatch.setattr(target.lm, "forward_full", lambda *_: pytest.fail("the target ran again"))
-    kept = author.store.features(examples, [1])
+    kept = (store := Store(target)).features(examples, [1])
 
     torch.testing.assert_close((kept.hidden, kept.tapped), (online.hidden, online.tapped), atol=1e-4, rtol=1e-4)
+    (*_, stored) = sorted(file.stat().st_size for file in store.root.glob("features/*.bin"))
+    assert (len(examples), stored) == (3, kept.hidden.nbytes + kept.tapped.nbytes)
 
 
 def test_the_cache_is_reused_until_anything_that_shapes_an_answer_changes(target, near_copy):
@@ -71,9 +108,8 @@ def test_a_damaged_cache_entry_is_written_again(target, cache):
     before = answer(author_for(target), row("a"))
     for file in cache.rglob("*.*"):
         file.write_bytes(b"")
-    author = author_for(target)
-    assert answer(author, row("a")) == before
-    assert len(author.store.load(before[0]).tokens) == before[0].tokens
+    assert answer(author_for(target), row("a")) == before
+    assert next(author_for(target).answer(row("a")), None) is None
 
 
 @pytest.mark.parametrize("template", [tiny.CHATML, None])

@@ -19,7 +19,13 @@ pytestmark = pytest.mark.slow
 # Children are forked from a server that has done the slow imports once.
 processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
-    ["draftsmith.pipeline.run", "draftsmith.distill.regenerate", "transformers.models.llama.modeling_llama", __name__]
+    [
+        "datasets",
+        "draftsmith.pipeline.run",
+        "draftsmith.distill.regenerate",
+        "transformers.models.llama.modeling_llama",
+        __name__,
+    ]
 )
 
 
@@ -34,6 +40,13 @@ def kill_when(condition, delay, function, *arguments):
     assert process.exitcode == -signal.SIGKILL
 
 
+def size(path):
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:  # a log that has just become a shard
+        return 0
+
+
 def long_recipe(llama, folder, name):
     where = {"data__cache_dir": str(folder / f"{name}-cache"), "data__batch_size": 4, "data__max_length": 128}
     return tiny.recipe(
@@ -46,7 +59,8 @@ def test_a_run_killed_at_random_moments_ends_with_the_weights_of_one_that_was_no
     checkpoints = Checkpoints(out / "checkpoints", keep=2)
 
     def answers(count):
-        return lambda: len(list((tmp_path / "killed-cache").glob("*/*/answers/*/*.json"))) >= count
+        """Each takes about 70 bytes."""
+        return lambda: sum(map(size, (tmp_path / "killed-cache").glob("*/*/answers/*-*"))) >= 70 * count
 
     def step(number):
         return lambda: max(checkpoints.steps(), default=0) >= number

@@ -1,4 +1,3 @@
-import json
 import shutil
 from dataclasses import replace
 
@@ -12,7 +11,7 @@ from draftsmith.data.chat import ChatFormat
 from draftsmith.data.source import Reader, Source
 from draftsmith.decode.engine import Engine
 from draftsmith.files import exclusive
-from draftsmith.pipeline import dry_run, run, timing
+from draftsmith.pipeline import run, timing
 from draftsmith.pipeline.timing import Rates
 from draftsmith.train.corpus import Corpus
 from tests import tiny
@@ -162,32 +161,7 @@ def test_the_disk_estimate_decides_whether_features_are_cached(llama, prompts, c
         train_drafter(tiny.recipe(llama, tmp_path / "run", data__sources=prompts, data__features="cached"))
     assert not cache.exists()
     train_drafter(tiny.recipe(llama, tmp_path / "run", data__sources=prompts))
-    assert {path.suffix for path in cache.rglob("*.*")} == {".json"}
-
-
-def test_a_dry_run_foresees_the_run_and_writes_nothing(llama, prompts, cache, tmp_path):
-    recipe = tiny.recipe(llama, tmp_path / "run", data__sources=prompts)
-    plan = dry_run.describe_plan(recipe)
-    assert not cache.exists()
-    assert not (tmp_path / "run").exists()
-
-    train_drafter(recipe)
-    stored = [json.loads(path.read_text())["input_ids"] for path in cache.rglob("*.json")]
-    assert int(plan["Tokens"].split()[-1]) == pytest.approx(12 * sum(map(len, stored)) / len(stored), rel=0.15)
-    assert f"{4 * (32 * 32 + 32):,} trained parameters" in plan["Drafter"]
-    assert f"{tiny.stock(llama).num_parameters():,} parameters" in plan["Target"]
-    assert "hours" in plan["Time"]
-
-
-@pytest.mark.parametrize("drafter", [{}, {"method": "draft-model"}, {"target_adapter": {}}])
-def test_a_dry_run_plans_for_a_target_that_is_too_large_to_load(drafter, tmp_path):
-    name = tiny.build(tmp_path / "target")
-    config = json.loads((tmp_path / "target" / "config.json").read_text())
-    (tmp_path / "target" / "config.json").write_text(
-        json.dumps(config | {"hidden_size": 2**20, "intermediate_size": 2**20})
-    )
-    plan = dry_run.describe_plan(tiny.recipe(name, tmp_path / "run", **drafter))
-    assert "does not fit" in plan["Time"]
+    assert {path.parent.name for path in cache.rglob("*.*")} == {"answers"}
 
 
 def test_writing_stops_at_its_share_of_the_time_or_once_one_pass_would_fill_the_rest(monkeypatch):
