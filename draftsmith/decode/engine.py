@@ -1,7 +1,7 @@
 """The loop of prefills and rounds. Generation, writing training data, evaluation and the server all drive it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
@@ -187,6 +187,13 @@ class Engine:
                 self.runner.forget_graphs()
                 state.widen_table(max(1 << longest.bit_length(), _TRITON_TABLE_PAGES * self.target.lm.triton))
             state.set_pages(changed)
+
+
+def share_memory(engines: Collection[Engine]) -> None:
+    """Let engines that exist side by side have equally many pages. Otherwise the first to grow would take the most."""
+    pages = affordable_pages([pool for engine in engines for pool in engine.pools])
+    for engine in engines:
+        engine.scheduler.capacity = lambda: pages
 
 
 def _extend(generation: Generation, verdict: Verdict, seconds: tuple[float, float, float]) -> int:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from draftsmith.decode.engine import Engine
+from draftsmith.decode.engine import Engine, share_memory
 from draftsmith.decode.sequence import Generation
 from draftsmith.evaluate.cases import Case, Cases
 from draftsmith.evaluate.replay import Recording, Replayer
@@ -26,6 +26,7 @@ class Trial:
 
     def run(self, cases: Cases, batch_size: int, deadline: float | None = None) -> None:
         """Decode all the cases, or as many batches as fit before `deadline`."""
+        share_memory(self.engines.values())
         first = cases.pending[0]
         brief = first.request.sampling.model_copy(update={"max_new_tokens": _WARM_UP_TOKENS})
         self._answer(

@@ -16,9 +16,11 @@ from draftsmith.models.linears import Precision, pack_linears
 from draftsmith.models.metadata import Context
 from draftsmith.models.model import CausalLM
 from draftsmith.models.packing import Packing
+from draftsmith.models.pool import pages_for
 from draftsmith.progress import warn
 
 _TOKENS = [3, 1, 4, 1, 5, 2]
+_CONTEXT_FOR_TRITON = 140  # tokens before them, so that the kernel meets several pages, whole blocks and split keys
 _EXACT, _ROUNDED = 1e-3, 0.2  # relative errors of the logits
 
 
@@ -43,7 +45,8 @@ def adopt(name: str, model: Any, kind: Callable[[Any], CausalLM] = CausalLM) -> 
         return kind(model)
 
     model.set_attn_implementation("eager")  # the only one that applies every family's soft cap and sinks
-    expected = model(torch.tensor([_TOKENS], device=model.device), use_cache=False).logits[0, -3:].float()
+    tokens = _trial_tokens(model)
+    expected = model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0, -3:].float()
     if not expected.isfinite().all():
         raise DraftsmithError(non_finite_logits(name, model.dtype))
     lm = kind(model)
@@ -95,6 +98,12 @@ def non_finite_logits(name: str, dtype: torch.dtype) -> str:
     )
 
 
+def _trial_tokens(model: Any) -> list[int]:
+    room = (getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31) - 2 * len(_TOKENS)
+    context = min(room, _CONTEXT_FOR_TRITON) if attention.supports_triton(model.device) else 0
+    return [_TOKENS[at * at % 7 % 6] for at in range(context)] + _TOKENS
+
+
 def _problem(lm: CausalLM, capture: Capturer | None = None) -> str | None:
     try:
         return None if _agrees(lm, capture) else "gives other logits than the stock forward pass"
@@ -106,8 +115,10 @@ def _problem(lm: CausalLM, capture: Capturer | None = None) -> str | None:
 def _agrees(lm: CausalLM, capture: Capturer | None = None) -> bool:
     """A ragged prefill, a tree with a wrong branch first, a commit of the right one, and one more pass."""
     assert lm.stock_logits is not None
-    device, pool, table = lm.device, lm.new_pool(), [[2], [1]]
-    pool.grow(3)
+    device, pool, (*prompt, first, second, third) = lm.device, lm.new_pool(), _trial_tokens(lm.model)
+    pages, known = pages_for(len(prompt) + 3), len(prompt)
+    table = [range(2 * pages, 0, -2), range(1, 2 * pages, 2)]
+    pool.grow(1 + 2 * pages)
 
     def tensor(values: Any) -> Tensor:
         return torch.tensor(values, device=device)
@@ -123,11 +134,11 @@ def _agrees(lm: CausalLM, capture: Capturer | None = None) -> bool:
 
     # It is captured with other tokens and lengths than it is replayed with.
     replay: Callable[[], Tensor] = capture(verify) if capture else verify
-    lm(tensor([*_TOKENS[::-1], *_TOKENS[:3]]), empty.chain(Packing([6, 3], device)))
-    nodes[3:], lengths[:] = tensor([2, *_TOKENS[3:5]]), tensor([6, 3])
+    lm(tensor([*_TOKENS[::-1], *prompt]), empty.chain(Packing([6, known], device)))
+    nodes[3:], lengths[:] = tensor([2, first, second]), tensor([6, known])
     in_tree = replay()[4:].clone()
     cache.commit(tensor([[1, 2]] * 2))
-    after = lm(tensor(_TOKENS[5:]), empty.at(Context.of(table[1:], [5], device)).chain(Packing([1], device)))
+    after = lm(tensor([third]), empty.at(Context.of(table[1:], [known + 2], device)).chain(Packing([1], device)))
     logits = torch.cat([in_tree, lm.output(after.hidden)]).to(lm.stock_logits)
     return bool((logits - lm.stock_logits).norm() <= lm.tolerance * lm.stock_logits.norm())
 

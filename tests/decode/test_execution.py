@@ -11,7 +11,7 @@ from draftsmith.decode.round import Round
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.settings import Sampling
 from draftsmith.decode.state import DeviceState
-from draftsmith.models import attention, fused
+from draftsmith.models import attention, fused, support
 from draftsmith.models.attention import TritonBackend
 from draftsmith.models.capture import Capturer
 from draftsmith.models.loading import load_target
@@ -38,6 +38,7 @@ def triton(monkeypatch):
     monkeypatch.setattr(attention, "supports_triton", lambda device: True)
     if tiny.DEVICE == "cpu":  # where every idle program of a wide table takes its turn
         monkeypatch.setattr(engine_module, "_TRITON_TABLE_PAGES", 1)
+        monkeypatch.setattr(support, "_CONTEXT_FOR_TRITON", PAGE)
 
 
 @pytest.mark.gpu

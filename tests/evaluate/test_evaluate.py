@@ -5,6 +5,9 @@ from draftsmith import DraftsmithError, Evaluation, evaluate_drafter, train_draf
 from draftsmith.data.chat import ChatFormat
 from draftsmith.decode import engine
 from draftsmith.decode import round as round_module
+from draftsmith.decode.batching import memory
+from draftsmith.evaluate.trial import Trial
+from draftsmith.models.pool import KVPool
 from tests import tiny
 
 
@@ -75,6 +78,23 @@ def test_the_drafters_record_of_its_traffic_is_reused(llama, prompts, target, tm
 
     assert (found.settings["temperature"], found.settings["max_new_tokens"], found.identical) == (0.7, 5, None)
     assert target.tokenizer.decode(asked[-1].prompt).startswith("<|im_start|>system\nHi.")
+
+
+def test_with_little_memory_the_compared_decoders_get_equal_shares_of_it(llama, near_copy, prompts, monkeypatch):
+    pools, grow = {}, KVPool.grow
+
+    def noting(pool, pages):
+        grow(pool, pages)
+        pools[pool] = pages
+
+    monkeypatch.setattr(KVPool, "grow", noting)
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 2_000_000 - 6144 * sum(pools.values()))  # bytes of a page
+    engines, run = [], Trial.run
+    monkeypatch.setattr(Trial, "run", lambda self, *given: engines.extend(self.engines.values()) or run(self, *given))
+
+    evaluate_drafter(near_copy, target=llama, data=prompts, limit=8, batch_size=8, max_new_tokens=16, tree_size=4)
+
+    assert len(engines) == 5 and len({engine.scheduler.blocks.pages for engine in engines}) == 1
 
 
 def test_without_data_the_target_writes_the_prompts(llama, near_copy):
