@@ -7,24 +7,26 @@ of files and no checksums.
 import zlib
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import chain
 from pathlib import Path
+from typing import TypeVar
 
 import torch
-from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from draftsmith.errors import DraftsmithError, first_line
-from draftsmith.files import PARTIAL, atomic, read_json, read_versioned, remove, write_json
+from draftsmith.files import PARTIAL, Damage, atomic, read_record, remove, write_json
 from draftsmith.train.ranks import Ranks, laid_out_like, whole
 from draftsmith.train.trainee import Trainee
 
+T = TypeVar("T")
+
 FORMAT_VERSION = 2
 _STATE = "state.json"
-_VERSION_1_FILES = {"weights.safetensors": None, "optimizer.safetensors": None}
+_VERSION_1_FILES = "weights.safetensors", "optimizer.safetensors"
 _OPTIMIZER_STATES = {"momentum"}, {"step", "exp_avg", "exp_avg_sq"}  # Muon's and AdamW's
 
 
@@ -40,7 +42,7 @@ class Position:
 
 @dataclass(frozen=True)
 class _Contents:
-    files: dict[str, int | None]  # with the CRC-32 of each
+    files: dict[str, int | None] = field(default_factory=lambda: dict.fromkeys(_VERSION_1_FILES))  # with their CRC-32
 
 
 class Checkpoints:
@@ -51,7 +53,7 @@ class Checkpoints:
         return sorted(int(path.name[5:]) for path in self.folder.glob("step-*") if path.name[5:].isdigit())
 
     def position(self) -> Position | None:
-        return self._state(steps[-1])[0] if (steps := self.steps()) else None
+        return self._state(steps[-1], Position) if (steps := self.steps()) else None
 
     def save(self, position: Position, trainee: Trainee, optimizer: torch.optim.Optimizer, ranks: Ranks) -> None:
         ranks.watchdog.progress(slow=True)
@@ -92,24 +94,15 @@ class Checkpoints:
             if (kinds := set(optimizer.state[weight])) and kinds not in _OPTIMIZER_STATES:
                 raise self._damaged(step, f"it lacks part of the optimiser state of {name}")
 
-    def _state(self, step: int) -> tuple[Position, _Contents]:
-        path = self._path(step) / _STATE
+    def _state(self, step: int, kind: type[T]) -> T:
         try:
-            state = read_json(path)
-        except DraftsmithError as error:
-            raise self._damaged(step, f"its {_STATE} is missing or unreadable") from error
-        if state.get("format_version") == 1:
-            state["files"] = _VERSION_1_FILES
-        else:
-            state = read_versioned(path, FORMAT_VERSION)
-        try:
-            return TypeAdapter(Position).validate_python(state), TypeAdapter(_Contents).validate_python(state)
-        except ValidationError as error:
-            raise self._damaged(step, f"its {_STATE} has no valid {error.errors()[0]['loc'][0]!r}") from error
+            return read_record(self._path(step) / _STATE, FORMAT_VERSION, kind, oldest=1)
+        except Damage as damage:
+            raise self._damaged(step, damage.problem) from None
 
     def _tensors(self, step: int, part: str) -> Iterator[tuple[str, Tensor]]:
         """One at a time, so that a rank holds no more than its own shards and one whole tensor."""
-        for name, checksum in self._state(step)[1].files.items():
+        for name, checksum in self._state(step, _Contents).files.items():
             if name.startswith(part):
                 path = self._path(step) / name
                 try:

@@ -139,10 +139,9 @@ def test_four_ranks_two_by_two_reach_the_weights_of_one_process(fork, recipe, tm
     alone = train_drafter(recipe("alone", EAGLE3, cache="own"))
     rewound(tmp_path / "alone", tmp_path / "resumed")
     student = {"method": "draft-model", "drafter": {"student": "fresh"}, "train__on_policy": 0.5, "train__steps": 2}
-    invented = {"minutes": 10, "data__sources": [], "data__rows": 4, "data__max_length": 128, "data__max_new_tokens": 4}
-    others = {"resumed": TWO_BY_TWO["fsdp"], "timed": student | invented}
-    runs = {run: recipe(run, settings | SPLIT) for run, settings in (TWO_BY_TWO | others).items()}
-    succeed(fork(4, rank.train, runs, tmp_path))
+    invented = {"minutes": 10, "data__sources": [], "data__rows": 4, "data__max_length": 256, "data__max_new_tokens": 4}
+    runs = {run: recipe(run, each | SPLIT) for run, each in (TWO_BY_TWO | {"timed": student | invented}).items()}
+    succeed(fork(4, rank.train, runs | {"resumed": recipe("resumed", EAGLE3 | FSDP)}, tmp_path))
 
     assert notes_of(tmp_path, "ddp", 4).requests == [7, 0, 7, 0]
     moments = load_file(tmp_path / "alone" / "checkpoints" / "step-0000006" / "optimizer.safetensors")
