@@ -13,6 +13,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.heads.batch import Batch
 from draftsmith.heads.frozen import fuse_blocks
 from draftsmith.heads.masks import Mask
+from draftsmith.heads.priming.sample import Sample
 from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.linears import Precision, kernels_in_use, pack_linears
 from draftsmith.models.loading import Target
@@ -163,7 +164,7 @@ class Head(Drafter):
 
     def __init__(self, target: Target, options: Any, vocabulary: Tensor) -> None:
         super().__init__()
-        self.options = options
+        self.options, self.width = options, target.lm.width
         self.register_buffer("vocabulary", vocabulary)
         self.vocab_size, self.target_layers = target.lm.vocab_size, target.identity.num_layers
         self.output = target.lm.output.restricted(vocabulary, trained=options.train_output)
@@ -190,7 +191,12 @@ class Head(Drafter):
         plane = Plane(sizes.kv_heads, sizes.head_size, self.output.projection.weight.dtype, self.device)
         return dict.fromkeys(range(layers), (plane, plane))
 
-    def prime(self, batch: Batch) -> None:
+    @property
+    def widest_fit(self) -> int:
+        """The inputs of the largest regression in `prime`, which decide its tokens and memory. 0 if it has none."""
+        return 0
+
+    def prime(self, sample: Sample) -> None:
         """Set the weights from some training data, before training starts."""
 
     def own_tensors(self) -> dict[str, Tensor]:

@@ -15,15 +15,14 @@ from torch import Tensor, nn
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads.base import Head, LayerOptions, Prediction, choose_taps
 from draftsmith.heads.batch import Batch
-from draftsmith.heads.layers import Layer, Rope, attending, rms_norm
+from draftsmith.heads.layers import Layer, Rope, Rotation, attending, rms_norm
 from draftsmith.heads.masks import Mask, draft_mask
-from draftsmith.heads.priming import Sample, principal, ridge, silence_mlp, unit
+from draftsmith.heads.priming.positional import prime_blocks
+from draftsmith.heads.priming.sample import Sample
 from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.loading import Target
 from draftsmith.models.pool import KVShapes
 from draftsmith.models.sizes import final_gain
-
-_SHARPNESS, _STREAM = 2.2, 4.0  # of primed attention, and of its output beside the mask's embedding
 
 # From a layer's index and its queries, keys and values [blocks * block size, heads, head size] to what it attends to.
 BlockAttend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
@@ -54,7 +53,7 @@ class DFlash(Head):
     def __init__(self, target: Target, options: DFlashOptions, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)
         self.sizes = sizes = options.sizes(target)
-        self.width, self.rope = sizes.width, Rope(sizes, target.lm.device)
+        self.rope = Rope(sizes, target.lm.device)
         self.taps, self.max_depth = choose_taps(target, options.taps), options.block_size - 1
         self.block_size, tokenizer = options.block_size, target.tokenizer
         self.mask_token = next(
@@ -77,52 +76,34 @@ class DFlash(Head):
             )
             nn.init.zeros_(self.bias_out.weight)
 
-    def prime(self, batch: Batch) -> None:
-        """Each head of the first layer looks a fixed distance back, so a slot sees the anchor and the last features."""
-        sample, sizes, layer = Sample.of(batch), self.sizes, self.layers[0]
-        assert isinstance(layer, Layer)
-        attention, tapped = layer.self_attn, self.cast(batch.features.tapped[sample.rows])
-        self.fc.weight.copy_(ridge(tapped, sample.hidden(1)))
-        for each in self.layers:
-            each.get_parameter("self_attn.o_proj.weight").zero_()
-            each.get_parameter("mlp.down_proj.weight").zero_()
-        silence_mlp(layer, _STREAM / 2)
+    @property
+    def widest_fit(self) -> int:
+        return max(self.fc.in_features, self.sizes.heads * self.sizes.head_size)
 
-        context = self.hidden_norm(self.fc(tapped))
-        mask = unit(self.embed(torch.tensor([self.mask_token], device=self.device)))
-        read = torch.cat([context, unit(self.embed(sample.tokens(1))), mask.expand(len(context) // 8 + 1, -1)])
-        constant = ridge(read, torch.ones_like(read[:, :1]))
-        fast = (torch.arange(sizes.head_size, device=self.device) < sizes.head_size // 8 + 1).float()
-        distances = 1 + torch.arange(sizes.heads, device=self.device) % min(self.options.block_size, 3)
-        attention.k_proj.weight.mul_(0.1).add_(fast.repeat(sizes.kv_heads)[:, None] * constant)
-        turned = self.rope.at(-distances)(fast.expand(sizes.heads, 1, -1))
-        attention.q_proj.weight.mul_(0.1).add_(turned.reshape(-1, 1) * mask / sizes.width)
-        attention.q_norm.get_parameter("weight").fill_(_SHARPNESS)
-        attention.k_norm.get_parameter("weight").fill_(_SHARPNESS)
-        attention.v_proj.weight.copy_(principal(read, sizes.kv_heads * sizes.head_size))
+    def prime(self, sample: Sample) -> None:
+        prime_blocks(self, sample)
 
-        attended: list[Tensor] = []
-        with attention.o_proj.register_forward_pre_hook(lambda _, inputs: attended.append(inputs[0])):
-            self(batch)
-        slots = attended[0].unflatten(0, (len(batch.anchors), -1))[:, 1:]
-        rows = batch.anchors[:, None] + torch.arange(1, slots.shape[1] + 1, device=self.device)
-        wanted = batch.features.hidden[rows % len(batch.labels)].float() / self.norm.weight
-        attention.o_proj.weight.copy_(_STREAM * ridge(slots.flatten(0, 1), wanted.flatten(0, 1)))
+    def fused(self, tapped: Tensor) -> Tensor:
+        """[tokens, taps * width] -> [tokens, width]."""
+        return self.hidden_norm(self.cast(self.fc(self.cast(tapped))))
+
+    def slots(self, tokens: Tensor, positions: Tensor) -> tuple[Tensor, Rotation]:
+        """From each block's first token and position [blocks] to its embeddings [blocks * block size, width]."""
+        padded = nn.functional.pad(tokens[:, None], (0, self.block_size - 1), value=self.mask_token)
+        own = positions[:, None] + torch.arange(self.block_size, device=positions.device)
+        return self.embed(padded.flatten()), self.rope.at(own.flatten())
 
     def context(self, tapped: Tensor, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Each layer's keys and values for the target's features: [tokens, kv heads, head size]."""
-        fused, at = self.hidden_norm(self.cast(self.fc(self.cast(tapped)))), self.rope.at(positions)
+        fused, at = self.fused(tapped), self.rope.at(positions)
         return [layer.self_attn.keys_and_values(fused, at) for layer in self.layers if isinstance(layer, Layer)]
 
     def blocks(self, tokens: Tensor, positions: Tensor, attend: BlockAttend) -> Tensor:
         """From each block's first token and position [blocks] to its states [blocks, block size − 1, width]."""
-        shape = len(tokens), self.options.block_size
-        stream = self.embed(nn.functional.pad(tokens[:, None], (0, shape[1] - 1), value=self.mask_token).flatten())
-        at = self.rope.at((positions[:, None] + torch.arange(shape[1], device=positions.device)).flatten())
-
+        stream, at = self.slots(tokens, positions)
         for index, layer in enumerate(self.layers):
             stream = layer(stream, at, partial(attend, index))
-        return self.norm(stream).unflatten(0, shape)[:, 1:]
+        return self.norm(stream).unflatten(0, (-1, self.block_size))[:, 1:]
 
     def after(self, states: Tensor, previous: Tensor) -> Tensor:
         """The states, with what the bias needs of the token before each."""

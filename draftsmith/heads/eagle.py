@@ -10,7 +10,8 @@ from draftsmith.heads.base import Prediction
 from draftsmith.heads.batch import Batch
 from draftsmith.heads.layers import Attend, Layer, Rotation
 from draftsmith.heads.masks import Mask
-from draftsmith.heads.priming import Sample, prime_joined
+from draftsmith.heads.priming.joined import JoinedLayer
+from draftsmith.heads.priming.sample import Sample
 from draftsmith.heads.unrolled import UnrolledHead, UnrolledOptions
 from draftsmith.models.loading import Target
 
@@ -32,13 +33,14 @@ class Eagle(UnrolledHead):
         self.fc = nn.Linear(2 * self.sizes.width, self.sizes.width, bias=options.fc_bias)
         self.layers = nn.ModuleList(Layer(self.sizes, input_norm=index > 0) for index in range(options.num_layers))
 
-    def prime(self, batch: Batch) -> None:
-        sample = Sample.of(batch)
-        inputs = torch.cat([self.embed(sample.tokens(1)), sample.hidden(0)], dim=1)
+    @property
+    def widest_fit(self) -> int:
+        return max(2 * self.width, self.sizes.intermediate)
+
+    def prime(self, sample: Sample) -> None:
         first, *others = (layer for layer in self.layers if isinstance(layer, Layer))
-        prime_joined(
-            self, sample, self.fc.weight, inputs, first, torch.ones_like(inputs[0, : self.sizes.width]), _BOOST
-        )
+        gain = torch.ones(self.width, device=self.device)
+        JoinedLayer(self, lambda *parts: torch.cat(parts, dim=-1), self.fc, first, gain).prime(sample, _BOOST)
         for layer in others:
             layer.self_attn.o_proj.weight.zero_()
             layer.mlp.down_proj.weight.zero_()

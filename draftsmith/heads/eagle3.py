@@ -6,20 +6,11 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from draftsmith.heads.base import choose_taps
-from draftsmith.heads.batch import Batch
 from draftsmith.heads.layers import Attend, Layer, Rotation, rms_norm
-from draftsmith.heads.priming import (
-    Circuit,
-    Sample,
-    carry,
-    match_size,
-    raising,
-    recoverable_code,
-    ridge,
-    token_code,
-    unit,
-    wire,
-)
+from draftsmith.heads.priming.codes import SharedCode, token_code, unit
+from draftsmith.heads.priming.induction import InductionHead, Readout, match_size, silence_mlp
+from draftsmith.heads.priming.moments import Moments
+from draftsmith.heads.priming.sample import Rows, Sample
 from draftsmith.heads.unrolled import UnrolledHead, UnrolledOptions
 from draftsmith.models.loading import Target
 from draftsmith.models.sizes import final_gain
@@ -56,27 +47,36 @@ class Eagle3(UnrolledHead):
         self.midlayer.add_module("hidden_norm", rms_norm(sizes))
         self.norm = rms_norm(sizes, final_gain(target.lm))
 
-    def prime(self, batch: Batch) -> None:
-        """The stream holds the guess from the taps and a code of x[t]. The token reaches it only through attention."""
-        sample, width, layer = Sample.of(batch), self.sizes.width, self.midlayer
-        taps, embedded = self._normalised(batch.features.tapped[sample.rows]), unit(self.embed(sample.tokens(1)))
-        output, value = (
-            self.output.projection.weight * self.norm.weight,
-            token_code(self, layer.self_attn.v_proj.out_features),
-        )
-        on_token, on_taps = recoverable_code(self, sample, taps, match_size(self.sizes.head_size, width))
+    @property
+    def widest_fit(self) -> int:
+        return self.fc.in_features + self.midlayer.self_attn.v_proj.out_features
 
-        fit = _STREAM * ridge(torch.cat([taps, embedded @ value.T], dim=1), sample.hidden(1) / self.norm.weight)
-        spare = carry(self.fc.weight.copy_(fit[:, : taps.shape[1]]), on_taps, output, _STREAM / 2)
-        previous = spare * self.fc(taps).square().mean().sqrt() / (_STREAM / 2)
-        circuit = Circuit(
-            newest=pad(on_token, (0, width)),
-            previous=pad(previous, (width, 0)),
+    def prime(self, sample: Sample) -> None:
+        """The stream holds the guess from the taps and a code of x[t]. The token reaches it only through attention."""
+        width, layer, entry = self.width, self.midlayer, self.fc.weight
+        value = token_code(self, layer.self_attn.v_proj.out_features)
+        readout = Readout.of(self, self.norm.weight, value)
+
+        moments, shared = Moments.zeros(self.widest_fit, width, self.device), SharedCode(self, sample)
+        for rows in sample.read(Rows.of):
+            taps = self._normalised(rows.tapped)
+            moments.add(taps, unit(self.embed(rows.next_token)) @ value.T, rows.next_hidden / self.norm.weight)
+            shared.add(rows.token, taps[:, :width])  # the lowest layer knows its token best
+        moments.pool(sample.sum)
+        on_token, on_tap = shared.solve(match_size(self.sizes.head_size, width), sample.sum)
+
+        fit = moments.ridge().mul_(_STREAM)
+        from_taps, from_token = fit.split([self.fc.in_features, len(value)], dim=1)
+        stored = readout.store_code(entry.copy_(from_taps), pad(_STREAM / 2 * on_tap, (0, entry.shape[1] - width)))
+        norm = moments.mapped(entry).mean_square().sqrt().float()  # what the stream is divided by, before attention
+        InductionHead(
+            query=pad(on_token, (0, width)),
+            key=pad(stored * norm / (_STREAM / 2), (width, 0)),
             value=pad(value, (0, width)),
-            copied=_STREAM * _BOOST * raising(self, output, value),
-            own=fit[:, taps.shape[1] :],
-        )
-        wire(layer, circuit, _STREAM)
+            output=_STREAM * _BOOST * readout.unembedding,
+            own_output=from_token,
+        ).write_into(layer)
+        silence_mlp(layer, _STREAM)
 
     def enter(self, inputs: Tensor) -> Tensor:
         return self.cast(self.fc(self._normalised(inputs)))

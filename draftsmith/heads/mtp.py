@@ -7,9 +7,9 @@ draft needs one cache. DeepSeek-V3 itself gives every module keys of its own.
 import torch
 from torch import Tensor, nn
 
-from draftsmith.heads.batch import Batch
 from draftsmith.heads.layers import Attend, Layer, Rotation, rms_norm
-from draftsmith.heads.priming import Sample, prime_joined
+from draftsmith.heads.priming.joined import JoinedLayer
+from draftsmith.heads.priming.sample import Sample
 from draftsmith.heads.unrolled import UnrolledHead, UnrolledOptions
 from draftsmith.models.loading import Target
 from draftsmith.models.sizes import Sizes, final_gain
@@ -29,9 +29,11 @@ class MtpModule(nn.Module):
         self.layer = Layer(sizes)
         self.norm = rms_norm(sizes, gain)
 
+    def join(self, embedded: Tensor, state: Tensor) -> Tensor:
+        return torch.cat([self.enorm(embedded), self.hnorm(state)], dim=-1)
+
     def forward(self, embedded: Tensor, state: Tensor, at: Rotation, attend: Attend) -> Tensor:
-        joined = self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(state)], dim=-1))
-        return self.norm(self.layer(joined, at, attend))
+        return self.norm(self.layer(self.eh_proj(self.join(embedded, state)), at, attend))
 
 
 class Mtp(UnrolledHead):
@@ -42,11 +44,14 @@ class Mtp(UnrolledHead):
         self.max_depth = None if options.shared else options.unroll
         self.layers = nn.ModuleList(MtpModule(self.sizes, final_gain(target.lm)) for _ in range(self.max_depth or 1))
 
-    def prime(self, batch: Batch) -> None:
-        sample, first = Sample.of(batch), self.layers[0]
+    @property
+    def widest_fit(self) -> int:
+        return max(2 * self.width, self.sizes.intermediate)
+
+    def prime(self, sample: Sample) -> None:
+        first = self.layers[0]
         assert isinstance(first, MtpModule)
-        inputs = torch.cat([first.enorm(self.embed(sample.tokens(1))), first.hnorm(sample.hidden(0))], dim=1)
-        prime_joined(self, sample, first.eh_proj.weight, inputs, first.layer, first.norm.weight, _BOOST)
+        JoinedLayer(self, first.join, first.eh_proj, first.layer, first.norm.weight).prime(sample, _BOOST)
         for module in self.layers[1:]:
             module.load_state_dict(first.state_dict())
 

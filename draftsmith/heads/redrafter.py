@@ -14,7 +14,8 @@ from draftsmith.heads.base import Head, HeadOptions, Prediction
 from draftsmith.heads.batch import Batch
 from draftsmith.heads.layers import ResidualBlock
 from draftsmith.heads.masks import Mask
-from draftsmith.heads.priming import Sample, ridge
+from draftsmith.heads.priming.moments import Moments
+from draftsmith.heads.priming.sample import Rows, Sample
 from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.loading import Target
 
@@ -41,11 +42,17 @@ class Redrafter(Head):
             weight = self.output.projection.weight.detach()
             self.output.projection.weight = nn.Parameter(torch.cat([weight, torch.zeros_like(weight)], dim=1))
 
-    def prime(self, batch: Batch) -> None:
-        if isinstance(self.project, nn.Linear):
-            sample = Sample.of(batch)
-            _, state = self.step(hidden := sample.hidden(0), sample.tokens(1), torch.zeros_like(hidden))
-            self.project.weight.copy_(ridge(torch.cat([hidden, state], dim=1), sample.hidden(1)))
+    @property
+    def widest_fit(self) -> int:
+        return 0 if self.options.train_output else 2 * self.width
+
+    def prime(self, sample: Sample) -> None:
+        moments = Moments.zeros(2 * self.width, self.width, self.device)
+        for rows in sample.read(Rows.of):
+            _, state = self.step(rows.hidden, rows.next_token, torch.zeros_like(rows.hidden))
+            moments.add(rows.hidden, state, rows.next_hidden)
+        moments.pool(sample.sum)
+        self.project.get_parameter("weight").copy_(moments.ridge())
 
     def step(self, hidden: Tensor, tokens: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """What the output layer reads, and the next recurrent state: each [tokens, width]."""

@@ -1,0 +1,87 @@
+"""Priming DFlash. Each attention head looks a fixed distance back, so a slot sees the anchor and the last features."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from draftsmith.heads.batch import Batch
+from draftsmith.heads.layers import Layer
+from draftsmith.heads.priming.codes import principal_code, unit
+from draftsmith.heads.priming.induction import silence_mlp
+from draftsmith.heads.priming.moments import Moments
+from draftsmith.heads.priming.sample import ROWS_AT_ONCE, Rows, Sample
+
+if TYPE_CHECKING:
+    from draftsmith.heads.dflash import DFlash
+
+_SHARPNESS, _STREAM = 2.2, 4.0  # of the attention, and of its output beside the mask's embedding
+
+
+def prime_blocks(head: "DFlash", sample: Sample) -> None:
+    """The first layer does it all, and the others add nothing yet."""
+    sizes, layer = head.sizes, head.layers[0]
+    assert isinstance(layer, Layer)
+    for each in head.layers:
+        each.get_parameter("self_attn.o_proj.weight").zero_()
+        each.get_parameter("mlp.down_proj.weight").zero_()
+    silence_mlp(layer, _STREAM / 2)
+    mask = unit(head.embed(torch.tensor([head.mask_token], device=head.device)))
+    attention, read = layer.self_attn, _fit_context(head, sample, mask)
+
+    # Keys and queries are constant on RoPE's fast frequencies, so their product depends only on the distance.
+    constant = read.with_constant_output().ridge()
+    fast = (torch.arange(sizes.head_size, device=head.device) < sizes.head_size // 8 + 1).float()
+    distances = 1 + torch.arange(sizes.heads, device=head.device) % min(head.block_size, 3)
+    attention.k_proj.weight.mul_(0.1).add_(fast.repeat(sizes.kv_heads)[:, None] * constant)
+    turned = head.rope.at(-distances)(fast.expand(sizes.heads, 1, -1))
+    attention.q_proj.weight.mul_(0.1).add_(turned.reshape(-1, 1) * mask / sizes.width)
+    attention.q_norm.get_parameter("weight").fill_(_SHARPNESS)
+    attention.k_norm.get_parameter("weight").fill_(_SHARPNESS)
+    attention.v_proj.weight.copy_(principal_code(read, sizes.kv_heads * sizes.head_size))
+
+    moments = Moments.zeros(attention.o_proj.in_features, head.width, head.device)
+    for found, wanted in sample.read(partial(_attended, head, layer)):
+        moments.add(found, wanted)
+    moments.pool(sample.sum)
+    attention.o_proj.weight.copy_(moments.ridge()).mul_(_STREAM)
+
+
+def _fit_context(head: "DFlash", sample: Sample, mask: Tensor) -> Moments:
+    """Make `fc` guess the next state. Returns the moments of what keys are made from: that guess, tokens and masks."""
+    taps = Moments.zeros(head.fc.in_features, head.width, head.device)
+    read, masks = (Moments.zeros(head.width, 0, head.device) for _ in range(2))
+    for rows in sample.read(Rows.of):
+        taps.add(rows.tapped, rows.next_hidden)
+        read.add(unit(head.embed(rows.next_token)))
+    taps.pool(sample.sum)
+    read.pool(sample.sum)
+    head.fc.weight.copy_(taps.ridge())
+    read.merge(taps.mapped(head.fc.weight).normalised())  # nearly `hidden_norm`, without another pass
+    masks.add(mask)
+    read.merge(replace(masks, count=taps.count // 8 + 1))
+    return read
+
+
+def _attended(head: "DFlash", layer: Layer, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
+    """What the layer's attention finds for the slots that guess within their sequence, and the states they want."""
+    attention, host, size = layer.self_attn, batch.host, head.block_size
+    fused = torch.cat([head.fused(part) for part in batch.features.tapped.split(ROWS_AT_ONCE)])
+    row_keys, row_values = attention.keys_and_values(fused, head.rope.at(batch.positions))
+    ahead, at_once = torch.arange(1, size, device=head.device), max(1, ROWS_AT_ONCE // size)
+    for start in range(0, host.real_anchors, at_once):
+        part = slice(start, start + at_once)
+        anchors = batch.anchors[part]
+        (mask,) = head.masks(replace(batch, anchors=anchors, host=replace(host, anchors=host.anchors[part])))
+        stream, at = head.slots(batch.labels[anchors], batch.positions[anchors] + 1)
+        read = layer.input_layernorm(stream)
+        keys, values = attention.keys_and_values(read, at)
+        queries = at(attention.q_norm(attention.q_proj(read).unflatten(-1, (-1, attention.head_size))))
+        found = mask.attend(queries, torch.cat([row_keys, keys]), torch.cat([row_values, values]))
+        rows = (anchors[:, None] + ahead) % len(batch.labels)
+        if (within := batch.positions[rows] == batch.positions[anchors, None] + ahead).any():
+            wanted = batch.features.hidden[rows[within]] / head.norm.weight
+            yield found.reshape(len(anchors), size, -1)[:, 1:][within], wanted
