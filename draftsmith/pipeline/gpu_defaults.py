@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from draftsmith.heads.masks import TILE
 from draftsmith.models.cards import Card, Hardware
 from draftsmith.pipeline.memory import Footprint
 from draftsmith.pipeline.shapes import PROMPT_TOKENS, Shapes, longest_example, usual_context
@@ -61,9 +60,9 @@ class GpuDefaults:
         examples = max(2, 2 ** int(math.log2(max(1, _ROW_TOKENS / longest))))
         while examples > 1 and not self._holds(recipe, examples):
             examples //= 2
-        room = (recipe.train.batch_tokens + longest / 2) / _FILL / ranks
-        row = room / math.ceil(room / (examples * longest))
-        return recipe.with_unset({"train.micro_batch_tokens": TILE * math.ceil(row / TILE)})
+        room = (recipe.train.batch_tokens / longest + 1 / 2) / _FILL / ranks  # on each rank, in longest examples
+        passes = math.ceil(room / examples)
+        return recipe.with_unset({"train.micro_batch_tokens": longest * math.ceil(room / passes)})
 
     def _lengths(self, recipe: Recipe) -> Iterator[Recipe]:
         context = self.shapes.target.lm.context_length or 2**31

@@ -152,7 +152,7 @@ class Footprint:
         return self._lm.width * (1 + len(self.trainee.drafter.taps)) * self._lm.dtype.itemsize
 
     def _target_pass(self, tokens: int) -> float:
-        """A layer's widest moment is its MLP, beside the stream and its norm. The taps are copied as they are joined."""
+        """A layer is widest in its MLP, beside the stream and its norm. The taps are copied as they are joined."""
         sizes = Sizes.of(self._lm)
         layer = 4 * sizes.width + 3 * sizes.intermediate / self.recipe.loading.tensor_parallel_size
         return tokens * (layer * self._lm.dtype.itemsize + 2 * self._feature_bytes)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Self
 
 import torch
 from torch._dynamo.exc import TorchDynamoException
@@ -17,11 +18,12 @@ from draftsmith.decode.settings import Sampling
 from draftsmith.heads.batch import Batch
 from draftsmith.models.cards import Card
 from draftsmith.models.loading import Target
-from draftsmith.models.model import Features
+from draftsmith.models.model import CausalLM, Features
 from draftsmith.models.sizes import Sizes
 from draftsmith.pipeline.memory import Footprint, count
-from draftsmith.pipeline.shapes import depths, uses, usual_context
+from draftsmith.pipeline.shapes import depths, longest_example, uses, usual_context
 from draftsmith.train.packing import Packer
+from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 from draftsmith.train.trial import active_weights
 
@@ -47,27 +49,39 @@ class Rates:
     train: float  # given the features
 
 
-def time_rates(trainee: Trainee) -> Rates:
-    """A CPU is as fast on a few tokens as on many. A GPU is timed on a whole row, and at the answers' context."""
-    target, recipe = trainee.target, trainee.recipe
-    lm, sequences = target.lm, recipe.data.batch_size
-    if lm.device.type == "cpu":
-        row, longest, prompt_share, context, rounds = _PROBE_TOKENS, _PROBE_TOKENS, 1 / 4, 1, 2
-    else:
-        row, longest, prompt_share = recipe.train.micro_batch_tokens, recipe.data.max_length, 1 / 8
-        context, rounds = usual_context(recipe, lm), 8
-    length = min(filter(None, (longest, lm.context_length, trainee.drafter.context_length)))
-    example = Example(_tokens(target, length), tuple(index >= length * prompt_share for index in range(length)))
-    examples = [example] * max(1, row // longest)
+@dataclass(frozen=True)
+class Probe:
+    """The work that is timed. A CPU is as fast on a few tokens as on many, and these are its sizes."""
+
+    row: int = _PROBE_TOKENS
+    example: int = _PROBE_TOKENS
+    prompt_share: float = 1 / 4
+    context: int = 1  # of the rounds
+    rounds: int = 2
+    compiled: bool = False
+
+    @classmethod
+    def of_the_run(cls, recipe: Recipe, lm: CausalLM) -> Self:
+        """A GPU shows its rates only on a whole row, and with as many keys to read as the answers will have."""
+        row, compiled = recipe.train.micro_batch_tokens, bool(recipe.train.compile)
+        return cls(row, longest_example(recipe, lm), 1 / 8, usual_context(recipe, lm), 8, compiled)
+
+
+def time_rates(trainee: Trainee, probe: Probe | None = None) -> Rates:
+    target, lm, sequences = trainee.target, trainee.target.lm, trainee.recipe.data.batch_size
+    probe = probe or (Probe.of_the_run(trainee.recipe, lm) if lm.device.type == "cuda" else Probe())
+    length = min(filter(None, (probe.example, lm.context_length, trainee.drafter.context_length)))
+    example = Example(_tokens(target, length), tuple(index >= length * probe.prompt_share for index in range(length)))
+    examples = [example] * max(1, probe.row // probe.example)
 
     def read() -> Features:
-        return Features.join(lm.features([each.tokens[:-1] for each in examples], trainee.drafter.taps))
+        return Features.join(lm.features([each.tokens[:-1] for each in examples], trainee.drafter.taps)).to(lm.device)
 
     return Rates(
-        decode=1 / _round_seconds(target, 1, context, rounds),
-        write=sequences / _round_seconds(target, sequences, context, rounds),
+        decode=1 / _round_seconds(target, 1, probe),
+        write=sequences / _round_seconds(target, sequences, probe),
         read=len(examples) * length / _seconds(lambda: float(read().hidden.max())),
-        train=len(examples) * length * target.ranks / _training_seconds(trainee, examples, read().to(lm.device), row),
+        train=len(examples) * length * target.ranks / _training_seconds(trainee, examples, read(), probe),
     )
 
 
@@ -75,13 +89,13 @@ def _tokens(target: Target, length: int, seed: int = 0) -> tuple[int, ...]:
     return tuple(random.Random(seed).choices(range(target.lm.vocab_size), k=length))
 
 
-def _round_seconds(target: Target, sequences: int, context: int, rounds: int) -> float:
+def _round_seconds(target: Target, sequences: int, probe: Probe) -> float:
     """A round's time grows in step with its context, so two short ones tell that of a long one."""
 
     def timed(length: int) -> float:
         engine = Engine(replace(target, eos_ids=frozenset()), slots=sequences)
         for seed in range(sequences):  # they differ, or they would share their keys
-            engine.add(Request(_tokens(target, length, seed), Sampling(max_new_tokens=rounds + 1, temperature=0.0)))
+            engine.add(Request(_tokens(target, length, seed), Sampling(max_new_tokens=probe.rounds + 1, temperature=0.0)))
         times = []
         while len(engine):
             started = engine.clock()  # which leaves out capture
@@ -90,13 +104,13 @@ def _round_seconds(target: Target, sequences: int, context: int, rounds: int) ->
         written, seconds = min(times)  # the fastest of the fullest rounds
         return seconds * sequences / max(1, -written)
 
-    shortest, near = timed(1), min(context // 2, _PROBE_TOKENS)
-    return shortest + max(0.0, timed(near) - shortest) * context / near if near > 1 else shortest
+    shortest, near = timed(1), min(probe.context // 2, _PROBE_TOKENS)
+    return shortest + max(0.0, timed(near) - shortest) * probe.context / near if near > 1 else shortest
 
 
-def _training_seconds(trainee: Trainee, examples: list[Example], features: Features, row: int) -> float:
+def _training_seconds(trainee: Trainee, examples: list[Example], features: Features, probe: Probe) -> float:
     """Of one pass, compiled where training's will be. The first run compiles, and only the faster one counts."""
-    share, setting = trainee.drafter.anchor_share, trainee.recipe.train.compile
+    share = trainee.drafter.anchor_share
 
     def train(batch: Batch) -> float:
         with trainee.autocast():
@@ -104,9 +118,9 @@ def _training_seconds(trainee: Trainee, examples: list[Example], features: Featu
         loss.backward()
         return loss.item()
 
-    if features.hidden.is_cuda and setting:
+    if probe.compiled:
         lengths, supervised = [len(each.tokens) for each in examples], [sum(each.mask[1:]) for each in examples]
-        shape = Packer.of(lengths, supervised, row, share, padded=True).shape
+        shape = Packer.of(lengths, supervised, probe.row, share, padded=True).shape
         with suppress(TorchDynamoException):  # the loop says so, and trains uncompiled too
             return _seconds(partial(train, Batch.pack(examples, features, share, shape=shape)))
     return _seconds(partial(train, Batch.pack(examples, features, share)))

@@ -1,0 +1,148 @@
+import json
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from draftsmith import train_drafter
+from draftsmith.decode.batching import memory
+from draftsmith.decode.engine import Engine
+from draftsmith.decode.sequence import Request
+from draftsmith.decode.settings import Sampling
+from draftsmith.models.loading import load_target
+from draftsmith.pipeline.dry_run import Plan, describe_plan
+from draftsmith.pipeline.memory import POOL
+from draftsmith.pipeline.shapes import kv_bytes
+from draftsmith.train.corpus import Corpus
+from draftsmith.train.recipe_file import parse_assignment
+from tests import tiny
+from tests.pipeline import large
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    return tmp_path_factory.mktemp("large")
+
+
+def footprint(root, name, gpus=1, **keys):
+    return Plan.of(large.recipe(root, name, **keys), "h100", gpus).footprint
+
+
+def test_a_dry_run_foresees_the_run_and_writes_nothing(llama, prompts, cache, tmp_path):
+    recipe = tiny.recipe(llama, tmp_path / "run", data__sources=prompts)
+    plan = describe_plan(recipe)
+    assert not cache.exists()
+    assert not (tmp_path / "run").exists()
+
+    train_drafter(recipe)
+    tokens = sum(Corpus(tmp_path / "run" / "corpus").training.lengths)
+    assert int(plan["Tokens"].split()[-1]) == pytest.approx(tokens, rel=0.15)
+    assert f"{4 * (32 * 32 + 32):,} trained parameters" in plan["Drafter"]
+    assert f"{tiny.stock(llama).num_parameters():,} parameters" in plan["Target"]
+    assert "hours" in plan["Time"]
+
+
+@pytest.mark.parametrize("drafter", [{}, {"method": "draft-model"}, {"target_adapter": {}}])
+def test_a_dry_run_plans_for_a_target_that_is_too_large_to_load(drafter, tmp_path):
+    name = tiny.build(tmp_path / "target")
+    config = json.loads((tmp_path / "target" / "config.json").read_text())
+    (tmp_path / "target" / "config.json").write_text(
+        json.dumps(config | {"hidden_size": 2**20, "intermediate_size": 2**20})
+    )
+    plan = describe_plan(tiny.recipe(name, tmp_path / "run", **drafter))
+    assert "does not fit" in plan["Time"]
+    assert "no one setting is enough" in plan["To fit"]
+
+
+def test_a_named_card_needs_no_weights_and_shows_each_phase_and_the_defaults(run, root, tmp_path):
+    name = large.folder(root, large.QWEN)
+    assert not list(Path(name).glob("*.safetensors"))
+    flags = "--minutes", 60, "--out", tmp_path / "run", "--dry-run", "--hardware", "h100", "--gpus", 8
+    status, printed, _ = run("train", "--target", name, *flags)
+    lines = {line[:12].strip(): line[12:] for line in printed.splitlines()}
+    assert status == 0
+    assert "8,190,735,360 parameters in bfloat16" in lines["Target"]
+    assert lines["Hardware"].startswith("8 × H100")
+    assert "data.max_new_tokens=4096" in lines["Defaults"]
+    assert all("target 16.4 GB" in lines[phase] for phase in ("writing", "priming", "training"))
+    assert "which fits" in lines["Memory"] and "estimated" in lines["Time"]
+
+
+def test_a_mistake_in_the_hardware_is_named(run, root):
+    target = "train", "--target", large.folder(root, large.QWEN)
+    planning, split = (*target, "--dry-run", "--hardware", "h100"), "loading.tensor_parallel_size="
+    for expected, arguments in {
+        "go with --dry-run": (*target, "--gpus", 8),
+        "The cards are: b200": (*target, "--dry-run", "--hardware", "h1000"),
+        "Choose 1 or 2 or 4 or 8": (*planning, "--set", split + "3"),
+        "does not divide 6 GPUs": (*planning, "--gpus", 6, "--set", split + "4"),
+    }.items():
+        status, _, log = run(*arguments)
+        assert status == 2 and expected in log
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gpt2", "deepseek_v3"])
+def test_a_token_s_keys_and_values_take_what_the_pool_gives_them(family, tmp_path):
+    lm = load_target(tiny.build(tmp_path, family, **({"num_key_value_heads": None} if family == "gpt2" else {}))).lm
+    pool = lm.new_pool()
+    pool.grow(1)
+    assert 16 * kv_bytes(lm) == sum(tensor.nbytes for tensor in pool.tensors.values())
+
+
+@pytest.mark.parametrize("free", [10**9, 200_000])
+def test_the_kv_pool_is_what_the_engine_allocates_whether_or_not_memory_binds(free, target, tmp_path, monkeypatch):
+    sizes = {"data__batch_size": 8, "data__max_length": 128, "data__max_new_tokens": 120}
+    planned = Plan.of(tiny.recipe(target.identity.id, tmp_path, **sizes)).footprint
+    planned = replace(planned, hardware=replace(planned.hardware, memory=planned.target + free))
+
+    monkeypatch.setattr(memory, "free_bytes", lambda _: free)
+    engine = Engine(replace(target, eos_ids=frozenset()), slots=8)
+    for seed in range(8):
+        engine.add(Request(tiny.random_tokens(120, seed), Sampling(max_new_tokens=8)))
+    engine.step()
+    allocated = sum(tensor.nbytes for tensor in engine.pools[0].tensors.values())
+    assert planned.writing()[POOL] == pytest.approx(allocated, rel=0.3 if free > allocated * 4 else 0.05)
+
+
+def test_splitting_and_quantizing_the_target_are_counted(root):
+    vocabulary = 2 * 128_256 * 8192 + 8192
+    layers = 70_553_706_496 - vocabulary
+    split = footprint(root, large.LLAMA_70B, 8, loading__tensor_parallel_size=4)
+    assert split.target == 2 * (vocabulary + layers / 4)
+    assert split.kv_bytes == 80 * 2 * 8 * 128 * 2 / 4
+    assert split.writing()[POOL] <= 0.8 * (79 * 2**30 - split.target)
+    assert footprint(root, large.LLAMA_70B, 4, loading__device_map="auto").target == split.target
+
+    bitsandbytes = {"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "fp4"}
+    for bits, settings in (8, bitsandbytes | {"load_in_8bit": True}), (3, {"quant_method": "gptq", "bits": 3}):
+        quantized = footprint(root, large.LLAMA, loading__quantization=settings).target
+        assert quantized == pytest.approx(2 * 1.05e9 + 6.98e9 * (bits + 0.5) / 8, rel=0.01)
+
+
+def test_fsdp2_splits_a_draft_model_s_weights_gradients_and_moments(root):
+    ddp, fsdp = (
+        footprint(root, "llama-3.1-8b-8gpu", 8, train__sharding=kind).training()["drafter and optimiser"]
+        for kind in ("ddp", "fsdp2")
+    )
+    weights, whole = 1_235_814_400, 128_256 * 2048 + 2 * 60_821_504
+    assert ddp >= 16 * weights
+    assert fsdp == pytest.approx(16 * weights / 8 + 2 * weights + 8 * whole, rel=0.01)
+
+
+@pytest.mark.parametrize(("name", "card", "first"), [(large.LLAMA_70B, "h100", "tensor"), (large.LLAMA, "l4", "")])
+def test_a_run_that_will_not_fit_is_told_changes_that_make_it_fit(name, card, first, root):
+    recipe = large.recipe(root, name)
+    plan = describe_plan(recipe, card)
+    assert "does not fit" in plan["Memory"]
+    remedies = plan["To fit"].split("; or ")
+    assert len(remedies) >= 2 and first in remedies[0]
+    for remedy in remedies:
+        settings, _, gpus = remedy.removesuffix(" GPUs").partition(" on ")
+        changed = recipe.with_keys(dict(map(parse_assignment, shlex.split(settings)[1::2])))
+        assert Plan.of(changed, card, int(gpus or 1)).footprint.fits()
+
+
+@pytest.mark.parametrize("name", large.GPU_RECIPES)
+def test_a_bundled_recipe_fits_its_gpus(name, root):
+    assert footprint(root, name, large.gpus(name)).fits()
