@@ -3,7 +3,8 @@
     python -m benchmarks.throughput --data train-prompts.jsonl
 
 Ours also keeps the features and stores them. The training rate counts the matrix products that torch's profiler finds
-in a step's forward and backward passes, over the time of whole steps, the optimiser included.
+in a step's forward and backward passes, over the time of whole steps, the optimiser included. The plain product
+is timed before and after them, and the faster counts.
 """
 
 import tempfile
@@ -80,11 +81,12 @@ def main() -> None:
         operations = sum(event.flops for event in profiler.key_averages() if event.key.endswith("mm"))
         per_token = operations / sum(len(example.tokens) for example in some)
         Corpus.write(folder / "corpus", some, some[:1])
-        Loop(trainee, Corpus(folder / "corpus"), store, Ranks(), folder).run()
-        rate = harmonic_mean(step["tokens_per_second"] for step in logged_steps(folder)[2:])
         with trainee.autocast():
             dtype = torch.bfloat16 if torch.is_autocast_enabled(device.type) else torch.float32
-        peak = matmul_rate(SIDE, dtype, device)
+        before = matmul_rate(SIDE, dtype, device)
+        Loop(trainee, Corpus(folder / "corpus"), store, Ranks(), folder).run()
+        rate = harmonic_mean(step["tokens_per_second"] for step in logged_steps(folder)[2:])
+        peak = max(before, matmul_rate(SIDE, dtype, device))
         row = [f"{rate:,.0f}", f"{rate * per_token / 1e9:,.0f}", f"{peak / 1e9:,.0f}", f"{rate * per_token / peak:.0%}"]
         print_table(["training tokens/s", "GFLOP/s", "of a matrix product", "share"], [row])
 

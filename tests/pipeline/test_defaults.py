@@ -111,7 +111,7 @@ def test_a_resumed_run_keeps_what_it_trains_and_rearranges_the_work(root, target
     recipe, stored = plan.given, json.loads(json.dumps(plan.chosen))
     assert defaults_for(recipe, plan.shapes, plan.footprint.hardware, stored) == stored
 
-    moved = defaults_for(recipe, plan.shapes, Hardware.named("a100-40gb", 3), stored)
+    moved = defaults_for(recipe, plan.shapes, Hardware.named("a100-40gb", 32), stored)
     assert {key for key in stored if moved[key] != stored[key]} == {"data.batch_size", "train.micro_batch_tokens"}
     on_a_cpu = choose_defaults(recipe, target, 1, stored)
     assert on_a_cpu["train.batch_tokens"] == stored["train.batch_tokens"] and "data.batch_size" not in on_a_cpu

@@ -21,7 +21,9 @@ from draftsmith.pipeline import run as pipeline
 from tests import tiny
 from tests.pipeline import rank
 
-TOLERANCE = 5e-5  # absolute, on weights that move by about 1e-2
+# Absolute, on weights that move by about 1e-2. Priming and Muon both amplify rounding: in one process, writing the same
+# answers in another batch size already moves such a head by 1.2e-4.
+TOLERANCE, TOLERANCE_WITH_MUON = 5e-5, 3e-4
 STUDENT = {"method": "draft-model", "drafter": {"layers": 2, "train_embeddings": True}, "train__learning_rate": 2e-3}
 ADAPTER = {"target_adapter": {"rank": 2, "heads_only_steps": 2, "learning_rate": 2e-3}}
 FSDP = {"train__sharding": "fsdp2"}
@@ -91,7 +93,9 @@ def assert_same_weights(folder, expected):
         for place in (folder, expected)
     )
     assert wanted
-    torch.testing.assert_close(actual, wanted, atol=TOLERANCE, rtol=0, msg=lambda text: f"{folder.name}: {text}")
+    muon = json.loads((expected / "config.json").read_text())["method"] in ("eagle3", "dflash")
+    tolerance = TOLERANCE_WITH_MUON if muon else TOLERANCE
+    torch.testing.assert_close(actual, wanted, atol=tolerance, rtol=0, msg=lambda text: f"{folder.name}: {text}")
 
 
 def rewound(folder, copy):

@@ -129,8 +129,12 @@ def test_on_policy_answers_are_sampled_from_the_student(llama, target, tmp_path)
     assert list(example.tokens) == prompt + tiny.greedy(tiny.stock(tmp_path / "student"), prompt, 6)
     assert example.mask == (False,) * 5 + (True,) * 6
     turns = Example((*prompt, 7, 7, 8, 9, 9, 9), (False,) * 5 + (True, True, False, True, True, True))
-    rewritten = {with_student_answers(trainee, [turns], step)[0].mask for step in range(8)}
-    assert rewritten == {(False,) * 5 + (True,) * 2, (False,) * 8 + (True,) * 3}
+    rewritten = {with_student_answers(trainee, [turns], step)[0] for step in range(8)}
+    student = tiny.stock(tmp_path / "student")
+    assert {(each.mask.index(True), each.tokens) for each in rewritten} == {
+        (start, (*turns.tokens[:start], *tiny.greedy(student, turns.tokens[:start], length)))
+        for start, length in ((5, 2), (8, 3))
+    }
 
 
 def test_medusa_2_leaves_the_target_alone_during_the_warm_up(train):
