@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from draftsmith import Recipe
+from draftsmith.models.multimodal import auto_class
 from draftsmith.train.trainee import Trainee
 from tests.data.templates import CHATML
 
@@ -47,6 +48,43 @@ FAMILIES = {
     },
 }
 
+_MIXED = ["linear_attention", "full_attention", "linear_attention"]
+_DELTA = {"linear_key_head_dim": 8, "linear_value_head_dim": 4, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_DELTA |= {"layer_types": _MIXED, "head_dim": 16}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_head": 8, "mamba_d_state": 4, "mamba_chunk_size": 8, "mamba_n_groups": 2}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA,  # Gated DeltaNet
+    "qwen3_next": _DELTA | _EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16},
+    "kimi_linear": _EXPERTS  # KDA, beside latent attention
+    | {"layer_types": _MIXED, "num_key_value_heads": 4, "linear_head_dim": 8, "linear_num_heads": 2}
+    | {"kv_lora_rank": 16, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8, "num_local_experts": 4},
+    "nemotron_h": {"layers_block_type": ["mamba", "attention", "mlp", "mamba"], "num_hidden_layers": 4, "head_dim": 8}
+    | {"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 4, "n_groups": 2, "chunk_size": 8},  # Mamba-2
+    "granitemoehybrid": _MAMBA | {"layer_types": _MIXED, "num_local_experts": 0, "shared_intermediate_size": 32},
+    "falcon_h1": _MAMBA | {"mamba_d_ssm": 64},  # attention and Mamba-2 side by side in each layer
+    "lfm2": {"layer_types": ["conv", "full_attention", "conv"]},
+}
+FAMILIES |= HYBRIDS | {
+    "llama4_text": {"head_dim": 8, "attention_chunk_size": WINDOW, "floor_scale": 4, "attn_scale": 0.5}
+    | {"no_rope_layers": [1, 0, 1], "num_local_experts": 2, "intermediate_size_mlp": 48},
+    "gemma4_text": {"head_dim": 8, "global_head_dim": 16, "sliding_window": WINDOW, "num_hidden_layers": 4}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+    | {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 8},
+}
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
+# The family of the language model, and the settings of the vision tower.
+MULTIMODAL = {
+    "gemma3": ("gemma3_text", _TOWER | {"image_size": 32, "patch_size": 2}),
+    "gemma4": ("gemma4_text", _TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16}),
+    "llama4": ("llama4_text", _TOWER | dict.fromkeys(["vision_output_dim", "projector_input_dim"], 16)),
+    "mistral3": ("mistral", _TOWER | {"model_type": "pixtral"}),
+    "qwen3_5": ("qwen3_5_text", _QWEN_TOWER),
+    "qwen3_vl": ("qwen3_vl_text", _QWEN_TOWER | {"deepstack_visual_indexes": [0]}),
+}
+_SETTINGS = FAMILIES | {"qwen3_vl_text": {"head_dim": 16}}
+
 
 def byte_tokenizer(template=CHATML, extra=()):
     symbols = ["<|im_start|>", "<|im_end|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), *extra]
@@ -74,7 +112,11 @@ def build(folder, family="llama", seed=0, noise=0.0, tokenizer=None, **settings)
         "pad_token_id": END,
     }
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **base | FAMILIES.get(family, {}) | settings))
+    text, tower = MULTIMODAL.get(family, (family, None))
+    config = AutoConfig.for_model(text, **base | _SETTINGS.get(text, {}) | settings)
+    if tower:
+        config = AutoConfig.for_model(family, text_config=config.to_dict(), vision_config=dict(tower))
+    model = auto_class(config).from_config(config)
     for weight in model.parameters():
         weight.data += noise * torch.randn_like(weight)
     model.save_pretrained(folder)
@@ -83,7 +125,9 @@ def build(folder, family="llama", seed=0, noise=0.0, tokenizer=None, **settings)
 
 
 def stock(name):
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+    return auto_class(AutoConfig.from_pretrained(name)).from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager"
+    )
 
 
 def greedy(model, prompt, length, **options):

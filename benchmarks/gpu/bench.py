@@ -28,11 +28,11 @@ T = TypeVar("T")
 NAME = "random-qwen3"
 
 
-def random_target(config: dict[str, Any], loading: Loading) -> Target:
+def random_target(config: Any, loading: Loading) -> Target:
     """Made on its device, and then checked and sped up as a loaded one is. It has no EOS, so no answer ends early."""
     torch.manual_seed(0)
     with loading.torch_device():
-        model = AutoModelForCausalLM.from_config(Qwen3Config(**config), dtype=loading.torch_dtype())
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(loading.torch_dtype())
     lm = adopt(NAME, model.requires_grad_(False))
     speed_up(lm, "exact")
 
@@ -42,7 +42,7 @@ def random_target(config: dict[str, Any], loading: Loading) -> Target:
     identity = Identity(
         id=NAME,
         revision=None,
-        fingerprint=digest(config),
+        fingerprint=digest(config.to_json_string()),
         tokenizer=tokenizer_digest(tokenizer),
         hidden_size=lm.width,
         num_layers=lm.config.num_hidden_layers,
@@ -60,7 +60,7 @@ class Bench:
 
     @cached_property
     def target(self) -> Target:
-        return random_target(self.size.config, self.loading)
+        return random_target(Qwen3Config(**self.size.config), self.loading)
 
     @cached_property
     def card(self) -> Card:

@@ -16,7 +16,7 @@ from draftsmith.models.pool import PAGE, KVShapes
 def target_pass(lm: CausalLM, tokens: int, scored: int, cached: int) -> Work:
     """Over `tokens`, of which `scored` get logits, and which attend to `cached` entries in all."""
     layers, output = _weights(lm.layers), _weights(lm.output)
-    bytes_read = (layers + output) * lm.dtype.itemsize + cached * _entry_bytes(lm.kv_shapes)
+    bytes_read = (layers + output) * lm.dtype.itemsize + cached * _entry_bytes(lm.cache_shapes.kv)
     return Work(2 * (layers * tokens + output * scored), bytes_read)
 
 

@@ -88,7 +88,7 @@ def _show_row(row: Row) -> None:
 
 def _show_tokens(rows: list[Row], target: str) -> None:
     from draftsmith.data.chat import ChatFormat
-    from draftsmith.models.loading import load_tokenizer
+    from draftsmith.models.checkpoint import load_tokenizer
 
     chat = ChatFormat(load_tokenizer(target))
     tokens, supervised, sample = 0, 0, None

@@ -30,7 +30,7 @@ class Drafting:
         offsets = torch.arange(packing.width, device=last.device).minimum(last[:, None])  # padding repeats the last
         places = packing.pack(self.state.places(rows.slots, rows.fed[:, None] + offsets))
         known = [each.fed for each in rows.generations] if rows.generations else None
-        attention = self._cache(rows, rows.fed, known).chain(packing)
+        attention = self._cache(rows, rows.fed, known).chain(packing, None if known else last)
         results = self.drafter.prefill(self.state.backlog_tokens[places], self.state.backlog_inputs[places], attention)
         return results, packing.starts[:-1] + last
 

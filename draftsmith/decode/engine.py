@@ -25,7 +25,7 @@ from draftsmith.heads.base import Drafter
 from draftsmith.heads.draft_model import DraftModel
 from draftsmith.models.loading import Target
 from draftsmith.models.model import Features
-from draftsmith.models.pool import PAGE, KVPool
+from draftsmith.models.pool import PAGE
 
 _CPU_PREFILL_TOKENS, _DEVICE_PREFILL_TOKENS = 1024, 8192  # in one pass, which bounds the activations
 _SHORTEST_BACKLOG = 16  # positions that a resting drafter may fall behind
@@ -45,7 +45,7 @@ class Engine:
         taps: Sequence[int] = (),
         controllers: Controllers | None = None,
         budget: KVBudget | None = None,
-        verifier: Callable[[Target, Sequence[int]], Verifier] = Verifier,
+        verifier: Callable[[Target, Sequence[int], int], Verifier] = Verifier,
     ) -> None:
         self.target, self.drafter, self.speculation, self.slots = target, drafter, speculation, slots
         self.taps, self.limits = drafter.taps if drafter else taps, limits_of(speculation, drafter)
@@ -56,15 +56,18 @@ class Engine:
         lm = target.lm
         ring = 2 * max(_SHORTEST_BACKLOG, self.limits.nodes + 1) if drafter else 0
         self.state, drafting = DeviceState(slots, lm.vocab_size, ring, lm.device), None
+        rows = slots + 1  # with the idle one
         if drafter:
             triton = (drafter.lm if isinstance(drafter, DraftModel) else lm).triton
-            drafting = Drafting(drafter, KVPool(drafter.kv_shapes), triton, self.state, speculation.min_confidence)
-        self.round = Round(verifier(target, self.taps), drafting, self.state, speculation.draws_chains(bool(drafter)))
+            drafting = Drafting(drafter, drafter.new_pool(rows), triton, self.state, speculation.min_confidence)
+        draws = speculation.draws_chains(bool(drafter))
+        self.round = Round(verifier(target, self.taps, rows), drafting, self.state, draws)
         self.runner = Runner(self.round, target, captures(target, drafter))
         self.pools = pools = [*self.round.verifier.pools, *([drafting.pool] if drafting else ())]
         affordable = budget.pages if budget else lambda: affordable_pages(pools)
         room = draft_room(self.limits, speculation.adapts, drafter)
-        self.scheduler = Scheduler(slots, room, affordable, contiguous=not lm.triton)
+        reuses = not any(pool.states for pool in pools)  # a recurrent state cannot be cut back to a prefix
+        self.scheduler = Scheduler(slots, room, affordable, contiguous=not lm.triton, reuses_prefixes=reuses)
         self._allocate()
 
     def __len__(self) -> int:

@@ -40,7 +40,7 @@ class Pairing:
         """The target as it was before any adapter of the drafter's."""
         if not (self.folder and self.folder.adapter):
             return replace(self.target, contrast=None)
-        return self.unadapted or load_target(self.target.identity.id, self.target.loading)
+        return self.unadapted or load_target(self.target.identity.pinned, self.target.loading)
 
     def engine(self, slots: int, budget: KVBudget | None = None) -> Engine:
         return Engine(self.target, self.drafter, self.speculation, slots, controllers=self.controllers, budget=budget)
@@ -57,13 +57,13 @@ def load_pairing(
     if arrangement.contrastive_beta and folder is None:
         raise _no_amateur(drafter)
     if target is None:
-        if not (folder and folder.recorded_target):
+        if folder is None:
             raise DraftsmithError(f"The drafter {drafter!r} does not record a target. Name one with --target.")
-        target = folder.recorded_target
+        target = folder.own_target()
     unadapted = None if isinstance(target, str) else target
     if folder and folder.adapter:
         warn(f"{drafter} brings an adapter that changes the target, so the output is not the original model's.")
-        name = target if isinstance(target, str) else target.identity.id
+        name = target if isinstance(target, str) else target.identity.pinned
         target = load_target(name, loading, folder.adapter)
     elif isinstance(target, str):
         target = load_target(target, loading)

@@ -19,7 +19,9 @@ from draftsmith.models.packing import Packing
 def prefill(round_: Round, batch: Sequence[Generation], counts: Sequence[int]) -> Features:
     """Compute the next `counts` tokens of each sequence. Returns their packed features."""
     state, starts, device = round_.state, [each.prefilled for each in batch], round_.state.device
-    metadata = AttentionMetadata(Packing(counts, device), Context.of([each.pages for each in batch], starts, device))
+    slots = state.slots_of(batch)
+    context = Context.of([each.pages for each in batch], starts, device, slots)
+    metadata = AttentionMetadata(Packing(counts, device), context)
     tokens: list[int] = []
     for each, count in zip(batch, counts, strict=True):
         tokens += each.tokens[each.prefilled : each.prefilled + count]
@@ -28,7 +30,7 @@ def prefill(round_: Round, batch: Sequence[Generation], counts: Sequence[int]) -
     for each in ending:
         state.sampling.set(each.slot, each.sampling, each.seed, each.tokens)
 
-    slots, last = state.slots_of(batch), metadata.packing.starts[1:] - 1
+    last = metadata.packing.starts[1:] - 1
     sampler = Sampler(state.sampling, SamplingMode.of([each.sampling for each in ending]), slots)
 
     def choose(logits: Tensor) -> Tensor:
@@ -58,9 +60,10 @@ def _feed(drafting: Drafting, batch: Sequence[Generation], starts: Sequence[int]
             state.remember(place, torch.tensor(each.tokens[-1:], device=device), part[-1:])
         stop = each.prefilled if drafter.lead else each.fed
         if tokens := each.tokens[start + 1 - drafter.lead : stop + 1 - drafter.lead]:
-            chunks.append((each.pages, start, tokens, part[: len(tokens)]))
+            chunks.append((each, start, tokens, part[: len(tokens)]))
     if chunks:
-        tables, lengths, tokens_by_chunk, parts = zip(*chunks, strict=True)
-        cache = KVCache(drafting.pool, Context.of(tables, lengths, device), drafting.triton)
+        fed, lengths, tokens_by_chunk, parts = zip(*chunks, strict=True)
+        context = Context.of([each.pages for each in fed], lengths, device, state.slots_of(fed))
+        cache = KVCache(drafting.pool, context, drafting.triton)
         joined = torch.tensor([token for chunk in tokens_by_chunk for token in chunk], device=device)
         drafter.prefill(joined, torch.cat(parts), cache.chain(Packing([len(part) for part in parts], device)))

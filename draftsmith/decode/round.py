@@ -69,11 +69,13 @@ class Round:
         path = tree.depths.masked_fill(~accepted, tree.packing.width).argsort(dim=1)  # the accepted nodes come first
         if not draft.beam.lookup:
             path = path[:, : draft.beam.depth + 1]
-        if not draft.is_chain and tree.packing.width > 2:  # a chain's keys lie in place already
-            for pool in self.verifier.pools:
-                KVCache(pool, rows.context).commit(path)
-        features = features[tree.packing.tokens.gather(1, path).flatten()]
         count = accepted.sum(dim=1).minimum(rows.room)
+        for pool in self.verifier.pools:
+            if not draft.is_chain and tree.packing.width > 2:  # a chain's keys lie in place already
+                KVCache(pool, rows.context).commit(path)
+            if pool.states:
+                pool.commit_states(rows.slots, path.gather(1, (count[:, None] - 1).clamp_min_(0))[:, 0])
+        features = features[tree.packing.tokens.gather(1, path).flatten()]
         self._commit(rows, features, chosen.gather(1, path), count, drafted=draft.beam.depth > 0)
 
         sources = draft.candidates.sources.gather(1, draft.kept)

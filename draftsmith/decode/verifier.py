@@ -14,9 +14,10 @@ from draftsmith.models.pool import KVPool
 class Verifier:
     """In contrastive decoding the amateur reads whatever the target does, into a second pool."""
 
-    def __init__(self, target: Target, taps: Sequence[int]) -> None:
+    def __init__(self, target: Target, taps: Sequence[int], slots: int) -> None:
         self.lm, self.contrast, self.taps = target.lm, target.contrast, taps
-        self.pools: list[KVPool] = [self.lm.new_pool(), *([self.contrast.amateur.new_pool()] if self.contrast else ())]
+        models = [self.lm, *([self.contrast.amateur] if self.contrast else ())]
+        self.pools: list[KVPool] = [each.new_pool(slots) for each in models]
 
     def __call__(
         self,

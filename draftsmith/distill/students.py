@@ -12,7 +12,7 @@ from draftsmith.data.rows import Example
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.adapters import Lora
 from draftsmith.models.loading import Target
-from draftsmith.models.surgery import copy_weights, important_layers, smaller_config
+from draftsmith.models.surgery import check_derivable, copy_weights, layer_influence, smaller_config, with_attention
 from draftsmith.schema import Schema
 
 CUT, FRESH = "cut", "fresh"
@@ -40,12 +40,15 @@ def derive_student(target: Target, options: StudentOptions, calibration: Sequenc
     lm = target.lm
     if target.loading.quantization:
         raise DraftsmithError("A student cannot be derived from a quantized target. Name one in drafter.student.")
+    check_derivable(lm, options.student == CUT)
     total = lm.config.num_hidden_layers
     count = options.layers or max(1, total // 5)
     if count > total:
         raise DraftsmithError(f"drafter.layers is {count}, and the target has only {total}. Ask for fewer.")
     sequences = [example.tokens[:_CALIBRATION_TOKENS] for example in calibration] if options.student == CUT else []
-    kept = important_layers(lm, sequences, count) if sequences else [i * total // count for i in range(count)]
+    influence = layer_influence(lm, sequences)
+    kept = sorted(influence.topk(count).indices.tolist()) if sequences else [i * total // count for i in range(count)]
+    kept = with_attention(lm, kept, influence)
 
     student = AutoModelForCausalLM.from_config(smaller_config(lm, kept, options.intermediate_size), dtype=torch.float32)
     student.generation_config = copy.deepcopy(target.generation_config)

@@ -16,13 +16,14 @@ from draftsmith.data.chat import ChatOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import read_json, read_versioned, write_json, writing
 from draftsmith.formats.foreign import may_be_foreign, read_foreign, read_tensors, recorded_target
-from draftsmith.formats.locate import fetch_config, fetch_folder, hub_parts
+from draftsmith.formats.locate import fetch_config, fetch_folder
 from draftsmith.formats.portable import Imported
 from draftsmith.heads import HEADS, draft_model
 from draftsmith.heads.base import Drafter, Head
 from draftsmith.heads.draft_model import DraftModel
+from draftsmith.models.checkpoint import MissingRevision, hub_parts, lineage, load_config, load_tokenizer
 from draftsmith.models.identity import Identity, require_same_tokens, tokenizer_digest
-from draftsmith.models.loading import Loading, Target, dtype_name, load_config, load_model, load_tokenizer
+from draftsmith.models.loading import Loading, Target, dtype_name, load_model
 from draftsmith.models.support import adopt
 from draftsmith.progress import warn
 from draftsmith.schema import Schema
@@ -101,6 +102,19 @@ class DrafterFolder:
     @property
     def adapter(self) -> Path | None:
         return self.path / ADAPTER if self.path and self.card and self.card.adapts_target else None
+
+    def own_target(self) -> str:
+        """The name of the target that it records, at the recorded revision for as long as the Hub has that."""
+        if not self.recorded_target:
+            raise DraftsmithError(f"The drafter {self.name!r} does not record a target. Name one with --target.")
+        if not (self.card and self.card.target.revision):
+            return self.recorded_target
+        try:
+            lineage(pinned := self.card.target.pinned)
+        except MissingRevision:
+            warn(f"{self.recorded_target} no longer has the revision {self.card.target.revision}. Using its latest.")
+            return self.recorded_target
+        return pinned
 
     def load(self, target: Target, dtype: torch.dtype) -> Drafter:
         """The drafter, on the target's device. Loading is strict."""

@@ -4,15 +4,10 @@ from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
-from draftsmith.models.loading import fetching
+from draftsmith.models.checkpoint import fetching, hub_parts
 
 _SMALL_AND_SAFE = ["*.json", "*.jinja", "*.txt", "*.model", "token_map.pt", "*.safetensors"]
 _LEGACY = ["pytorch_model*.bin", "medusa_lm_head.pt"]
-
-
-def hub_parts(name: str) -> tuple[str, str | None]:
-    repo, _, revision = name.partition("@")
-    return repo, revision or None
 
 
 def fetch_config(name: str) -> Path:

@@ -14,7 +14,8 @@ from draftsmith.formats.portable import Exported
 from draftsmith.formats.support import NATIVE
 from draftsmith.heads.base import Drafter
 from draftsmith.heads.draft_model import DraftModel
-from draftsmith.models.loading import Target, dtype_name, load_config
+from draftsmith.models.checkpoint import load_config
+from draftsmith.models.loading import Target, dtype_name
 
 
 def write_drafter(folder: Path, name: str, drafter: Drafter, card: Card, target: Target, length: int) -> None:
@@ -34,14 +35,20 @@ def write_drafter(folder: Path, name: str, drafter: Drafter, card: Card, target:
                 torch.save(exported.token_map, folder / TOKEN_MAP)
             write_json(folder / CONFIG, exported.config)
     # SGLang runs a drafter in the dtype of its own config, and fails if that is not the target's.
-    stored = load_config(target.identity.id, target.loading.trust_remote_code).get_text_config().dtype
+    checkpoint = _checkpoint_config(target)
+    stored = checkpoint.dtype or checkpoint.get_text_config().dtype
     write_json(folder / CONFIG, read_json(folder / CONFIG) | {"dtype": dtype_name(stored or torch.float32)})
+
+
+def _checkpoint_config(target: Target) -> Any:
+    """Of the whole checkpoint, which is what an engine loads. We may hold only its language model."""
+    return load_config(target.identity.pinned, target.loading.trust_remote_code)
 
 
 def _convert(name: str, head: Any, card: Card, target: Target, length: int) -> Exported:
     match name, card.method:
         case "speculators", _:
-            return speculators.write(head, card.target.id, list(target.lm.model.config.architectures or ()), length)
+            return speculators.write(head, card.target.id, list(_checkpoint_config(target).architectures or ()), length)
         case "transformers", _:
             return assistant.write(head)
         case "medusa", _:

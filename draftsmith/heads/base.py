@@ -18,11 +18,17 @@ from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.linears import Precision, kernels_in_use, pack_linears
 from draftsmith.models.loading import Target
 from draftsmith.models.model import Features
-from draftsmith.models.pool import KVShapes, Plane
+from draftsmith.models.pool import CacheShapes, KVPool, KVShapes, Plane
 from draftsmith.models.sizes import Sizes
 from draftsmith.schema import Schema
 
 OWN_OUTPUT = "output.projection.weight"
+SIZE_OPTIONS = {
+    "intermediate_size": "intermediate",
+    "num_attention_heads": "heads",
+    "num_key_value_heads": "kv_heads",
+    "head_dim": "head_size",
+}
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,9 @@ class Drafter(nn.Module, ABC):
     def kv_shapes(self) -> KVShapes:
         return {}
 
+    def new_pool(self, slots: int = 1) -> KVPool:
+        return KVPool(CacheShapes(self.kv_shapes), slots)
+
     def prefill(self, tokens: Tensor, inputs: Tensor, attention: Attention) -> Tensor:
         """Take in accepted `tokens` [tokens] and their `inputs`. Returns what `first` needs of each, [tokens, ...]."""
         return inputs
@@ -134,11 +143,7 @@ class LayerOptions(HeadOptions):
             raise ValueError(f"sliding_window must be larger than {name}, which is {least}")
 
     def sizes(self, target: Target) -> Sizes:
-        given = {
-            "intermediate": self.intermediate_size,
-            "heads": self.num_attention_heads,
-            "kv_heads": self.num_key_value_heads,
-            "head_size": self.head_dim,
+        given = {name: getattr(self, option) for option, name in SIZE_OPTIONS.items()} | {
             "epsilon": self.rms_norm_eps,
             "rope": self.rope_parameters and {"rope_type": "default", "rope_theta": 10_000.0} | self.rope_parameters,
         }

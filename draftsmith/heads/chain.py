@@ -10,7 +10,7 @@ from draftsmith.models.attention import KVCache
 from draftsmith.models.metadata import Context
 from draftsmith.models.model import Features
 from draftsmith.models.packing import Packing
-from draftsmith.models.pool import KVPool, pages_for
+from draftsmith.models.pool import pages_for
 
 
 @torch.inference_mode()
@@ -19,7 +19,7 @@ def chain_logits(drafter: Drafter, tokens: Sequence[int], features: Features, fo
 
     `features` are the target's, at all of `tokens` but the last.
     """
-    device, pool = drafter.vocabulary.device, KVPool(drafter.kv_shapes)
+    device, pool = drafter.vocabulary.device, drafter.new_pool()
     pool.grow(1 + pages_for(len(tokens) + len(forced) + drafter.block_size))
     table, accepted = [range(1, pool.pages)], torch.tensor(tokens[1 - drafter.lead :], device=device)
 

@@ -12,7 +12,7 @@ from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.linears import Precision
 from draftsmith.models.loading import Target
 from draftsmith.models.model import CausalLM, Features
-from draftsmith.models.pool import KVShapes
+from draftsmith.models.pool import KVPool
 from draftsmith.models.support import speed_up
 
 METHOD = "draft-model"
@@ -43,9 +43,8 @@ class DraftModel(Drafter):
     def inputs(self, features: Features) -> Tensor:
         return features.hidden[:, :0]
 
-    @property
-    def kv_shapes(self) -> KVShapes:
-        return self.lm.kv_shapes
+    def new_pool(self, slots: int = 1) -> KVPool:
+        return self.lm.new_pool(slots)
 
     def prefill(self, tokens: Tensor, inputs: Tensor, attention: Attention) -> Tensor:
         """The last draft is rolled back whole. Its accepted part rides along with the target's own token."""

@@ -1,5 +1,6 @@
 """LoRA adapters, through peft. It is slow to import, so that happens only when an adapter is used."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,11 @@ from pydantic import PositiveFloat, PositiveInt
 from transformers.pytorch_utils import Conv1D
 
 from draftsmith.errors import DraftsmithError, first_line
+from draftsmith.models.multimodal import backbone_name, beside_the_language_model
 from draftsmith.schema import Schema
+
+# Where an adapter has the layers of a multimodal checkpoint, which depends on the class that it was trained with.
+_LANGUAGE_MODEL = r"^(model\.language_model|language_model\.model|model)\.(?=layers\.|embed_tokens)"
 
 
 class Lora(Schema):
@@ -20,11 +25,13 @@ def add_adapter(model: Any, lora: Lora) -> Any:
     """Give `model` trainable fp32 LoRA weights in place, and return the peft model that saves or merges them."""
     from peft import LoraConfig, get_peft_model
 
+    unused = set(beside_the_language_model(model))
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,
         lora_alpha=lora.alpha,
         target_modules=lora.modules or "all-linear",
+        exclude_modules=[name for name, part in model.named_modules() if part in unused] or None,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
     )
     try:
@@ -36,8 +43,18 @@ def add_adapter(model: Any, lora: Lora) -> Any:
 def merge_adapter(model: Any, folder: Path) -> Any:
     from peft import PeftModel
 
+    multimodal = model.config.get_text_config() is not model.config
+    renamed = {_LANGUAGE_MODEL: f"{backbone_name(model)}."} if multimodal else None
     try:
-        return PeftModel.from_pretrained(model, str(folder)).merge_and_unload()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*unexpected adapter keys")  # those of a tower that is not held
+            warnings.filterwarnings("error", "(?s).*missing adapter keys")
+            return PeftModel.from_pretrained(model, str(folder), key_mapping=renamed).merge_and_unload()
+    except UserWarning as error:
+        raise DraftsmithError(
+            f"The adapter in {folder} lacks weights for layers that its config names. Check that it is complete, and "
+            "that it was trained on this base model."
+        ) from error
     except (OSError, ValueError, RuntimeError, AttributeError) as error:
         cause = first_line(error)
         raise DraftsmithError(f"The adapter in {folder} cannot be merged into its base model: {cause}") from error

@@ -17,6 +17,8 @@ from transformers import AttentionInterface
 from draftsmith.models.metadata import AttentionMetadata, AttentionOptions, Context
 from draftsmith.models.packing import Packing
 from draftsmith.models.pool import PAGE, KVPool
+from draftsmith.models.recurrent.layout import Layout
+from draftsmith.models.recurrent.states import StatePool, StateShape
 from draftsmith.models.sdpa import SdpaBackend
 
 IMPLEMENTATION = "draftsmith"
@@ -44,7 +46,7 @@ class TritonBackend:
 
         self.metadata, self.kernels, self.context = metadata, attention, metadata.context
         self.lengths = self.context.lengths if self.context else torch.zeros_like(metadata.packing.starts[1:])
-        self._earliest: dict[int | None, Tensor | None] = {}
+        self._earliest: dict[tuple[int | None, int | None], Tensor | None] = {}
 
     def store(self, cache: tuple[Tensor, Tensor], key: Tensor, value: Tensor) -> None:
         new = key[0].transpose(0, 1), value[0].transpose(0, 1)
@@ -52,8 +54,8 @@ class TritonBackend:
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
         metadata = self.metadata
-        if options.window not in self._earliest:
-            self._earliest[options.window] = metadata.earliest(options)
+        if (kind := (options.window, options.chunk)) not in self._earliest:
+            self._earliest[kind] = metadata.earliest(options)
         return self.kernels.paged_attention(
             query[0].transpose(0, 1),
             keys[0],
@@ -64,7 +66,7 @@ class TritonBackend:
             metadata.packing.width,
             metadata.visible,
             metadata.depths,
-            self._earliest[options.window],
+            self._earliest[kind],
             options.scale or query.shape[3] ** -0.5,
             options.softcap,
             options.sinks,
@@ -73,12 +75,13 @@ class TritonBackend:
 
 
 class Attention:
-    """Attention for every layer of one pass."""
+    """Attention for every layer of one pass, and what its recurrent layers need to know."""
 
     def __init__(self, metadata: AttentionMetadata, pool: KVPool | None = None, triton: bool = False) -> None:
         self.metadata, self.pool, self.triton = metadata, pool, triton
-        self.calls: Counter[nn.Module] = Counter()
+        self._calls: Counter[nn.Module] = Counter()
         self._backends: dict[torch.device, Backend] = {}
+        self._layouts: dict[torch.device, Layout] = {}
 
     @property
     def positions(self) -> Tensor:  # [tokens]
@@ -94,17 +97,35 @@ class Attention:
     ) -> Tensor:  # [1, tokens, heads, value size]
         backend = self._backend(key)
         if self.pool is not None:
-            backend.store(cache := self.pool.layers[layer], key, value)
-            key, value = cache
+            if layer not in self.pool.shared:
+                backend.store(self.pool.layers[layer], key, value)
+            key, value = self.pool.layers[self.pool.shared.get(layer, layer)]
         return backend.attend(query, key, value, options)
 
     def store(self, layer: Hashable, key: Tensor, value: Tensor) -> None:
         assert self.pool is not None
         self._backend(key).store(self.pool.layers[layer], key, value)
 
+    def name(self, module: nn.Module) -> Hashable:
+        """In the pool, of this call by a stock module. It may make several, or serve as several layers."""
+        self._calls[module] += 1
+        return module, self._calls[module]
+
+    def states(self, layer: Hashable, shape: StateShape) -> StatePool | None:
+        """The pool that holds a recurrent layer's states, unless the sequences are whole."""
+        return None if self.pool is None else self.pool.states
+
+    def layout(self, device: torch.device) -> Layout:
+        if device not in self._layouts:
+            self._layouts[device] = Layout(self._metadata_on(device))
+        return self._layouts[device]
+
+    def _metadata_on(self, device: torch.device) -> AttentionMetadata:
+        return self.metadata if device == self.metadata.packing.device else self.metadata.to(device)
+
     def _backend(self, key: Tensor) -> Backend:
         if (device := key.device) not in self._backends:
-            metadata = self.metadata if device == self.metadata.packing.device else self.metadata.to(device)
+            metadata = self._metadata_on(device)
             self._backends[device] = TritonBackend(metadata) if self.triton else SdpaBackend(metadata, key)
         return self._backends[device]
 
@@ -117,8 +138,8 @@ class KVCache:
     context: Context
     triton: bool = False
 
-    def chain(self, packing: Packing) -> Attention:
-        return Attention(AttentionMetadata(packing, self.context), self.pool, self.triton)
+    def chain(self, packing: Packing, last: Tensor | None = None) -> Attention:
+        return Attention(AttentionMetadata(packing, self.context, last=last), self.pool, self.triton)
 
     def tree(
         self,
@@ -146,14 +167,34 @@ def configured_window(module: Any) -> int | None:
     return getattr(config, "sliding_window", None)
 
 
+def _configured_chunk(module: Any) -> int | None:
+    layer_types = getattr(getattr(module, "config", None), "layer_types", None)
+    chunked = (
+        layer_types and "chunked_attention" in layer_types and layer_types[module.layer_idx] == "chunked_attention"
+    )
+    return module.config.attention_chunk_size if chunked else None
+
+
+def take_over_query_scaling(model: nn.Module) -> None:
+    """Llama 4 scales its queries by their place in the row, which in a packed row is not their position."""
+    for module in filter(_scales_queries, model.modules()):
+        module.attn_temperature_tuning = False
+
+
+def _scales_queries(module: Any) -> bool:
+    return hasattr(module, "attn_temperature_tuning") and module.config.attn_temperature_tuning and not module.use_rope
+
+
 def _registered(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: None, *, attention: Attention, **given: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, *_mask: Any, attention: Attention, **given: Any
 ) -> tuple[Tensor, None]:
+    if _scales_queries(module):
+        stretches = (attention.positions.to(query.device) + 1) // int(module.floor_scale)
+        query = (query * (1 + module.attn_scale * stretches.log1p())[:, None]).to(query.dtype)
     window = given["sliding_window"] if "sliding_window" in given else configured_window(module)
-    options = AttentionOptions(window, given.get("scaling"), given.get("softcap"), given.get("s_aux"))
-    layer = module, attention.calls[module]  # a module may attend twice, or serve as several layers
-    attention.calls[module] += 1
-    return attention(layer, query, key, value, options), None
+    scale, softcap, sinks = given.get("scaling"), given.get("softcap"), given.get("s_aux")
+    options = AttentionOptions(window, scale, softcap, sinks, _configured_chunk(module))
+    return attention(attention.name(module), query, key, value, options).contiguous(), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _registered)

@@ -80,7 +80,7 @@ class _Layer:
 
     def __init__(self, stock: Any, next_norm: Any, precision: Precision, parts: _Elementwise) -> None:
         attention, mlp = stock.self_attn, stock.mlp
-        self.name, self.parts = (attention, 0), parts  # the stock layer's name in the pool
+        self.name, self.parts = (attention, 1), parts  # the name in the pool of the stock layer's first call
         self.qkv = joined_kernel([attention.q_proj, attention.k_proj, attention.v_proj], precision)
         self.out = joined_kernel([attention.o_proj], precision)
         self.gate_up = joined_kernel([mlp.gate_proj, mlp.up_proj], precision)

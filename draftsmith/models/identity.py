@@ -22,6 +22,11 @@ class Identity(Schema):
     num_layers: int
     vocab_size: int
 
+    @property
+    def pinned(self) -> str:
+        """A name that loads these very files again."""
+        return f"{self.id}@{self.revision}" if self.revision else self.id
+
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]

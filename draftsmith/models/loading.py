@@ -1,8 +1,6 @@
 """Loading models and tokenizers from a folder or the Hub."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -10,16 +8,15 @@ from typing import Any, Literal
 
 import torch
 from pydantic import PositiveInt, field_validator
-from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import cached_file
 
-from draftsmith.errors import DraftsmithError, first_line
+from draftsmith.errors import DraftsmithError
 from draftsmith.models.adapters import merge_adapter
+from draftsmith.models.checkpoint import fetching, lineage, load_config, load_tokenizer
 from draftsmith.models.contrast import Contrast
 from draftsmith.models.identity import Identity, digest, files_digest, tokenizer_digest
 from draftsmith.models.linears import fits_fp16
 from draftsmith.models.model import CausalLM
+from draftsmith.models.multimodal import auto_class, drop_towers, skeleton, text_only_class
 from draftsmith.models.parallel import ShardedLM, check_split, load_split
 from draftsmith.models.support import adopt, check_architecture, speed_up
 from draftsmith.schema import Schema
@@ -115,11 +112,12 @@ def load_target(name: str, loading: Loading | None = None, adapter: Path | None 
     """
     loading = loading or Loading()
     tokenizer, ranks = load_tokenizer(name, loading.trust_remote_code), loading.tensor_parallel_size
-    if ranks > 1 and (adapter or len(_lineage(name)) > 1 or loading.device_map or loading.quantization):
+    checkpoints = lineage(name)
+    if ranks > 1 and (adapter or len(checkpoints) > 1 or loading.device_map or loading.quantization):
         raise DraftsmithError(
             "A tensor-parallel target cannot have an adapter, a device map or quantization. Run it in one process."
         )
-    model = load_model(name, loading, replicas)
+    model = load_model(name, loading, replicas, towers=False)
     # Merging adds bits that a 16-bit checkpoint would not hold. Rounding them keeps the target as fast as it was.
     rounded = adapter is not None and all(fits_fp16(weight.detach().float()) for weight in model.parameters())
     if adapter is not None:
@@ -128,11 +126,11 @@ def load_target(name: str, loading: Loading | None = None, adapter: Path | None 
     if not loading.device_map and ranks == 1:
         speed_up(lm, "fp16" if rounded else "exact")
 
-    folders = [folder for _, folder in _lineage(name)]
+    folders = [each.folder for each in checkpoints]
     weights = None if lm.device.type == "meta" else files_digest(folders)  # a plan reads no weight
     local = Path(name).is_dir()
     identity = Identity(
-        id=str(Path(name).resolve()) if local else name,
+        id=str(Path(name).resolve()) if local else checkpoints[-1].name,
         revision=None if local else folders[-1].name,
         fingerprint=digest(weights, tokenizer_digest(tokenizer)),
         tokenizer=tokenizer_digest(tokenizer),
@@ -145,27 +143,26 @@ def load_target(name: str, loading: Loading | None = None, adapter: Path | None 
     return Target(lm, tokenizer, identity, frozenset([eos] if isinstance(eos, int) else eos or ()), loading)
 
 
-def load_model(name: str, loading: Loading, replicas: int = 1) -> Any:
-    """The stock model, with the adapter merged in if `name` is one."""
-    (base, _), *adapters = _lineage(name)
-    config = load_config(name, loading.trust_remote_code)
+def load_model(name: str, loading: Loading, replicas: int = 1, towers: bool = True) -> Any:
+    """The stock model, with the adapter merged in if `name` is one. Only one with its `towers` can be saved again."""
+    (base, *adapters), trusted = lineage(name), loading.trust_remote_code
+    config = load_config(name, trusted)
     check_architecture(name, config)
     device = loading.torch_device()
     places = loading.device_map.values() if isinstance(loading.device_map, dict) else [loading.device_map]
     for place in set(places) - _PLACEMENTS if device.type != "meta" else ():
         _available(f"cuda:{place}" if isinstance(place, int) else str(place))
-    with fetching(base):
+    with fetching(base.name):
         if device.type == "meta":
-            with device:
-                return AutoModelForCausalLM.from_config(
-                    config, dtype=loading.torch_dtype(), trust_remote_code=loading.trust_remote_code
-                )
+            model = skeleton(config, loading.torch_dtype(), trusted)
+            return model if towers else drop_towers(model)
         load = partial(
-            AutoModelForCausalLM.from_pretrained,
-            base,
+            (auto_class(config) if towers else text_only_class(config, trusted)).from_pretrained,
+            base.name,
+            revision=base.revision,
             dtype=loading.torch_dtype(),
             output_loading_info=True,
-            trust_remote_code=loading.trust_remote_code,
+            trust_remote_code=trusted,
             **_quantization(loading),
         )
         if (ranks := loading.tensor_parallel_size) > 1:
@@ -182,8 +179,8 @@ def load_model(name: str, loading: Loading, replicas: int = 1) -> Any:
         raise DraftsmithError(
             f"The device map offloads part of {name}, which must stay on its devices. Add devices, or quantize it."
         )
-    for _, folder in adapters:
-        model = merge_adapter(model, folder)
+    for adapter in adapters:
+        model = merge_adapter(model, adapter.folder)
     return model
 
 
@@ -196,57 +193,3 @@ def _quantization(loading: Loading) -> dict[str, Any]:
         return {"quantization_config": AutoQuantizationConfig.from_dict(dict(loading.quantization))}
     except (TypeError, ValueError) as error:
         raise DraftsmithError(f"Invalid quantization settings: {error}") from error
-
-
-def load_config(name: str, trust_remote_code: bool = False) -> Any:
-    with fetching(name):
-        return AutoConfig.from_pretrained(_lineage(name)[0][0], trust_remote_code=trust_remote_code)
-
-
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
-    """The model's tokenizer; an adapter without one of its own has its base model's."""
-    lineage = _lineage(name)
-    with fetching(name):
-        owners = [each for each, _ in lineage[1:] if _find(each, "tokenizer_config.json")]
-        tokenizer = AutoTokenizer.from_pretrained(
-            owners[-1] if owners else lineage[0][0], trust_remote_code=trust_remote_code
-        )
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise DraftsmithError(f"{name} has no tokenizer files. Save the tokenizer into the same folder.")
-    return tokenizer
-
-
-def _lineage(name: str) -> list[tuple[str, Path]]:
-    """The name and local folder of the base model, and then of the adapter if `name` is one."""
-    with fetching(name):
-        if config := _find(name, "config.json"):
-            return [(name, config.parent)]
-        if adapter := _find(name, "adapter_config.json"):
-            base = json.loads(adapter.read_bytes())["base_model_name_or_path"]
-            _find(name, "adapter_model.safetensors") or _find(name, "adapter_model.bin")
-            return [*_lineage(base), (name, adapter.parent)]
-    raise _unavailable(name, "no config.json was found")
-
-
-def _find(name: str, filename: str) -> Path | None:
-    found = cached_file(name, filename, _raise_exceptions_for_missing_entries=False)
-    return Path(found) if found else None
-
-
-@contextmanager
-def fetching(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
-        if "trust_remote_code" in str(error):
-            raise DraftsmithError(
-                f"{name} brings code of its own. Read it, and then add --trust-remote-code."
-            ) from None
-        raise _unavailable(name, first_line(error)) from error
-
-
-def _unavailable(name: str, cause: str) -> DraftsmithError:
-    return DraftsmithError(
-        f"Could not load the model {name!r}: {cause}. Give the Hub id or the folder of a causal language model; "
-        "for a private or gated one, run `hf auth login` first."
-    )

@@ -20,6 +20,12 @@ class AttentionOptions:
     scale: float | None = None
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads]
+    chunk: int | None = None  # a token sees only its own block of this many positions
+
+    @property
+    def reach(self) -> int | None:
+        """The most positions that a token sees."""
+        return self.window or self.chunk
 
 
 @dataclass(frozen=True)
@@ -31,12 +37,16 @@ class Context:
     # The same two on the host. A captured pass has neither, since they would go stale.
     host_table: Sequence[Sequence[int]] | None = None
     host_lengths: Sequence[int] | None = None
+    slots: Tensor | None = None  # [batch]: which of the recurrent layers' states are each sequence's
 
     @classmethod
-    def of(cls, table: Sequence[Sequence[int]], lengths: Sequence[int], device: torch.device) -> Self:
+    def of(
+        cls, table: Sequence[Sequence[int]], lengths: Sequence[int], device: torch.device, slots: Tensor | None = None
+    ) -> Self:
         width = max(map(len, table))
         padded = [[*pages, *[NULL_PAGE] * (width - len(pages))] for pages in table]
-        return cls(torch.tensor(padded, device=device), torch.tensor(lengths, device=device), table, lengths)
+        slots = torch.arange(len(table), device=device) if slots is None else slots
+        return cls(torch.tensor(padded, device=device), torch.tensor(lengths, device=device), table, lengths, slots)
 
     def entries(self, offsets: Tensor) -> Tensor:
         """[batch, n]: where in the pool the keys lie that come `offsets` after the committed ones."""
@@ -44,7 +54,8 @@ class Context:
         return torch.add(keys % PAGE, self.table.gather(1, keys // PAGE), alpha=PAGE)
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, table=self.table.to(device), lengths=self.lengths.to(device))
+        slots = None if self.slots is None else self.slots.to(device)
+        return replace(self, table=self.table.to(device), lengths=self.lengths.to(device), slots=slots)
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,7 @@ class AttentionMetadata:
     context: Context | None = None
     visible: Tensor | None = None  # [batch, nodes, tentative entries]
     depths: Tensor | None = None  # [batch, tentative entries]: their positions, counted from the committed length
+    last: Tensor | None = None  # [batch]: the place of each chain's last real token, where only the device knows it
 
     @property
     def earlier(self) -> int:
@@ -88,8 +100,10 @@ class AttentionMetadata:
 
     def earliest(self, options: AttentionOptions) -> Tensor | None:
         """[tokens]: the first position that each may see, in a layer that does not see them all."""
+        if options.chunk:
+            return self.positions - self.positions % options.chunk
         return None if options.window is None else self.positions - (options.window - 1)
 
     def to(self, device: torch.device) -> "AttentionMetadata":
-        parts = (None if each is None else each.to(device) for each in (self.visible, self.depths))
+        parts = (None if each is None else each.to(device) for each in (self.visible, self.depths, self.last))
         return AttentionMetadata(Packing(self.packing.counts, device), self.context and self.context.to(device), *parts)

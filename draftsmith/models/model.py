@@ -9,13 +9,16 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from draftsmith.models.attention import IMPLEMENTATION, Attention
+from draftsmith.models.attention import IMPLEMENTATION, Attention, take_over_query_scaling
 from draftsmith.models.fused import FusedBackbone, fits_fused
 from draftsmith.models.linears import Precision, kernels_in_use, pack_linears
 from draftsmith.models.metadata import AttentionMetadata
+from draftsmith.models.multimodal import backbone_name
 from draftsmith.models.output import OutputLayer
 from draftsmith.models.packing import Packing, upload
-from draftsmith.models.pool import KVPool, KVShapes, Plane
+from draftsmith.models.pool import CacheShapes, KVPool, Plane
+from draftsmith.models.recurrent.dispatch import checkpoint_contexts, divert_mixers
+from draftsmith.models.recurrent.states import StateShape
 
 T = TypeVar("T")
 
@@ -57,11 +60,14 @@ class CausalLM(nn.Module):
         self.config = model.config.get_text_config()
         self.vocab_size, self.width = model.get_output_embeddings().weight.shape
         self.context_length: int | None = _context_length(self.config)
-        self._backbone_name = next(name for name, part in model.named_modules() if part is model.get_decoder())
+        self._backbone_name = backbone_name(model)
+        backbone = self.backbone
         # A packed row has no padding, and looking for some would wait for the device.
-        model.get_decoder().warn_if_padding_and_no_attention_mask = lambda *_: None
+        backbone.warn_if_padding_and_no_attention_mask = lambda *_: None
+        take_over_query_scaling(backbone)
+        divert_mixers(layer for layers in self._stacks() for layer in layers)
         self.fused: FusedBackbone | None = None
-        self._kv_shapes: dict[tuple[torch.device, torch.dtype], KVShapes] = {}
+        self._cache_shapes: dict[tuple[torch.device, torch.dtype], CacheShapes] = {}
         # What `support` finds out by trial.
         self.triton = False
         self.capturable: bool | None = None
@@ -70,7 +76,7 @@ class CausalLM(nn.Module):
 
     def tune(self, precision: Precision) -> None:
         """Make a frozen model fast: fused layers if it is of a kind that they fit, and prepacked linear ones."""
-        backbone = self.model.get_decoder()
+        backbone = self.backbone
         if fits_fused(backbone):
             self.fused = FusedBackbone(backbone, precision, self.triton)
         pack_linears(self, precision, skipped=backbone if self.fused else None)
@@ -92,22 +98,27 @@ class CausalLM(nn.Module):
         return OutputLayer.of(self.model)
 
     @property
-    def layers(self) -> nn.ModuleList:
-        lists = (part for part in self.model.get_decoder().modules() if isinstance(part, nn.ModuleList))
-        return next(layers for layers in lists if len(layers) == self.config.num_hidden_layers)
+    def backbone(self) -> Any:
+        """From the tokens to the last hidden state."""
+        return self.model.get_submodule(self._backbone_name)
 
     @property
-    def kv_shapes(self) -> KVShapes:
+    def layers(self) -> nn.ModuleList:
+        """Empty for the few families that have no one stack of them."""
+        return next(self._stacks(), nn.ModuleList())
+
+    @property
+    def cache_shapes(self) -> CacheShapes:
         """Found by one pass, so that nothing depends on the model's family or on where its layers lie."""
-        if (placement := (self.device, self.dtype)) not in self._kv_shapes:
+        if (placement := (self.device, self.dtype)) not in self._cache_shapes:
             probe = _ShapeProbe(AttentionMetadata(Packing([1], self.device)))
             with torch.no_grad():
                 self(torch.zeros(1, dtype=torch.long, device=self.device), probe)
-            self._kv_shapes[placement] = probe.shapes
-        return self._kv_shapes[placement]
+            self._cache_shapes[placement] = CacheShapes(probe.kv, probe.shared, probe.recurrent)
+        return self._cache_shapes[placement]
 
-    def new_pool(self) -> KVPool:
-        return KVPool(self.kv_shapes)
+    def new_pool(self, slots: int = 1) -> KVPool:
+        return KVPool(self.cache_shapes, slots)
 
     def forward(
         self,
@@ -148,16 +159,20 @@ class CausalLM(nn.Module):
         return copy.deepcopy(self.model, {id(weight): weight for weight in self.model.parameters()})
 
     def checkpoint_gradients(self) -> None:
-        self.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": checkpoint_contexts})
         # Layers recompute only in training mode. Their insides stay in evaluation mode, so dropout stays off.
         for layer in self.layers:
             layer.training = True
+
+    def _stacks(self) -> Iterator[nn.ModuleList]:
+        lists = (part for part in self.backbone.modules() if isinstance(part, nn.ModuleList))
+        return (layers for layers in lists if len(layers) == self.config.num_hidden_layers)
 
     def _stock(
         self, tokens: Tensor, positions: Tensor, attention: Attention, taps: Sequence[int]
     ) -> tuple[Tensor, list[Tensor]]:
         with self._tapping(taps) as tapped:
-            hidden = self.model.get_submodule(self._backbone_name)(
+            hidden = self.backbone(
                 input_ids=tokens[None], position_ids=positions[None], use_cache=False, attention=attention
             ).last_hidden_state[0]
         return hidden.to(tokens.device), [tapped[tap][0].to(tokens.device) for tap in taps]
@@ -191,8 +206,17 @@ def _context_length(config: Any) -> int | None:
 class _ShapeProbe(Attention):
     def __init__(self, metadata: AttentionMetadata) -> None:
         super().__init__(metadata)
-        self.shapes: dict[Hashable, tuple[Plane, Plane]] = {}
+        self.kv: dict[Hashable, tuple[Plane, Plane]] = {}
+        self.shared: dict[Hashable, Hashable] = {}
+        self.recurrent: dict[Hashable, StateShape] = {}
+        self._seen: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, layer: Hashable, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Tensor:
-        self.shapes[layer] = Plane.of(key), Plane.of(value)
+        if owners := [other for other, (keys, values) in self._seen.items() if keys is key and values is value]:
+            self.shared[layer] = owners[0]
+        else:
+            self.kv[layer], self._seen[layer] = (Plane.of(key), Plane.of(value)), (key, value)
         return super().__call__(layer, query, key, value, *options)
+
+    def states(self, layer: Hashable, shape: StateShape) -> None:
+        self.recurrent[layer] = shape

@@ -20,16 +20,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from transformers import AutoModelForCausalLM
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.attention import Attention
 from draftsmith.models.metadata import AttentionMetadata
 from draftsmith.models.model import CausalLM, Features
-from draftsmith.models.pool import KVPool, KVShapes
+from draftsmith.models.pool import CacheShapes, KVPool
+from draftsmith.models.sizes import splittable_heads
 
 T = TypeVar("T")
-Change = tuple[int, str, tuple[Any, ...]]  # a pool's number, a method of it or "drop", and the arguments
+Change = tuple[int, str, tuple[Any, ...]]  # a pool's number, a method of it or "create" or "drop", and the arguments
 
 # The timeout of the groups in which hosts wait for one that is busy. It is not what notices a dead rank.
 UNLIMITED = timedelta(days=365)
@@ -52,9 +52,10 @@ class _End:
 class _MirroredPool(KVPool):
     """Notes what is done to it, for the followers to do to their shares."""
 
-    def __init__(self, shapes: KVShapes, number: int, changes: list[Change]) -> None:
-        super().__init__(shapes)
+    def __init__(self, shapes: CacheShapes, slots: int, number: int, changes: list[Change]) -> None:
+        super().__init__(shapes, slots)
         self.number, self.changes = number, changes
+        changes.append((number, "create", (slots,)))
         weakref.finalize(self, changes.append, (number, "drop", ()))
 
     def grow(self, pages: int) -> None:
@@ -64,6 +65,10 @@ class _MirroredPool(KVPool):
     def copy(self, sources: Tensor, destinations: Tensor) -> None:
         super().copy(sources, destinations)
         self.changes.append((self.number, "copy", (sources.cpu(), destinations.cpu())))
+
+    def commit_states(self, slots: Tensor, last: Tensor) -> None:
+        super().commit_states(slots, last)
+        self.changes.append((self.number, "commit_states", (slots.cpu(), last.cpu())))
 
 
 class ShardedLM(CausalLM):
@@ -84,10 +89,10 @@ class ShardedLM(CausalLM):
             raise end.mistake
         return end.result
 
-    def new_pool(self) -> KVPool:
+    def new_pool(self, slots: int = 1) -> KVPool:
         if not self._leading:
-            return super().new_pool()
-        return _MirroredPool(self.kv_shapes, next(self._numbers), self._changes)
+            return super().new_pool(slots)
+        return _MirroredPool(self.cache_shapes, slots, next(self._numbers), self._changes)
 
     @torch.no_grad()
     def forward(
@@ -138,10 +143,12 @@ class ShardedLM(CausalLM):
             dist.broadcast_object_list(box, group=self._hosts, group_src=0)
             changes, message = box[0]
             for number, method, arguments in changes:
-                if method == "drop":
-                    self._shares.pop(number, None)
+                if method == "create":
+                    self._shares[number] = self.new_pool(*arguments)
+                elif method == "drop":
+                    del self._shares[number]
                 else:
-                    getattr(self._shares.setdefault(number, self.new_pool()), method)(*arguments)
+                    getattr(self._shares[number], method)(*arguments)
             if isinstance(message, _End):
                 return message
             pool = None if message.pool is None else self._shares[message.pool]
@@ -157,8 +164,7 @@ def check_split(name: str, config: Any, ranks: int, replicas: int) -> None:
     config = config.get_text_config()
     if not config.base_model_tp_plan:
         raise DraftsmithError(f"transformers has no tensor-parallel plan for {name}. Use a device map in one process.")
-    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    if heads % ranks:
+    if (heads := splittable_heads(config)) % ranks:
         raise DraftsmithError(f"The {heads} key heads of {name} cannot be split over {ranks} ranks. Choose a divisor.")
 
 
@@ -194,7 +200,7 @@ def _replica_hosts(ranks: int) -> dist.ProcessGroup:
 def _replicate_vocabulary(model: Any) -> None:
     """Give every rank the whole embedding and output layer, so that a head that borrows them waits for no other."""
     with torch.device("meta"):
-        blank = AutoModelForCausalLM.from_config(copy.deepcopy(model.config))
+        blank = type(model)(copy.deepcopy(model.config))
     whole: dict[int, nn.Parameter] = {}  # so that tied weights stay tied
     for side in "input", "output":
         split, fresh = (getattr(each, f"get_{side}_embeddings")() for each in (model, blank))

@@ -89,7 +89,7 @@ class _Group:
         return self._attend(query, keys, values, options)
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
-        unlimited = options.window is None or self.length <= options.window
+        unlimited = options.reach is None or self.length <= options.reach
         if self.sees_all and unlimited:
             return _attention(queries, keys, values, None, options)
         if self.committed == 0 and unlimited and _has_flash_kernel(queries, values, options):
@@ -97,14 +97,14 @@ class _Group:
                 queries, keys, values, is_causal=True, scale=options.scale, enable_gqa=True
             )
         if self.count <= QUERY_BLOCK:
-            if (kind := (options.window, queries.dtype)) not in self._masks:
+            if (kind := (options.window, options.chunk, queries.dtype)) not in self._masks:
                 self._masks[kind] = self._mask(range(self.count), range(self.length), options, queries.dtype)
             return _attention(queries, keys, values, self._masks[kind], options)
 
         def block(start: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             new, seen = range(start, min(start + QUERY_BLOCK, self.count)), range(self.length)
             if self.committed is not None:
-                earliest = self.committed + start + 1 - (options.window or self.length)
+                earliest = self.committed + start + 1 - (options.reach or self.length)
                 seen = range(max(0, earliest), self.committed + new.stop)
             keys, values = (each.narrow(2, seen.start, len(seen)) for each in (keys, values))
             mask = self._mask(new, seen, options, queries.dtype)

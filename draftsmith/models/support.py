@@ -3,11 +3,12 @@
 Every trial must reproduce the logits of the model's own forward pass, on the device where it will run.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from draftsmith.errors import DraftsmithError, first_line
 from draftsmith.models import attention
@@ -15,49 +16,65 @@ from draftsmith.models.capture import Capturer
 from draftsmith.models.linears import Precision, pack_linears
 from draftsmith.models.metadata import Context
 from draftsmith.models.model import CausalLM
+from draftsmith.models.multimodal import backbone_of
 from draftsmith.models.packing import Packing
 from draftsmith.models.pool import pages_for
+from draftsmith.models.sizes import RECURRENT_TYPES, layer_configs
 from draftsmith.progress import warn
 
 _TOKENS = [3, 1, 4, 1, 5, 2]
 _CONTEXT_FOR_TRITON = 140  # tokens before them, so that the kernel meets several pages, whole blocks and split keys
 _EXACT, _ROUNDED = 1e-3, 0.2  # relative errors of the logits
+_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", *RECURRENT_TYPES, "hybrid", "mlp", "moe"}
+# What a short trial would not show, by the key of the config that turns it on.
+_RULED_OUT = {
+    "index_topk": "attends to the keys that an indexer picks, which draft trees cannot do",
+}
 
 
 def check_architecture(name: str, config: Any) -> None:
     """Refuse, before its weights are fetched, a model that its config already rules out."""
     if config.is_encoder_decoder:
         raise DraftsmithError(f"{name} is an encoder-decoder model. Choose a decoder-only language model.")
-    kinds = set(getattr(config.get_text_config(), "layer_types", None) or ())
-    if others := kinds - {"full_attention", "sliding_attention"}:
-        raise _refusal(name, config, f"has {', '.join(sorted(others))} layers, whose state cannot be rolled back")
+    text = config.get_text_config()
+    if others := set(getattr(text, "layer_types", None) or ()) - _LAYER_TYPES:
+        raise _refusal(name, config, f"has {', '.join(sorted(others))} layers, which draft trees cannot pass through")
+    for key, reason in _RULED_OUT.items():
+        if getattr(layer_configs(text)[0], key, None):
+            raise _refusal(name, config, reason)
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 def adopt(name: str, model: Any, kind: Callable[[Any], CausalLM] = CausalLM) -> CausalLM:
     """Wrap `model`, or refuse it. On CUDA it attends through the Triton kernel, if that passes too."""
-    if getattr(model, "_is_stateful", False):  # how older releases mark recurrent models
-        raise _refusal(name, model.config, "has recurrent layers, whose state cannot be rolled back")
-    if not model._can_set_attn_implementation():
-        raise _refusal(name, model.config, "does not use transformers' attention interface, which draft trees need")
+    config = model.config
+    if not isinstance(model.get_output_embeddings(), nn.Linear):
+        raise _refusal(name, config, "has no single output layer over a vocabulary of text")
+    if not getattr(layer_configs(config.get_text_config())[0], "num_attention_heads", None):
+        raise _refusal(name, config, "has no attention layer")
+    if not backbone_of(model)._can_set_attn_implementation():
+        raise _refusal(name, config, "does not use transformers' attention interface, which draft trees need")
     if model.device.type == "meta":
         return kind(model)
 
     model.set_attn_implementation("eager")  # the only one that applies every family's soft cap and sinks
-    tokens = _trial_tokens(model)
-    expected = model(torch.tensor([tokens], device=model.device), use_cache=False).logits[0, -3:].float()
+    with _refused_if_failing(name, config, "cannot run on text alone"):
+        tokens = torch.tensor([_trial_tokens(model)], device=model.device)
+        expected = model(input_ids=tokens, use_cache=False).logits[0, -3:].float()
     if not expected.isfinite().all():
         raise DraftsmithError(non_finite_logits(name, model.dtype))
-    lm = kind(model)
-    lm.stock_logits = expected
-    lm.tolerance = _EXACT if lm.dtype == torch.float32 and not getattr(model, "is_quantized", False) else _ROUNDED
-    try:
-        agrees = _agrees(lm)
-    except TypeError as error:
-        raise _refusal(name, model.config, "does not pass extra arguments on to its attention function") from error
-    if not agrees:
-        raise _refusal(name, model.config, "gives other logits under tree attention than in its own forward pass")
+    lm, quantized = kind(model), getattr(model, "is_quantized", False)
+    lm.stock_logits, lm.tolerance = expected, _EXACT if lm.dtype == torch.float32 and not quantized else _ROUNDED
+    with _refused_if_failing(name, config, "cannot run on a packed row with our attention"):
+        if not lm.cache_shapes.kv:
+            raise _refusal(name, config, "has no layer that uses transformers' attention interface")
+        if not (quantized or _keeps_sequences_apart(lm)):  # a quantizer may scale all tokens by the largest
+            raise _refusal(name, config, "carries state from token to token in a way that cannot be rolled back")
+        if not _matches(lm, lm.output(lm.forward_full([_trial_tokens(model)]).hidden[-3:])):
+            raise _refusal(name, config, "has a mask, a bias or an output transform of its own, which changes its logits")
+        if not _agrees(lm):
+            raise _refusal(name, config, "gives other logits after a tree and a commit than in its own forward pass")
     lm.triton = all(attention.supports_triton(weight.device) for weight in model.parameters())
     if lm.triton and (problem := _problem(lm)):
         lm.triton = False
@@ -111,11 +128,32 @@ def _problem(lm: CausalLM, capture: Capturer | None = None) -> str | None:
         return f"failed ({first_line(error)})"
 
 
+@contextmanager
+def _refused_if_failing(name: str, config: Any, reason: str) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+        if isinstance(error, TypeError) and "'attention'" in str(error):
+            raise _refusal(name, config, "does not pass extra arguments on to its attention function") from error
+        raise _refusal(name, config, f"{reason} ({first_line(error)})") from error
+
+
+def _keeps_sequences_apart(lm: CausalLM) -> bool:
+    """NaN in one packed sequence must not reach the next. Unlike a tolerance, this finds the faintest state."""
+
+    def poison(_: nn.Module, __: Any, embedded: Tensor) -> Tensor:
+        return torch.cat([embedded[:, :3] * torch.nan, embedded[:, 3:]], dim=1)
+
+    with lm.model.get_input_embeddings().register_forward_hook(poison):
+        return bool(lm.forward_full([_TOKENS[:3], _TOKENS[3:]]).hidden[3:].isfinite().all())
+
+
 @torch.inference_mode()
 def _agrees(lm: CausalLM, capture: Capturer | None = None) -> bool:
     """A ragged prefill, a tree with a wrong branch first, a commit of the right one, and one more pass."""
-    assert lm.stock_logits is not None
-    device, pool, (*prompt, first, second, third) = lm.device, lm.new_pool(), _trial_tokens(lm.model)
+    device, pool, (*prompt, first, second, third) = lm.device, lm.new_pool(2), _trial_tokens(lm.model)
     pages, known = pages_for(len(prompt) + 3), len(prompt)
     table = [range(2 * pages, 0, -2), range(1, 2 * pages, 2)]
     pool.grow(1 + 2 * pages)
@@ -125,7 +163,7 @@ def _agrees(lm: CausalLM, capture: Capturer | None = None) -> bool:
 
     empty = attention.KVCache(pool, Context.of(table, [0, 0], device), lm.triton)
     nodes, lengths = tensor([0] * 6), tensor([0, 0])
-    cache = empty.at(Context(empty.context.table, lengths))
+    cache = empty.at(Context(empty.context.table, lengths, slots=empty.context.slots))
     visible = tensor([[1, 0, 0], [0, 1, 0], [0, 1, 1]]).bool().expand(2, -1, -1)
     depths = tensor([[0, 0, 1]] * 2)
 
@@ -138,12 +176,16 @@ def _agrees(lm: CausalLM, capture: Capturer | None = None) -> bool:
     nodes[3:], lengths[:] = tensor([2, first, second]), tensor([6, known])
     in_tree = replay()[4:].clone()
     cache.commit(tensor([[1, 2]] * 2))
-    after = lm(tensor([third]), empty.at(Context.of(table[1:], [known + 2], device)).chain(Packing([1], device)))
-    logits = torch.cat([in_tree, lm.output(after.hidden)]).to(lm.stock_logits)
-    return bool((logits - lm.stock_logits).norm() <= lm.tolerance * lm.stock_logits.norm())
+    pool.commit_states(tensor([0, 1]), tensor([2, 2]))
+    second_alone = empty.at(Context.of(table[1:], [known + 2], device, slots=tensor([1])))
+    after = lm(tensor([third]), second_alone.chain(Packing([1], device)))
+    return _matches(lm, torch.cat([in_tree, lm.output(after.hidden)]))
+
+
+def _matches(lm: CausalLM, logits: Tensor) -> bool:
+    assert lm.stock_logits is not None
+    return bool((logits.to(lm.stock_logits) - lm.stock_logits).norm() <= lm.tolerance * lm.stock_logits.norm())
 
 
 def _refusal(name: str, config: Any, reason: str) -> DraftsmithError:
-    return DraftsmithError(
-        f"{name} ({config.model_type}) {reason}. Choose a decoder-only model with full or sliding-window attention."
-    )
+    return DraftsmithError(f"{name} ({config.model_type}) {reason}. docs/models.md lists the families that work.")

@@ -6,9 +6,11 @@ from typing import Any
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads import HEADS
+from draftsmith.heads.base import SIZE_OPTIONS, LayerOptions
 from draftsmith.heads.draft_model import DraftModel
 from draftsmith.models.cards import Hardware
 from draftsmith.models.loading import Target
+from draftsmith.models.sizes import Sizes
 from draftsmith.pipeline.folder import FREE_KEYS
 from draftsmith.pipeline.gpu_defaults import GpuDefaults
 from draftsmith.pipeline.memory import Footprint
@@ -35,7 +37,7 @@ def defaults_for(
     """A resumed run keeps what it chose to train, and chooses again only how the work is done."""
     if stored == {}:  # it began with the schema's
         return {}
-    sized = recipe.with_unset(_kept(recipe, stored)) if stored else recipe
+    sized = recipe.with_unset(_kept(recipe, stored)) if stored else recipe.with_unset(_head_sizes(recipe, shapes))
     if hardware.card:
         gpus = GpuDefaults(shapes, hardware, hardware.card)
         sized = gpus.for_any_run(sized) if stored else gpus.for_new_run(sized)
@@ -58,6 +60,19 @@ def _kept(recipe: Recipe, stored: Mapping[str, Any]) -> dict[str, Any]:
                 "to resume, or choose another --out."
             )
     return kept
+
+
+def _head_sizes(recipe: Recipe, shapes: Shapes) -> dict[str, int]:
+    """Those in which a new head should differ from its target. The two counts of heads are chosen only together."""
+    if recipe.init_from or not isinstance(recipe.options, LayerOptions):
+        return {}
+    own, servable = Sizes.of(shapes.target.lm), Sizes.servable(shapes.target.lm)
+    counts_given = any(option.endswith("_heads") for option in recipe.drafter.keys() & SIZE_OPTIONS)
+    return {
+        f"drafter.{option}": getattr(servable, name)
+        for option, name in SIZE_OPTIONS.items()
+        if getattr(servable, name) != getattr(own, name) and not (counts_given and option.endswith("_heads"))
+    }
 
 
 def _step_for_cpus(recipe: Recipe, ranks: int) -> Recipe:

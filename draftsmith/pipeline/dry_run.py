@@ -15,7 +15,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.models.cards import Hardware
 from draftsmith.models.loading import dtype_name, load_target
 from draftsmith.models.model import CausalLM
-from draftsmith.models.sizes import Sizes
+from draftsmith.models.sizes import splittable_heads
 from draftsmith.pipeline.defaults import defaults_for
 from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.memory import Footprint, count
@@ -140,7 +140,7 @@ def _splits(recipe: Recipe, lm: CausalLM) -> list[int]:
     loading, cut = recipe.loading, getattr(recipe.options, "student", None) == CUT and not recipe.init_from
     if loading.quantization or loading.device_map or recipe.target_adapter or cut or not lm.config.base_model_tp_plan:
         return [1]
-    heads = Sizes.of(lm).kv_heads
+    heads = splittable_heads(lm.config)
     return [ranks for ranks in range(1, heads + 1) if heads % ranks == 0]
 
 

@@ -64,8 +64,7 @@ def export_drafter(
         raise DraftsmithError(f"There is no format {format!r}. The formats are: {', '.join(get_args(FormatName))}.")
     settings = Loading.parse(loading, "loading settings")
     source = DrafterFolder.open(fspath(drafter), settings.trust_remote_code)
-    if not (name := fspath(target) if target else source.recorded_target):
-        raise DraftsmithError(f"The drafter {source.name!r} does not record a target. Name one with --target.")
+    name = fspath(target) if target else source.own_target()
     folder = Path(out) if out else None if push else Path("exports") / f"{Path(source.name).resolve().name}-{format}"
     if folder and folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise DraftsmithError(f"{folder} is not empty. Choose another --out.")

@@ -82,7 +82,7 @@ class GpuDefaults:
 
     def _writers(self, recipe: Recipe) -> Recipe:
         """As many as the KV pool holds at their usual context. If they outgrow it, the newest wait."""
-        sequences = self._footprint(recipe).pool_tokens // usual_context(recipe, self.shapes.target.lm)
+        sequences = self._footprint(recipe).sequences(usual_context(recipe, self.shapes.target.lm))
         return recipe.with_unset({"data.batch_size": min(_MOST_WRITERS, sequences // 8 * 8 or max(1, sequences))})
 
     def _writes_in_time(self, recipe: Recipe) -> bool:

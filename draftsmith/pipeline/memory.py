@@ -16,7 +16,7 @@ from draftsmith.heads.layers import MLP, ResidualBlock, SelfAttention
 from draftsmith.models.cards import Hardware
 from draftsmith.models.model import CausalLM
 from draftsmith.models.sizes import Sizes
-from draftsmith.pipeline.shapes import PROMPT_TOKENS, depths, kv_bytes, longest_example, uses
+from draftsmith.pipeline.shapes import PROMPT_TOKENS, depths, kv_bytes, longest_example, state_bytes, uses
 from draftsmith.train.priming import priming_bytes
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
@@ -65,6 +65,7 @@ class Footprint:
         logits = 3 * _FP32 * data.batch_size * lm.vocab_size  # with sampling's probabilities and their order
         return {
             "target": self.target,
+            **({"recurrent states": self.states} if self.states else {}),
             POOL: max(longest, min(tokens, self.pool_tokens)) * self.kv_bytes,
             "activations": self._target_pass(min(tokens, _PREFILL_TOKENS[self._on_gpu])) + logits,
         }
@@ -129,9 +130,21 @@ class Footprint:
         return kv_bytes(self._lm) / self.shards
 
     @property
+    def states(self) -> float:
+        """Of a hybrid target, while it writes. They are not split."""
+        return (self.recipe.data.batch_size + 1) * state_bytes(self._lm)
+
+    @property
     def pool_tokens(self) -> int:
         """The most that the engine would make room for."""
-        return int(_POOL_SHARE[self._on_gpu] * max(0, self.hardware.memory - self.target) / self.kv_bytes)
+        return int(self._room(self.target + self.states) / self.kv_bytes)
+
+    def sequences(self, context: int) -> int:
+        """How many of this length can be written at once."""
+        return int(self._room(self.target) / (context * self.kv_bytes + state_bytes(self._lm)))
+
+    def _room(self, taken: float) -> float:
+        return _POOL_SHARE[self._on_gpu] * max(0, self.hardware.memory - taken)
 
     @property
     def _lm(self) -> CausalLM:

@@ -9,7 +9,7 @@ from huggingface_hub.errors import HFValidationError
 from draftsmith.data.chat import ChatOptions
 from draftsmith.distill.students import CUT, FRESH
 from draftsmith.formats.folder import CONFIG, Card
-from draftsmith.formats.locate import hub_parts
+from draftsmith.models.checkpoint import hub_parts
 from draftsmith.progress import log
 from draftsmith.train.recipe import Recipe
 

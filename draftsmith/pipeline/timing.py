@@ -95,7 +95,9 @@ def _round_seconds(target: Target, sequences: int, probe: Probe) -> float:
     def timed(length: int) -> float:
         engine = Engine(replace(target, eos_ids=frozenset()), slots=sequences)
         for seed in range(sequences):  # they differ, or they would share their keys
-            engine.add(Request(_tokens(target, length, seed), Sampling(max_new_tokens=probe.rounds + 1, temperature=0.0)))
+            engine.add(
+                Request(_tokens(target, length, seed), Sampling(max_new_tokens=probe.rounds + 1, temperature=0.0))
+            )
         times = []
         while len(engine):
             started = engine.clock()  # which leaves out capture

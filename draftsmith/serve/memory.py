@@ -1,5 +1,9 @@
 """From a memory budget to the pages of the KV cache."""
 
+from collections import Counter
+
+import torch
+
 from draftsmith.decode.batching.memory import KVBudget, free_bytes, page_bytes
 from draftsmith.decode.pairing import Pairing
 from draftsmith.errors import DraftsmithError
@@ -14,8 +18,17 @@ def plan_budget(pairing: Pairing, serving: Serving) -> tuple[KVBudget, int]:
     """The budget, and the most tokens that a request may have."""
     probe = pairing.engine(slots=1)
     sizes, spare = page_bytes(probe.pools), probe.scheduler.draft_room
+    states = Counter[torch.device]()
+    for shape in (shape for pool in probe.pools for shape in pool.states.shapes.values()):
+        states[shape.device] += (serving.batch_size + 1) * shape.bytes
+    if any(taken >= free_bytes(device) for device, taken in states.items()):
+        raise DraftsmithError(
+            f"The recurrent states of {serving.batch_size} sequences take {states.total() / 1e9:.3g} GB, which is more "
+            "than is free. Lower --batch-size."
+        )
     # The device with the least room for its share of a page limits them all.
-    size, free = sizes.total(), sizes.total() * min(free_bytes(device) // each for device, each in sizes.items())
+    size = sizes.total()
+    free = size * min((free_bytes(device) - states[device]) // each for device, each in sizes.items())
     share = _SHARE_OF_A_GPU if all(device.type == "cuda" for device in sizes) else _SHARE_OF_MAIN_MEMORY
 
     own = pairing.target.context_length

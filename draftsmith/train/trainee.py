@@ -21,6 +21,7 @@ from draftsmith.heads.draft_model import DraftModel
 from draftsmith.models.adapters import add_adapter
 from draftsmith.models.loading import Target
 from draftsmith.models.model import CausalLM
+from draftsmith.models.multimodal import beside_the_language_model
 from draftsmith.models.output import OutputLayer
 from draftsmith.train.compiling import compiled
 from draftsmith.train.losses import LOSSES, forward_kl
@@ -178,6 +179,8 @@ class Trainee(nn.Module):
             self._peft["student"] = add_adapter(model, options.lora)
         else:
             model.requires_grad_(True)
+            for part in beside_the_language_model(model):
+                part.requires_grad_(False)
             for layer in model.get_input_embeddings(), model.get_output_embeddings():
                 layer.requires_grad_(options.train_embeddings)
 

@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 import torch
+from transformers import Qwen3Config
 
 from benchmarks.gpu import __main__ as command
 from benchmarks.gpu import report
@@ -28,7 +29,7 @@ def exit_status(monkeypatch, *arguments):
 
 
 def test_the_limits_count_what_is_known_of_qwen3_8b():
-    target = random_target(SIZES["8b"].config, Loading(dtype="bfloat16").shapes_only())
+    target = random_target(Qwen3Config(**SIZES["8b"].config), Loading(dtype="bfloat16").shapes_only())
     with torch.device("meta"):
         options = Recipe.load(None, {"target": NAME, "drafter.unroll": UNROLL}).options
         head = Eagle3(target, options, torch.arange(25_322))

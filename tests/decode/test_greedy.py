@@ -18,7 +18,10 @@ def test_every_family_decodes_as_transformers_does(family, execution, tmp_path):
     model = tiny.stock(name)
     expected = [tiny.greedy(model, prompt, 4 * tiny.WINDOW) for prompt in PROMPTS]
     # On CUDA the experts' grouped product reads its offsets on the host, unless it is in bfloat16.
-    ran = "eager" if tiny.DEVICE != "cpu" and "num_local_experts" in tiny.FAMILIES[family] else execution
+    grouped = (
+        any(name.endswith(".experts.down_proj") for name, _ in model.named_parameters()) and "llama4" not in family
+    )
+    ran = "eager" if tiny.DEVICE != "cpu" and grouped else execution
 
     for speculation in {"num_speculative_tokens": 3}, {"tree_size": 9}:
         decoder = Decoder.from_pretrained(name, drafter, execution=execution, **speculation)

@@ -38,6 +38,9 @@ def small(tmp_path_factory):
     )
     settings = {"tokenizer": tokenizer, "vocab_size": SIZE, "eos_token_id": None, "num_hidden_layers": 1}
     names = {name: tiny.build(folder / name, seed=seed, **settings) for seed, name in enumerate(["target", "model"])}
+    hybrid = settings | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    for seed, name in enumerate(["hybrid target", "hybrid model"]):
+        names[name] = tiny.build(folder / name, "qwen3_5_text", seed=seed, **hybrid)
     rows = tiny.write_rows(folder / "rows.jsonl", [{"prompt": "".join(each)} for each in itertools.permutations("abc")])
     data = {"data__sources": rows, "data__cache_dir": str(folder / "cache")}
     train_drafter(tiny.recipe(names["target"], folder / "heads", train__steps=0, drafter__draft_vocab_size=4, **data))
@@ -90,6 +93,13 @@ def misfit(small, drafter, speculation, settings, execution):
 )
 def test_whole_sequences_follow_the_targets_law(small, drafter, speculation, settings, execution):
     assert misfit(small, drafter, speculation, settings, execution) < 4
+
+
+@pytest.mark.parametrize(
+    ("speculation", "execution"), [({"num_speculative_tokens": 2}, "graph"), ({"tree_size": 5}, "eager")]
+)
+def test_a_hybrid_drafted_by_a_hybrid_follows_its_law(small, speculation, execution):
+    assert misfit(small | {"target": small["hybrid target"]}, "hybrid model", speculation, PLAIN, execution) < 4
 
 
 def test_that_test_catches_a_rule_that_ignores_what_the_draft_was_drawn_from(small, monkeypatch):

@@ -51,6 +51,15 @@ def test_a_second_turn_reuses_its_prefix_though_the_ranks_have_other_clocks_and_
     assert second["prefilled"] == []
 
 
+@pytest.mark.slow
+def test_the_followers_of_a_hybrid_commit_what_their_leader_does(tmp_path):
+    name, drafter = (tiny.build(tmp_path / str(noise), "qwen3_5", noise=noise) for noise in (0, 0.005))
+    torchrun("tests.decode.two_turns", name, drafter, tmp_path)
+    opening, reply, _ = json.loads((tmp_path / "0.json").read_text())["answers"]
+    assert opening == tiny.greedy(tiny.stock(name), PROMPT, 12)
+    assert reply == tiny.greedy(tiny.stock(name), [*PROMPT, *opening, 9], 12)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"speculative_draft_tensor_parallel_size": 2}, "must be 1"), ({"tensor_parallel_size": 2}, "torchrun")],

@@ -15,6 +15,7 @@ class Hub:
         self.commits = {}  # by repository: (id, files), oldest first
         self.large = {}  # by digest
         self.drops_uploads = False
+        self.refusals = {}  # by repository: a status and its headers
 
     def files(self, repo, revision="main"):
         return next((commit for commit in reversed(self.commits[repo]) if revision in ("main", commit[0])), None)
@@ -41,6 +42,8 @@ class Hub:
         repo, (action, revision, *name) = "/".join(parts[:2]), [*parts[2:], "main", "main"][: max(2, len(parts) - 2)]
         if repo not in self.commits:
             return 404, {}, {"X-Error-Code": "RepoNotFound"}
+        if repo in self.refusals:
+            return self.refusals[repo][0], {}, self.refusals[repo][1]
         if action == "auth-check":
             return 200, {}
         if not (commit := self.files(repo, revision)):

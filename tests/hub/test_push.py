@@ -1,42 +1,17 @@
 """Pushing and pulling through the real client, against a stand-in for the Hub on loopback."""
 
 import json
-from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 import torch
 import yaml
-from huggingface_hub import constants
 
 from draftsmith import DraftsmithError, export_drafter, train_drafter
 from tests import tiny
 from tests.formats.drafts import drafted_logits
-from tests.hub.stand_in import READER, WRITER, Hub
-from tests.loopback import serving
+from tests.hub.stand_in import READER
 
 PUSH = {"push": "me/drafter", "base_model": "them/model"}
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with serving(stand_in := Hub()) as url:
-        stand_in.url = url
-        settings = {
-            "ENDPOINT": url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "hub"),
-            "HF_TOKEN_PATH": str(tmp_path / "no-token"),
-            "HF_HUB_DISABLE_XET": True,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-            "HF_HUB_OFFLINE": False,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
-        monkeypatch.setattr(huggingface_hub.utils._http, "time", SimpleNamespace(sleep=lambda _: None))
-        monkeypatch.setenv("HF_TOKEN", WRITER)
-        yield stand_in
 
 
 @pytest.mark.parametrize("method", ["eagle3", "draft-model"])

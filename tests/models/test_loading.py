@@ -9,6 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from draftsmith import Decoder, DraftsmithError
 from draftsmith.models.loading import Loading, load_target
 from draftsmith.models.output import OutputLayer
+from draftsmith.models.pool import KVPool
 from tests import tiny
 
 SMALL = {"vocab_size": tiny.VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2}
@@ -17,9 +18,8 @@ SMALL = {"vocab_size": tiny.VOCABULARY, "hidden_size": 16, "num_hidden_layers": 
 @pytest.mark.parametrize(
     ("family", "settings", "reason"),
     [
-        ("mamba", {}, "rolled back"),
-        ("rwkv", {}, ""),
-        ("lfm2", {"layer_types": ["conv", "full_attention"], "num_attention_heads": 8}, "conv layers.*rolled back"),
+        ("mamba", {}, "no attention layer"),
+        ("rwkv", {}, "no attention layer"),
         ("bloom", {}, "attention interface"),
     ],
 )
@@ -28,6 +28,28 @@ def test_a_model_that_cannot_be_driven_is_refused_by_name(family, settings, reas
     tiny.byte_tokenizer().save_pretrained(tmp_path)
     with pytest.raises(DraftsmithError, match=rf"\({family}\).*{reason}"):
         load_target(str(tmp_path))
+
+
+JAMBA = {
+    "attn_layer_period": 2,
+    "attn_layer_offset": 1,
+    "num_experts": 1,
+    "mamba_d_state": 8,
+    "use_mamba_kernels": False,
+}
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_state_that_cannot_be_rolled_back_is_found_however_faint_it_is(dtype, tmp_path):
+    name = tiny.build(tmp_path, "jamba", initializer_range=0.01, **JAMBA)
+    with pytest.raises(DraftsmithError, match=r"\(jamba\) carries state"):
+        load_target(name, Loading(dtype=dtype))
+
+
+def test_a_model_that_goes_wrong_only_after_a_commit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(KVPool, "commit_states", lambda *_: None)
+    with pytest.raises(DraftsmithError, match="after a tree and a commit"):
+        load_target(tiny.build(tmp_path, "qwen3_5_text"))
 
 
 def test_a_model_whose_logits_we_cannot_reproduce_is_refused(tmp_path, monkeypatch):

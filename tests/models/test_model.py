@@ -12,13 +12,14 @@ from tests.operators import Operators
 pytestmark = pytest.mark.gpu
 
 TABLE = [[5, 2], [3, 4], [1, 6]]  # the second is contiguous
+ONE_OF_EACH_RULE = "qwen3_5_text", "kimi_linear", "nemotron_h"
 
 
 def assert_close(ours, theirs):
     torch.testing.assert_close(ours.cpu(), theirs, atol=2e-4, rtol=2e-4)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "gpt2", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "granite", "gpt2", "gpt_oss", "deepseek_v3", "llama4_text"])
 def test_packed_sequences_get_the_models_own_logits_and_hidden_states(family, tmp_path):
     name = tiny.build(tmp_path, family)
     lm, model = load_target(name).lm, tiny.stock(name)
@@ -33,7 +34,7 @@ def test_packed_sequences_get_the_models_own_logits_and_hidden_states(family, tm
         assert_close(ours.tapped, taps)
 
 
-@pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt_oss", "deepseek_v3", "llama4_text", *ONE_OF_EACH_RULE])
 @pytest.mark.parametrize("call_bytes", [0, 10**9], ids=["apart", "in one call"])
 @torch.no_grad()
 def test_a_tree_node_sees_its_own_path_and_the_kept_path_survives_beyond_the_window(
@@ -43,7 +44,7 @@ def test_a_tree_node_sees_its_own_path_and_the_kept_path_survives_beyond_the_win
     monkeypatch.setattr(sdpa, "QUERY_BLOCK", 5)
     name = tiny.build(tmp_path, family)
     lm, model = load_target(name).lm, tiny.stock(name)
-    (pool := lm.new_pool()).grow(7)
+    (pool := lm.new_pool(3)).grow(7)
     prompts = [tiny.random_tokens(length, seed) for seed, length in enumerate([15, 19, 2])]
 
     def tensor(values):
@@ -58,6 +59,7 @@ def test_a_tree_node_sees_its_own_path_and_the_kept_path_survives_beyond_the_win
     visible = tensor([[[path[: len(other)] == other for other in paths] for path in paths]] * 3)
     tree = lm(tensor([10, 11, 12, 13, 14] * 3), cache(0).tree(visible, visible.sum(dim=2) - 1))
     cache(0).commit(tensor([[0, 2, 4]] * 3))
+    pool.commit_states(tensor([0, 1, 2]), tensor([4] * 3))
     after = lm(tensor([15] * 3), cache(3).chain(Packing([1] * 3, lm.device)))
 
     texts = [*(prompt + path for prompt in prompts for path in paths), *([*each, 10, 12, 14, 15] for each in prompts)]

@@ -95,7 +95,12 @@ def test_the_choices_follow_the_budget_the_card_and_the_template(root):
 
 
 def test_a_key_that_is_given_is_never_chosen_even_at_its_default(root):
-    given = {"train__batch_tokens": 1024, "train__learning_rate": None, "data__max_new_tokens": 256, "drafter__unroll": 2}
+    given = {
+        "train__batch_tokens": 1024,
+        "train__learning_rate": None,
+        "data__max_new_tokens": 256,
+        "drafter__unroll": 2,
+    }
     chosen = Plan.of(large.recipe(root, large.QWEN, **given), "h100", 8).chosen
     assert "data.batch_size" in chosen
     assert not chosen.keys() & {key.replace("__", ".") for key in given}

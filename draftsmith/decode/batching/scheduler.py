@@ -32,8 +32,15 @@ class Scheduler:
     live tokens.
     """
 
-    def __init__(self, slots: int, draft_room: int, capacity: int | Callable[[], int], contiguous: bool) -> None:
-        self.slots, self.capacity, self.contiguous = slots, capacity, contiguous
+    def __init__(
+        self,
+        slots: int,
+        draft_room: int,
+        capacity: int | Callable[[], int],
+        contiguous: bool,
+        reuses_prefixes: bool = True,
+    ) -> None:
+        self.slots, self.capacity, self.contiguous, self.reuses_prefixes = slots, capacity, contiguous, reuses_prefixes
         self.draft_room = draft_room  # entries that a round may add to a sequence
         self.counts = SchedulerCounts()
         self.reset(1 + capacity if isinstance(capacity, int) else 1)
@@ -94,13 +101,16 @@ class Scheduler:
         self.prefilling.pop(generation, None)
         self._changed.pop(generation, None)
 
+    def _hashes(self, generation: Generation) -> list[bytes]:
+        return extend_hashes(generation.hashes, generation.tokens) if self.reuses_prefixes else []
+
     def _publish(self, generation: Generation) -> None:
-        hashes = extend_hashes(generation.hashes, generation.tokens)[: generation.fed // PAGE]
+        hashes = self._hashes(generation)[: generation.fed // PAGE]
         self.blocks.publish(generation.pages, hashes, generation.features or None)
 
     def _start(self, generation: Generation) -> bool:
         generation.to_prefill = len(generation.tokens) - bool(generation.sources)  # a later token is left to a round
-        hashes = extend_hashes(generation.hashes, generation.tokens)[: (generation.to_prefill - 1) // PAGE]
+        hashes = self._hashes(generation)[: (generation.to_prefill - 1) // PAGE]
         pages, features = self.blocks.find(hashes, generation.request.keep_features)
         # If a prompt that is being prefilled has its next page too, it is cheaper to wait for that.
         missing = hashes[len(pages) : len(pages) + 1]

@@ -1,0 +1,126 @@
+"""From a model's name to its files: a folder, or a Hub id with an optional `@revision`. Either may be an adapter."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+    StrictDataclassError,
+)
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoTokenizer
+from transformers.utils import cached_file
+
+from draftsmith.errors import DraftsmithError, first_line
+
+_OTHERWISE = "Give the Hub id or the folder of a causal language model"
+
+
+class MissingRevision(DraftsmithError):
+    """The model exists, but not at this revision."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # a folder, or a Hub id without its revision
+    revision: str | None
+    folder: Path  # here. That of a Hub model is named by its commit
+
+    def has(self, filename: str) -> bool:
+        return _find(self.name, self.revision, filename) is not None
+
+
+def hub_parts(name: str) -> tuple[str, str | None]:
+    repo, _, revision = name.partition("@")
+    return (name, None) if Path(name).is_dir() else (repo, revision or None)
+
+
+def lineage(name: str) -> list[Checkpoint]:
+    """The base model, and then the adapter if `name` is one."""
+    repo, revision = hub_parts(name)
+    with fetching(name):
+        if config := _find(repo, revision, "config.json"):
+            return [Checkpoint(repo, revision, config.parent)]
+        if not (file := _find(repo, revision, "adapter_config.json")):
+            if not Path(repo).is_dir():  # transformers keeps to itself why it found nothing
+                hf_hub_download(repo, "config.json", revision=revision)
+            raise FileNotFoundError("no config.json was found")
+        adapter, settings = Checkpoint(repo, revision, file.parent), json.loads(file.read_bytes())
+        _ = adapter.has("adapter_model.safetensors") or adapter.has("adapter_model.bin")  # which fetches it
+    base, base_revision = settings["base_model_name_or_path"], settings.get("revision")
+    return [*lineage(f"{base}@{base_revision}" if base_revision and not Path(base).is_dir() else base), adapter]
+
+
+def load_config(name: str, trust_remote_code: bool = False) -> Any:
+    base = lineage(name)[0]
+    with fetching(name):
+        return AutoConfig.from_pretrained(base.name, revision=base.revision, trust_remote_code=trust_remote_code)
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    """The model's tokenizer; an adapter without one of its own has its base model's."""
+    base, *adapters = lineage(name)
+    with fetching(name):
+        owner = next((each for each in reversed(adapters) if each.has("tokenizer_config.json")), base)
+        tokenizer = AutoTokenizer.from_pretrained(
+            owner.name, revision=owner.revision, trust_remote_code=trust_remote_code
+        )
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise DraftsmithError(f"{name} has no tokenizer files. Save the tokenizer into the same folder.")
+    return tokenizer
+
+
+def _find(name: str, revision: str | None, filename: str) -> Path | None:
+    found = cached_file(name, filename, revision=revision, _raise_exceptions_for_missing_entries=False)
+    return Path(found) if found else None
+
+
+@contextmanager
+def fetching(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
+        raise _explained(name, error) from error
+
+
+def _explained(name: str, error: BaseException) -> DraftsmithError:
+    """transformers wraps the Hub's own error, which is the one that knows the cause."""
+    causes, (repo, revision) = [error], hub_parts(name)
+    while cause := causes[-1].__cause__:
+        causes.append(cause)
+
+    def among(kind: type[Exception]) -> Any:
+        return next((cause for cause in causes if isinstance(cause, kind)), None)
+
+    if "trust_remote_code" in str(error):
+        return DraftsmithError(f"{name} brings code of its own. Read it, and then add --trust-remote-code.")
+    if among(GatedRepoError):
+        return DraftsmithError(
+            f"{repo} is gated. Ask for access on its page on the Hub, and log in with `hf auth login` or HF_TOKEN."
+        )
+    if among(RevisionNotFoundError):
+        return MissingRevision(f"{repo} has no revision {revision}. Leave it out to get the latest.")
+    if among(RepositoryNotFoundError):
+        problem = "it is neither a folder nor a model that the Hub shows you. "
+        problem += f"{_OTHERWISE}; for a private one, run `hf auth login` first"
+    elif among(RemoteEntryNotFoundError):
+        problem = f"{first_line(among(RemoteEntryNotFoundError))} {_OTHERWISE}"
+    elif refusal := among(HfHubHTTPError):
+        problem = f"the Hub answered with status {refusal.response.status_code}. "
+        problem += "Check your token and HF_ENDPOINT, or try later"
+    elif among(LocalEntryNotFoundError):
+        problem = f"the Hub cannot be reached ({first_line(causes[-1])}), and it is not in the cache. "
+        problem += "Check the connection and HF_HUB_OFFLINE, or give a folder"
+    else:
+        problem = f"{first_line(error)}. {_OTHERWISE}"
+    return DraftsmithError(f"Could not load the model {name!r}: {problem}.")
