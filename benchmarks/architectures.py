@@ -3,9 +3,9 @@
     python -m benchmarks.architectures                     all of them
     python -m benchmarks.architectures qwen3_5 jamba       some
 
-An architecture works if packed sequences get the logits of its own forward pass; if, drafting trees for itself in a ragged
-batch, it decodes that pass's likeliest tokens; if the default head can be planned, built and decoded with; and if a
-student can be cut from it or is refused. The script fails if any crashes or is wrong.
+An architecture works if packed sequences get the logits of its own forward pass; if, drafting trees for itself in a
+ragged batch, it decodes that pass's likeliest tokens; if the default head can be planned, built and decoded with; and
+if a student can be cut from it or is refused. The script fails if any crashes or is wrong.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import tempfile
 import traceback
 import warnings
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +37,8 @@ from tests import tiny
 
 WORKS, REFUSED, UNBUILT, WRONG, CRASHED = "works", "refused", "not built", "WRONG", "CRASHED"
 PROMPTS = [tiny.random_tokens(45, 1), tiny.random_tokens(2, 2), tiny.random_tokens(13, 3)]
-NEW_TOKENS, TOLERANCE, MOST_PARAMETERS = 10, 2e-3, 60e6
+NEW_TOKENS, TOLERANCE, MOST_PARAMETERS = 10, 2e-3, 500e6
+INCOMPLETE = ValueError, ImportError  # what a config raises if it has no defaults, or needs another package
 
 
 class Unbuilt(Exception):
@@ -55,6 +57,8 @@ def model_types() -> list[str]:
 def build(model_type: str, folder: Path) -> Any:
     """Save the miniature. What is refused from its shapes alone needs no weights."""
     try:
+        with suppress(*INCOMPLETE):
+            check_architecture(model_type, transformers.AutoConfig.for_model(model_type))
         check_architecture(model_type, config := miniature(model_type))
         whole = skeleton(config, torch.float32, trust_remote_code=False)
     except DraftsmithError:
@@ -72,6 +76,7 @@ def build(model_type: str, folder: Path) -> Any:
             weight.data += 0.02 * torch.randn_like(weight)
         model.save_pretrained(folder)
         tiny.byte_tokenizer().save_pretrained(folder)
+        model = tiny.stock(folder)
         if "input_ids" in model.forward.__code__.co_varnames or model.main_input_name == "input_ids":
             logits_of(model, PROMPTS[0])
     except Exception as error:
@@ -95,10 +100,11 @@ def check(name: str, model: Any, scratch: Path) -> str:
     if (error := (ours - torch.cat(theirs)).norm(dim=1).max() / theirs[0].norm(dim=1).mean()) > TOLERANCE:
         raise Wrong(f"packed logits are off by {error:.1e}")
 
-    footprint = Plan.of(tiny.recipe(name, scratch / "run", method="eagle3"), "h100").footprint
+    method = "eagle3" if target.lm.layers else "eagle"
+    footprint = Plan.of(tiny.recipe(name, scratch / "run", method=method), "h100").footprint
     footprint.needed()
     sizes = {key: value for key, value in footprint.recipe.drafter.items() if key != "unroll"}
-    for drafter in name, tiny.random_head(target, scratch / "head", "eagle3", **sizes):
+    for drafter in name, tiny.random_head(target, scratch / "head", method, **sizes):
         decoder = Decoder.from_pretrained(name, drafter, tree_size=6, device="cpu")
         results = decoder.generate_batch(PROMPTS, batch_size=2, max_new_tokens=NEW_TOKENS, temperature=0)
         for prompt, result in zip(PROMPTS, results, strict=True):

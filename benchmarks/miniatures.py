@@ -33,14 +33,37 @@ _WIDTHS = "hidden_size", "d_model", "n_embd", "emb_dim"
 # What the rules do not get right, and kinds of layers that a family's default config leaves out.
 _MIXED = ["linear_attention", "full_attention"] * 2
 _MAMBA = {"mamba_n_heads": 8, "mamba_d_head": "auto"}
+_GLM_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8, 12, 12]}}
+_GLM_ROPE["rope_parameters"]["partial_rotary_factor"] = 0.5
 _SPECIAL: dict[str, dict[str, Any]] = {
+    "apertus1p5_text": {"vocab_size": 266_752, "hidden_size": 32, "head_dim": 8},
+    "bailing_hybrid": {"num_group": 1, "n_group": 1},
     "bamba": _MAMBA | {"attn_layer_indices": [1, 3]},
+    "chameleon": {"vocabulary_map": {"<image>": 257}},
+    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}},
+    "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"] * 2},
+    "emu3": {"vocabulary_map": {"<|extra_200|>": 256, "<image>": 257}},
+    "gemma3n_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    | {"intermediate_size": 64, "activation_sparsity_pattern": [0.95, 0.0] * 2},
+    "gemma4_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "glm4v_moe_text": _GLM_ROPE | {"head_dim": 128},
+    "glm4v_text": _GLM_ROPE,
+    "granite4_vision": {"deepstack_layer_map": [[-1, 0]], "downsample_rate": "1/2"},
+    "hunyuan_vl_text": {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [8] * 4}},
     "granitemoehybrid": _MAMBA | {"layer_types": _MIXED},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
-    "gemma4_text": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "molmo2_adapter": {"vision_feature_layer": [1, 0]},
+    "molmo3_adapter": {"vision_feature_layer": [1, 0]},
+    "step3p5": {"sliding_window": REACH},
+    "zamba": {"num_hidden_layers": 6, "layers_block_type": ["linear_attention", "hybrid"] * 3},
 }
+_NEEDED = {"head_dim": 64, "num_key_value_heads": 2, "num_experts_per_tok": 2, "n_routed_experts": 4}
+_NEEDED |= {"n_shared_experts": 1, "moe_intermediate_size": 16}  # where a default config leaves them empty
+_TEXT_WIDTHS = "out_hidden_size", "text_hidden_size", "adapter_in_dim"  # of a tower's output
 
 
 def miniature(model_type: str) -> Any:
@@ -64,7 +87,12 @@ def _settings(config: Any, is_text: bool = True) -> dict[str, Any]:
         if (part := getattr(config, name, None)) is not None:
             text = config.get_text_config() in (part, part.get_text_config())
             settings[name] = type(part)(**_settings(part, text))
-    return settings | _SPECIAL.get(config.model_type, {})
+    for part in (settings.get(name) for name in config.sub_configs if "text_config" in settings):
+        for key in (key for key in _TEXT_WIDTHS if hasattr(part, key)):
+            setattr(part, key, settings["text_config"].hidden_size)
+    special = _SPECIAL.get(config.model_type, {})
+    depth = {"num_hidden_layers": len(special["layer_types"])} if "layer_types" in special else {}
+    return {key: size for key, size in _NEEDED.items() if full.get(key, 0) is None} | settings | depth | special
 
 
 def _fewer_layers(full: dict[str, Any]) -> dict[str, Any]:

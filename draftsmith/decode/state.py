@@ -45,7 +45,8 @@ class DeviceState:
     def rows(self, slots: Tensor, mode: SamplingMode, generations: Sequence[Generation] | None) -> Rows:
         lengths, fed, roots, ends = self.progress.index_select(1, slots).unbind()
         known = generations and ([each.pages for each in generations], [len(each.tokens) - 1 for each in generations])
-        context = Context(self.table.index_select(0, slots), lengths, *known or (None, None), slots)
+        pages, host_lengths = known or (None, None)
+        context = Context(self.table.index_select(0, slots), lengths, pages, host_lengths, slots)
         return Rows(slots, context, fed, roots, ends - lengths, Sampler(self.sampling, mode, slots), generations)
 
     def advance(self, rows: Rows, count: Tensor | int, fed: Tensor, roots: Tensor) -> None:

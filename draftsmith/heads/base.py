@@ -213,6 +213,11 @@ class Head(Drafter):
 def choose_taps(target: Target, asked: Sequence[int] | None) -> tuple[int, ...]:
     """By default a low, a middle and a high layer: the ones that serving engines assume."""
     layers = target.identity.num_layers
+    if not target.lm.layers:
+        raise DraftsmithError(
+            f"This method reads the target's inner layers, and those of {target.identity.id} are not one stack. "
+            "Choose eagle, which reads the last hidden state alone."
+        )
     if asked and max(asked) > layers:
         raise DraftsmithError(f"drafter.taps names layer {max(asked)}, and the target has {layers}. Choose lower ones.")
     return tuple(sorted(set(asked or ((2, layers // 2, layers - 3) if layers >= 7 else range(1, max(2, layers))[-3:]))))

@@ -175,7 +175,7 @@ def _configured_chunk(module: Any) -> int | None:
     return module.config.attention_chunk_size if chunked else None
 
 
-def take_over_query_scaling(model: nn.Module) -> None:
+def take_over_query_scaling(model: Any) -> None:
     """Llama 4 scales its queries by their place in the row, which in a packed row is not their position."""
     for module in filter(_scales_queries, model.modules()):
         module.attn_temperature_tuning = False

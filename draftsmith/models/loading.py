@@ -135,7 +135,7 @@ def load_target(name: str, loading: Loading | None = None, adapter: Path | None 
         fingerprint=digest(weights, tokenizer_digest(tokenizer)),
         tokenizer=tokenizer_digest(tokenizer),
         hidden_size=lm.width,
-        num_layers=lm.config.num_hidden_layers,
+        num_layers=len(lm.layers) or lm.config.num_hidden_layers,
         vocab_size=lm.vocab_size,
     )
     eos = model.generation_config.eos_token_id

@@ -166,7 +166,8 @@ class CausalLM(nn.Module):
 
     def _stacks(self) -> Iterator[nn.ModuleList]:
         lists = (part for part in self.backbone.modules() if isinstance(part, nn.ModuleList))
-        return (layers for layers in lists if len(layers) == self.config.num_hidden_layers)
+        depths = self.config.num_hidden_layers, getattr(self.config, "num_layers", None)  # LongCat's count twice
+        return (layers for layers in lists if len(layers) in depths)
 
     def _stock(
         self, tokens: Tensor, positions: Tensor, attention: Attention, taps: Sequence[int]
@@ -175,7 +176,8 @@ class CausalLM(nn.Module):
             hidden = self.backbone(
                 input_ids=tokens[None], position_ids=positions[None], use_cache=False, attention=attention
             ).last_hidden_state[0]
-        return hidden.to(tokens.device), [tapped[tap][0].to(tokens.device) for tap in taps]
+        # Gemma 3n stacks several streams, of which the first is the one that its layers read.
+        return hidden.to(tokens.device), [tapped[tap].flatten(0, -3)[0].to(tokens.device) for tap in taps]
 
     @contextmanager
     def _tapping(self, taps: Sequence[int]) -> Iterator[dict[int, Tensor]]:

@@ -17,6 +17,7 @@ class OutputLayer(nn.Module):
     def of(cls, model: Any) -> Self:
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        scale *= getattr(config, "output_multiplier", None) or 1.0
         if model.config.model_type == "cohere2_vision":  # which ignores its language model's
             scale = 1.0
         return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None))

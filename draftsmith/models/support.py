@@ -29,6 +29,7 @@ _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", *REC
 # What a short trial would not show, by the key of the config that turns it on.
 _RULED_OUT = {
     "index_topk": "attends to the keys that an indexer picks, which draft trees cannot do",
+    "num_codebooks": "writes its text beside streams of audio codes",
 }
 
 
@@ -72,7 +73,9 @@ def adopt(name: str, model: Any, kind: Callable[[Any], CausalLM] = CausalLM) -> 
         if not (quantized or _keeps_sequences_apart(lm)):  # a quantizer may scale all tokens by the largest
             raise _refusal(name, config, "carries state from token to token in a way that cannot be rolled back")
         if not _matches(lm, lm.output(lm.forward_full([_trial_tokens(model)]).hidden[-3:])):
-            raise _refusal(name, config, "has a mask, a bias or an output transform of its own, which changes its logits")
+            raise _refusal(
+                name, config, "has a mask, a bias or an output transform of its own, which changes its logits"
+            )
         if not _agrees(lm):
             raise _refusal(name, config, "gives other logits after a tree and a commit than in its own forward pass")
     lm.triton = all(attention.supports_triton(weight.device) for weight in model.parameters())

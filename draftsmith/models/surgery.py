@@ -5,14 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-from draftsmith.errors import DraftsmithError
+from draftsmith.errors import DraftsmithError, first_line
 from draftsmith.models.model import CausalLM
 from draftsmith.models.multimodal import backbone_of
 from draftsmith.models.sizes import RECURRENT_TYPES
 
+_BY_LAYER = re.compile("layer|_limits$|_pattern$|intermediate_size")  # keys that may hold a value for each layer
 _LAYER_INDICES = {"moe_layers", "mlp_only_layers", "attn_layer_indices", "full_attn_idxs"}  # keys that list some layers
 # Gemma's weights with a slice for each layer, and the axis that they lie along.
 _PER_LAYER_INPUTS = {"embed_tokens_per_layer.weight": 1, "per_layer_model_projection.weight": 0}
@@ -34,15 +36,19 @@ def check_derivable(lm: CausalLM, cut: bool) -> None:
     config, reason = lm.config, None
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         reason = "transformers has no class for its language model alone, so a student could not be saved"
-    elif not lm.layers:
+    elif len(lm.layers) != config.num_hidden_layers:
         reason = "its layers are not one stack"
     elif cut and getattr(config, "num_kv_shared_layers", None):
         reason = "its last layers have no keys of their own, and read those of layers that a cut would drop"
     if reason:
-        raise DraftsmithError(
-            f"A student cannot be derived from a {config.model_type} model: {reason}. Name a small model of its family "
-            "in drafter.student, or train a head."
-        )
+        raise _underivable(lm, reason)
+
+
+def _underivable(lm: CausalLM, reason: str) -> DraftsmithError:
+    return DraftsmithError(
+        f"A student cannot be derived from a {lm.config.model_type} model: {reason}. Name a small model of its family "
+        "in drafter.student, or train a head."
+    )
 
 
 def with_attention(lm: CausalLM, kept: Sequence[int], influence: Tensor) -> list[int]:
@@ -60,7 +66,7 @@ def with_attention(lm: CausalLM, kept: Sequence[int], influence: Tensor) -> list
 def smaller_config(lm: CausalLM, kept: Sequence[int], intermediate_size: int | None) -> Any:
     settings, total = lm.config.to_dict(), lm.config.num_hidden_layers
     for key, value in settings.items():
-        if isinstance(value, list) and len(value) == total and "layer" in key:
+        if isinstance(value, list) and len(value) == total and _BY_LAYER.search(key):
             settings[key] = [value[layer] for layer in kept]
     if overrides := {int(layer): each for layer, each in (settings.get("per_layer_config") or {}).items()}:
         settings["per_layer_config"] = {at: overrides[layer] for at, layer in enumerate(kept) if layer in overrides}
@@ -71,7 +77,10 @@ def smaller_config(lm: CausalLM, kept: Sequence[int], intermediate_size: int | N
     if dense := settings.get("first_k_dense_replace"):
         settings["first_k_dense_replace"] = sum(layer < dense for layer in kept)
     settings[lm.config.attribute_map.get("num_hidden_layers", "num_hidden_layers")] = len(kept)
-    config = type(lm.config).from_dict(settings)
+    try:
+        config = type(lm.config).from_dict(settings)
+    except (ValueError, StrictDataclassError) as error:
+        raise _underivable(lm, f"its config refuses these layers ({first_line(error.__cause__ or error)})") from error
     if intermediate_size:
         full = getattr(config, "intermediate_size", None)
         if not isinstance(full, int) or intermediate_size > full:

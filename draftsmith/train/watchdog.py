@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
 
@@ -72,7 +73,8 @@ class Watchdog:
         keys = [f"heartbeat/{rank}" for rank in range(self.size)]
         with suppress(dist.DistError):  # the store is gone, and the silence that follows ends the job
             # A connection of its own, since one serves a single call at a time.
-            store = dist.distributed_c10d._get_default_store().clone()
+            shared: Any = dist.distributed_c10d._get_default_store()
+            store = shared.clone()
             for beat in count():
                 store.set(keys[self.rank], f"{beat} {_whereabouts(worker)}")
                 for rank, heartbeat in enumerate(store.multi_get(keys)):

@@ -113,7 +113,12 @@ def test_a_new_head_has_sizes_that_an_engine_takes(family, settings, expected, t
     tiny.byte_tokenizer().save_pretrained(tmp_path)
     sizes = Sizes.servable(load_target(str(tmp_path), Loading().shapes_only()).lm)
     assert (sizes.heads, sizes.kv_heads, sizes.head_size, sizes.intermediate) == expected
-    LlamaConfig(hidden_size=sizes.width, num_attention_heads=sizes.heads, head_dim=sizes.head_size, rope_parameters=dict(sizes.rope))
+    LlamaConfig(
+        hidden_size=sizes.width,
+        num_attention_heads=sizes.heads,
+        head_dim=sizes.head_size,
+        rope_parameters=dict(sizes.rope),
+    )
 
 
 def test_a_run_records_the_sizes_that_it_chose_so_that_older_heads_keep_theirs(prompts, tmp_path):

@@ -31,7 +31,7 @@ EVERY_KIND = [*({"method": each} for each in METHODS), {"method": "medusa", "tar
 
 
 def watch_steps(recipe, length, steps, folder):
-    """The loop's own steps, with features computed online. Each is a list of examples: 0 is short, and 1 of `length`."""
+    """The loop's own steps, with online features. Each is a list of examples: 0 is short, and 1 of `length`."""
     trainee = Shapes(recipe, HALF).trainee(recipe.with_keys({"train.compile": True}))
     examples = [Example((2,) * size, tuple(at >= 8 for at in range(size))) for size in (16, length)]
     Corpus.write(folder / "corpus", examples, examples[:1])

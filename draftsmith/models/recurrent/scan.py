@@ -7,8 +7,8 @@ of g along a node's path, node i has
 
     Sᵢ = exp(Gᵢ)·S₀ + Σ exp(Gᵢ − Gⱼ)·kⱼ·uⱼᵀ,   over the nodes j of its path.
 
-That is the chunked form of Yang et al. (arXiv 2412.06464), with a tree's ancestors in place of the causal triangle. So a
-whole tree is a few small products and one triangular solve, and no state exists for any node or branch.
+That is the chunked form of Yang et al. (arXiv 2412.06464), with a tree's ancestors in place of the causal triangle. So
+a whole tree is a few small products and one triangular solve, and no state exists for any node or branch.
 """
 
 from abc import ABC, abstractmethod
