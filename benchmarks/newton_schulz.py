@@ -11,7 +11,11 @@ import copy
 import json
 import tempfile
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from benchmarks.tables import print_table
 from draftsmith import Recipe
@@ -25,7 +29,22 @@ from draftsmith.train.priming import prime
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.trainee import Trainee
 
-FORMS = {"exact": orthogonal.exact, "Newton-Schulz": orthogonal.newton_schulz}
+
+class _AsOnAGpu(TorchFunctionMode):
+    """A bfloat16 product is summed in float32 and then rounded. Most CPUs' own is twenty times slower."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ not in ("matmul", "addmm"):
+            return function(*args, **kwargs or {})
+        return function(*(each.float() for each in args), **kwargs or {}).bfloat16()
+
+
+def iterated(matrix: Tensor) -> Tensor:
+    with _AsOnAGpu():
+        return orthogonal.newton_schulz(matrix)
+
+
+FORMS = {"exact": orthogonal.exact, "Newton-Schulz": iterated}
 
 
 def main() -> None:
