@@ -22,7 +22,7 @@ from benchmarks.timing import matmul_rate, timed
 from draftsmith import Recipe
 from draftsmith.data.chat import ChatFormat
 from draftsmith.decode.engine import Engine
-from draftsmith.distill.author import Author
+from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.jobs import run_jobs
 from draftsmith.distill.store import Store
 from draftsmith.heads.batch import Batch
@@ -62,10 +62,10 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder, taps = Path(name), trainee.drafter.taps
-        author = Author(store := Store(target, name), chat, recipe.answering, recipe.data.max_length, taps)
+        generator = DataGenerator(store := Store(target, name), chat, recipe.answering, recipe.data.max_length, taps)
         engine = Engine(target, slots=batch_size, taps=taps)
         examples, our_seconds = timed(
-            lambda: [example for each in run_jobs(engine, map(author.answer, rows)) for example in each], device
+            lambda: [example for each in run_jobs(engine, map(generator.answer, rows)) for example in each], device
         )
         prompts = [list(example.tokens[: example.mask.index(True)]) for example in examples]
         written, their_seconds = timed(lambda: stock_answers(target, prompts, given.max_new_tokens, batch_size), device)

@@ -65,6 +65,11 @@ def target(llama):
 
 
 @pytest.fixture(scope="session")
+def terse(tmp_path_factory):
+    return load_target(tiny.terse(tmp_path_factory.mktemp("terse"), max_position_embeddings=1024))
+
+
+@pytest.fixture(scope="session")
 def prompts(tmp_path_factory):
     return tiny.write_rows(tmp_path_factory.mktemp("data") / "prompts.jsonl", tiny.questions(30))
 

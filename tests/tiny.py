@@ -124,6 +124,33 @@ def build(folder, family="llama", seed=0, noise=0.0, tokenizer=None, **settings)
     return str(folder)
 
 
+def terse(folder, **settings):
+    """A random model that ends its answers within a few dozen tokens, and opens no turn inside one."""
+    model = stock(build(folder, **settings))
+    rows = model.lm_head.weight.data
+    rows[0], rows[END] = 0, 3 * rows[END]
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def taught(folder, tokenizer, examples):
+    """A model that knows the supervised tokens of these examples by heart."""
+    ends = tokenizer.convert_tokens_to_ids([tokenizer.eos_token])
+    settings = {"vocab_size": len(tokenizer), "eos_token_id": sorted({*ends, *(each.tokens[-1] for each in examples)})}
+    settings |= {"hidden_size": 64, "num_hidden_layers": 2, "initializer_range": 0.05, "max_position_embeddings": 1024}
+    model = stock(build(folder, tokenizer=tokenizer, **settings))
+    optimizer, loss = torch.optim.Adam(model.parameters(), 5e-3), 1.0
+    pairs = [(torch.tensor([each.tokens]), torch.tensor([each.mask])) for each in examples]
+    for _ in range(600):
+        optimizer.zero_grad()
+        (loss := sum(model(ids, labels=ids.masked_fill(~mask, -100)).loss for ids, mask in pairs)).backward()
+        optimizer.step()
+        if loss < 0.02:
+            break
+    model.save_pretrained(folder)
+    return str(folder)
+
+
 def stock(name):
     return auto_class(AutoConfig.from_pretrained(name)).from_pretrained(
         name, dtype=torch.float32, attn_implementation="eager"

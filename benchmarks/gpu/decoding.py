@@ -17,7 +17,7 @@ from draftsmith.data.rows import Row
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.settings import Sampling, Speculation
-from draftsmith.distill.author import Author
+from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.jobs import run_jobs
 from draftsmith.distill.store import Store
 from draftsmith.errors import DraftsmithError
@@ -72,14 +72,14 @@ def writing(bench: Bench) -> Figure:
     target, size = bench.target, bench.size
     store, engine = Store(target, str(bench.scratch), keeps_features=False), Engine(target, slots=size.writers)
     sampling = Sampling(max_new_tokens=size.answer, seed=0, **_SAMPLING)
-    author = Author(store, ChatFormat(target.tokenizer), sampling, size.prompt + size.answer)
+    generator = DataGenerator(store, ChatFormat(target.tokenizer), sampling, size.prompt + size.answer)
 
     def tokens_per_second() -> float:
         texts = [target.tokenizer.decode(bench.tokens(size.prompt)) for _ in range(size.writers)]
-        jobs = [author.answer(Row(messages=({"role": "user", "content": text},))) for text in texts]
+        jobs = [generator.answer(Row(messages=({"role": "user", "content": text},))) for text in texts]
         answers, seconds = _without_capture(engine, lambda: list(run_jobs(engine, jobs)))
-        if author.skipped:
-            raise DraftsmithError(", ".join(author.skipped))
+        if generator.skipped:
+            raise DraftsmithError(", ".join(generator.skipped))
         return sum(sum(example.mask) for (example,) in answers) / seconds
 
     rate = harmonic_mean(bench.repeated(tokens_per_second))

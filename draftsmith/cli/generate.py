@@ -1,5 +1,6 @@
 """`draftsmith generate`."""
 
+import json
 import sys
 from typing import Annotated, Any
 
@@ -7,7 +8,7 @@ import typer
 from rich.console import Console
 
 from draftsmith.cli.flags import Drafter, with_arrangement_flags, with_decoding_flags
-from draftsmith.progress import log, printable
+from draftsmith.progress import console, log, printable
 
 _COLOURS = {"drafter": "green", "lookup": "cyan"}
 
@@ -17,7 +18,7 @@ _COLOURS = {"drafter": "green", "lookup": "cyan"}
 def generate(
     drafter: Drafter, prompt: Annotated[str, typer.Argument(help="The user's message.")], **flags: Any
 ) -> None:
-    """Answer a prompt. On a terminal, the drafter's accepted tokens are green and lookup's are cyan."""
+    """Answer a prompt, with any reasoning on stderr. On a terminal, drafter tokens are green and lookup's cyan."""
     from draftsmith.decode.decoder import Decoder
     from draftsmith.decode.settings import Sampling
 
@@ -26,14 +27,20 @@ def generate(
     decoder = Decoder.from_pretrained(drafter=drafter, **flags)
 
     terminal = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    thinking = False
     for chunk in decoder.stream(prompt, **sampling):
+        if chunk.reasoning:
+            console.print(printable(chunk.reasoning), style=f"dim {_COLOURS.get(chunk.source, '')}", end="")
+        if thinking and not chunk.reasoning:
+            console.print("\n")
+        thinking = bool(chunk.reasoning)
         if terminal.is_terminal:
             terminal.print(printable(chunk.text), style=_COLOURS.get(chunk.source), end="")
         else:
             sys.stdout.write(chunk.text)
             sys.stdout.flush()
         if result := chunk.result:
-            print(flush=True)
+            print(*(json.dumps(call) for call in result.tool_calls), sep="\n", flush=True)
             stats = result.stats
             log(
                 f"{len(result.token_ids)} tokens, {stats.mean_accepted_length:.2f} per round, "

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from draftsmith.data.rows import Example, Row
+from draftsmith.data.counts import Counts, listed
+from draftsmith.data.rows import Example, Logged, Row
 from draftsmith.errors import DraftsmithError
 from draftsmith.progress import printable, warn
 
 if TYPE_CHECKING:
     from draftsmith.data.source import Reader
 
-_TOKENIZED_ROWS = 1000
+_TOKENIZED_ROWS, _LONGEST_EXAMPLE = 1000, 131_072
 _SHOWN_CHARACTERS = 1000
 _LABEL_WIDTH = 13
 
@@ -59,11 +60,15 @@ def _json_line(value: object) -> str:
 
 
 def _summarise(reader: "Reader", target: str | None) -> None:
+    from draftsmith.data.traffic import SAMPLED_ROWS, Traffic
+
     answered, categories = 0, Counter[str]()
     first_rows: list[Row] = []
+    logged: list[Logged] = []
     for row in reader:
         answered += not row.messages or any(message["role"] == "assistant" for message in row.messages)
         categories.update([row.category] if row.category else [])
+        logged += [row.logged] * (len(logged) < SAMPLED_ROWS)
         if len(first_rows) < (_TOKENIZED_ROWS if target else 1):
             first_rows.append(row)
     _show("Source", reader.source.path)
@@ -71,6 +76,7 @@ def _summarise(reader: "Reader", target: str | None) -> None:
     _show("Rows", f"{reader.rows:,} ({answered:,} with answers)")
     _show("Skipped", f"{reader.skipped.total():,}" + (f" ({_counted(reader.skipped)})" if reader.skipped else ""))
     _show("Categories", _counted(categories))
+    _show("Logged", Traffic.of(logged).describe())
     _show("Not read", ", ".join(filter(None, reader.ignored_columns)))
     if target:
         _show_tokens(first_rows, target)
@@ -88,24 +94,41 @@ def _show_row(row: Row) -> None:
 
 def _show_tokens(rows: list[Row], target: str) -> None:
     from draftsmith.data.chat import ChatFormat
+    from draftsmith.data.template import TemplateRefusal
     from draftsmith.models.checkpoint import load_tokenizer
 
-    chat = ChatFormat(load_tokenizer(target))
-    tokens, supervised, sample = 0, 0, None
+    chat = ChatFormat(load_tokenizer(target), longest=_LONGEST_EXAMPLE)
+    tokens, supervised, counts = 0, 0, Counts()
+    answered: tuple[Row, Example] | None = None
+    asked: tuple[Row, Example] | None = None
     for row in rows:
-        for example in chat.examples(row):
-            tokens += len(example.tokens)
-            supervised += sum(example.mask)
-            sample = sample or (row, example)
-    if sample:
-        row, example = sample
+        examples, left_out = chat.examples(row)
+        counts += left_out
+        tokens += sum(len(example.tokens) for example in examples)
+        supervised += sum(sum(example.mask) for example in examples)
+        if examples:
+            answered = answered or (row, examples[0])
+        elif not left_out.skipped:
+            try:
+                prompt = chat.first_prompt(row)
+                asked = asked or (row, Example(tuple(prompt), (False,) * len(prompt)))
+            except TemplateRefusal as refusal:
+                counts.skip(refusal.reason)
+    _show("Refused", listed(counts.skipped))
+    _show("Not printed", listed(counts.dropped))
+    _show("Cut off", f"{counts.cut_off:,} of {counts.answers:,} answers" if counts.cut_off else None)
+    if counts.skipped:
+        warn(f"Skipped {counts.skipped.total():,} of the first {len(rows):,} rows ({listed(counts.skipped)}).")
+    if answered:
+        row, example = answered
         _show("Tokens", f"{tokens:,} in the first {len(rows):,} rows, {supervised:,} of them supervised")
         _show("Sample", f"{row.origin}, with the supervised tokens between [[ and ]]")
-    else:
-        prompt = chat.first_prompt(rows[0])
-        example = Example(tuple(prompt), (False,) * len(prompt))
+    elif asked:
+        row, example = asked
         _show("Tokens", f"none supervised in the first {len(rows):,} rows: the target will write the answers")
-        _show("Sample", f"{rows[0].origin}, as a prompt")
+        _show("Sample", f"{row.origin}, as a prompt")
+    else:
+        return
     typer.echo()
     for is_supervised, run in groupby(zip(example.tokens, example.mask, strict=True), key=lambda pair: pair[1]):
         text = printable(_shortened(chat.tokenizer.decode([token for token, _ in run])))

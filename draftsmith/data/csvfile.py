@@ -12,6 +12,7 @@ from draftsmith.data.textfile import Record, TextFile
 # The first stands for no delimiter, so that the commas in a one-column file stay text.
 _DELIMITERS = "\x1f,;\t|"
 _HEADER_LINES = 30
+_FENCE = "```"  # closes a table that was copied out of Markdown
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def csv_records(file: TextFile, header: Header, columns: Columns) -> Iterator[Re
     if repeated := [name for name in known if names.count(name) > 1]:
         raise file.error(header.line, f"two columns are named {repeated[0]!r}. Rename one")
     for line, cells in rows:
-        if cells == names or not "".join(cells).strip():
+        if cells == names or "".join(cells).strip() in ("", _FENCE):
             continue
         if "".join(cells[len(names) :]).strip():
             raise file.error(

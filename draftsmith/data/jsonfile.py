@@ -7,7 +7,7 @@ from typing import Any
 
 from draftsmith.data.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BrokenRow, check_depth
 from draftsmith.data.messages import is_message
-from draftsmith.data.shapes import Columns, has_shape
+from draftsmith.data.shapes import Columns, has_shape, is_log
 from draftsmith.data.textfile import Record, TextFile
 
 _CHUNK = 1 << 16
@@ -44,7 +44,7 @@ def _transposed_rows(table: dict[str, Any], columns: Columns) -> list[dict[str, 
 
 def _enveloped_rows(envelope: dict[str, Any], columns: Columns) -> list[dict[str, Any]]:
     """The rows in an object such as {"version": 1, "data": [...]}."""
-    if has_shape(columns.match(envelope)):
+    if has_shape(columns.match(columns.with_paths(envelope))) or is_log(envelope):
         return []
     lists = [rows for rows in envelope.values() if rows and isinstance(rows, list)]
     tables = [

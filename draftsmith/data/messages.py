@@ -1,14 +1,15 @@
-"""Messages, tool calls and tools in their many spellings -> OpenAI's."""
+"""Messages, tool calls and tools in their many spellings -> those of OpenAI's chat API."""
 
-import ast
 import json
 import unicodedata
-import warnings
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from draftsmith.data.limits import MAX_MESSAGES, TOO_DEEP, BrokenRow, UnusableRow, check_depth
-from draftsmith.data.rows import Message
+from draftsmith.data.limits import MAX_MESSAGES, BrokenRow, UnusableRow
+from draftsmith.data.rows import CUT_OFF, Message, as_sent, is_cut_off
+from draftsmith.data.values import as_list, first_of, unquoted
 
+UNKNOWN_ROLE = "unknown role"
 _SPELLINGS = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter", "customer"),
@@ -19,14 +20,22 @@ _SPELLINGS = {
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts")
-_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+
+# The types of blocks in Anthropic's, the Responses API's and OpenTelemetry's messages.
+_THOUGHTS = ("thinking", "reasoning", "redacted_thinking")
+_CALLS = ("tool_use", "function_call", "tool_call")
+_RESULTS = ("tool_result", "function_call_output", "tool_call_response")
+_BLOCKS = _THOUGHTS, _CALLS, _RESULTS
+_MEDIA = ("text", "image", "audio", "video", "file", "document", "server_tool_use")
+_LANGCHAIN_TYPES = ("system", "human", "ai", "tool")
 
 
-def conversation(turns: list[Any]) -> tuple[Message, ...]:
+def conversation(turns: list[Any], roles: Mapping[str, str]) -> tuple[Message, ...]:
     """Normalise `turns`, leaving out empty system messages and an empty last answer."""
     if len(turns) > MAX_MESSAGES:
         raise BrokenRow(f"the conversation has more than the limit of {MAX_MESSAGES:,} messages. Split it")
-    messages = [message for message in map(_message, turns) if message["role"] != "system" or not _is_empty(message)]
+    messages = [each for each in normalised(turns, roles) if each["role"] != "system" or not _is_empty(each)]
     if messages and messages[-1]["role"] == "assistant" and _is_empty(messages[-1]):
         messages.pop()
     if all(map(_is_empty, messages)):
@@ -38,8 +47,20 @@ def conversation(turns: list[Any]) -> tuple[Message, ...]:
     return tuple(messages)
 
 
+def normalised(turns: list[Any], roles: Mapping[str, str] | None = None) -> list[Message]:
+    """`roles` maps further spellings to roles."""
+    known = _ROLES | {_spelling(name): role for name, role in roles.items()} if roles else _ROLES
+    return [message for turn in _gathered(turns) for message in _messages(turn, known)]
+
+
 def is_message(value: Any) -> bool:
-    return isinstance(value, dict) and _first(_lowered(value), _ROLE_KEYS) is not None
+    """The Responses API lists reasoning, calls and results beside its messages, so they count too."""
+    return _kind(value) in (*_THOUGHTS, *_CALLS, *_RESULTS) or _role_of(value) is not None
+
+
+def is_answer(value: Any) -> bool:
+    role = _role_of(value)
+    return _kind(value) in (*_THOUGHTS, *_CALLS) if role is None else _ROLES.get(_spelling(role)) == "assistant"
 
 
 def as_text(content: Any) -> str:
@@ -55,100 +76,154 @@ def as_text(content: Any) -> str:
     return json.dumps(content, ensure_ascii=False, default=str) if isinstance(content, dict | list) else str(content)
 
 
-def as_list(value: Any, what: str) -> list[Any]:
-    """A list, which a table's cell holds as text."""
-    value = _unquoted(value)
-    if value is None or value == "":
-        return []
-    if not isinstance(value, list | dict):
-        raise BrokenRow(f"{what} should be a list, not {value!r:.60}")
-    return value if isinstance(value, list) else [value]
-
-
 def tool_definitions(value: Any) -> tuple[dict[str, Any], ...]:
-    tools = [_unquoted(tool) for tool in as_list(value, "the tools")]
+    tools = [unquoted(tool) for tool in as_list(value, "the tools")]
     if not all(isinstance(tool, dict) for tool in tools):
         raise BrokenRow(f"each tool should be a JSON schema, but the tools are {value!r:.60}")
-    return tuple(tool if "type" in tool or "function" in tool else _function(tool) for tool in tools)
+    return tuple(map(_tool, tools))
 
 
-def _message(turn: Any) -> Message:
-    if not is_message(turn):
-        raise BrokenRow(f'a message should look like {{"role": "user", "content": "..."}}, not {turn!r:.60}')
-    turn = _lowered(turn)
-    spelling = unicodedata.normalize("NFKC", str(_first(turn, _ROLE_KEYS))).strip().rstrip(":.").lower()
-    if spelling not in _ROLES:
-        raise UnusableRow(f"unknown role {spelling!r:.30}")
-    role, content = _ROLES[spelling], _first(turn, _CONTENT_KEYS)
-    calls, reasoning = turn.get("tool_calls") or turn.get("function_call"), _first(turn, _REASONING_KEYS)
+def from_client(message: Mapping[str, Any]) -> Message:
+    """A request's message as templates take it. Its role and any further keys stay as they are."""
+    *results, known = _messages({**message, "role": "user"}, _ROLES)
+    if results or known["role"] == "tool":
+        raise UnusableRow("a tool's result among its parts. Give each as a message with the role tool")
+    return (
+        {key: value for key, value in message.items() if value and key not in REASONING_KEYS}
+        | known
+        | {"role": message["role"]}
+    )
+
+
+def on_the_wire(message: Message) -> Message:
+    """The API takes a tool call's arguments as a JSON string."""
+    calls = [
+        {"id": f"call_{number}", **call, "function": {**call["function"], "arguments": arguments}}
+        for number, call in enumerate(message.get("tool_calls", ()))
+        for arguments in [json.dumps(call["function"]["arguments"], ensure_ascii=False)]
+    ]
+    return as_sent(message) | ({"tool_calls": calls} if calls else {})
+
+
+def tool_call(call: Any) -> dict[str, Any]:
+    function = unquoted(call.get("function") or call) if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not function.get("name"):
+        raise UnusableRow("a tool call without a name")
+    arguments = unquoted(first_of(function, ("arguments", "parameters", "input", "args")) or {})
+    if not isinstance(arguments, dict):
+        raise UnusableRow("tool arguments that are not a JSON object")
+    identity = {"id": name} if (name := as_text(first_of(call, ("call_id", "id")))) else {}
+    return identity | _function({"name": as_text(function["name"]), "arguments": arguments})
+
+
+def _gathered(turns: list[Any]) -> list[dict[str, Any]]:
+    """The Responses API's items of one answer become the blocks of one message."""
+    gathered: list[dict[str, Any]] = []
+    blocks: list[Any] = []  # of the last message, while it is an answer that items are joining
+    for turn in turns:
+        if not is_message(turn):
+            raise BrokenRow(f'a message should look like {{"role": "user", "content": "..."}}, not {turn!r:.60}')
+        kind, role = _kind(turn), _role_of(turn)
+        if role is None and kind in _RESULTS:
+            gathered.append({"role": "user", "content": [turn]})
+        elif role is None or (role == "assistant" and (kind == "message" or blocks)):
+            if not blocks:
+                gathered.append({"role": "assistant", "content": blocks})
+            content = turn if role is None else turn.get("content")
+            blocks += content if isinstance(content, list) else [content or ""]
+            gathered[-1] |= {key: turn[key] for key in CUT_OFF if key in turn}
+            continue
+        else:
+            gathered.append(_lowered(_unserialised(turn)) | {"role": role})
+        blocks = []
+    return gathered
+
+
+def _messages(turn: dict[str, Any], roles: Mapping[str, str]) -> Iterator[Message]:
+    """Each result among a turn's blocks is a message of its own."""
+    if (role := roles.get(_spelling(turn["role"]))) is None:
+        raise UnusableRow(f"{UNKNOWN_ROLE} {_spelling(turn['role'])!r:.30}")
+    content, calls = first_of(turn, _CONTENT_KEYS), turn.get("tool_calls") or turn.get("function_call")
+    reasoning = first_of(turn, REASONING_KEYS)
     if role == "call":
         role, content, calls = "assistant", None, content
-    if isinstance(content, list) and (thoughts := [part for part in content if _is_thought(part)]):
-        reasoning = [as_text(_first(part, ("thinking", "text"))) for part in thoughts]
-        content = [part for part in content if not _is_thought(part)]
+    if isinstance(content, list):
+        thoughts, called, results = ([each for each in content if _kind(each) in kinds] for kinds in _BLOCKS)
+        content = [each for each in content if not any(_kind(each) in kinds for kinds in _BLOCKS)]
+        reasoning, calls = list(filter(None, map(_thought, thoughts))) or reasoning, calls or called
+        yield from map(_result, results)
+        if results and not content:
+            return
     extras = {
-        "tool_calls": [_tool_call(call) for call in as_list(calls, "the tool calls")],
+        "tool_calls": [tool_call(call) for call in as_list(calls, "the tool calls")],
         "reasoning_content": as_text(reasoning),
         "tool_call_id": as_text(turn.get("tool_call_id")),
         "name": as_text(turn.get("name")),
     }
-    return {"role": role, "content": as_text(content)} | {key: value for key, value in extras.items() if value}
+    message: Message = {"role": role, "content": as_text(content)} | {key: each for key, each in extras.items() if each}
+    if role == "assistant":
+        message |= ({"weight": 0} if turn.get("weight") == 0 else {}) | (CUT_OFF if is_cut_off(turn) else {})
+    yield message
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
-    function = _unquoted(call.get("function") or call) if isinstance(call, dict) else None
-    if not isinstance(function, dict) or not function.get("name"):
-        raise UnusableRow("a tool call without a name")
-    arguments = _unquoted(_first(function, ("arguments", "parameters")) or {})
-    if not isinstance(arguments, dict):
-        raise UnusableRow("tool arguments that are not a JSON object")
-    identity = {"id": as_text(call["id"])} if call.get("id") else {}
-    return identity | _function({"name": as_text(function["name"]), "arguments": arguments})
+def _thought(block: dict[str, Any]) -> str:
+    """A summary of reasoning is not what the model wrote, so it is left out."""
+    return as_text(first_of(block, ("thinking", "text", "content")))
+
+
+def _result(block: dict[str, Any]) -> Message:
+    call = as_text(first_of(block, ("tool_use_id", "call_id", "id")))
+    content = as_text(first_of(block, ("content", "output", "response", "result")))
+    return {"role": "tool", "content": content} | ({"tool_call_id": call} if call else {})
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """Anthropic's API and the Responses API do not nest the function. One that the server runs stays as it is."""
+    if "function" in tool or tool.get("type", "function") not in ("function", "custom"):
+        return tool
+    kept = (key for key in tool if key not in ("type", "cache_control"))
+    return _function({"parameters" if key == "input_schema" else key: tool[key] for key in kept})
 
 
 def _function(body: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": body}
 
 
-def _unquoted(value: Any) -> Any:
-    """The list or object that a string spells in JSON, or in Python as pandas writes it. Otherwise, `value`."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
-        return value
-    for parse in (json.loads, _python_literal):
-        try:
-            parsed = parse(value)
-        except (ValueError, SyntaxError, TypeError):
-            continue
-        except (RecursionError, MemoryError):
-            raise BrokenRow(TOO_DEEP) from None
-        check_depth(parsed)
-        return parsed
-    return value
+def _role_of(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return None
+    if (role := first_of(_lowered(value), _ROLE_KEYS)) is not None:
+        return role
+    fields = _unserialised(value)
+    return fields["type"] if _kind(fields) in _LANGCHAIN_TYPES and "content" in fields else None
 
 
-def _python_literal(text: str) -> Any:
-    with warnings.catch_warnings(action="ignore"):  # the compiler warns about odd escapes in the user's text
-        return json.loads(json.dumps(ast.literal_eval(text.strip())))
+def _unserialised(turn: dict[str, Any]) -> dict[str, Any]:
+    """LangChain saves a message as the arguments of its constructor."""
+    return turn["kwargs"] if "lc" in turn and isinstance(turn.get("kwargs"), dict) else turn
+
+
+def _spelling(role: Any) -> str:
+    return unicodedata.normalize("NFKC", str(role)).strip().rstrip(":.").lower()
+
+
+def _kind(value: Any) -> str | None:
+    return str(value.get("type")) if isinstance(value, dict) else None
 
 
 def _is_part(value: Any) -> bool:
-    if not isinstance(value, dict):
+    if not (kind := _kind(value)):
         return False
-    kind = str(value.get("type"))
-    media = ("text", "image", "audio", "video", "file", "document", "tool_use", "tool_result")
-    return value.keys() == {"text"} or kind.removeprefix("input_").removeprefix("output_").removesuffix("_url") in media
+    plain = kind.removeprefix("input_").removeprefix("output_").removeprefix("reasoning_").removesuffix("_url")
+    return value.keys() == {"text"} or plain in (*_MEDIA, "refusal")
 
 
 def _part_text(part: str | dict[str, Any]) -> str:
     if isinstance(part, str):
         return part
-    if not part.get("type", "text").endswith("text"):
+    if not part.get("type", "text").endswith(("text", "refusal")):
         raise UnusableRow("content that is not text")
-    return as_text(_first(part, _CONTENT_KEYS))
-
-
-def _is_thought(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") in ("thinking", "reasoning")
+    return as_text(first_of(part, (*_CONTENT_KEYS, "refusal")))
 
 
 def _is_empty(message: Message) -> bool:
@@ -158,7 +233,3 @@ def _is_empty(message: Message) -> bool:
 
 def _lowered(mapping: dict[str, Any]) -> dict[str, Any]:
     return {key.strip().lower(): value for key, value in mapping.items()}
-
-
-def _first(mapping: dict[str, Any], keys: tuple[str, ...]) -> Any:
-    return next((mapping[key] for key in keys if mapping.get(key) is not None), None)

@@ -2,11 +2,32 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 # OpenAI's shape: `role` and string `content`, and optionally `tool_calls`, `reasoning_content`, `tool_call_id`, `name`.
+# An answer may also have a `weight` of 0, which makes it context alone, and a `finish_reason` of "length".
 Message = dict[str, Any]
+CUT_OFF: Message = {"finish_reason": "length"}
+
+
+def is_cut_off(message: Message) -> bool:
+    return message.get("finish_reason") == "length"
+
+
+def as_sent(message: Message) -> Message:
+    """Without what only a dataset says about it."""
+    return {key: value for key, value in message.items() if key not in ("weight", "finish_reason")}
+
+
+@dataclass(frozen=True)
+class Logged:
+    """What a log says about a request, beside its conversation."""
+
+    temperature: float | None = None
+    max_tokens: int | None = None
+    prompt_tokens: int | None = None
+    answer_tokens: int | None = None
 
 
 @dataclass(frozen=True)
@@ -20,6 +41,8 @@ class Row:
     loss_mask: tuple[bool, ...] | None = None
     category: str | None = None
     origin: str = ""
+    template_args: dict[str, Any] = field(default_factory=dict)  # a request's `chat_template_kwargs`
+    logged: Logged = field(default=Logged(), compare=False)
 
     def content_key(self) -> str:
         """A digest that rows share when they open with the same prompt, whatever its case and spacing."""
@@ -39,7 +62,8 @@ class Row:
             return {"input_ids": list(self.input_ids), "loss_mask": [int(supervised) for supervised in mask]}
         if self.text is not None:
             return {"text": self.text}
-        return {"messages": list(self.messages)} | ({"tools": list(self.tools)} if self.tools else {})
+        optional = {"tools": list(self.tools), "chat_template_kwargs": self.template_args}
+        return {"messages": list(self.messages)} | {key: value for key, value in optional.items() if value}
 
 
 @dataclass(frozen=True)
@@ -68,6 +92,6 @@ def prompt_length(mask: tuple[bool, ...]) -> int | None:
     return length if length > 1 else None
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))

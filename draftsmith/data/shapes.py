@@ -1,13 +1,23 @@
 """Which columns hold what, and the row that a record's columns make."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
 from draftsmith.data.limits import BrokenRow, UnusableRow
-from draftsmith.data.messages import as_list, as_text, conversation, is_message, tool_definitions
+from draftsmith.data.logs import (
+    find_answer,
+    find_request,
+    is_bare_response,
+    logged_settings,
+    structured_answer,
+    template_args,
+)
+from draftsmith.data.messages import as_text, conversation, is_message, tool_definitions
 from draftsmith.data.rows import Row
+from draftsmith.data.values import as_list, follow, unquoted
 from draftsmith.schema import Schema
 
 # Each field's usual column names, the likeliest first.
@@ -33,7 +43,7 @@ _IGNORED_LABEL = -100
 
 
 class Columns(Schema):
-    """The columns that hold each field, where their names are not the usual ones. "" leaves a field unread."""
+    """The columns or dotted paths that hold each field, where they are not the usual ones. "" leaves one unread."""
 
     messages: str | None = None
     turns: str | None = None
@@ -66,17 +76,21 @@ class Columns(Schema):
                 found[field] = free.pop(name)
         return found
 
-    def check(self, columns: Iterable[str]) -> None:
-        """Refuse columns that lack a named one, or that make no known shape."""
-        columns = list(columns)
-        found, listing = self.match(columns), f"{', '.join(map(repr, columns)):.300}"
+    def with_paths(self, record: dict[str, Any]) -> dict[str, Any]:
+        """`record`, with a column for each dotted path that leads somewhere in it."""
+        paths = {name: follow(record, name) for name in self.named.values() if "." in name}
+        return record | {name: value for name, value in paths.items() if value is not None}
+
+    def check(self, record: dict[str, Any]) -> None:
+        """Refuse a record that lacks a named column, or that has no known shape."""
+        found, listing = self.match(record), f"{', '.join(map(repr, record)):.300}"
         if missing := [name for field, name in self.named.items() if name and field not in found]:
             raise BrokenRow(f"there is no column {missing[0]!r}. The columns are {listing}")
-        if not has_shape(found):
+        if not (has_shape(found) or is_log(record)):
             raise BrokenRow(
                 f"unknown columns {listing}. Expected messages, conversations, prompt, instruction, question, turns, "
-                "text or input_ids. Say which is which after the path, as in PATH,prompt=COLUMN,response=COLUMN, "
-                "or under `columns` in a recipe"
+                "text, input_ids or a logged request. Say which is which after the path, as in "
+                "PATH,prompt=COLUMN,response=COLUMN.KEY, or under `columns` in a recipe"
             )
 
 
@@ -84,12 +98,22 @@ def has_shape(fields: Iterable[str]) -> bool:
     return any(field in _MAIN_FIELDS for field in fields)
 
 
-def to_row(record: dict[str, Any], columns: Columns, origin: str) -> tuple[str, Row]:
+def is_log(record: dict[str, Any]) -> bool:
+    return bool(find_request(record)) or is_bare_response(record)
+
+
+def to_row(record: dict[str, Any], columns: Columns, roles: Mapping[str, str], origin: str) -> tuple[str, Row]:
     """The name of the record's shape, and its row."""
     found = columns.match(column for column, value in record.items() if value is not None)
     fields = {field: record[column] for field, column in found.items()}
-    category = as_text(fields.get("category")).strip() or None
-    match next((field for field in _MAIN_FIELDS if field in fields), None):
+    row = Row(category=as_text(fields.get("category")).strip() or None, origin=origin)
+    main = next((field for field in _MAIN_FIELDS if field in fields), None)
+    if request := _request(record, main, fields):
+        fields |= {key: value for key, value in request.items() if value and columns.named.get(key) is None}
+        main, turns = "log", request.get("messages") or _said_by("user", request["prompt"])
+    match main:
+        case "log":
+            shape = "log"
         case "messages":
             turns = as_list(fields["messages"], f"the column {found['messages']!r}")
             shape = "sharegpt" if _plain(found["messages"]) == "conversations" else "messages"
@@ -101,15 +125,38 @@ def to_row(record: dict[str, Any], columns: Columns, origin: str) -> tuple[str, 
             shape, turns = _prompt_shape(found), _exchange(fields)
         case "input_ids":
             ids, mask = _tokens(fields)
-            return "input_ids", Row(input_ids=ids, loss_mask=mask, category=category, origin=origin)
+            return "input_ids", replace(row, input_ids=ids, loss_mask=mask)
         case "text" if (text := as_text(fields["text"])).strip():
-            return "text", Row(text=text, category=category, origin=origin)
+            return "text", replace(row, text=text)
+        case None if is_bare_response(record):
+            raise UnusableRow("a response without its request, as in a batch job's output. Give the job's input file")
         case _:
             raise UnusableRow("empty" if not record or has_shape(columns.match(record)) else "no known column")
-    messages = conversation(turns)
+    messages = conversation(turns, roles)
+    if main in ("log", "messages") and messages[-1]["role"] != "assistant" and columns.response != "":
+        answer = find_answer(record, found.get("response") if columns.response else None)
+        messages = conversation(_continued(turns, answer), roles) if answer else messages
     if messages[0]["role"] != "system" and (system := as_text(fields.get("system"))).strip():
         messages = ({"role": "system", "content": system}, *messages)
-    return shape, Row(messages, tool_definitions(fields.get("tools")), category=category, origin=origin)
+    tools, arguments = tool_definitions(fields.get("tools")), template_args(record) | template_args(request or {})
+    return shape, replace(row, messages=messages, tools=tools, template_args=arguments, logged=logged_settings(record))
+
+
+def _request(record: dict[str, Any], main: str | None, fields: dict[str, Any]) -> dict[str, Any] | None:
+    """A logged request: one inside the main column, the record itself, or one anywhere if it has no such column."""
+    if main is None:
+        return find_request(record)
+    if main not in ("messages", "prompt") or (main == "messages" and _holds_messages(unquoted(fields[main]))):
+        return None
+    is_api_call = ("input" in record and "instructions" in record) or is_bare_response(record)
+    if _holds_messages(fields[main]) and not is_api_call:
+        return None
+    return (find_request(record) if is_api_call else None) or find_request(fields[main])
+
+
+def _continued(turns: list[Any], answer: list[Any]) -> list[Any]:
+    """Some tools log the whole conversation as the output."""
+    return answer if answer[: len(turns)] == turns else turns + answer
 
 
 @lru_cache(maxsize=1024)
@@ -128,7 +175,8 @@ def _exchange(fields: dict[str, Any]) -> list[Any]:
     prompt = fields["prompt"]
     if (context := as_text(fields.get("context"))).strip() and not _holds_messages(prompt):
         prompt = "\n\n".join(filter(None, (as_text(prompt), context)))
-    asked, answered = _said_by("user", prompt), _said_by("assistant", fields.get("response"))
+    response = fields.get("response")
+    asked, answered = _said_by("user", prompt), structured_answer(response) or _said_by("assistant", response)
     if sum(map(is_message, answered)) > len(asked) and answered[len(asked) - 1] == asked[-1]:
         asked = []  # preference data repeats the prompt inside the chosen conversation
     earlier = [turn for pair in as_list(fields.get("history"), "the history") for turn in _alternating(pair)]

@@ -5,12 +5,13 @@ import random
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from draftsmith.data.containers import records
 from draftsmith.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, UnusableRow
+from draftsmith.data.messages import UNKNOWN_ROLE
 from draftsmith.data.rows import Row
 from draftsmith.data.shapes import Columns, to_row
 from draftsmith.errors import DraftsmithError
@@ -20,6 +21,7 @@ from draftsmith.schema import Schema
 SHUFFLE_ROWS = 20_000
 SHUFFLE_BYTES = 64 << 20
 _MAX_REASONS = 20
+_SETTINGS = {"chat_template_kwargs", "temperature", "max_tokens", "max_completion_tokens", "usage"}  # read as a log's
 
 
 class Source(Schema):
@@ -30,6 +32,7 @@ class Source(Schema):
     config: str | None = None
     encoding: str | None = None
     columns: Columns = Columns()
+    roles: dict[str, Literal["system", "user", "assistant", "tool"]] = Field(default_factory=dict)  # by their names
     weight: float = Field(default=1, gt=0)
 
     @classmethod
@@ -41,6 +44,12 @@ class Source(Schema):
     @classmethod
     def _expand_string(cls, value: Any) -> Any:
         return _spelled_out(value) if isinstance(value, str) else value
+
+    @field_validator("roles", mode="before")
+    @classmethod
+    def _from_pairs(cls, roles: Any) -> Any:
+        """As in `Qwen3-8B:assistant,Ann:user`."""
+        return dict(pair.rpartition(":")[::2] for pair in roles.split(",")) if isinstance(roles, str) else roles
 
     @field_validator("encoding")
     @classmethod
@@ -102,15 +111,19 @@ class Reader:
         reasons = [
             f"{reason}: {count:,}, first at {self.first_skipped[reason]}" for reason, count in self.skipped.items()
         ]
-        return f"Skipped {total:,} {'row' if total == 1 else 'rows'} ({'; '.join(reasons)})" if total else ""
+        unknown = [reason.split(" ", 2)[2].strip("'") for reason in self.skipped if reason.startswith(UNKNOWN_ROLE)]
+        remedy = f". Map a role after the path, as in PATH,roles={unknown[0]}:assistant" if unknown else ""
+        return f"Skipped {total:,} {'row' if total == 1 else 'rows'} ({'; '.join(reasons)}){remedy}" if total else ""
 
     def _read(self, record: dict[str, Any], origin: str) -> tuple[str, Row]:
         columns = self.source.columns
+        record = columns.with_paths(record)
         if record and not self.rows:
             columns.check(record)
-            used = columns.match(record).values()
-            self.ignored_columns = [column for column in record if column not in used]
-        shape, row = to_row(record, columns, origin)
+        shape, row = to_row(record, columns, self.source.roles, origin)
+        if not self.rows and shape != "log":
+            used = {*columns.match(record).values(), *(name.partition(".")[0] for name in columns.named.values())}
+            self.ignored_columns = [column for column in record if column not in used | _SETTINGS]
         text = _serialised(row)
         if len(text) > MAX_ROW_CHARACTERS:
             raise BrokenRow(TOO_LARGE)

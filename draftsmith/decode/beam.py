@@ -151,7 +151,8 @@ class SampledChain(Beam):
         spread = logits.new_full([len(logits), sampler.settings.vocab_size], -torch.inf)
         spread.index_copy_(1, vocabulary, logits[:, 0].nan_to_num(0, 1e30).clamp_min_(-1e30))
         if sampler.mode.penalises:
-            spread = sampler.penalised(spread, torch.cat([each.tokens for each in (self.root, *self.levels)], dim=1))
+            path = torch.cat([each.tokens for each in (self.root, *self.levels)], dim=1)[:, 1:]
+            spread = sampler.penalised(spread, (path, torch.ones_like(path)))
         self.qs.append(q := sampler.distribution(spread))
         drawn = sampler.draw(q, self.rows.context.lengths + self.depth, DRAFT_DRAW)[:, None]
         # Dropping a token for its own score would bias the output. Low confidence only stops what follows it.

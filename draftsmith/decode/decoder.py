@@ -2,12 +2,16 @@
 
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import PathLike, fspath
 from threading import Lock
 from typing import Any, Self
 
+from transformers.utils import get_json_schema
+
+from draftsmith.data.responses import ResponseReader, verbatim_reader
 from draftsmith.decode.engine import Engine
+from draftsmith.decode.logprobs import Logprob
 from draftsmith.decode.pairing import NONE, Pairing, load_pairing
 from draftsmith.decode.sequence import FinishReason, Generation, Request, room_after
 from draftsmith.decode.settings import PRESETS, Arrangement, Sampling, Speculation, without_none
@@ -25,12 +29,21 @@ _STEPPING, _NEXT_IN_LINE = Lock(), Lock()
 
 @dataclass(frozen=True)
 class Result:
-    text: str
+    text: str  # the content, without reasoning and tool calls
     token_ids: list[int]  # the new tokens, EOS included
     finish_reason: FinishReason
     stats: Stats
     error: str | None = None  # why it failed, if `finish_reason` is "error"
     execution: str = "eager"  # or "graph": how its rounds ran
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as in OpenAI's API, but arguments are objects
+    logprobs: list[Logprob] = field(default_factory=list)  # of each of `token_ids`, if they were asked for
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer, to append to the conversation."""
+        parts = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text} | {key: part for key, part in parts.items() if part}
 
 
 @dataclass(frozen=True)
@@ -40,13 +53,15 @@ class Chunk:
     text: str
     source: str  # who proposed it: "target", "drafter" or "lookup"
     result: Result | None = None  # on the last chunk
+    reasoning: str = ""
 
 
 class Decoder:
     """Generates from a target with speculative decoding. The output is distributed as the target's own.
 
-    Sampling options are `max_new_tokens`, `temperature`, `top_p`, `top_k`, `repetition_penalty`, `seed` and `stop`.
-    One that is not given comes from the target's generation config.
+    Sampling options are `max_new_tokens`, `temperature`, `top_p`, `top_k`, `min_p`, `repetition_penalty`,
+    `presence_penalty`, `frequency_penalty`, `ignore_eos`, `logprobs`, `seed` and `stop`. One that is not given comes
+    from the target's generation config. A chat also takes `tools` and `chat_template_kwargs`.
     """
 
     def __init__(self, pairing: Pairing) -> None:
@@ -95,7 +110,7 @@ class Decoder:
 
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[Chunk]:
         """Yield the answer as it is written. The chunks' texts add up to the last one's `result.text`."""
-        with closing(self._chunks(self._request(prompt, sampling))) as chunks:
+        with closing(self._chunks(*self._request(prompt, sampling))) as chunks:
             while chunk := self._pairing.target.lm.lead(lambda: next(chunks, None)):
                 yield chunk
 
@@ -107,15 +122,15 @@ class Decoder:
 
         def answer() -> list[Result]:
             with self._engine(min(size, len(requests))) as engine:
-                generations = [engine.add(request) for request in requests]
+                generations = [engine.add(request) for request, _ in requests]
                 while len(engine):
                     with _turn():
                         engine.step()
-                return [_result(each, engine) for each in generations]
+                return [_result(each, engine, reader) for each, (_, reader) in zip(generations, requests, strict=True)]
 
         return self._pairing.target.lm.lead(answer) if requests else []
 
-    def _chunks(self, request: Request) -> Generator[Chunk, None, None]:
+    def _chunks(self, request: Request, reader: ResponseReader) -> Generator[Chunk, None, None]:
         with self._engine(slots=1) as engine:
             generation = engine.add(request)
             transcript, sent, token = generation.transcript, 0, 0
@@ -126,12 +141,14 @@ class Decoder:
                 while token < len(transcript.ends) and sent < settled:
                     end = min(transcript.ends[token], settled)
                     if end > sent:
-                        yield Chunk(transcript.text[sent:end], generation.sources[token])
+                        if (delta := reader.feed(transcript.text[sent:end])).content or delta.reasoning:
+                            yield Chunk(delta.content, generation.sources[token], reasoning=delta.reasoning)
                         sent = end
                     token += transcript.ends[token] <= settled
         if generation.error:
             raise DraftsmithError(generation.error)
-        yield Chunk(transcript.text[sent:], TARGET, _result(generation, engine))
+        rest = reader.rest((result := _result(generation, engine, reader)).message)
+        yield Chunk(rest.content, TARGET, result, rest.reasoning)
 
     @contextmanager
     def _engine(self, slots: int) -> Iterator[Engine]:
@@ -149,19 +166,27 @@ class Decoder:
             raise
         self._idle = [engine]
 
-    def _request(self, prompt: Prompt, options: Mapping[str, Any], index: int = 0) -> Request:
+    def _request(self, prompt: Prompt, options: Mapping[str, Any], index: int = 0) -> tuple[Request, ResponseReader]:
+        options = dict(options)
+        tokens, reader = self._tokens(prompt, options.pop("tools", None), options.pop("chat_template_kwargs", None))
         sampling = Sampling.resolve(options, self._pairing.target.generation_config)
-        room_after(tokens := self._tokens(prompt), self._pairing.target)  # refused here, it costs no engine its caches
-        return Request(tokens, sampling.for_sequence(index))
+        room_after(tokens, self._pairing.target)  # refused here, it costs no engine its caches
+        return Request(tokens, sampling.for_sequence(index), spells_special=reader.parses), reader
 
-    def _tokens(self, prompt: Any) -> list[int]:
+    def _tokens(self, prompt: Any, tools: Any, template_args: Any) -> tuple[list[int], ResponseReader]:
         if isinstance(prompt, str):
-            return self._chat.prompt([{"role": "user", "content": prompt}]) if prompt else []
+            prompt = [{"role": "user", "content": prompt}] if prompt else []
+        if not (isinstance(tools, list | tuple | None) and isinstance(template_args, Mapping | None)):
+            raise DraftsmithError("tools is a list of JSON schemas or functions, and chat_template_kwargs a dict.")
         vocabulary = range(self._pairing.target.lm.vocab_size)
         if isinstance(prompt, Sequence) and all(isinstance(each, int) and each in vocabulary for each in prompt):
-            return list(prompt)
+            if prompt and (tools or template_args):
+                raise DraftsmithError("Token ids are used as they are. Give messages, for tools or template arguments.")
+            return list(prompt), verbatim_reader()
         if isinstance(prompt, Sequence) and all(map(_is_message, prompt)):
-            return self._chat.prompt(prompt)
+            schemas = [get_json_schema(tool) if callable(tool) else tool for tool in tools or ()]
+            tokens, offered = self._chat.request(prompt, schemas, template_args)
+            return tokens, self._chat.responses.reader(tokens, offered)
         raise DraftsmithError(
             "A prompt is a string, a list of messages that each have a role and content, or a list of token ids "
             f"below {len(vocabulary):,}."
@@ -181,7 +206,17 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, Mapping) and "role" in value and ("content" in value or "tool_calls" in value)
 
 
-def _result(generation: Generation, engine: Engine) -> Result:
+def _result(generation: Generation, engine: Engine, reader: ResponseReader) -> Result:
     assert generation.finish_reason
-    text, tokens = generation.transcript.text, generation.new_tokens
-    return Result(text, tokens, generation.finish_reason, generation.stats, generation.error, engine.execution)
+    message = reader.finish(generation.transcript.text)
+    return Result(
+        message["content"],
+        generation.new_tokens,
+        generation.finish_reason,
+        generation.stats,
+        generation.error,
+        engine.execution,
+        message.get("reasoning_content", ""),
+        message.get("tool_calls", []),
+        generation.logprobs,
+    )

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection, Sequence
+from itertools import accumulate
 
 import torch
 
@@ -9,6 +10,7 @@ from draftsmith.decode.batching.memory import KVBudget, affordable_pages
 from draftsmith.decode.batching.scheduler import Scheduler
 from draftsmith.decode.control import Controllers, draft_room, limits_of
 from draftsmith.decode.drafting import Drafting
+from draftsmith.decode.logprobs import logprobs_of
 from draftsmith.decode.lookup import PromptLookup
 from draftsmith.decode.outcome import Verdict
 from draftsmith.decode.prefill import prefill
@@ -146,6 +148,7 @@ class Engine:
                 generation.fed = len(generation.tokens) - 1 - (count if self.drafter else 0)
             if kept and generation.request.keep_features:
                 generation.features.append(kept[row * width : row * width + count])
+        self._score(batch, features, range(0, len(features), width))
 
     def _prefill(self, started: float) -> list[Generation]:
         scheduler, chunks, self.last_round = self.scheduler, {}, []
@@ -155,7 +158,8 @@ class Engine:
             if count := min(room, generation.to_prefill - generation.prefilled):
                 chunks[generation], room = count, room - count
         batch, counts = list(chunks), list(chunks.values())
-        kept = self._on_host(prefill(self.round, batch, counts), batch)
+        kept = self._on_host(features := prefill(self.round, batch, counts), batch)
+        self._score(batch, features, [end - 1 for end in accumulate(counts)])
         spent = Stats(prefill_seconds=(self.clock() - started) / len(batch))
         for index, generation in enumerate(batch):
             generation.stats += spent
@@ -164,6 +168,20 @@ class Engine:
             if generation.prefilled == generation.to_prefill and not generation.error:
                 scheduler.end_prefill(generation)
         return batch
+
+    def _score(self, batch: Sequence[Generation], features: Features, starts: Sequence[int]) -> None:
+        """Give the newest tokens their log-probabilities, if they are wanted. Their features begin at `starts`."""
+        wanted = [
+            (each, start + at, token, each.sampling.logprobs)
+            for each, start in zip(batch, starts, strict=True)
+            if each.sampling.logprobs is not None
+            for at, token in enumerate(each.tokens[len(each.request.prompt) + len(each.logprobs) :])
+        ]
+        if wanted:
+            generations, rows, tokens, listed = zip(*wanted, strict=True)
+            scored = logprobs_of(self.target.lm, features.hidden[list(rows)], tokens, listed)
+            for generation, logprob in zip(generations, scored, strict=True):
+                generation.logprobs.append(logprob)
 
     @staticmethod
     def _on_host(features: Features, batch: Sequence[Generation]) -> Features | None:

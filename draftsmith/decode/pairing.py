@@ -1,8 +1,10 @@
 """From the names that a user gives to a loaded target and drafter."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from draftsmith.data.chat import ChatFormat, ChatOptions
+from draftsmith.data.chat import ChatFormat
+from draftsmith.data.template import ChatOptions
 from draftsmith.decode.batching.memory import KVBudget
 from draftsmith.decode.control import Controllers
 from draftsmith.decode.engine import Engine
@@ -30,7 +32,7 @@ class Pairing:
     unadapted: Target | None = None  # the target without the drafter's adapter, if that is loaded already
     controllers: Controllers = field(default_factory=Controllers)
 
-    @property
+    @cached_property
     def chat(self) -> ChatFormat:
         """Prompts are rendered as they were for the drafter's training."""
         card = self.folder and self.folder.card

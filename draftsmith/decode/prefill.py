@@ -28,7 +28,7 @@ def prefill(round_: Round, batch: Sequence[Generation], counts: Sequence[int]) -
         each.prefilled = each.fed = each.prefilled + count
     ending = [each for each in batch if each.prefilled == each.to_prefill]
     for each in ending:
-        state.sampling.set(each.slot, each.sampling, each.seed, each.tokens)
+        state.sampling.set(each.slot, each.sampling, each.seed, each.request.prompt, each.new_tokens)
 
     last = metadata.packing.starts[1:] - 1
     sampler = Sampler(state.sampling, SamplingMode.of([each.sampling for each in ending]), slots)
@@ -40,8 +40,8 @@ def prefill(round_: Round, batch: Sequence[Generation], counts: Sequence[int]) -
     for each, token in zip(batch, chosen.tolist(), strict=True):
         if each.prefilled == len(each.tokens):  # a sequence that was preempted has its next token already
             each.extend([token], [TARGET])
-            if sampler.mode.penalises:
-                state.sampling.seen[each.slot, each.tokens[-1]] = True
+            if each.sampling.penalises:
+                state.sampling.seen[each.slot, each.tokens[-1]] += 2
     if round_.drafting:
         _feed(round_.drafting, batch, starts, round_.drafting.drafter.inputs(features).split(list(counts)))
     if ending:

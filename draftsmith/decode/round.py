@@ -107,8 +107,7 @@ class Round:
             backlog = state.places(rows.slots, lengths[:, None] + places).flatten()
             state.remember(backlog, emitted.flatten(), self.drafting.drafter.inputs(features))
         if rows.sampler.mode.penalises:
-            real = emitted.where(places < count[:, None], roots)
-            state.sampling.seen.index_put_((rows.slots[:, None], real), torch.ones_like(real, dtype=torch.bool))
+            state.sampling.count(rows.slots, emitted, places < count[:, None])
         state.advance(rows, count, lengths if drafted else rows.fed, roots[:, 0])
 
 
@@ -118,7 +117,7 @@ def _choose(logits: Tensor, rows: Rows, draft: Draft | None, metadata: Attention
     if draft and (sampler.mode.samples or sampler.mode.penalises):
         sampler = sampler.at(packing.places[0])
     if sampler.mode.penalises:
-        logits = sampler.penalised(logits, packing.pack(draft.tree.paths()) if draft else None)
+        logits = sampler.penalised(logits, draft.tree.paths() if draft else None)
     if draft and isinstance(draft.beam, SampledChain):  # node i + 1 was drawn from the q at node i
         q = torch.stack(draft.beam.qs, dim=1)[:, : packing.width - 1] * draft.tree.valid[:, 1:, None]
         chain = packing.pack(pad(q, (0, 0, 0, 1))), packing.pack(draft.tree.tokens.roll(-1, 1))

@@ -34,12 +34,14 @@ class SamplingMode:
     samples: bool = False
     penalises: bool = False
     ranked: int = 0  # how many of a row's logits top-k and top-p must sort
+    min_p: bool = False
 
     @classmethod
     def of(cls, batch: Sequence[Sampling]) -> Self:
         drawn = [each for each in batch if not each.greedy]
         ranked = (_FEW if 0 < each.top_k <= _FEW else _ALL for each in drawn if each.top_k > 0 or each.top_p < 1)
-        return cls(bool(drawn), any(each.repetition_penalty != 1 for each in batch), max(ranked, default=0))
+        penalises, min_p = any(each.penalises for each in batch), any(each.min_p for each in drawn)
+        return cls(bool(drawn), penalises, max(ranked, default=0), min_p)
 
 
 class SamplingTensors:
@@ -47,19 +49,30 @@ class SamplingTensors:
 
     def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
         self.vocab_size = vocab_size
-        self.numbers = torch.ones(3, slots, device=device)
+        self.numbers = torch.ones(6, slots, device=device)
         self.integers = torch.zeros(2, slots, dtype=torch.long, device=device)
-        self.temperature, self.top_p, self.penalty = self.numbers  # a greedy row's temperature is 0
+        # A greedy row's temperature is 0.
+        (self.temperature, self.top_p, self.min_p), self.penalties = self.numbers[:3], self.numbers[3:]
         self.top_k, self.seed = self.integers
-        self.seen = torch.zeros(slots, vocab_size, dtype=torch.bool, device=device)
+        # Twice the times that the answer has a token, and one more if the prompt has it.
+        self.seen = torch.zeros(slots, vocab_size, dtype=torch.int32, device=device)
 
-    def set(self, slot: int, sampling: Sampling, seed: int, tokens: Sequence[int]) -> None:
-        numbers = 0 if sampling.greedy else sampling.temperature, sampling.top_p, sampling.repetition_penalty
+    def set(self, slot: int, sampling: Sampling, seed: int, prompt: Sequence[int], answer: Sequence[int] = ()) -> None:
+        penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+        numbers = 0 if sampling.greedy else sampling.temperature, sampling.top_p, sampling.min_p, *penalties
         key = int.from_bytes(hashlib.blake2b(str(seed).encode(), digest_size=8).digest(), signed=True)
         self.numbers[:, slot] = torch.tensor([min(number, 1e30) for number in numbers])
         self.integers[:, slot] = torch.tensor([min(max(sampling.top_k, 0), self.vocab_size), key])
-        if sampling.repetition_penalty != 1:
-            self.seen[slot].zero_().index_fill_(0, torch.tensor(tokens, device=self.seen.device), True)
+        if sampling.penalises:
+            seen = 2 * np.bincount(np.array(answer, dtype=int), minlength=self.vocab_size)
+            seen[list(prompt)] |= 1
+            self.seen[slot] = torch.from_numpy(seen)
+
+    def count(self, slots: Tensor, tokens: Tensor, real: Tensor) -> None:
+        """Add the `real` ones of `tokens` [batch, n] to their slots' answers."""
+        self.seen.view(-1).index_add_(
+            0, (slots[:, None] * self.vocab_size + tokens).flatten(), 2 * real.flatten().int()
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,15 +90,20 @@ class Sampler:
     def temperature(self) -> Tensor:  # [rows]
         return self.settings.temperature[self.slots]
 
-    def penalised(self, logits: Tensor, drafted: Tensor | None = None) -> Tensor:
-        """With the repetition penalty on the sequence's tokens, and on those `drafted` [rows, any] after them."""
-        seen, penalty = self.settings.seen[self.slots], self.settings.penalty[self.slots, None]
+    def penalised(self, logits: Tensor, drafted: tuple[Tensor, Tensor] | None = None) -> Tensor:
+        """`drafted` has further tokens of each row's answer [rows, any], and a mask of those that count.
+
+        As in vLLM, the repetition penalty is on the prompt's tokens too, and the other two on the answer's alone.
+        """
+        settings, seen = self.settings, self.settings.seen[self.slots]
         if drafted is not None:
-            seen.scatter_(1, drafted, True)
-        return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+            seen.scatter_add_(1, drafted[0], 2 * drafted[1].int())
+        repetition, presence, frequency = settings.penalties[:, self.slots, None]
+        logits = torch.where(seen > 0, torch.where(logits < 0, logits * repetition, logits / repetition), logits)
+        return logits - frequency * (seen >> 1) - presence * (seen > 1)
 
     def distribution(self, logits: Tensor) -> Tensor:
-        """[rows, vocabulary]: the probabilities after temperature, top-k and top-p. Ties at a cut are all kept."""
+        """[rows, vocabulary]: probabilities after temperature, top-k, top-p and min-p. Ties at a cut are kept."""
         temperature = self.temperature[:, None]
         logits = logits / temperature.masked_fill(temperature == 0, 1)
         if size := min(self.mode.ranked, logits.shape[1]):
@@ -95,6 +113,9 @@ class Sampler:
             mass = ranked.masked_fill_(ranked < kth, -torch.inf).softmax(dim=1).cumsum(dim=1)
             last = ranked.gather(1, torch.searchsorted(mass, top_p).clamp_max(size - 1))
             logits.masked_fill_(logits < kth.maximum(last.masked_fill(top_p == 1, -torch.inf)), -torch.inf)
+        if self.mode.min_p:
+            floor = logits.amax(dim=1, keepdim=True) + self.settings.min_p[self.slots, None].log()
+            logits.masked_fill_(logits < floor, -torch.inf)
         return logits.softmax(dim=1)
 
     def uniform(self, positions: Tensor, purpose: int) -> Tensor:

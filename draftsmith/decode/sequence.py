@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from draftsmith.decode.calibration import no_evidence
+from draftsmith.decode.logprobs import Logprob
 from draftsmith.decode.lookup import PromptLookup
 from draftsmith.decode.sampling import NOT_FINITE
 from draftsmith.decode.settings import Sampling
@@ -26,6 +27,7 @@ class Request:
     sampling: Sampling
     stop_ids: frozenset[int] = frozenset()  # beside the target's own EOS ids
     keep_features: bool = False
+    spells_special: bool = False  # whether its text keeps special tokens, for a parser
 
 
 class Generation:
@@ -36,6 +38,7 @@ class Generation:
         self.tokens = list(request.prompt)
         self.sources: list[str] = []  # who proposed each new token
         self.features: list[Features] = []  # on the host, at every token but the last, if they are kept
+        self.logprobs: list[Logprob] = []  # of each new token, if they are asked for
         self.stats = Stats()
         self.arrived = time.perf_counter()
         self.times: list[float] = []  # when each new token was ready
@@ -44,10 +47,10 @@ class Generation:
         self.cached = 0  # tokens of the prompt that needed no prefill
         self.lookup: PromptLookup | None = None
         self.evidence = no_evidence()  # for calibrating its drafts
-        self.transcript = Transcript(target.tokenizer, request.prompt, self.sampling.stop)
+        self.transcript = Transcript(target.tokenizer, request.prompt, self.sampling.stop, request.spells_special)
         self.seed = secrets.randbits(63) if self.sampling.seed is None else self.sampling.seed
         self.end = len(self.tokens) + min(self.sampling.max_new_tokens, room_after(request.prompt, target))
-        self._stop_ids = target.eos_ids | request.stop_ids
+        self._stop_ids = request.stop_ids | (frozenset() if self.sampling.ignore_eos else target.eos_ids)
         self._not_finite = non_finite_logits(target.identity.id, target.lm.dtype)
 
         # Its place in the engine.

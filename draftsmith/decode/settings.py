@@ -9,6 +9,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 from draftsmith.schema import Schema
 
 DraftSize = Annotated[int, Field(ge=1, le=256)]
+MOST_LOGPROBS = 20
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,12 @@ class Sampling(Schema):
     temperature: NonNegativeFloat = 0.0  # 0 is greedy
     top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: int = Field(default=0, ge=-1)  # 0 and -1 are off
+    min_p: float = Field(default=0.0, ge=0, le=1)
     repetition_penalty: PositiveFloat = 1.0
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    ignore_eos: bool = False
+    logprobs: int | None = Field(default=None, ge=0, le=MOST_LOGPROBS)  # the likeliest tokens to list beside each
     seed: int | None = None
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
 
@@ -50,6 +56,10 @@ class Sampling(Schema):
     def greedy(self) -> bool:
         return self.temperature < 1e-5
 
+    @property
+    def penalises(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
     def for_sequence(self, index: int) -> Self:
         """Give each of several sequences a seed of its own."""
         return self if self.seed is None else self.model_copy(update={"seed": self.seed + index})
@@ -57,7 +67,7 @@ class Sampling(Schema):
     @classmethod
     def resolve(cls, given: Mapping[str, Any], generation_config: Any) -> Self:
         """What is given wins over the target's generation config, which wins over the defaults above."""
-        keys = "max_new_tokens", "top_p", "top_k", "repetition_penalty"
+        keys = "max_new_tokens", "top_p", "top_k", "min_p", "repetition_penalty"
         inherited = {key: getattr(generation_config, key) for key in keys} | {"stop": generation_config.stop_strings}
         if generation_config.do_sample:
             inherited["temperature"] = 1.0 if generation_config.temperature is None else generation_config.temperature

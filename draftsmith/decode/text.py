@@ -10,8 +10,8 @@ _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 class Transcript:
     """The text of one answer. It only ever grows by whole characters, and ends before a stop string."""
 
-    def __init__(self, tokenizer: Any, prompt: Sequence[int], stop: Sequence[str]) -> None:
-        self.tokenizer, self.stop = tokenizer, stop
+    def __init__(self, tokenizer: Any, prompt: Sequence[int], stop: Sequence[str], special: bool = False) -> None:
+        self.tokenizer, self.stop, self.special = tokenizer, stop, special
         self.ends: list[int] = []  # the length of the text after each token, once the text has been read
         self._text = ""
         self._unspelt: list[int | None] = []  # None is the end
@@ -66,7 +66,7 @@ class Transcript:
 
     def _pending_text(self) -> str:
         before, after = (
-            self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+            self.tokenizer.decode(tokens, skip_special_tokens=not self.special, clean_up_tokenization_spaces=False)
             for tokens in (self._context, self._context + self._pending)
         )
         if not after.startswith(before):  # the prompt ended inside a character

@@ -66,9 +66,10 @@ class Tree:
             above = above.gather(1, above)
         return cls(tokens, parents, ancestors, ancestors.sum(dim=2) - 1, valid, packing)
 
-    def paths(self) -> Tensor:
-        """[batch, nodes, nodes]: the tokens on each node's path, filled up with the root's."""
-        return torch.where(self.ancestors, self.tokens[:, None], self.tokens[:, :1, None])
+    def paths(self) -> tuple[Tensor, Tensor]:
+        """For each packed node, its tree's drafted tokens [tokens, nodes - 1] and a mask of those on its path."""
+        drafted = self.tokens[:, None, 1:].expand(-1, self.tokens.shape[1], -1)
+        return self.packing.pack(drafted), self.packing.pack(self.ancestors[:, :, 1:])
 
     def accepted(self, chosen: Tensor) -> Tensor:
         """[batch, nodes], given the target's token after each node: those with no wrong node on their path."""

@@ -3,20 +3,23 @@
 import os
 import random
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 import httpx
 
-from draftsmith.data.chat import ChatOptions
 from draftsmith.data.rows import Message
+from draftsmith.data.template import ChatOptions, Tools
 from draftsmith.decode.settings import Sampling
 from draftsmith.errors import DraftsmithError
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 ATTEMPTS = 7
 FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0  # seconds
-_RETRIED = frozenset({408, 409, 429, 500, 502, 503, 504})
+_RETRIED = frozenset({408, 409, 429, *range(500, 600)})
 _ABOUT_THE_ROW = frozenset({400, 413, 422})
 
 
@@ -52,21 +55,24 @@ class Endpoint:
         self._closed.set()
         self._client.close()
 
-    def answer(self, messages: Sequence[Message], tools: Sequence[dict[str, Any]], sampling: Sampling) -> Any:
-        """The server's message, as it sent it."""
+    def answer(
+        self, messages: Sequence[Message], tools: Tools, template_args: Mapping[str, Any], sampling: Sampling
+    ) -> Message:
+        """The server's message as it sent it, with its `finish_reason`."""
         body = {
             "model": self.model,
             "messages": messages,
-            "max_tokens": sampling.max_new_tokens,
+            "max_completion_tokens": sampling.max_new_tokens,
             "temperature": sampling.temperature,
             "seed": sampling.seed,
         }
-        optional = {"tools": list(tools), "chat_template_kwargs": self.chat.template_args}
+        optional = {"tools": list(tools), "chat_template_kwargs": {**self.chat.template_args, **template_args}}
         response = self._send(
             f"{self._path}/chat/completions", body | {key: value for key, value in optional.items() if value}
         )
         try:
-            return dict(response.json()["choices"][0]["message"])
+            choice = response.json()["choices"][0]
+            return {**choice["message"], "role": "assistant", "finish_reason": choice.get("finish_reason")}
         except (ValueError, LookupError, TypeError):
             raise DraftsmithError(
                 f"{self.name} did not answer with a chat completion: {self._redacted(response.text)}. Check the URL."
@@ -75,6 +81,7 @@ class Endpoint:
     def complete(self, prompt: Sequence[int], sampling: Sampling) -> None:
         """Have the server continue these tokens."""
         settings = sampling.model_dump(include={"temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop"})
+        settings |= sampling.model_dump(exclude_defaults=True, exclude={"max_new_tokens"})
         body = {"model": self.model, "prompt": list(prompt), "max_tokens": sampling.max_new_tokens, **settings}
         self._send(f"{self._path}/completions", body)
 
@@ -100,14 +107,13 @@ class Endpoint:
                 if response.is_success:
                     return response
                 problem = f"status {response.status_code}: {self._redacted(response.text)}"
-                if response.status_code in _ABOUT_THE_ROW:
-                    raise RowRefused(problem)
-                if response.status_code not in _RETRIED:
+                if not _should_retry(response):
+                    if response.status_code in _ABOUT_THE_ROW:
+                        raise RowRefused(problem)
                     raise DraftsmithError(
                         f"{self.name} answered with {problem}. Check the URL, --target and the key in {KEY_VARIABLE}."
                     )
-                if (asked := response.headers.get("Retry-After", "")).isdecimal():
-                    wait = max(wait, int(asked))
+                wait = asked if (asked := _asked_wait(response.headers)) > 0 else wait
             if attempt + 1 < ATTEMPTS and self._closed.wait(min(wait, LONGEST_WAIT)):
                 break
         raise DraftsmithError(
@@ -117,3 +123,18 @@ class Endpoint:
     def _redacted(self, text: str) -> str:
         """Some servers quote the key that they refuse."""
         return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:300]
+
+
+def _should_retry(response: httpx.Response) -> bool:
+    """As OpenAI's client decides."""
+    return {"true": True, "false": False}.get(response.headers.get("x-should-retry"), response.status_code in _RETRIED)
+
+
+def _asked_wait(headers: httpx.Headers) -> float:
+    """In seconds, or 0."""
+    for name, seconds in ("retry-after-ms", 1e-3), ("retry-after", 1):
+        with suppress(ValueError):
+            return float(headers.get(name, "")) * seconds
+    with suppress(ValueError):
+        return parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time.time()
+    return 0

@@ -1,10 +1,12 @@
-"""The target as the author of its drafter's training data."""
+"""The target writes its drafter's training data."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 from draftsmith.data.chat import ChatFormat
-from draftsmith.data.rows import NO_TURNS, Example, Message, Row
+from draftsmith.data.counts import Counts
+from draftsmith.data.rows import CUT_OFF, NO_TURNS, Example, Message, Row
+from draftsmith.data.template import TemplateRefusal
+from draftsmith.data.turns import Turns, answer_turns
 from draftsmith.decode.sequence import Request, fits
 from draftsmith.decode.settings import Sampling
 from draftsmith.distill.jobs import Job
@@ -17,7 +19,7 @@ from draftsmith.models.model import Features
 _OPENING_TOKENS = 24  # a chat model writes a whole question, and a base model only the opening of a document
 
 
-class Author:
+class DataGenerator:
     """Makes jobs that write prompts and answers. What the store already has is not written again."""
 
     def __init__(
@@ -33,7 +35,7 @@ class Author:
         self.store, self.target, self.chat, self.taps = store, store.target, chat, taps
         self.sampling = Sampling.resolve(sampling.model_dump(exclude_unset=True), self.target.generation_config)
         self.max_length = min(max_length, self.target.lm.context_length or max_length)
-        self.skipped: Counter[str] = Counter()
+        self.counts = Counts()
 
     def invent(self, purpose: str, index: int) -> Job[Row | None]:
         """Sample from the chat template cut off where the user's text begins (Magpie, arXiv 2406.08464)."""
@@ -50,57 +52,82 @@ class Author:
         written, _ = yield from self._complete(request)
         if not written:
             return None
-        if not (text := self._text([*opening[len(template) :], *written]).strip()):
-            self.skipped["empty self-written prompt"] += 1
+        if not (
+            text := self.target.tokenizer.decode(
+                [*opening[len(template) :], *written], skip_special_tokens=True
+            ).strip()
+        ):
+            self.counts.skip("empty self-written prompt")
             return None
         return Row(messages=({"role": "user", "content": text},), origin=f"self-written prompt {index}")
 
-    def answer(self, row: Row) -> Job[list[Example]]:
+    def answer(self, row: Row, keeps_calls: bool = True) -> Job[list[Example]]:
         """The target's answer to each turn of `row`, each after its own earlier ones.
 
         Wherever the template keeps its history, the next prompt extends the very tokens that the target has read and
         written. The conversation is then one example, in which each answer follows the context that it was written in.
+        With `keeps_calls`, the row's own tool calls are supervised too, since their results keep them in it anyway.
         """
-        examples: list[Example] = []
-        features: list[Features] = []  # of the last example, if its last answer was not in the cache
-        history: list[Message] = []
-        answered = 0  # the last answer's place in the history
-        for _ in turns_to_answer(row.messages, history) if row.messages else [None]:
-            prompt = self.chat.row_prompt(row, history) if row.messages else self.chat.first_prompt(row)
-            earlier = NO_TURNS
-            if examples and (bridge := self._bridge(row, history, answered, examples[-1])) is not None:
-                earlier, prompt = examples[-1], bridge
-            if not (request := self._request([*earlier.tokens, *prompt])):
-                break
-            if earlier is NO_TURNS:
-                self._keep(examples, features)
-            features = []  # each answer brings those of its whole example
-            answer, features = yield from self._complete(request)
-            if not answer:
-                break
-            if earlier is not NO_TURNS:
-                examples.pop()
-            examples.append(earlier.with_turn(prompt, answer))
-            answered = len(history)
-            history.append({"role": "assistant", "content": self._text(answer)})
-        self._keep(examples, features)
-        return examples
+        if not row.messages:
+            prompt = self.chat.first_prompt(row)
+            answer, features, _ = yield from self._write(prompt)
+            examples = [NO_TURNS.with_turn(prompt, answer)] if answer else []
+            self._keep(examples, [*prompt, *answer], features)
+            return examples
+        turns = self.chat.turns(row)
+        try:
+            yield from self._converse(row, turns, keeps_calls)
+        except TemplateRefusal as refusal:
+            self.counts.skip(refusal.reason)
+            return []
+        self.counts += Counts(dropped=turns.counts.dropped + self.chat.unprinted(row))
+        return self._within_length(turns.examples())
 
     def copy(self, row: Row) -> list[Example]:
         """The row's own answers, as they are."""
-        whole = self.chat.examples(row)
-        cut = [Example(each.tokens[: self.max_length], each.mask[: self.max_length]) for each in whole]
-        if not (examples := [example for example in cut if any(example.mask[1:])]):
-            self.skipped["no answer within data.max_length" if whole else "no answer"] += 1
+        whole, counts = self.chat.examples(row)
+        self.counts += counts
+        if not ((examples := self._within_length(whole)) or counts.skipped):
+            answered = not row.messages or answer_turns(row.messages)
+            self.counts.skip("no answer within data.max_length" if answered else "no answer")
         return examples
 
-    def _bridge(self, row: Row, history: list[Message], answered: int, example: Example) -> list[int] | None:
-        last = example.tokens[-1]
-        return self.chat.bridge(history, row.tools, answered, last if last in self.target.eos_ids else None)
+    def _converse(self, row: Row, turns: Turns, keeps_calls: bool) -> Job[None]:
+        history: list[Message] = []
+        done = 0  # messages of the history that `turns` has
+        written: tuple[list[int], list[Features]] = [], []  # through the last answer; each brings all its features
+        for _ in turns_to_answer(row.messages, history):
+            for turn in (turn for turn in answer_turns(history) if keeps_calls and turn >= done and not turns.is_full):
+                turns.copy(history[:turn], turns.ask(history[:turn]), history[turn])
+            turns.ask(history)
+            if (prompt := turns.tokens[:])[: len(written[0])] != written[0]:
+                self._keep(turns.examples(), *written)
+            answer, features, is_cut = yield from self._write(prompt)
+            if not answer:
+                break
+            turns.write(answer)
+            written = prompt + answer, features
+            history.append(self.chat.message(prompt, answer, row.tools) | (CUT_OFF if is_cut else {}))
+            done = len(history)
+        self._keep(turns.examples(), *written)
+
+    def _write(self, prompt: list[int]) -> Job[tuple[list[int], list[Features], bool]]:
+        """As `_complete`, and whether the length limit ended the answer."""
+        if not (request := self._request(prompt)):
+            return [], [], False
+        answer, features = yield from self._complete(request)
+        is_cut = len(answer) == request.sampling.max_new_tokens and answer[-1] not in self.target.eos_ids
+        if answer:
+            self.counts.add_answer(is_cut)
+        return answer, features, is_cut
+
+    def _within_length(self, examples: list[Example]) -> list[Example]:
+        cut = (Example(each.tokens[: self.max_length], each.mask[: self.max_length]) for each in examples)
+        return [example for example in cut if any(example.mask[1:])]
 
     def _request(self, prompt: list[int]) -> Request | None:
         if len(prompt) >= self.max_length or not fits(prompt, self.target):
-            self.skipped[f"prompt of {self.max_length:,} tokens or more"] += 1
+            self.counts.skip(f"prompt of {self.max_length:,} tokens or more")
             return None
         length = min(self.sampling.max_new_tokens, self.max_length - len(prompt))
         seed = 0 if self.sampling.greedy else int(digest(self.sampling.seed, prompt), 16)
@@ -118,14 +145,13 @@ class Author:
             return tokens, []
         generation = yield request
         if generation.error:
-            self.skipped[generation.error.rstrip(".")] += 1
+            self.counts.skip(generation.error)
             return [], []
         self.store.save(key, generation.new_tokens)
         return generation.new_tokens, generation.features
 
-    def _keep(self, examples: list[Example], features: list[Features]) -> None:
-        if features:
-            self.store.save_features(examples[-1], self.taps, Features.join(features))
-
-    def _text(self, tokens: Sequence[int]) -> str:
-        return self.target.tokenizer.decode(tokens, skip_special_tokens=True)
+    def _keep(self, examples: list[Example], tokens: list[int], features: list[Features]) -> None:
+        """Store the features of `tokens`, if those are a whole example."""
+        for example in examples if features else ():
+            if example.tokens == tuple(tokens):
+                self.store.save_features(example, self.taps, Features.join(features))

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from itertools import count
 
 from draftsmith.data.chat import ChatFormat
+from draftsmith.data.counts import Counts, listed
 from draftsmith.data.rows import Row
+from draftsmith.data.template import TemplateRefusal
 from draftsmith.decode.engine import Engine
-from draftsmith.distill.author import Author
+from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.jobs import Job, run_jobs
+from draftsmith.distill.turns import asked_first
 from draftsmith.errors import DraftsmithError
 
 _LARGEST_SHARE = 0.2
@@ -30,8 +33,17 @@ def split_rows(rows: Iterable[Row], validation: int, test: int, chat: ChatFormat
     enough = round(wanted / _LARGEST_SHARE)
     lowest: dict[str, Row] = {}
     bound = "g"  # above every hexadecimal digest
+    refusals = Counts()
+
+    def is_usable(row: Row) -> bool:
+        try:
+            return 0 < len(asked_first(chat, row)) < max_length
+        except TemplateRefusal as refusal:
+            refusals.skip(refusal.reason)
+            return False
+
     for row in rows:
-        if (key := chat.prompt_key(row)) < bound and key not in lowest and 0 < len(chat.first_prompt(row)) < max_length:
+        if (key := chat.prompt_key(row)) < bound and key not in lowest and is_usable(row):
             lowest[key] = row
             if len(lowest) > enough:
                 del lowest[bound := max(lowest)]
@@ -39,19 +51,20 @@ def split_rows(rows: Iterable[Row], validation: int, test: int, chat: ChatFormat
         raise DraftsmithError(
             f"The data has {len(lowest)} distinct prompts that fit in data.max_length and the target's context, and "
             "training, validation and measuring need one each. Add rows, or leave out --data."
+            + (f" Skipped: {listed(refusals.skipped)}." if refusals.skipped else "")
         )
     held = [lowest[key] for key in sorted(lowest)][: max(2, round(len(lowest) * _LARGEST_SHARE))]
     cut = min(max(1, len(held) * validation // wanted), len(held) - 1)
     return HeldOut(held[:cut], held[cut:])
 
 
-def invent_rows(author: Author, purpose: str, wanted: int, batch_size: int) -> list[Row]:
+def invent_rows(generator: DataGenerator, purpose: str, wanted: int, batch_size: int) -> list[Row]:
     """Distinct self-written prompts. Each purpose has random draws of its own."""
 
     def numbered(index: int) -> Job[tuple[int, Row | None]]:
-        return index, (yield from author.invent(purpose, index))
+        return index, (yield from generator.invent(purpose, index))
 
-    engine, indices = Engine(author.target, slots=min(batch_size, wanted)), count()
+    engine, indices = Engine(generator.target, slots=min(batch_size, wanted)), count()
     rows: dict[str, Row] = {}
     for _ in range(_ATTEMPTS):
         written = dict(run_jobs(engine, [numbered(next(indices)) for _ in range(wanted - len(rows))]))
@@ -59,6 +72,6 @@ def invent_rows(author: Author, purpose: str, wanted: int, batch_size: int) -> l
             if row := written[index]:
                 rows.setdefault(row.content_key(), row)
     if len(rows) < min(wanted, 2):
-        reasons = "; ".join(author.skipped) or "they are all the same"
+        reasons = listed(generator.counts.skipped) or "they are all the same"
         raise DraftsmithError(f"The target writes no usable prompts ({reasons}). Give it some with --data.")
     return list(rows.values())

@@ -9,11 +9,13 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from draftsmith.data.chat import ChatFormat, ChatOptions
+from draftsmith.data.chat import ChatFormat
+from draftsmith.data.counts import Counts, listed
 from draftsmith.data.limits import BrokenRow, UnusableRow
-from draftsmith.data.rows import Message, Row
-from draftsmith.data.shapes import Columns, to_row
+from draftsmith.data.messages import normalised, on_the_wire
+from draftsmith.data.rows import CUT_OFF, Message, Row, is_cut_off
 from draftsmith.data.source import Reader, Source
+from draftsmith.data.template import ChatOptions, TemplateRefusal
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request, fits
 from draftsmith.decode.settings import Sampling
@@ -26,6 +28,7 @@ from draftsmith.models.loading import Loading, load_target
 from draftsmith.progress import log, progress_bar, warn
 
 _NAMED_REFUSALS = 5
+_RECORDED = {"max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop"}  # of the sampling
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class Rewritten:
     index: int
     row: Row
     refusal: str | None = None  # why the row could not be answered
+    answers: int = 0  # that were written. Only the last can be cut off
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,8 @@ class Regeneration:
     def write(self, out: Path) -> None:
         reader = Reader(self.source)
         origin = {"target": self.target, "source": _content_digest(reader), "rows": reader.rows}
-        journal = Journal(out, origin | {"chat": self.chat.model_dump(), "sampling": self.sampling.model_dump()})
+        settings = {"chat": self.chat.model_dump(), "sampling": self.sampling.model_dump(include=_RECORDED)}
+        journal = Journal(out, origin | settings)
         total = reader.rows
         if skipped := reader.describe_skipped():
             warn(skipped)
@@ -59,19 +64,22 @@ class Regeneration:
 
         with journal.opened(), progress_bar("Regenerating") as show:
             rows = ((index, self._with_traffic(row)) for index, row in enumerate(reader) if index not in journal)
-            refusals: list[str] = []
+            counts = Counts()
             for done in self._remotely(rows, self.endpoint) if self.endpoint else self._locally(rows):
                 if done.refusal is None:
                     journal.add(done.index, done.row.to_json(with_category=True))
-                elif len(refusals) < _NAMED_REFUSALS:
-                    refusals.append(f"{done.row.origin}: {done.refusal}")
-                    warn(f"Leaving out {refusals[-1]}.")
+                    counts += Counts(answers=done.answers, cut_off=int(is_cut_off(done.row.messages[-1])))
+                else:
+                    counts.skip(done.refusal)
+                    if counts.skipped.total() <= _NAMED_REFUSALS:
+                        warn(f"Leaving out {done.row.origin}: {done.refusal.rstrip('.')}.")
                 show(len(journal) / total, f"{len(journal):,} of {total:,} rows")
             if not len(journal):
-                raise DraftsmithError(f"No row could be answered. {refusals[0]}.")
+                raise DraftsmithError(f"No row could be answered ({listed(counts.skipped)}).")
             journal.finish(total)
         log(f"Wrote {len(journal):,} of {total:,} rows to {out}.")
-        if refusals:
+        counts.report("Raise --max-new-tokens.")
+        if counts.skipped:
             warn(f"{total - len(journal):,} rows were left out. The same command asks for them again.")
 
     def _with_traffic(self, row: Row) -> Row:
@@ -81,19 +89,25 @@ class Regeneration:
 
     def _locally(self, rows: Iterable[tuple[int, Row]]) -> Iterator[Rewritten]:
         target = load_target(self.target, self.loading)
-        chat = ChatFormat(target.tokenizer, self.chat)
+        chat = ChatFormat(target.tokenizer, self.chat, target.context_length)
         sampling = Sampling.resolve(self.sampling.model_dump(exclude_unset=True), target.generation_config)
 
         def rewrite(index: int, row: Row) -> Job[Rewritten]:
             history: list[Message] = []
             for _ in turns_to_answer(row.messages, history):
-                if not fits(prompt := chat.row_prompt(row, history), target):
-                    return Rewritten(index, row, f"its {len(prompt):,} tokens fill the target's context")
-                generation = yield Request(prompt, sampling.for_sequence(index))
+                try:
+                    prompt = chat.row_prompt(row, history)
+                except TemplateRefusal as refusal:
+                    return Rewritten(index, row, refusal.reason)
+                if not fits(prompt, target):
+                    return Rewritten(index, row, "its tokens fill the target's context")
+                reader = chat.responses.reader(prompt, row.tools)
+                generation = yield Request(prompt, sampling.for_sequence(index), spells_special=reader.parses)
                 if generation.error:
-                    return Rewritten(index, row, generation.error.rstrip("."))
-                history.append({"role": "assistant", "content": generation.transcript.text})
-            return Rewritten(index, replace(row, messages=tuple(history)))
+                    return Rewritten(index, row, generation.error)
+                ending = CUT_OFF if generation.finish_reason == "length" else {}
+                history.append(reader.finish(generation.transcript.text) | ending)
+            return _rewritten(index, row, history)
 
         return run_jobs(Engine(target, slots=self.batch_size), (rewrite(*each) for each in rows))
 
@@ -104,11 +118,11 @@ class Regeneration:
             history: list[Message] = []
             try:
                 for _ in turns_to_answer(row.messages, history):
-                    sent = [_on_the_wire(message) for message in history]
-                    history.append(_normalised(endpoint.answer(sent, row.tools, self.sampling.for_sequence(index))))
+                    sent, sampling = list(map(on_the_wire, history)), self.sampling.for_sequence(index)
+                    history += normalised([endpoint.answer(sent, row.tools, row.template_args, sampling)])
             except (RowRefused, BrokenRow, UnusableRow) as reason:
                 return Rewritten(index, row, str(reason))
-            return Rewritten(index, replace(row, messages=tuple(history)))
+            return _rewritten(index, row, history)
 
         pending = iter(rows)
         running: set[Future[Rewritten]] = set()
@@ -132,18 +146,7 @@ def _content_digest(reader: Reader) -> str:
     return content.hexdigest()
 
 
-def _on_the_wire(message: Message) -> Message:
-    """The API takes a tool call's arguments as a JSON string."""
-    calls = [
-        {"id": f"call_{number}", **call, "function": {**call["function"], "arguments": arguments}}
-        for number, call in enumerate(message.get("tool_calls", ()))
-        for arguments in [json.dumps(call["function"]["arguments"], ensure_ascii=False)]
-    ]
-    return message | {"tool_calls": calls} if calls else message
-
-
-def _normalised(answer: Message) -> Message:
-    """A server's message in the shape that every source is read as."""
-    exchange = [{"role": "user", "content": "?"}, answer | {"role": "assistant"}]
-    last = to_row({"messages": exchange}, Columns(), "")[1].messages[-1]
-    return last if last["role"] == "assistant" else {"role": "assistant", "content": ""}
+def _rewritten(index: int, row: Row, history: list[Message]) -> Rewritten:
+    kept = set(map(id, row.messages))
+    answers = sum(id(message) not in kept for message in history)
+    return Rewritten(index, replace(row, messages=tuple(history)), answers=answers)

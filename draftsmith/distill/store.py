@@ -4,6 +4,7 @@ An entry's key is a digest of all that determined it, so a changed setting canno
 """
 
 from collections.abc import Sequence
+from datetime import date, datetime
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from draftsmith.data.rows import Example
 from draftsmith.distill.arrays import FORMAT_VERSION, ArrayCache
 from draftsmith.distill.tensors import TensorCache
 from draftsmith.distill.version_1 import FileCache
-from draftsmith.files import default_cache
+from draftsmith.files import default_cache, write_text
 from draftsmith.models.identity import digest
 from draftsmith.models.loading import Target
 from draftsmith.models.model import Features
@@ -29,6 +30,14 @@ class Store:
         self._answers = ArrayCache(self.root / "answers", "answer_ids", np.int32)
         self._states = TensorCache(self.root / "features")
         self._version_1 = FileCache(home / "v1" / owner)
+
+    def first_day(self) -> datetime:
+        """When this cache was first used. A template that prints the date gets this one, so prompts do not change."""
+        try:
+            return datetime.fromisoformat((self.root / "date").read_text())
+        except (OSError, ValueError):
+            write_text(self.root / "date", today := date.today().isoformat())
+            return datetime.fromisoformat(today)
 
     def find(self, key: str) -> list[int] | None:
         """An answer's own tokens. Its prompt is not stored, since whoever asks has that."""

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from itertools import islice
 
 from draftsmith.data.chat import ChatFormat
+from draftsmith.data.counts import Counts, listed
 from draftsmith.data.rows import Message, Row
+from draftsmith.data.template import TemplateRefusal
 from draftsmith.decode.sequence import Request, fits, room_after
 from draftsmith.decode.settings import Sampling
 from draftsmith.distill.turns import turns_to_answer
@@ -33,13 +35,18 @@ class Cases:
     ) -> None:
         self.target, self.chat, self.sampling, self.turns = target, chat, sampling, turns
         self._conversations = [self._conversation(index, row) for index, row in enumerate(rows)]
-        self.pending = [next(conversation) for conversation in self._conversations]
+        self._refused = Counts()
+        self.pending = [case for conversation in self._conversations for case in islice(conversation, 1)]
+        if not self.pending:
+            raise DraftsmithError(f"No prompt can be measured ({listed(self._refused.skipped)}). Give other data.")
+        if self._refused.skipped:
+            warn(f"Skipped {self._refused.skipped.total():,} ({listed(self._refused.skipped)}).")
 
     def take(self, count: int) -> list[Case]:
         taken, self.pending = self.pending[:count], self.pending[count:]
         return taken
 
-    def answered(self, cases: Sequence[Case], answers: Sequence[str]) -> None:
+    def answered(self, cases: Sequence[Case], answers: Sequence[list[int]]) -> None:
         """The turns that follow these come next, so a run that is cut short holds whole conversations."""
         following = []
         for case, answer in zip(cases, answers, strict=True):
@@ -49,10 +56,16 @@ class Cases:
                 continue
         self.pending[:0] = following
 
-    def _conversation(self, index: int, row: Row) -> Generator[Case, str, None]:
+    def _conversation(self, index: int, row: Row) -> Generator[Case, list[int], None]:
         history: list[Message] = []
         for turn, _ in enumerate(islice(turns_to_answer(row.messages, history), self.turns) if row.messages else [0]):
-            prompt = self.chat.row_prompt(row, history) if row.messages else self.chat.first_prompt(row)
+            try:
+                prompt = self.chat.row_prompt(row, history) if row.messages else self.chat.first_prompt(row)
+            except TemplateRefusal as refusal:
+                self._refused.skip(refusal.reason)
+                if turn:
+                    warn(f"{row.origin}: turn {turn + 1} and those after it are left out, since {refusal.reason}.")
+                return
             if turn and not fits(prompt, self.target):
                 warn(f"{row.origin}: turn {turn + 1} and those after it do not fit the context, and are left out.")
                 return
@@ -63,4 +76,4 @@ class Cases:
             question = history[-1]["content"] if history else self.target.tokenizer.decode(prompt)
             request = Request(prompt, self.sampling.for_sequence(index + turn * _SEEDS_BETWEEN_TURNS))
             answer = yield Case(index, turn, row.category or "uncategorised", question, request)
-            history.append({"role": "assistant", "content": answer})
+            history.append(self.chat.message(prompt, answer, row.tools))

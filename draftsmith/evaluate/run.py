@@ -10,7 +10,7 @@ from draftsmith.data.rows import Row
 from draftsmith.data.source import Reader, Source, evenly_spaced
 from draftsmith.decode.pairing import Pairing, load_pairing
 from draftsmith.decode.settings import Arrangement, Sampling, Speculation, without_none
-from draftsmith.distill.author import Author
+from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.heldout import invent_rows
 from draftsmith.distill.store import Store
 from draftsmith.errors import DraftsmithError
@@ -146,5 +146,5 @@ def evaluation_sampling(pairing: Pairing, given: dict[str, Any]) -> Sampling:
 def self_written(pairing: Pairing, count: int) -> list[Row]:
     log(f"No --data was given, so the target writes {count} prompts.")
     target = pairing.original()  # whose cache it is
-    author = Author(Store(target, None), pairing.chat, Sampling(seed=0), target.context_length or 2048)
-    return invent_rows(author, "evaluation", count, batch_size=count)
+    generator = DataGenerator(Store(target, None), pairing.chat, Sampling(seed=0), target.context_length or 2048)
+    return invent_rows(generator, "evaluation", count, batch_size=count)

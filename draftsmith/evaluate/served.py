@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from draftsmith.data.chat import ChatOptions
+from draftsmith.data.template import ChatOptions
 from draftsmith.decode.sequence import Request
 from draftsmith.distill.endpoint import Endpoint, RowRefused
 from draftsmith.errors import DraftsmithError

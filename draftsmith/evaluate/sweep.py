@@ -54,7 +54,8 @@ def run_sweep(
             pairings = _load(list(dict.fromkeys(cell.drafter for cell in pending)), name, drafting, loading)
             bench = _Bench(rows, options, sorted({tap for each in pairings.values() for tap in _taps(each)}))
             for drafter, pairing in pairings.items():
-                if seen := seen_in_training(pairing.folder, [pairing.chat.first_prompt(row) for row in rows]):
+                cases = Cases(pairing.target, pairing.chat, rows, Sampling(), turns=1).pending
+                if seen := seen_in_training(pairing.folder, [case.request.prompt for case in cases]):
                     warn(f"{seen} of these {len(rows)} prompts were in the training data of {drafter}.")
             for number, cell in enumerate(pending, start=len(grid) - len(pending) + 1):
                 if result := bench.measure(cell, pairings[cell.drafter], timed):

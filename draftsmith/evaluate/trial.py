@@ -38,7 +38,7 @@ class Trial:
             while batch := cases.take(batch_size):
                 batches += 1
                 answers = self._answer(batch, batches)
-                cases.answered(batch, [each.transcript.text for each in answers[PLAIN]])
+                cases.answered(batch, [each.new_tokens for each in answers[PLAIN]])
                 self.cases += batch
                 for name, generations in answers.items():
                     self.answers[name] += generations

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import GenerationConfig
 
-from draftsmith.data.chat import ChatOptions
+from draftsmith.data.template import ChatOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import read_json, read_versioned, write_json, writing
 from draftsmith.formats.foreign import may_be_foreign, read_foreign, read_tensors, recorded_target

@@ -1,14 +1,14 @@
 """Writing a run's training data, with the rows shared out among the ranks."""
 
 import time
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, islice, repeat
 
+from draftsmith.data.counts import Counts, listed
 from draftsmith.data.rows import Example, Row
 from draftsmith.decode.engine import Engine
-from draftsmith.distill.author import Author
+from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.heldout import HeldOut
 from draftsmith.distill.jobs import Job, run_jobs
 from draftsmith.errors import DraftsmithError
@@ -17,7 +17,7 @@ from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.parts import Merged, write_part
 from draftsmith.pipeline.plan import Survey, training_rows
 from draftsmith.pipeline.timing import Budget
-from draftsmith.progress import progress_bar, warn
+from draftsmith.progress import progress_bar
 from draftsmith.train.corpus import Shard
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.recipe import Recipe
@@ -36,7 +36,7 @@ class CorpusWriter:
     """
 
     recipe: Recipe
-    author: Author
+    generator: DataGenerator
     survey: Survey
     held_out: HeldOut
     folder: RunFolder
@@ -44,7 +44,7 @@ class CorpusWriter:
     budget: Budget | None
 
     def __post_init__(self) -> None:
-        self.excluded = self.held_out.keys(self.author.chat)
+        self.excluded = self.held_out.keys(self.generator.chat)
         self.tokens = 0
         self.inventing = 0  # rows whose prompt is being written, and whose answer is still to come
 
@@ -52,17 +52,17 @@ class CorpusWriter:
         """Leave the corpus and the test prompts in the run's folder."""
         if not self.ranks.from_main(self.folder.has_corpus):  # it has one if only the test prompts were lost
             # Every rank of a replica reports the same part.
-            parts = dict(self.ranks.gather(self.author.target.lm.lead(self._write_part)))
-            self.ranks.on_main(lambda: self._merge(list(parts), sum(parts.values(), Counter())))
+            parts = dict(self.ranks.gather(self.generator.target.lm.lead(self._write_part)))
+            self.ranks.on_main(lambda: self._merge(list(parts), sum(parts.values(), Counts())))
         self.ranks.on_main(lambda: self.folder.save_test_prompts(self.held_out.test))
 
-    def _write_part(self) -> tuple[Shard, Counter[str]]:
+    def _write_part(self) -> tuple[Shard, Counts]:
         part = write_part(self.folder.parts / f"{self.ranks.replica}.arrow", self._written_rows())
-        self.author.store.seal()
-        return part, self.author.skipped
+        self.generator.store.seal()
+        return part, self.generator.counts
 
     def _written_rows(self) -> Iterator[Written]:
-        engine = Engine(self.author.target, slots=self.recipe.data.batch_size, taps=self.author.taps)
+        engine = Engine(self.generator.target, slots=self.recipe.data.batch_size, taps=self.generator.taps)
         began, replicas = time.monotonic(), self.ranks.replicas
         with progress_bar("Writing") as show:
             for done, (index, examples) in enumerate(run_jobs(engine, self._jobs(engine)), start=1):
@@ -73,19 +73,18 @@ class CorpusWriter:
                     share = max(share, (time.monotonic() - began) / (self.budget.writing_ends - began))
                 show(share, f"{self.tokens * replicas:,} tokens")
 
-    def _merge(self, parts: list[Shard], skipped: Counter[str]) -> None:
+    def _merge(self, parts: list[Shard], counts: Counts) -> None:
         try:
             merged = Merged(self.folder.parts, parts, self.folder.rows() or 0)
         except Damage as damage:
             raise DraftsmithError(f"{damage.problem}. Run the same command again to rebuild it.") from None
-        reasons = "; ".join(f"{reason}: {number:,}" for reason, number in skipped.items())
         if not merged.usable:
             raise DraftsmithError(
-                f"There is no token to train on ({reasons or 'no rows'}). Check the data with `draftsmith inspect`, "
-                "raise data.max_length, or let the target write the answers."
+                f"There is no token to train on ({listed(counts.skipped) or 'no rows'}). Check the data with "
+                "`draftsmith inspect`, raise data.max_length, or let the target write the answers."
             )
-        if skipped:
-            warn(f"Skipped {skipped.total():,} ({reasons}).")
+        copied = self.recipe.data.answers == "dataset"
+        counts.report(f"{'Regenerate them with a larger' if copied else 'Raise'} data.max_new_tokens.")
         self.folder.save_corpus(merged.training(), merged.validation())
 
     def _jobs(self, engine: Engine) -> Iterator[Job[Written]]:
@@ -95,7 +94,9 @@ class CorpusWriter:
 
         rows: Iterator[Row | None] = repeat(None)
         if self.recipe.data.sources:
-            rows = (row for row in training_rows(self.recipe) if self.author.chat.prompt_key(row) not in self.excluded)
+            rows = (
+                row for row in training_rows(self.recipe) if self.generator.chat.prompt_key(row) not in self.excluded
+            )
         limit = self.recipe.data.rows if self.recipe.data.sources else self.survey.rows
         taken, settled = 0, self.folder.rows()
         for index, row in enumerate(islice(rows, limit)):
@@ -115,17 +116,17 @@ class CorpusWriter:
         data = self.recipe.data
         lengths = [generation.remaining for generation in engine.generations()]
         unwritten = sum(lengths) + self.inventing * data.max_new_tokens
-        ready = self.author.store.keeps_features and data.answers == "target"
+        ready = self.generator.store.keeps_features and data.answers == "target"
         return self.budget.has_enough(self.tokens + unwritten, unwritten, max(lengths, default=0), ready)
 
     def _job(self, index: int, row: Row | None) -> Job[Written]:
         if row is None:
             self.inventing += 1
-            row = yield from self.author.invent("training", index)
+            row = yield from self.generator.invent("training", index)
             self.inventing -= 1
             if row is None or row.content_key() in self.excluded:
                 return index, []
         # Acceptance is a property of the target's own answers, so validation never uses the dataset's.
         if self.recipe.data.answers == "dataset" and index >= 0:
-            return index, self.author.copy(row)
-        return index, (yield from self.author.answer(row))
+            return index, self.generator.copy(row)
+        return index, (yield from self.generator.answer(row, keeps_calls=index >= 0))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from draftsmith.data.traffic import UNLOGGED, Traffic
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import SIZE_OPTIONS, LayerOptions
@@ -15,9 +16,10 @@ from draftsmith.pipeline.folder import FREE_KEYS
 from draftsmith.pipeline.gpu_defaults import GpuDefaults
 from draftsmith.pipeline.memory import Footprint
 from draftsmith.pipeline.shapes import Shapes
-from draftsmith.progress import warn
-from draftsmith.train.recipe import Recipe, Train
+from draftsmith.progress import log, warn
+from draftsmith.train.recipe import Data, Recipe, Train
 
+_FOLLOW_LOGS = "data.temperature", "data.max_new_tokens", "data.max_length"
 _LARGEST_GAIN = 2.0  # of the learning rate on CPUs, over the one that was tuned there
 
 
@@ -25,24 +27,35 @@ def choose_defaults(recipe: Recipe, target: Target, ranks: int, stored: Mapping[
     """Values by dotted key, for keys that the recipe leaves unset. `stored` are those of the run being resumed."""
     devices = len({weight.device for weight in target.lm.parameters()}) if recipe.loading.device_map else ranks
     shapes, hardware = Shapes(recipe, target.loading), Hardware.like(target.lm.device, devices)
-    chosen = defaults_for(recipe, shapes, hardware, stored)
+    traffic = Traffic.sampled(recipe.data.sources) if stored is None else UNLOGGED
+    chosen = defaults_for(recipe, shapes, hardware, stored, traffic)
+    if traffic != UNLOGGED and (followed := [f"{key}={chosen[key]}" for key in _FOLLOW_LOGS if key in chosen]):
+        log(f"The logs show {traffic.describe()}. Unless you set them: {', '.join(followed)}.")
     if hardware.card and not Footprint(sized := recipe.with_unset(chosen), shapes.trainee(sized), hardware).fits():
         warn("This run may not fit in the GPU's memory. Add --dry-run to see what to change.")
     return chosen
 
 
 def defaults_for(
-    recipe: Recipe, shapes: Shapes, hardware: Hardware, stored: Mapping[str, Any] | None = None
+    recipe: Recipe,
+    shapes: Shapes,
+    hardware: Hardware,
+    stored: Mapping[str, Any] | None = None,
+    traffic: Traffic = UNLOGGED,
 ) -> dict[str, Any]:
     """A resumed run keeps what it chose to train, and chooses again only how the work is done."""
     if stored == {}:  # it began with the schema's
         return {}
     sized = recipe.with_unset(_kept(recipe, stored)) if stored else recipe.with_unset(_head_sizes(recipe, shapes))
+    if traffic.temperature is not None:
+        sized = sized.with_unset({"data.temperature": traffic.temperature})
     if hardware.card:
-        gpus = GpuDefaults(shapes, hardware, hardware.card)
+        gpus = GpuDefaults(shapes, hardware, hardware.card, traffic)
         sized = gpus.for_any_run(sized) if stored else gpus.for_new_run(sized)
-    elif hardware.devices > 1:
-        sized = _rows_for_cpus(sized if stored else _step_for_cpus(sized, hardware.devices))
+    else:
+        sized = _logged_lengths(sized, traffic)
+        if hardware.devices > 1:
+            sized = _rows_for_cpus(sized if stored else _step_for_cpus(sized, hardware.devices))
     given = recipe.given()
     return {key: value for key, value in sized.given().items() if key not in given}
 
@@ -73,6 +86,16 @@ def _head_sizes(recipe: Recipe, shapes: Shapes) -> dict[str, int]:
         for option, name in SIZE_OPTIONS.items()
         if getattr(servable, name) != getattr(own, name) and not (counts_given and option.endswith("_heads"))
     }
+
+
+def _logged_lengths(recipe: Recipe, traffic: Traffic) -> Recipe:
+    usual = Data()
+    if answer := traffic.answer_length(usual.max_new_tokens):
+        recipe = recipe.with_unset({"data.max_new_tokens": answer})
+    prompt = traffic.prompt_tokens or usual.max_length - usual.max_new_tokens
+    length = prompt + recipe.data.max_new_tokens
+    is_logged = answer or traffic.prompt_tokens
+    return recipe.with_unset({"data.max_length": length}) if is_logged and length > usual.max_length else recipe
 
 
 def _step_for_cpus(recipe: Recipe, ranks: int) -> Recipe:

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 
 from draftsmith.data.chat import ChatFormat
+from draftsmith.data.traffic import UNLOGGED, Traffic
 from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT, FRESH
 from draftsmith.errors import DraftsmithError
@@ -48,9 +49,12 @@ class Plan:
     stored: dict[str, Any] | None
     chosen: dict[str, Any]
     footprint: Footprint
+    traffic: Traffic
 
     @classmethod
-    def of(cls, recipe: Recipe, card: str | None = None, devices: int | None = None) -> Self:
+    def of(
+        cls, recipe: Recipe, card: str | None = None, devices: int | None = None, traffic: Traffic = UNLOGGED
+    ) -> Self:
         """For the named card, or else for this machine. No weight is read for a named one."""
         loading, folder = recipe.loading, RunFolder(recipe)
         folder.check({})
@@ -61,12 +65,15 @@ class Plan:
             loading = loading.model_copy(update={"dtype": "bfloat16"})
         shapes = Shapes(recipe, loading, opens_start=not card)
         _check_split(recipe, shapes.target.lm, devices)
-        return cls._on(recipe, shapes, hardware, folder.defaults())
+        stored = folder.defaults()
+        return cls._on(recipe, shapes, hardware, stored, traffic if stored is None else UNLOGGED)
 
     @classmethod
-    def _on(cls, recipe: Recipe, shapes: Shapes, hardware: Hardware, stored: dict[str, Any] | None) -> Self:
-        sized = recipe.with_unset(chosen := defaults_for(recipe, shapes, hardware, stored))
-        return cls(recipe, shapes, stored, chosen, Footprint(sized, shapes.trainee(sized), hardware))
+    def _on(
+        cls, recipe: Recipe, shapes: Shapes, hardware: Hardware, stored: dict[str, Any] | None, traffic: Traffic
+    ) -> Self:
+        sized = recipe.with_unset(chosen := defaults_for(recipe, shapes, hardware, stored, traffic))
+        return cls(recipe, shapes, stored, chosen, Footprint(sized, shapes.trainee(sized), hardware), traffic)
 
     def remedies(self) -> list[str]:
         """Changes with which it would fit, each of them alone: of every kind, the smallest that is enough."""
@@ -91,7 +98,7 @@ class Plan:
 
     def _fits_with(self, change: dict[str, Any]) -> bool:
         hardware = replace(self.footprint.hardware, devices=self._devices_for(change))
-        return self._on(self.given.with_keys(change), self.shapes, hardware, self.stored).footprint.fits()
+        return self._on(self.given.with_keys(change), self.shapes, hardware, self.stored, self.traffic).footprint.fits()
 
     def _devices_for(self, change: dict[str, Any]) -> int:
         ranks = change.get("loading.tensor_parallel_size", 1)
@@ -104,11 +111,13 @@ class Plan:
 
 
 def describe_plan(recipe: Recipe, card: str | None = None, devices: int | None = None) -> dict[str, str]:
-    plan = Plan.of(recipe, card, devices)
+    plan = Plan.of(recipe, card, devices, Traffic.sampled(recipe.data.sources))
     footprint, target = plan.footprint, plan.shapes.target
     sized, trainee = footprint.recipe, footprint.trainee
     serving = check_serving(plan.shapes.from_scratch(sized) if card else sized, target)
-    survey = survey_data(sized, ChatFormat(target.tokenizer, sized.chat), target.lm.context_length)
+    survey = survey_data(
+        sized, ChatFormat(target.tokenizer, sized.chat, sized.data.max_length), target.lm.context_length
+    )
     rates, source = _rates(footprint, named=card is not None)
 
     data, trained = sized.data, count(trainee.trained().values())

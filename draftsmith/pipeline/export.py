@@ -11,7 +11,7 @@ from typing import Any, get_args
 import torch
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
-from draftsmith.data.chat import ChatOptions
+from draftsmith.data.template import ChatOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.estimate import CostModel
 from draftsmith.evaluate.results import RESULTS, Evaluation

@@ -3,7 +3,9 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 
+from draftsmith.data.traffic import Traffic
 from draftsmith.models.cards import Card, Hardware
 from draftsmith.pipeline.memory import Footprint
 from draftsmith.pipeline.shapes import PROMPT_TOKENS, Shapes, longest_example, usual_context
@@ -40,6 +42,7 @@ class GpuDefaults:
     shapes: Shapes
     hardware: Hardware
     card: Card
+    traffic: Traffic
 
     def for_new_run(self, recipe: Recipe) -> Recipe:
         """The longest answers, and then the largest drafter, that the time allows and the memory holds."""
@@ -66,10 +69,14 @@ class GpuDefaults:
 
     def _lengths(self, recipe: Recipe) -> Iterator[Recipe]:
         context = self.shapes.target.lm.context_length or 2**31
-        for answer in _REASONING_TOKENS * self._reasons(recipe) + _ANSWER_TOKENS:
+        answers = _REASONING_TOKENS * self._reasons(recipe) + _ANSWER_TOKENS
+        if logged := self.traffic.answer_length(shortest := answers[-1]):
+            answers = tuple(logged >> halved for halved in range(max(1, (logged // shortest).bit_length())))
+        prompts = [self.traffic.prompt_tokens] * bool(self.traffic.prompt_tokens)
+        for known, answer in product([*prompts, None], answers):
             sized = recipe.with_unset({"data.max_new_tokens": answer})
             answer = sized.data.max_new_tokens
-            prompt = min(4096, 3 * answer) if recipe.data.sources else PROMPT_TOKENS
+            prompt = known or (min(4096, 3 * answer) if recipe.data.sources else PROMPT_TOKENS)
             length = min(context, max(Data().max_length, prompt + answer))
             yield self._writers(sized.with_unset({"data.max_length": length}))
 

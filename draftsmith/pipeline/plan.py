@@ -9,6 +9,7 @@ from draftsmith.data.chat import ChatFormat
 from draftsmith.data.contents import estimate_records, file_digests
 from draftsmith.data.rows import Message, Row
 from draftsmith.data.source import Reader, mix
+from draftsmith.data.template import TemplateRefusal
 from draftsmith.distill.heldout import HeldOut, split_rows
 from draftsmith.distill.turns import turns_to_answer
 from draftsmith.errors import DraftsmithError
@@ -94,7 +95,7 @@ def survey_data(recipe: Recipe, chat: ChatFormat, context_length: int | None) ->
     total = count if ended else _estimate_rows(readers)
     available = total and max(total, count) - len(held_out.keys(chat))
     rows = min(filter(None, (available, data.rows)), default=None)
-    tokens = sum(_tokens(row, data, chat, longest) for row in sample) / len(sample)
+    tokens = max(1, sum(_tokens(row, data, chat, longest) for row in sample) / len(sample))
     return Survey(held_out, rows, tokens, digest([file_digests(source) for source in data.sources]))
 
 
@@ -117,17 +118,21 @@ def _estimate_rows(readers: Sequence[Reader]) -> int | None:
 def _tokens(row: Row, data: Data, chat: ChatFormat, longest: int) -> int:
     """Of the row's examples, if each answer that the target writes is as long as it may be."""
     if data.answers == "dataset":
-        return sum(min(longest, len(example.tokens)) for example in chat.examples(row))
+        return sum(min(longest, len(example.tokens)) for example in chat.examples(row)[0])
     if not row.messages:
         return min(longest, len(chat.first_prompt(row)) + data.max_new_tokens)
     history: list[Message] = []
     lengths: list[int] = []  # of the conversation, after each answer
     for _ in turns_to_answer(row.messages, history):
-        if (prompt := len(chat.row_prompt(row, history)) + len(lengths) * data.max_new_tokens) >= longest and lengths:
+        try:
+            prompt = len(chat.row_prompt(row, history)) + len(lengths) * (data.max_new_tokens - 2)
+        except TemplateRefusal:
+            return 0
+        if prompt >= longest and lengths:
             return longest if chat.keeps_history else sum(lengths)
         lengths.append(min(longest, prompt + data.max_new_tokens))
-        history.append({"role": "assistant", "content": "."})
-    return lengths[-1] if len(lengths) == 1 or chat.keeps_history else sum(lengths)
+        history.append({"role": "assistant", "content": "."})  # two tokens, with its end
+    return lengths[-1] if len(lengths) > 1 and chat.keeps_history else sum(lengths)
 
 
 def expected_tokens(recipe: Recipe, survey: Survey, rates: Rates | None, ranks: int) -> int | None:

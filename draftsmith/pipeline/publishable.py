@@ -6,7 +6,7 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
-from draftsmith.data.chat import ChatOptions
+from draftsmith.data.template import ChatOptions
 from draftsmith.distill.students import CUT, FRESH
 from draftsmith.formats.folder import CONFIG, Card
 from draftsmith.models.checkpoint import hub_parts

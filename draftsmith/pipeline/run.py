@@ -12,7 +12,7 @@ import torch
 from draftsmith.data.chat import ChatFormat
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.settings import Speculation
-from draftsmith.distill.author import Author
+from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.heldout import HeldOut, invent_rows
 from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT, StudentOptions
@@ -77,21 +77,21 @@ def _run(recipe: Recipe, ranks: Ranks, started: float) -> Evaluation:
     target = _load(recipe, ranks)
     chosen = _leading(target, ranks, lambda: choose_defaults(recipe, target, ranks.size, folder.defaults()))
     recipe = with_defaults(recipe, chosen)
-    chat = ChatFormat(target.tokenizer, recipe.chat)
+    chat = ChatFormat(target.tokenizer, recipe.chat, recipe.data.max_length)
     survey = ranks.on_main(lambda: survey_data(recipe, chat, target.lm.context_length))
     digests = {"target": target.identity.fingerprint, "data": survey.content}
 
     with ExitStack() as claim:
         if not (evaluation := ranks.on_main(lambda: _earlier_result(folder, digests))):
-            author, budget = _prepare(recipe, target, survey, ranks, started)
+            generator, budget = _prepare(recipe, target, survey, ranks, started)
             ranks.on_main(lambda: claim.enter_context(folder.claimed(digests, chosen)))
             published, written = ranks.on_main(folder.progress)
             if not (published or written):
-                held_out = survey.held_out or _leading(target, ranks, lambda: _invent_held_out(recipe, author))
-                CorpusWriter(recipe, author, survey, held_out, folder, ranks, budget).write()
+                held_out = survey.held_out or _leading(target, ranks, lambda: _invent_held_out(recipe, generator))
+                CorpusWriter(recipe, generator, survey, held_out, folder, ranks, budget).write()
             if not published:
                 _release_memory(target)
-                train_on_corpus(recipe, author.store, folder, ranks, budget.training_ends if budget else None)
+                train_on_corpus(recipe, generator.store, folder, ranks, budget.training_ends if budget else None)
                 _release_memory(target)
             evaluation = _leading(target, ranks, lambda: _measure(target, folder, budget))
         _leading(target, ranks, lambda: _push(target, folder, repo))
@@ -151,7 +151,7 @@ def _earlier_result(folder: RunFolder, digests: Mapping[str, str | None]) -> Eva
 
 def _prepare(
     recipe: Recipe, target: Target, survey: Survey, ranks: Ranks, started: float
-) -> tuple[Author, Budget | None]:
+) -> tuple[DataGenerator, Budget | None]:
     """Build the drafter once without data, so that a wrong one is refused now, and time it if there is a clock."""
     data, probe = recipe.data, Trainee(recipe, target)
     rates = _leading(target, ranks, lambda: time_rates(probe)) if recipe.minutes else None
@@ -163,21 +163,21 @@ def _prepare(
     log(f"Caching answers and {features} in {store.root}." if store.keeps_features else "Computing features online.")
 
     longest = min(data.max_length, probe.drafter.context_length or data.max_length)
-    chat = ChatFormat(target.tokenizer, recipe.chat)
-    author = Author(store, chat, recipe.answering, longest, taps, data.steer_prompts)
+    chat = ChatFormat(target.tokenizer, recipe.chat, recipe.data.max_length, ranks.on_main(store.first_day))
+    generator = DataGenerator(store, chat, recipe.answering, longest, taps, data.steer_prompts)
     if recipe.minutes and rates:
         # Machines' clocks have different origins, so what they share is the time that has passed.
         elapsed = ranks.on_main(lambda: time.monotonic() - started)
         started = time.monotonic() - elapsed
-        return author, Budget.divide(started, recipe.minutes, rates, data.test_prompts * data.max_new_tokens)
-    return author, None
+        return generator, Budget.divide(started, recipe.minutes, rates, data.test_prompts * data.max_new_tokens)
+    return generator, None
 
 
-def _invent_held_out(recipe: Recipe, author: Author) -> HeldOut:
+def _invent_held_out(recipe: Recipe, generator: DataGenerator) -> HeldOut:
     data = recipe.data
     wanted = data.validation_prompts + data.test_prompts
     log(f"The target writes its own prompts, and {wanted} of them are held out.")
-    rows = invent_rows(author, "held out", wanted, data.batch_size)
+    rows = invent_rows(generator, "held out", wanted, data.batch_size)
     cut = min(data.validation_prompts, len(rows) - 1)
     return HeldOut(rows[:cut], rows[cut:])
 

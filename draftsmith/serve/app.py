@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect
 
 from draftsmith.serve.intake import Intake
 from draftsmith.serve.protocol import ChatBody, CompletionBody, Refusal
-from draftsmith.serve.replies import FAILURES, Reply, failure_of
+from draftsmith.serve.replies import FAILURES, Choice, Reply, failure_of
 from draftsmith.serve.settings import Serving
 from draftsmith.serve.worker import Job, Progress, Worker
 
@@ -68,44 +68,48 @@ class Server:
     async def _answer(self, request: Request, kind: type[B]) -> Response:
         self._check_queue()
         body = await run_in_threadpool(kind.read, await self._body(request))
-        wanted = await run_in_threadpool(self.intake.request, body)
-        self._check_queue()
+        wanted = await run_in_threadpool(self.intake.choices, body)
+        self._check_queue(len(wanted))
 
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
             changed.set()
-            if job.progress.finish_reason:
-                self._unfinished.discard(job)
+            self._unfinished.difference_update(job for job in jobs if job.progress.finish_reason)
 
-        async def updates() -> AsyncIterator[Progress]:
-            latest = Progress()
-            while not latest.finish_reason:
+        async def updates() -> AsyncIterator[list[Progress]]:
+            latest = [Progress()]
+            while not all(each.finish_reason for each in latest):
                 await changed.wait()
                 changed.clear()
-                yield (latest := job.progress)
+                yield (latest := [job.progress for job in jobs])
 
         async def watch() -> None:
             await request.receive()  # after the body, the only message is that the connection or the reply has ended
-            job.cancelled = True
+            for job in jobs:
+                job.cancelled = True
 
-        job: Job = Job(wanted, body.stream, lambda: loop.call_soon_threadsafe(wake))
-        self._unfinished.add(job)
+        jobs: list[Job] = [Job(each, body.stream, lambda: loop.call_soon_threadsafe(wake)) for each, _ in wanted]
+        self._unfinished.update(jobs)
         self._watchers.add(watcher := asyncio.create_task(watch()))
         watcher.add_done_callback(self._watchers.discard)
-        self.worker.inbox.put(job)
+        for job in jobs:
+            self.worker.inbox.put(job)
 
-        reply = Reply(self.intake.name, chat=kind is ChatBody)
+        tokenizer, chat = self.intake.pairing.target.tokenizer, kind is ChatBody
+        reply = Reply(self.intake.name, [Choice(at, *each, tokenizer, chat) for at, each in enumerate(wanted)])
         if body.stream:
             events = reply.events(updates(), bool(body.stream_options.include_usage))
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
-        await changed.wait()
-        if failure := failure_of(job.progress):
-            return await _as_response(request, failure)
-        return JSONResponse(reply.whole(job.progress))
+        async for answers in updates():
+            if failure := failure_of(answers):
+                return await _as_response(request, failure)
+        return JSONResponse(await run_in_threadpool(reply.whole, answers))
 
-    def _check_queue(self) -> None:
-        if len(self._unfinished) >= self.serving.batch_size + self.serving.max_queue:
+    def _check_queue(self, sequences: int = 1) -> None:
+        if sequences > (room := self.serving.batch_size + self.serving.max_queue):
+            raise Refusal(400, f"n is {sequences}, and the batch and the queue hold {room}. Ask for fewer.", "n")
+        if len(self._unfinished) + sequences > room:
             raise Refusal(429, "The queue is full. Try again shortly.", code="rate_limit_exceeded")
 
     async def _body(self, request: Request) -> bytes:

@@ -1,8 +1,12 @@
 """From a request's body to what the decoder is asked."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from draftsmith.data.logs import template_args
+from draftsmith.data.responses import ResponseReader, verbatim_reader
 from draftsmith.decode.pairing import Pairing
 from draftsmith.decode.sequence import Request, room_after
 from draftsmith.decode.settings import Sampling
@@ -19,13 +23,15 @@ class Intake:
     context: int
     defaults: dict[str, Any]  # the sampling flags that the server was started with
 
-    def request(self, body: ChatBody | CompletionBody) -> Request:
+    def choices(self, body: ChatBody | CompletionBody) -> list[tuple[Request, ResponseReader]]:
+        """One for each of the `n` answers."""
         if body.model not in (None, self.name):
             raise Refusal(404, f"This server has only the model {self.name!r}.", "model", "model_not_found")
         chat, config = isinstance(body, ChatBody), self.pairing.target.generation_config
         key = "messages" if chat else "prompt"
         try:
-            if len(prompt := self._tokens(body)) < self.context:
+            prompt, reader = self._tokens(body)
+            if len(prompt) < self.context:
                 room_after(prompt, self.pairing.target)
         except DraftsmithError as error:
             raise Refusal(400, str(error), key) from None
@@ -40,9 +46,14 @@ class Intake:
             )
         usual = self.defaults.get("max_new_tokens") or config.max_new_tokens
         length = min(asked or usual or (self.context if chat else _COMPLETION_TOKENS), self.context - len(prompt))
-        return Request(prompt, Sampling.resolve(self.defaults | body.sampling() | {"max_new_tokens": length}, config))
+        sampling = Sampling.resolve(self.defaults | body.sampling() | {"max_new_tokens": length}, config)
+        readers = enumerate(reader() for _ in range(body.n))
+        return [(Request(prompt, sampling.for_sequence(at), spells_special=each.parses), each) for at, each in readers]
 
-    def _tokens(self, body: ChatBody | CompletionBody) -> list[int]:
-        if isinstance(body, ChatBody):
-            return self.pairing.chat.prompt([message.plain() for message in body.messages])
-        return self.pairing.target.tokenizer.encode(body.prompt) if isinstance(body.prompt, str) else body.prompt
+    def _tokens(self, body: ChatBody | CompletionBody) -> tuple[list[int], Callable[[], ResponseReader]]:
+        if isinstance(body, CompletionBody):
+            prompt = self.pairing.target.tokenizer.encode(body.prompt) if isinstance(body.prompt, str) else body.prompt
+            return prompt, verbatim_reader
+        chat, given = self.pairing.chat, body.model_dump(include={"tools", "chat_template_kwargs", "reasoning_effort"})
+        prompt, tools = chat.request([each.plain() for each in body.messages], given["tools"], template_args(given))
+        return prompt, partial(chat.responses.reader, prompt, tools, calls=body.tool_choice != "none")

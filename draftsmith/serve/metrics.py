@@ -1,6 +1,7 @@
 """Prometheus metrics, under vLLM's names wherever it has the same figure."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
@@ -13,15 +14,29 @@ from draftsmith.serve.guard import Guard, State
 _SECONDS = [step * 10.0**power for power in range(-3, 2) for step in (1, 1.5, 2.5, 4, 6)]
 
 
+@dataclass(frozen=True)
+class _Labelled:
+    """A registry's metrics, each with these further labels."""
+
+    registry: CollectorRegistry
+    labels: dict[str, str]
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self.registry.collect():
+            metric.samples = [sample._replace(labels=self.labels | sample.labels) for sample in metric.samples]
+            yield metric
+
+
 class Metrics:
     """The worker writes them, and the server's thread reads them."""
 
-    def __init__(self, positions: int) -> None:
+    def __init__(self, model_name: str, positions: int) -> None:
         self.positions = positions  # of a draft that are always listed
         self.totals = Stats()
         self._counts = 0, 0, 0
         self.registry = registry = CollectorRegistry(auto_describe=False)
         registry.register(self)
+        self._labelled = _Labelled(registry, {"model_name": model_name})
 
         def histogram(name: str, text: str) -> Histogram:
             return Histogram(name, text, buckets=[round(each, 4) for each in _SECONDS], registry=registry)
@@ -45,7 +60,7 @@ class Metrics:
         self.trips = gauge("draftsmith:latency_guard_trips", "How often speculation was found to cause a breach.")
 
     def text(self) -> bytes:
-        return generate_latest(self.registry)
+        return generate_latest(self._labelled)
 
     def count_tokens(self, arrived: float, times: Sequence[float], known: int) -> None:
         """A request's tokens after the first `known` came in one step."""

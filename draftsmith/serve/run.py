@@ -52,7 +52,8 @@ def build_server(target: str, drafter: str, serving: Serving, options: dict[str,
         raise DraftsmithError("--max-tpot-p99 switches speculation off, and there is none. Add --speculative-model.")
     budget, context = plan_budget(pairing, serving)
     guard = Guard(serving.max_tpot_p99 / 1000) if serving.max_tpot_p99 else None
-    metrics = Metrics(speculation.num_speculative_tokens or 0)
+    name = serving.served_model_name or target
+    metrics = Metrics(name, speculation.num_speculative_tokens or 0)
 
     engine = pairing.engine(serving.batch_size, budget)
     engine.run([Request([0], Sampling(max_new_tokens=2))])  # compiles the kernels before a client waits for them
@@ -60,7 +61,7 @@ def build_server(target: str, drafter: str, serving: Serving, options: dict[str,
     log(f"The KV cache holds {budget.pages * PAGE:,} tokens, and a request may have {context:,}.")
     log(f"Execution: {engine.execution}.")
     worker = Worker(engine, guard, metrics)
-    return Server(worker, Intake(pairing, serving.served_model_name or target, context, options), serving)
+    return Server(worker, Intake(pairing, name, context, options), serving)
 
 
 def run_server(target: str, drafter: str, options: dict[str, Any]) -> None:

@@ -2,17 +2,16 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import Any
 
 from draftsmith.decode.engine import Engine
+from draftsmith.decode.logprobs import Logprob
 from draftsmith.decode.sequence import Generation, Request
 from draftsmith.decode.stats import Stats
 from draftsmith.serve.guard import Guard
 from draftsmith.serve.metrics import Metrics
-from draftsmith.serve.protocol import usage
 
 
 @dataclass(frozen=True)
@@ -20,8 +19,11 @@ class Progress:
     """An answer so far. Each replaces the one before it, so a slow reader has no backlog."""
 
     text: str = ""
+    logprobs: Sequence[Logprob] = ()  # only ever appended to
     finish_reason: str | None = None  # OpenAI's, or "cancelled" or "error"
-    usage: dict[str, Any] | None = None
+    tokens: int = 0  # from here on, once it has ended
+    cached: int = 0  # tokens of the prompt
+    stats: Stats = field(default_factory=Stats)
     error: str | None = None  # the cause, where it is this request's own
 
 
@@ -82,16 +84,16 @@ class Worker:
         if generation.finish_reason:
             self._end(generation, generation.finish_reason)
         elif job.streams:
-            job.progress = Progress(transcript.text[: transcript.settled()])
+            job.progress = Progress(transcript.text[: transcript.settled()], generation.logprobs)
             job.notify()
 
     def _end(self, generation: Generation, reason: str) -> None:
         job = self._jobs.pop(generation)
         self._ended += generation.stats
         self.metrics.requests.labels(reason).inc()
-        counts = usage(len(job.request.prompt), generation.cached, len(generation.sources), generation.stats)
+        counts = len(generation.sources), generation.cached, generation.stats
         text = generation.transcript.text if generation.finish_reason else ""
-        job.progress = Progress(text, reason, counts, generation.error)
+        job.progress = Progress(text, generation.logprobs, reason, *counts, generation.error)
         job.notify()
 
     def _publish(self) -> None:

@@ -17,8 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from draftsmith.data.chat import ChatOptions
 from draftsmith.data.source import Source
+from draftsmith.data.template import ChatOptions
 from draftsmith.decode.settings import Sampling
 from draftsmith.distill.students import StudentOptions
 from draftsmith.formats.support import FormatName

@@ -7,8 +7,8 @@ from transformers import LlamaConfig
 
 from draftsmith.cli.inspect import inspect
 from draftsmith.errors import DraftsmithError
-from tests.data.samples import assistant, user, write_jsonl
-from tests.data.templates import CHATML, tiny_tokenizer
+from tests.data.samples import assistant, system, user, write_jsonl
+from tests.data.templates import CHATML, GEMMA, tiny_tokenizer
 
 RECORDS = [
     {"id": 1, "question": "Peru?", "answer": "Lima", "category": "geography"},
@@ -88,3 +88,21 @@ def test_a_local_file_is_inspected_without_the_slow_imports(data):
         "assert not {'torch', 'transformers', 'datasets', 'pyarrow'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", script, data], check=True, capture_output=True)
+
+
+def test_a_log_s_settings_and_what_the_template_refuses_or_drops_are_shown(target, tmp_path, capsys):
+    tiny_tokenizer(GEMMA).save_pretrained(target)
+    answer = {"message": assistant("Li", reasoning="Hm."), "finish_reason": "length"}
+    response = {"choices": [answer], "usage": {"prompt_tokens": 12, "completion_tokens": 5}}
+    requests = ({"messages": [*first, user("Peru?")], "temperature": 0.2} for first in ([], [system("Hi")]))
+    inspect(
+        str(write_jsonl(tmp_path / "a.jsonl", [{"request": each, "response": response} for each in requests])), target
+    )
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[4:8] == [
+        "Logged       temperature 0.2, 95% of prompts within 12 tokens, 95% of answers within 5 tokens",
+        "Refused      the chat template refuses the conversation: System role not supported: 1",
+        "Not printed  reasoning: 1",
+        "Cut off      1 of 1 answers",
+    ]
+    assert lines[-1] == "[[Li]]"

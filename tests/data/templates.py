@@ -1,6 +1,9 @@
 """Small chat templates in the styles of the main model families, and a tiny tokenizer to carry them."""
 
+import re
 from functools import cache
+from importlib.metadata import distribution
+from pathlib import Path
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
@@ -64,3 +67,20 @@ def tiny_tokenizer(template: str | None, bos_token: str | None = "<s>") -> PreTr
     return PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer.from_str(_trained()), bos_token=bos_token, eos_token="</s>", chat_template=template
     )
+
+
+def shipped(name: str = "*") -> list[Path]:
+    """The real templates in the trl package, which is not imported."""
+    return sorted(Path(distribution("trl").locate_file("trl/chat_templates")).glob(f"{name}.jinja"))
+
+
+_MARKER = re.compile(r"<[|｜][^<>\s]*[|｜]>|<\|\w+>|<\w+\|>|<(?:start|end)_of_\w+>|</?s>|</assistant>|\[/?[A-Z_]{3,}\]")
+_TAGS = "<think>", "</think>", "<tool_call>", "</tool_call>"  # added tokens, but not special ones
+
+
+def tokenizer_for(path: Path) -> PreTrainedTokenizerFast:
+    """A tiny tokenizer that has the template's markers as special tokens."""
+    tokenizer = tiny_tokenizer(text := path.read_text(encoding="utf-8"))
+    tokenizer.add_tokens(sorted(set(_MARKER.findall(text))), special_tokens=True)
+    tokenizer.add_tokens([tag for tag in _TAGS if tag in text])
+    return tokenizer

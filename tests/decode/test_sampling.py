@@ -2,13 +2,14 @@
 
 import itertools
 from collections import Counter
+from functools import reduce
 
 import pytest
 import torch
 from tokenizers import Tokenizer, models
 from transformers import (
     GenerationConfig,
-    LogitsProcessorList,
+    MinPLogitsWarper,
     PreTrainedTokenizerFast,
     RepetitionPenaltyLogitsProcessor,
     TemperatureLogitsWarper,
@@ -17,8 +18,12 @@ from transformers import (
 )
 
 from draftsmith import Decoder, train_drafter
+from draftsmith.decode.batching.memory import KVBudget
+from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.sampling import Sampler, SamplingMode, SamplingTensors
-from draftsmith.decode.settings import Sampling
+from draftsmith.decode.sequence import Request
+from draftsmith.decode.settings import Sampling, Speculation
+from draftsmith.models.loading import Loading
 from tests import tiny
 
 pytestmark = pytest.mark.gpu
@@ -27,6 +32,7 @@ SIZE, LENGTH, DRAWS = 6, 4, 1500
 PROMPT = [2, 3, 2, 4, 2]
 PLAIN = {"temperature": 1.0}
 SHAPED = {"temperature": 1.5, "top_k": 4, "top_p": 0.9, "repetition_penalty": 1.4}
+PENALISED = {"temperature": 1.2, "min_p": 0.15, "presence_penalty": 0.8, "frequency_penalty": -0.9}
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +53,16 @@ def small(tmp_path_factory):
     return names | {"heads": str(folder / "heads"), "ngram": "ngram"}
 
 
-def processors(temperature, top_k=SIZE, top_p=1.0, repetition_penalty=1.0):
-    steps = RepetitionPenaltyLogitsProcessor(repetition_penalty), TemperatureLogitsWarper(temperature)
-    return LogitsProcessorList([*steps, TopKLogitsWarper(top_k), TopPLogitsWarper(top_p)])
+def processors(
+    temperature, top_k=SIZE, top_p=1.0, repetition_penalty=1.0, min_p=0.0, presence_penalty=0, frequency_penalty=0
+):
+    def as_openai_does(ids, logits):
+        counts = torch.nn.functional.one_hot(ids, logits.shape[1])[:, len(PROMPT) :].sum(dim=1)
+        return logits - frequency_penalty * counts - presence_penalty * (counts > 0)
+
+    steps = RepetitionPenaltyLogitsProcessor(repetition_penalty), as_openai_does, TemperatureLogitsWarper(temperature)
+    cuts = TopKLogitsWarper(top_k), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)
+    return lambda ids, logits: reduce(lambda scores, step: step(ids, scores), (*steps, *cuts), logits)
 
 
 @torch.no_grad()
@@ -85,6 +98,8 @@ def misfit(small, drafter, speculation, settings, execution):
         ("model", {"num_speculative_tokens": 2}, SHAPED),
         ("model", {"num_speculative_tokens": 2, "min_confidence": 0.4}, PLAIN),
         ("model", {"tree_size": 5}, SHAPED),
+        ("model", {"num_speculative_tokens": 3}, PENALISED),
+        ("model", {"tree_size": 5}, PENALISED),
         ("model", {}, SHAPED),  # the controller's sizes
         ("heads", {"num_speculative_tokens": 2}, SHAPED),
         ("heads", {"tree_size": 5}, PLAIN),
@@ -121,10 +136,37 @@ def test_a_seed_gives_the_same_answer_with_any_tree_and_in_any_batch(llama, near
     assert alone[0] != alone[1]
 
 
+@pytest.mark.parametrize("execution", ["eager", "graph"])
+def test_penalties_and_logprobs_are_exact_in_a_mixed_batch_that_is_preempted(llama, near_copy, execution):
+    pairing = load_pairing(llama, near_copy, Speculation(tree_size=6), Loading(execution=execution))
+    engine, model = pairing.engine(3, KVBudget(pages=9, prefill_tokens=7)), tiny.stock(llama)
+    penalties = {"presence_penalty": -1.0, "frequency_penalty": 0.6, "repetition_penalty": 1.2}
+    asked = [penalties | {"logprobs": 3}, {}, {"frequency_penalty": -0.3, "logprobs": 0}]
+    requests = [Request(PROMPT, Sampling(max_new_tokens=60, ignore_eos=True, **each)) for each in asked]
+
+    for settings, answer in zip(asked, engine.run(requests), strict=True):
+        ids, listed = torch.tensor([answer.tokens]), settings.pop("logprobs", None)
+        logits = model(ids).logits[0, len(PROMPT) - 1 : -1].detach()
+        shaped = [processors(1.0, **settings)(ids[:, : len(PROMPT) + at], logits[[at]]) for at in range(60)]
+        assert answer.new_tokens == torch.cat(shaped).argmax(1).tolist()
+        assert len(answer.logprobs) == (0 if listed is None else 60)
+        for each, token, row in zip(answer.logprobs, answer.new_tokens, logits.log_softmax(1), strict=False):
+            assert (each.token_id, list(each.top)) == (token, row.topk(listed).indices.tolist())
+            assert [each.logprob, *each.top.values()] == pytest.approx(row[[token, *each.top]].tolist(), abs=1e-3)
+        assert answer.stats.accepted > 0
+    assert engine.scheduler.counts.preemptions > 0
+
+
+def test_ignore_eos_writes_to_the_full_length(tmp_path):
+    decoder = Decoder.from_pretrained(tiny.terse(tmp_path), "ngram")
+    ended, full = (decoder.generate("Hi", max_new_tokens=60, ignore_eos=each).token_ids for each in (False, True))
+    assert len(ended) < len(full) == 60 and full[: len(ended)] == ended
+
+
 def sampler_of(batch, vocab_size):
     tensors = SamplingTensors(len(batch), vocab_size, torch.device(tiny.DEVICE))
     for slot, sampling in enumerate(batch):
-        tensors.set(slot, sampling, seed=slot, tokens=[0])
+        tensors.set(slot, sampling, seed=slot, prompt=[0])
     return Sampler(tensors, SamplingMode.of(batch), torch.arange(len(batch), device=tiny.DEVICE))
 
 
@@ -132,7 +174,11 @@ def sampler_of(batch, vocab_size):
     "rows",
     [
         [{"temperature": 0.3, "top_p": 0.8}, {"temperature": 3.0, "top_p": 0.9}, {"temperature": 1.0, "top_k": 300}],
-        [{"temperature": 2.0, "top_p": 0.7, "top_k": 20}, {"temperature": 1.0}, {"temperature": 0.5, "top_k": 1}],
+        [
+            {"temperature": 2.0, "top_p": 0.7, "top_k": 20},
+            {"temperature": 1.0, "min_p": 0.01},
+            {"temperature": 0.5, "top_k": 1},
+        ],
     ],
 )
 def test_each_row_of_a_batch_has_transformers_distribution_under_its_own_settings(rows):

@@ -2,13 +2,15 @@ import json
 import re
 import threading
 import time
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
 from draftsmith import Decoder, DraftsmithError
-from draftsmith.data.chat import ChatOptions
 from draftsmith.data.source import Source
+from draftsmith.data.template import ChatOptions
 from draftsmith.decode.settings import Sampling
 from draftsmith.distill import endpoint
 from draftsmith.distill.regenerate import Regeneration
@@ -46,7 +48,11 @@ class Handler(BaseHTTPRequestHandler):
         with server.lock:
             server.busy -= 1
         answer = {"choices": [{"message": {"role": "assistant", "content": f"<{question[::-1]}>", "refusal": None}}]}
+        answer["choices"][0]["finish_reason"] = "length" if question == "long" else "stop"
+        status, headers = status if isinstance(status, tuple) else (status, {})
         self.send_response(status)
+        for header in headers.items():
+            self.send_header(*header)
         self.end_headers()
         self.wfile.write(json.dumps(answer if status == 200 else {"error": self.headers["Authorization"]}).encode())
 
@@ -65,29 +71,30 @@ def server(monkeypatch):
         running.shutdown()
 
 
-def regeneration(folder, rows, target="served", url=None, **chat):
+def regeneration(folder, rows, target="served", url=None, length=8, **chat):
     source = Source(path=tiny.write_rows(folder / "rows.jsonl", rows))
-    return Regeneration(source, target, ChatOptions(**chat), Sampling(max_new_tokens=8, seed=0), Loading(), 3, url)
+    return Regeneration(source, target, ChatOptions(**chat), Sampling(max_new_tokens=length, seed=0), Loading(), 3, url)
 
 
 def said(path):
     return [[message["content"] for message in json.loads(line)["messages"]] for line in path.read_bytes().splitlines()]
 
 
-def test_locally_every_turn_is_the_targets_answer_to_the_rewritten_history(llama, tmp_path, capsys):
+def test_locally_every_turn_is_the_targets_answer_to_the_rewritten_history(tmp_path, capsys):
+    llama = tiny.terse(tmp_path / "target")
     turns = [
         {"from": who, "value": text} for who, text in zip(["human", "gpt"] * 2, ["a", "old", "b", "old"], strict=True)
     ]
     rows = [{"conversations": turns}, {"prompt": "x" * 300}, {"prompt": "c"}]
-    regeneration(tmp_path, rows, llama, system_prompt="Hi.").write(tmp_path / "out.jsonl")
+    regeneration(tmp_path, rows, llama, length=90, system_prompt="Hi.").write(tmp_path / "out.jsonl")
 
     decoder = Decoder.from_pretrained(llama)
     written = [json.loads(line)["messages"] for line in (tmp_path / "out.jsonl").read_bytes().splitlines()]
     assert [[texts[0], *texts[1::2]] for texts in said(tmp_path / "out.jsonl")] == [["Hi.", "a", "b"], ["Hi.", "c"]]
     for messages in written:
         for turn in range(2, len(messages), 2):
-            assert messages[turn]["content"] == decoder.generate(messages[:turn], max_new_tokens=8).text
-    assert "line 2: its 3" in capsys.readouterr().err
+            assert messages[turn]["content"] == decoder.generate(messages[:turn], max_new_tokens=90).text
+    assert "line 2: its tokens fill" in capsys.readouterr().err
 
 
 def test_a_server_gets_the_recipes_traffic_at_a_bounded_rate_and_failures_are_retried(server, tmp_path):
@@ -100,7 +107,12 @@ def test_a_server_gets_the_recipes_traffic_at_a_bounded_rate_and_failures_are_re
 
     assert said(tmp_path / "out.jsonl") == [["Hi.", f"q{'?' * i}", f"<{'?' * i}q>", "ab", "<ba>"] for i in range(12)]
     assert (len(server.requests), server.busiest <= 3) == (27, True)
-    expected = {"model": "served", "max_tokens": 8, "tools": tools, "chat_template_kwargs": {"enable_thinking": False}}
+    expected = {
+        "model": "served",
+        "max_completion_tokens": 8,
+        "tools": tools,
+        "chat_template_kwargs": {"enable_thinking": False},
+    }
     expected |= {"path": "/v1/chat/completions", "authorization": f"Bearer {KEY}"}
     assert all(expected.items() <= request.items() for request in server.requests)
 
@@ -111,6 +123,42 @@ def test_a_failing_server_is_a_clear_error_that_never_shows_the_key(status, mess
     with pytest.raises(DraftsmithError, match=message) as error:
         regeneration(tmp_path, tiny.questions(4), url=server.url).write(tmp_path / "out.jsonl")
     assert KEY not in str(error.value) + capsys.readouterr().err + "".join(f.read_text() for f in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "wait"),
+    [
+        (529, {"retry-after-ms": "1500", "retry-after": "9"}, 1.5),
+        (429, {"retry-after": "2.5"}, 2.5),
+        (503, {"retry-after": "Thu, 01 Jan 1970 00:00:30 GMT"}, 20),
+        (400, {"x-should-retry": "true", "retry-after": "nan"}, 0),
+        (500, {"x-should-retry": "false"}, None),
+    ],
+)
+def test_retries_follow_the_headers_that_openai_s_client_obeys(status, headers, wait, server, monkeypatch):
+    server.failures, waits = [(status, headers)], []
+    client = endpoint.Endpoint(server.url, "served", ChatOptions(), 1)
+    monkeypatch.setattr(client._closed, "wait", waits.append)
+    monkeypatch.setattr(endpoint, "time", SimpleNamespace(time=lambda: 10))
+    with pytest.raises(DraftsmithError) if wait is None else nullcontext():
+        client.answer([{"role": "user", "content": "a"}], (), {}, Sampling())
+    assert waits == ([] if wait is None else [pytest.approx(wait, abs=0.01)])
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_an_answer_that_is_cut_off_says_so_and_ends_its_conversation(remote, llama, server, tmp_path, capsys):
+    job = regeneration(tmp_path, [{"turns": ["long", "more"]}], llama, server.url if remote else None, length=2)
+    job.write(out := tmp_path / "out.jsonl")
+    assert [each.get("finish_reason") for each in json.loads(out.read_text())["messages"]] == [None, "length"]
+    assert "Warning: 1 of 1 answers were cut off" in capsys.readouterr().err
+
+
+def test_the_settings_are_recorded_as_version_1_recorded_them(server, tmp_path):
+    regeneration(tmp_path, tiny.questions(1), url=server.url).write(tmp_path / "out.jsonl")
+    meta = json.loads((tmp_path / "out.jsonl.meta.json").read_text())
+    usual = {"temperature": 0.0, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0, "stop": []}
+    assert meta["sampling"] == usual | {"max_new_tokens": 8, "seed": 0}
+    assert meta["chat"] == {"system_prompt": None, "tools": [], "template_args": {}}
 
 
 def test_a_row_that_the_server_refuses_is_named_and_asked_for_again_by_the_next_run(server, tmp_path, capsys):

@@ -5,6 +5,7 @@ from itertools import islice
 import pytest
 
 from draftsmith import DraftsmithError, Recipe, train_drafter
+from draftsmith.data.traffic import Traffic
 from draftsmith.models.cards import Hardware
 from draftsmith.pipeline.defaults import choose_defaults, defaults_for, with_defaults
 from draftsmith.pipeline.dry_run import Plan
@@ -32,14 +33,29 @@ def planned_steps(recipe, lengths, ranks, padded):
 
 
 def test_one_cpu_and_a_version_1_run_keep_the_schema_s_defaults(target, root):
-    assert choose_defaults(Recipe(target="x", minutes=60), target, 1, None) == {}
-    assert choose_defaults(Recipe(target="x"), target, 8, {}) == {}
+    assert choose_defaults(Recipe(target=target.identity.id, minutes=60), target, 1, None) == {}
+    assert choose_defaults(Recipe(target=target.identity.id), target, 8, {}) == {}
     plan = Plan.of(large.recipe(root, large.QWEN), "h100", 8)
     assert defaults_for(plan.given, plan.shapes, plan.footprint.hardware, {}) == {}
 
 
+@pytest.mark.parametrize(
+    ("card", "traffic", "keys", "expected"),
+    [
+        (None, Traffic(0.6, 4096, 3000, 800), {}, (0.6, 1000, 4000)),
+        (None, Traffic(0.6, 100), {"data__temperature": 0}, (0, 100, 2048)),
+        (None, Traffic(None, None, 100, 20), {"data__max_new_tokens": 7}, (0, 7, 2048)),
+        ("h100", Traffic(1.0, 16_000, 6000, 4000), {}, (1.0, 5000, 11_000)),
+        ("h100", Traffic(1.0, 32_768), {"minutes": 20}, (1.0, 4096, 8192)),  # halved until the time allows it
+    ],
+)
+def test_a_run_follows_the_logs_unless_told_otherwise(card, traffic, keys, expected, root):
+    data = Plan.of(large.recipe(root, large.QWEN, data__sources="logs", **keys), card, 1, traffic).footprint.recipe.data
+    assert (data.temperature, data.max_new_tokens, data.max_length) == expected
+
+
 def test_no_cpu_rank_idles(target):
-    recipe = Recipe(target="x")
+    recipe = Recipe(target=target.identity.id)
     assert min(planned_steps(recipe, [1500] * 500, 8, padded=False)[0][0]) == 0  # at the schema's defaults
     recipe = with_defaults(recipe, choose_defaults(recipe, target, 8, None))
     for length in 1500, 2048, 300:

@@ -1,12 +1,15 @@
+import re
 import shutil
 from dataclasses import replace
+from datetime import datetime, timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
 import yaml
 from safetensors.torch import load_file
 
-from draftsmith import Decoder, DraftsmithError, Evaluation, Recipe, train_drafter
+from draftsmith import Decoder, DraftsmithError, Evaluation, Recipe, evaluate_drafter, train_drafter
 from draftsmith.data.chat import ChatFormat
 from draftsmith.data.source import Reader, Source
 from draftsmith.decode.engine import Engine
@@ -173,3 +176,29 @@ def test_writing_stops_at_its_share_of_the_time_or_once_one_pass_would_fill_the_
     assert budget.has_enough(tokens=2000, unwritten=1000, rounds=400, features_ready=True)
     assert budget.has_enough(tokens=4000, unwritten=1000, rounds=100, features_ready=True)
     assert replace(budget, training_ends=90).has_enough(tokens=2000, unwritten=1000, rounds=100, features_ready=False)
+
+
+def test_rows_that_the_template_refuses_or_that_are_huge_are_counted_and_stop_nothing(tmp_path, capsys):
+    strict = "{% if messages[0].role != 'user' %}{{ raise_exception('The user begins') }}{% endif %}" + tiny.CHATML
+    name = tiny.build(tmp_path / "target", tokenizer=tiny.byte_tokenizer(strict))
+    greeted = [
+        {"messages": [{"role": "assistant", "content": "Hi"}, {"role": "user", "content": each}]} for each in "abc"
+    ]
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [*greeted, *tiny.questions(12), {"prompt": "a" * 10**7}])
+    train_drafter(tiny.recipe(name, tmp_path / "run", data__sources=data, data__rows=None))
+    log = capsys.readouterr().err
+    assert "The user begins: 3" in log and "prompt of 64 tokens or more: 1" in log
+    assert re.search(r"Warning: \d+ of \d+ answers were cut off", log)
+    few = tiny.write_rows(tmp_path / "few.jsonl", [*greeted, *tiny.questions(2)])
+    assert evaluate_drafter(tmp_path / "run", data=few, acceptance_only=True).prompts == 2
+    assert "The user begins: 3" in capsys.readouterr().err
+
+
+def test_a_template_that_prints_the_date_keeps_its_cache_overnight(prompts, tmp_path, monkeypatch):
+    name = tiny.build(tmp_path / "target", tokenizer=tiny.byte_tokenizer("{{ strftime_now('%d') }}" + tiny.CHATML))
+    train_drafter(tiny.recipe(name, tmp_path / "today", data__sources=prompts))
+    tomorrow = datetime.now() + timedelta(days=1)
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", SimpleNamespace(now=lambda: tomorrow))
+    monkeypatch.setattr("draftsmith.distill.store.date", SimpleNamespace(today=tomorrow.date))
+    monkeypatch.setattr("draftsmith.distill.store.Store.save", lambda *_: pytest.fail("an answer was written again"))
+    train_drafter(tiny.recipe(name, tmp_path / "tomorrow", data__sources=prompts))

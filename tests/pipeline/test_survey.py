@@ -6,7 +6,7 @@ from draftsmith.data.source import Reader
 from draftsmith.pipeline import plan
 from draftsmith.pipeline.plan import survey_data
 from tests import tiny
-from tests.distill.test_author import FORGETFUL, answer, author_for, row
+from tests.distill.test_generator import FORGETFUL, answer, generator_for, row
 
 
 def survey(target, sources, template=tiny.CHATML, **settings):
@@ -37,9 +37,13 @@ def test_a_long_mix_is_counted_up_to_the_source_that_runs_out(target, tmp_path, 
 
 
 @pytest.mark.parametrize("template", [tiny.CHATML, FORGETFUL])
-def test_a_conversations_tokens_are_foreseen_whether_or_not_its_turns_share_an_example(template, target, tmp_path):
+def test_a_conversations_tokens_are_foreseen_whether_or_not_its_turns_share_an_example(
+    template, target, tmp_path, monkeypatch
+):
     questions = [[first, "a longer question", "c", "d"] for first in "xyz"]
     data = tiny.write_rows(tmp_path / "rows.jsonl", [{"turns": each} for each in questions])
     foreseen = survey(target, data, template, data__max_length=200, data__max_new_tokens=2).tokens_per_row
-    examples = answer(author_for(target, tokenizer=tiny.byte_tokenizer(template), max_new_tokens=2), row(*questions[0]))
+    generator = generator_for(target, tokenizer=tiny.byte_tokenizer(template), max_new_tokens=2)
+    monkeypatch.setattr(generator.store, "find", lambda _: [50, tiny.END])  # every answer is as long as it may be
+    examples = answer(generator, row(*questions[0]))
     assert 1 <= foreseen / sum(len(example.tokens) for example in examples) <= 1.05

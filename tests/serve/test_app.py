@@ -31,11 +31,16 @@ def client(llama):
 @pytest.mark.parametrize(
     ("route", "body", "status", "words"),
     [
-        (CHAT, HELLO | {"n": 2}, 400, "n is not supported"),
-        (CHAT, HELLO | {"logprobs": True}, 400, "logprobs is not supported"),
-        (TEXT, {"prompt": "a", "logprobs": 0}, 400, "logprobs is not supported"),
-        (CHAT, HELLO | {"tools": [{"type": "function"}]}, 400, "tools is not supported"),
-        (CHAT, HELLO | {"frequency_penalty": 0.5}, 400, "frequency_penalty"),
+        (CHAT, HELLO | {"n": 0}, 400, "n: "),
+        (CHAT, HELLO | {"top_logprobs": 2}, 400, "needs logprobs"),
+        (CHAT, HELLO | {"logit_bias": {"1": 5}}, 400, "logit_bias is not supported"),
+        (CHAT, HELLO | {"tools": [{"type": "function"}]}, 400, "tools.0.function"),
+        (CHAT, HELLO | {"frequency_penalty": 3}, 400, "frequency_penalty"),
+        (CHAT, HELLO | {"tool_choice": "required"}, 400, "tool_choice asks for constrained output"),
+        (CHAT, HELLO | {"response_format": {"type": "json_object"}}, 400, "response_format asks for constrained"),
+        (CHAT, HELLO | {"guided_regex": "a+"}, 400, "guided_regex asks for constrained"),
+        (CHAT, HELLO | {"chat_template_kwargs": {"chat_template": "x"}}, 400, "not a variable"),
+        (CHAT, {"messages": [{"role": "user"}]}, 400, "content is required"),
         (CHAT, HELLO | {"top_k": -2}, 400, "top_k"),
         (CHAT, HELLO | {"stop": [""]}, 400, "stop"),
         (CHAT, HELLO | {"temperature": "hot"}, 400, "temperature"),
@@ -62,8 +67,40 @@ def test_a_bad_request_is_refused_in_openais_shape(client, route, body, status, 
 
 def test_options_that_ask_for_nothing_are_accepted(client):
     idle = {"n": 1, "logprobs": False, "presence_penalty": 0.0, "tools": None, "top_k": -1, "top_p": 1e-300}
+    idle |= {"metadata": {"a": "b"}, "safety_identifier": "c", "prompt_cache_key": "d", "service_tier": "auto"}
+    idle |= {"parallel_tool_calls": False, "response_format": {"type": "text"}, "tool_choice": "none"}
     answers = [client.post(CHAT, json=HELLO | extra).json()["choices"] for extra in ({}, idle | {"temperature": 1})]
     assert answers[0] == answers[1]
+
+
+def streamed(client, route, body):
+    lines = client.post(route, json=body | {"stream": True}).text.split("\n\n")[:-2]
+    return [choice for line in lines for choice in json.loads(line.removeprefix("data: "))["choices"]]
+
+
+def test_n_answers_are_those_of_consecutive_seeds_whole_or_streamed(client):
+    body = HELLO | {"temperature": 1, "seed": 5, "logprobs": True, "top_logprobs": 2, "max_tokens": 9}
+    alone = [client.post(CHAT, json=body | {"seed": seed}).json()["choices"][0] for seed in (5, 6, 7)]
+    reply, pieces = client.post(CHAT, json=body | {"n": 3}).json(), streamed(client, CHAT, body | {"n": 3})
+    assert len({each["message"]["content"] for each in alone}) == 3
+    assert reply["usage"]["completion_tokens"] == sum(len(each["logprobs"]["content"]) for each in alone)
+    for index, (single, choice) in enumerate(zip(alone, reply["choices"], strict=True)):
+        own = [piece for piece in pieces if piece["index"] == index]
+        assert "".join(piece["delta"]["content"] for piece in own) == single["message"]["content"]
+        assert choice["message"] == single["message"]
+        scores = [entry["logprob"] for piece in own for entry in piece["logprobs"]["content"]]
+        assert scores == pytest.approx([entry["logprob"] for entry in single["logprobs"]["content"]], abs=1e-4)
+        assert [piece["finish_reason"] for piece in own][-2:] == [None, single["finish_reason"]]
+
+
+def test_a_completion_s_logprobs_are_the_target_s(client, llama):
+    found = client.post(TEXT, json={"prompt": [5, 6], "max_tokens": 5, "logprobs": 1}).json()["choices"][0]["logprobs"]
+    ids = [5, 6, *tiny.greedy(model := tiny.stock(llama), [5, 6], 5)]
+    expected = model(torch.tensor([ids])).logits[0, 1:-1].log_softmax(1).amax(1).tolist()
+    assert found["token_logprobs"] == pytest.approx(expected, abs=1e-4)
+    assert found["top_logprobs"] == [
+        dict([pair]) for pair in zip(found["tokens"], found["token_logprobs"], strict=True)
+    ]
 
 
 def test_an_answer_without_max_tokens_ends_with_the_context(client):
@@ -122,7 +159,7 @@ def test_an_answer_that_nobody_reads_is_written_to_its_end(llama):
     server.worker.inbox.put(unread := Job(Request([5], Sampling(max_new_tokens=20)), streams=True, notify=lambda: None))
     with TestClient(server.app()) as client:
         assert client.post(CHAT, json=HELLO).status_code == 200  # in the one slot, so after the other
-    assert unread.progress.usage["completion_tokens"] == 20
+    assert unread.progress.tokens == 20
 
 
 def test_the_guard_stops_the_drafts(llama, near_copy):
@@ -130,7 +167,7 @@ def test_the_guard_stops_the_drafts(llama, near_copy):
     with TestClient(server.app()) as client:
         while server.worker.guard.state == "on":
             assert client.post(TEXT, json={"prompt": "a", "max_tokens": 10}).status_code == 200
-        assert 'latency_guard_state{state="checking"} 1.0' in client.get("/metrics").text
+        assert f'latency_guard_state{{model_name="{llama}",state="checking"}} 1.0' in client.get("/metrics").text
         counts = client.post(TEXT, json={"prompt": "a", "max_tokens": 10}).json()["usage"]
     assert counts["completion_tokens_details"] == {"accepted_prediction_tokens": 0, "rejected_prediction_tokens": 0}
 

@@ -1,0 +1,63 @@
+"""How model families write reasoning and tool calls, as fields of transformers' response templates.
+
+They serve for tokenizers that bring no response template of their own.
+"""
+
+from typing import Any
+
+Field = dict[str, Any]
+
+VERBATIM: Field = {"content_args": {"strip": False}, "repeats": True, "join": ""}
+
+# By the marker that opens it, which counts only at the start of an answer.
+REASONING: dict[str, Field] = {
+    "<think>": {"open_pattern": r"^\s*<think>", "close_pattern": r"</think>\s*"},
+    "[THINK]": {"open_pattern": r"^\s*\[THINK\]", "close_pattern": r"\[/THINK\]\s*"},
+    "<|channel>": {"open_pattern": r"^\s*<\|channel>thought", "close_pattern": r"<channel\|>\s*"},
+}
+
+
+def _call(opening: str, closing: str, content: str = "json", **arguments: Any) -> Field:
+    """The opening captures the function's name, and the body is its arguments."""
+    field = {"open_pattern": rf"\s*{opening}", "close_pattern": rf"(?:{closing})\s*", "repeats": True}
+    named = {"name": "{name}", "arguments": "{content}"} if "?P<name>" in opening else "{content}"
+    return field | {"content": content, "content_args": arguments, "transform": {"type": "function", "function": named}}
+
+
+_NAME = r"(?P<name>[\w.-]+)"
+_DEEPSEEK, _END_DEEPSEEK = (
+    "(?:<｜tool▁calls▁begin｜>)?<｜tool▁call▁begin｜>",
+    "<｜tool▁call▁end｜>(?:<｜tool▁calls▁end｜>)?",
+)
+CALLS: dict[str, Field] = {
+    "Hermes": _call("<tool_call>", "</tool_call>"),
+    "Qwen's XML": _call(
+        rf"<tool_call>\s*<function={_NAME}>",
+        "</tool_call>",
+        "xml-inline",
+        tag_pattern=r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>",
+    ),
+    "GLM": _call(
+        rf"<tool_call>{_NAME}",
+        "</tool_call>",
+        "xml-inline",
+        tag_pattern=r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+    ),
+    "Llama": _call(r'^\s*(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")', r"<\|eo[tm]_id\|>"),
+    "Mistral": _call(rf"\[TOOL_CALLS\]{_NAME}\[ARGS\]", r"</s>|(?=\[TOOL_CALLS\])"),
+    "DeepSeek-V3": _call(rf"{_DEEPSEEK}function<｜tool▁sep｜>{_NAME}\s*```json", rf"```\s*{_END_DEEPSEEK}"),
+    "DeepSeek-V3.1": _call(f"{_DEEPSEEK}{_NAME}<｜tool▁sep｜>", _END_DEEPSEEK),
+    "Gemma 4": _call(
+        rf"<\|tool_call>call:{_NAME}", r"<tool_call\|>", unquoted_keys=True, string_delims=[['<|"|>', '<|"|>']]
+    ),
+}
+
+# gpt-oss writes each part in a channel. It names a call's recipient before the channel or after it.
+HARMONY_MARKER = "<|channel|>"
+_END_CHANNEL, _TO_BODY = r"<\|(?:end|return|call)\|>", r"(?:(?!<\|message\|>).)*<\|message\|>"
+HARMONY: dict[str, Field] = {
+    "reasoning_content": {"open": "<|channel|>analysis<|message|>", "close_pattern": _END_CHANNEL},
+    "content": VERBATIM
+    | {"open_pattern": rf"<\|channel\|>(?:final|commentary)(?! to=){_TO_BODY}", "close_pattern": _END_CHANNEL},
+    "tool_calls": _call(rf"(?:<\|channel\|>\w+ )?to=(?:functions\.)?{_NAME}{_TO_BODY}", _END_CHANNEL),
+}

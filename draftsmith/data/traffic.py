@@ -1,0 +1,63 @@
+"""What logged requests say about how the target is used."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+from statistics import median_low
+from typing import Self
+
+import numpy as np
+
+from draftsmith.data.rows import Logged
+from draftsmith.data.source import Reader, Source
+
+SAMPLED_ROWS = 1000  # the first of each source
+_COVERED = 95  # percent of the logged lengths
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """Each is None unless at least half of the rows record it."""
+
+    temperature: float | None = None  # the median
+    max_tokens: int | None = None  # the median
+    prompt_tokens: int | None = None  # a length that nearly all stay within
+    answer_tokens: int | None = None
+
+    @classmethod
+    def of(cls, logged: Iterable[Logged]) -> Self:
+        rows = list(logged)
+
+        def recorded(name: str) -> list[int]:
+            values = [value for row in rows if (value := getattr(row, name)) is not None]
+            return values if 2 * len(values) >= len(rows) else []
+
+        temperature, limit = (
+            median_low(each) if each else None for each in map(recorded, ("temperature", "max_tokens"))
+        )
+        prompt, answer = (
+            int(np.percentile(lengths, _COVERED, method="higher")) if (lengths := recorded(name)) else None
+            for name in ("prompt_tokens", "answer_tokens")
+        )
+        return cls(temperature, limit, prompt, answer)
+
+    @classmethod
+    def sampled(cls, sources: Iterable[Source]) -> Self:
+        return cls.of(row.logged for source in sources for row in islice(Reader(source), SAMPLED_ROWS))
+
+    def answer_length(self, shortest: int) -> int | None:
+        """A limit that cuts few more answers than the logged one did. One below `shortest` would save nothing."""
+        enough = self.answer_tokens and max(shortest, self.answer_tokens * 5 // 4)
+        return min(filter(None, (enough, self.max_tokens)), default=None)
+
+    def describe(self) -> str:
+        parts = {
+            "temperature {:g}": self.temperature,
+            "a limit of {:,} tokens": self.max_tokens,
+            f"{_COVERED}% of prompts within {{:,}} tokens": self.prompt_tokens,
+            f"{_COVERED}% of answers within {{:,}} tokens": self.answer_tokens,
+        }
+        return ", ".join(text.format(value) for text, value in parts.items() if value is not None)
+
+
+UNLOGGED = Traffic()
