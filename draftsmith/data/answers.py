@@ -8,6 +8,7 @@ from draftsmith.data.rows import Message, is_cut_off, shared_length
 from draftsmith.data.template import ANSWER, PROBE, ChatTemplate, TemplateRefusal
 
 THINK, END_THINK = "<think>", "</think>"
+_PARSED = "reasoning_content", "tool_calls"
 _USUAL_CLOSING = f"\n{END_THINK}\n\n"
 
 
@@ -19,7 +20,12 @@ def answer_text(
     template: ChatTemplate, render: Render, context: Sequence[Message], asked: str, message: Message
 ) -> tuple[str, list[str]]:
     """Through its stop token, and what it leaves out of the message. `asked` is the prompt for `context`."""
-    inline, said = _split_thought(message)
+    opened, content = asked.rstrip().endswith(THINK), message["content"]
+    unparsed = is_cut_off(message) and END_THINK not in content and message.keys().isdisjoint(_PARSED)
+    if unparsed and (opened or content.lstrip().startswith(THINK)):  # it ends within its reasoning
+        return content.lstrip().removeprefix(THINK).lstrip() if opened else content, []
+    thinks = content.lstrip().startswith(THINK) or END_THINK in str(template.tokenizer.chat_template)
+    inline, said = _split_thought(message) if thinks else ("", content)
     if inline and template.thought_closing is not None:
         thought = inline.partition(END_THINK)[0].strip().removeprefix(THINK).strip()
         message, inline = message | {"content": said, "reasoning_content": thought}, ""
@@ -29,7 +35,7 @@ def answer_text(
         text = whole[len(asked) :]
     else:
         text = _after_rewritten_prompt(template, render, context, message | {"content": said, "reasoning_content": ""})
-    if asked.rstrip().endswith(THINK) and END_THINK not in text:  # the prompt opens reasoning, which history lacks
+    if opened and END_THINK not in text:  # the prompt opens reasoning, which history lacks
         closing = template.thought_closing or _USUAL_CLOSING
         text = (inline.lstrip().removeprefix(THINK).lstrip() or thought + closing) + text.lstrip()
     elif inline and END_THINK not in text and not asked.rstrip().endswith(END_THINK):

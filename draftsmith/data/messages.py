@@ -28,7 +28,13 @@ _CALLS = ("tool_use", "function_call", "tool_call")
 _RESULTS = ("tool_result", "function_call_output", "tool_call_response")
 _BLOCKS = _THOUGHTS, _CALLS, _RESULTS
 _MEDIA = ("text", "image", "audio", "video", "file", "document", "server_tool_use")
-_LANGCHAIN_TYPES = ("system", "human", "ai", "tool")
+_LANGCHAIN_TYPES = {
+    "system": "system",
+    "human": "user",
+    "ai": "assistant",
+    "AIMessageChunk": "assistant",
+    "tool": "tool",
+}
 
 
 def conversation(turns: list[Any], roles: Mapping[str, str]) -> tuple[Message, ...]:
@@ -55,12 +61,15 @@ def normalised(turns: list[Any], roles: Mapping[str, str] | None = None) -> list
 
 def is_message(value: Any) -> bool:
     """The Responses API lists reasoning, calls and results beside its messages, so they count too."""
-    return _kind(value) in (*_THOUGHTS, *_CALLS, *_RESULTS) or _role_of(value) is not None
+    return _named_role(value) is not None or role_of(value) is not None
 
 
-def is_answer(value: Any) -> bool:
-    role = _role_of(value)
-    return _kind(value) in (*_THOUGHTS, *_CALLS) if role is None else _ROLES.get(_spelling(role)) == "assistant"
+def role_of(value: Any) -> str | None:
+    """None unless it is a message with one of the usual roles."""
+    if (named := _named_role(value)) is not None:
+        return _ROLES.get(_spelling(named))
+    kind = _kind(value) or ""
+    return "tool" if kind in _RESULTS else "assistant" if kind in (*_THOUGHTS, *_CALLS) or _is_provided(kind) else None
 
 
 def as_text(content: Any) -> str:
@@ -85,7 +94,9 @@ def tool_definitions(value: Any) -> tuple[dict[str, Any], ...]:
 
 def from_client(message: Mapping[str, Any]) -> Message:
     """A request's message as templates take it. Its role and any further keys stay as they are."""
-    *results, known = _messages({**message, "role": "user"}, _ROLES)
+    *results, known = _messages({**message, "role": "user", "tool_calls": None}, _ROLES)
+    if calls := as_list(message.get("tool_calls"), "the tool calls"):
+        known["tool_calls"] = [tool_call(call, strict=False) for call in calls]
     if results or known["role"] == "tool":
         raise UnusableRow("a tool's result among its parts. Give each as a message with the role tool")
     return (
@@ -100,17 +111,18 @@ def on_the_wire(message: Message) -> Message:
     calls = [
         {"id": f"call_{number}", **call, "function": {**call["function"], "arguments": arguments}}
         for number, call in enumerate(message.get("tool_calls", ()))
-        for arguments in [json.dumps(call["function"]["arguments"], ensure_ascii=False)]
+        for arguments in [_as_json(call["function"]["arguments"])]
     ]
     return as_sent(message) | ({"tool_calls": calls} if calls else {})
 
 
-def tool_call(call: Any) -> dict[str, Any]:
+def tool_call(call: Any, strict: bool = True) -> dict[str, Any]:
+    """Unless `strict`, malformed arguments stay text: an agent sends a bad call back with its error."""
     function = unquoted(call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not function.get("name"):
         raise UnusableRow("a tool call without a name")
     arguments = unquoted(first_of(function, ("arguments", "parameters", "input", "args")) or {})
-    if not isinstance(arguments, dict):
+    if strict and not isinstance(arguments, dict):
         raise UnusableRow("tool arguments that are not a JSON object")
     identity = {"id": name} if (name := as_text(first_of(call, ("call_id", "id")))) else {}
     return identity | _function({"name": as_text(function["name"]), "arguments": arguments})
@@ -123,7 +135,9 @@ def _gathered(turns: list[Any]) -> list[dict[str, Any]]:
     for turn in turns:
         if not is_message(turn):
             raise BrokenRow(f'a message should look like {{"role": "user", "content": "..."}}, not {turn!r:.60}')
-        kind, role = _kind(turn), _role_of(turn)
+        kind, role = _kind(turn), _named_role(turn)
+        if role is None and _is_provided(kind or ""):
+            raise UnusableRow("a tool that the provider ran")
         if role is None and kind in _RESULTS:
             gathered.append({"role": "user", "content": [turn]})
         elif role is None or (role == "assistant" and (kind == "message" or blocks)):
@@ -134,7 +148,9 @@ def _gathered(turns: list[Any]) -> list[dict[str, Any]]:
             gathered[-1] |= {key: turn[key] for key in CUT_OFF if key in turn}
             continue
         else:
-            gathered.append(_lowered(_unserialised(turn)) | {"role": role})
+            gathered.append(
+                _lowered(_unserialised(turn) | {key: turn[key] for key in CUT_OFF if key in turn}) | {"role": role}
+            )
         blocks = []
     return gathered
 
@@ -185,22 +201,35 @@ def _tool(tool: dict[str, Any]) -> dict[str, Any]:
     return _function({"parameters" if key == "input_schema" else key: tool[key] for key in kept})
 
 
+def _as_json(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+
+
 def _function(body: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": body}
 
 
-def _role_of(value: Any) -> Any:
+def _named_role(value: Any) -> Any:
     if not isinstance(value, dict):
         return None
     if (role := first_of(_lowered(value), _ROLE_KEYS)) is not None:
         return role
     fields = _unserialised(value)
-    return fields["type"] if _kind(fields) in _LANGCHAIN_TYPES and "content" in fields else None
+    return _LANGCHAIN_TYPES.get(_kind(fields) or "") if "content" in fields else None
 
 
 def _unserialised(turn: dict[str, Any]) -> dict[str, Any]:
-    """LangChain saves a message as the arguments of its constructor."""
-    return turn["kwargs"] if "lc" in turn and isinstance(turn.get("kwargs"), dict) else turn
+    """LangChain saves a message as the arguments of its constructor, or as its type and its data."""
+    fields = turn.get("kwargs") if "lc" in turn else turn.get("data") if turn.keys() == {"type", "data"} else turn
+    if not isinstance(fields, dict):
+        return turn
+    further = fields.get("additional_kwargs")
+    return (further if isinstance(further, dict) else {}) | {"type": turn.get("type")} | fields
+
+
+def _is_provided(kind: str) -> bool:
+    """Such as the Responses API's `web_search_call`, whose result the log does not have."""
+    return kind.endswith(("_call", "_call_output", "_list_tools", "_reference")) and kind not in (*_CALLS, *_RESULTS)
 
 
 def _spelling(role: Any) -> str:

@@ -4,6 +4,7 @@ import re
 import secrets
 import string
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -41,7 +42,7 @@ class ResponseFormat:
         if self._own:
             schema = self._own if calls else _without_calls(self._own)
             return ResponseReader(self, schema, self.tokenizer.decode(list(prompt)), tools)
-        has_channels = self._fields is syntaxes.HARMONY
+        has_channels = self._fields in syntaxes.CHANNELS.values()
         schema = _schema(self._fields) if calls and (tools or has_channels) else _without_calls(_schema(self._fields))
         tail = self.tokenizer.decode(list(prompt[-_TAIL_TOKENS:])).rstrip()
         opened = "".join(marker for marker in syntaxes.REASONING if tail.endswith(marker))
@@ -57,8 +58,8 @@ class ResponseFormat:
     def _fields(self) -> dict[str, syntaxes.Field]:
         """A syntax for calls is taken if it reads back a call that the chat template prints."""
         source = str(self.tokenizer.chat_template) if self.template.is_chat else ""
-        if f"{syntaxes.HARMONY_MARKER}final" in source:
-            return syntaxes.HARMONY
+        if channels := [fields for marker, fields in syntaxes.CHANNELS.items() if marker in source]:
+            return channels[0]
         thoughts = [field for marker, field in syntaxes.REASONING.items() if marker in source]
         if not thoughts and "</think>" in source:
             thoughts = [syntaxes.REASONING["<think>"]]
@@ -118,14 +119,18 @@ class ResponseReader:
         """The message that the whole `text` makes. A call that is malformed or cut off stays in the content."""
         if not (self._format and self._schema):
             return {"role": "assistant", "content": text}
-        try:
-            return self._parsed(self._format, text, self._schema)
-        except _MALFORMED:
-            pass
-        try:
-            return self._parsed(self._format, text, _without_calls(self._schema))
-        except _MALFORMED:
-            return {"role": "assistant", "content": self._format.special.sub("", text)}
+        message: Message = {"role": "assistant", "content": ""}
+        for schema in self._schema, _without_calls(self._schema):
+            with suppress(*_MALFORMED):
+                message = self._parsed(self._format, text, schema)
+                break
+        if message["content"] or "tool_calls" in message:
+            return message
+        # In channels, what lies outside those that were read would be lost.
+        thought = message.get("reasoning_content", "")
+        rest = text.rpartition(thought)[2] if thought else text
+        is_lost = "open_pattern" in self._schema["fields"].get("content", {}) and (not thought or "to=" in rest)
+        return message | {"content": self._format.special.sub("", rest)} if is_lost else message
 
     def rest(self, message: Message) -> Delta:
         """What `feed` has not yet returned of the finished message."""
@@ -133,6 +138,8 @@ class ResponseReader:
         return Delta(**{name: text[len(self._sent[name]) :] for name, text in whole.items()})
 
     def _parsed(self, format_: ResponseFormat, text: str, schema: dict[str, Any]) -> Message:
+        if "tool_calls" in schema["fields"] and self._ends_inside_a_call(format_, text, schema):
+            raise ValueError("the call is cut off")
         parsed = format_.tokenizer.parse_response(text, schema, prefix=self._prefix, tools=self._tools)
         parts = {
             "reasoning_content": format_.special.sub("", first_of(parsed, REASONING_KEYS) or ""),
@@ -140,6 +147,14 @@ class ResponseReader:
         }
         content = format_.special.sub("", parsed.get("content") or "")
         return {"role": "assistant", "content": content} | {key: part for key, part in parts.items() if part}
+
+    def _ends_inside_a_call(self, format_: ResponseFormat, text: str, schema: dict[str, Any]) -> bool:
+        """The parser would close it, and return what it has so far."""
+        if text.endswith(tuple(filter(None, (format_.template.stop, format_.template.call_stop)))):
+            return False
+        events = format_.tokenizer.get_response_parser(schema, prefix=self._prefix).feed(f"{text}<\0")
+        marks = [each["type"] for each in events if each["field"] == "tool_calls" and each["type"] != "region_chunk"]
+        return marks[-1:] == ["region_open"]
 
 
 def verbatim_reader() -> ResponseReader:

@@ -7,16 +7,10 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 from draftsmith.data.limits import BrokenRow, UnusableRow
-from draftsmith.data.logs import (
-    find_answer,
-    find_request,
-    is_bare_response,
-    logged_settings,
-    structured_answer,
-    template_args,
-)
-from draftsmith.data.messages import as_text, conversation, is_message, tool_definitions
-from draftsmith.data.rows import Row
+from draftsmith.data.logs import Request, find_request, is_damaged_request, logged_settings, request_options
+from draftsmith.data.messages import as_text, conversation, is_message, normalised, tool_definitions
+from draftsmith.data.replies import find_answer, holds_response, is_response, structured_answer
+from draftsmith.data.rows import Message, Row
 from draftsmith.data.values import as_list, follow, unquoted
 from draftsmith.schema import Schema
 
@@ -40,6 +34,7 @@ _USUAL_NAMES = {
 # A record needs one of these. The first that it has decides its shape.
 _MAIN_FIELDS = ("messages", "turns", "prompt", "input_ids", "text")
 _IGNORED_LABEL = -100
+_RENDERED = re.compile(r"<[|｜]\w+[|｜]>|\[INST\]|<start_of_turn>")
 
 
 class Columns(Schema):
@@ -99,7 +94,7 @@ def has_shape(fields: Iterable[str]) -> bool:
 
 
 def is_log(record: dict[str, Any]) -> bool:
-    return bool(find_request(record)) or is_bare_response(record)
+    return bool(find_request(record)) or holds_response(record)
 
 
 def to_row(record: dict[str, Any], columns: Columns, roles: Mapping[str, str], origin: str) -> tuple[str, Row]:
@@ -108,12 +103,14 @@ def to_row(record: dict[str, Any], columns: Columns, roles: Mapping[str, str], o
     fields = {field: record[column] for field, column in found.items()}
     row = Row(category=as_text(fields.get("category")).strip() or None, origin=origin)
     main = next((field for field in _MAIN_FIELDS if field in fields), None)
-    if request := _request(record, main, fields):
-        fields |= {key: value for key, value in request.items() if value and columns.named.get(key) is None}
-        main, turns = "log", request.get("messages") or _said_by("user", request["prompt"])
-    match main:
+    request = _request(record, main, found) or {}
+    fields |= {key: value for key, value in request.items() if value and columns.named.get(key) is None}
+    match "log" if request else main:
+        case "log" if _RENDERED.search(request.get("prompt", "")):  # as the completions API is sent a chat
+            written = [message["content"] for message in normalised(find_answer(record, None) or [])]
+            return "log", replace(row, text="".join([request["prompt"], *written]))
         case "log":
-            shape = "log"
+            shape, turns = "log", request.get("messages") or _said_by("user", request.get("prompt"))
         case "messages":
             turns = as_list(fields["messages"], f"the column {found['messages']!r}")
             shape = "sharegpt" if _plain(found["messages"]) == "conversations" else "messages"
@@ -128,35 +125,50 @@ def to_row(record: dict[str, Any], columns: Columns, roles: Mapping[str, str], o
             return "input_ids", replace(row, input_ids=ids, loss_mask=mask)
         case "text" if (text := as_text(fields["text"])).strip():
             return "text", replace(row, text=text)
-        case None if is_bare_response(record):
-            raise UnusableRow("a response without its request, as in a batch job's output. Give the job's input file")
+        case None if holds_response(record):
+            raise UnusableRow("a response with no readable request; for a batch job, give its input file")
         case _:
             raise UnusableRow("empty" if not record or has_shape(columns.match(record)) else "no known column")
     messages = conversation(turns, roles)
-    if main in ("log", "messages") and messages[-1]["role"] != "assistant" and columns.response != "":
-        answer = find_answer(record, found.get("response") if columns.response else None)
-        messages = conversation(_continued(turns, answer), roles) if answer else messages
+    if (request or main == "messages") and columns.response != "":
+        column = found.get("response") if columns.response or main == "prompt" else None
+        messages = _answered(messages, find_answer(record, column), roles, is_log=bool(request))
     if messages[0]["role"] != "system" and (system := as_text(fields.get("system"))).strip():
         messages = ({"role": "system", "content": system}, *messages)
-    tools, arguments = tool_definitions(fields.get("tools")), template_args(record) | template_args(request or {})
+    apart = request_options(record)
+    tools = tool_definitions(fields.get("tools") or (apart["tools"] if columns.tools is None else None))
+    arguments = apart["chat_template_kwargs"] | request.get("chat_template_kwargs", {})
     return shape, replace(row, messages=messages, tools=tools, template_args=arguments, logged=logged_settings(record))
 
 
-def _request(record: dict[str, Any], main: str | None, fields: dict[str, Any]) -> dict[str, Any] | None:
+def _request(record: dict[str, Any], main: str | None, found: dict[str, str]) -> Request | None:
     """A logged request: one inside the main column, the record itself, or one anywhere if it has no such column."""
-    if main is None:
+    if main is None or (main == "messages" and not unquoted(record[found[main]])):  # LiteLLM leaves that empty
         return find_request(record)
-    if main not in ("messages", "prompt") or (main == "messages" and _holds_messages(unquoted(fields[main]))):
+    value = record[found[main]]
+    if main not in ("messages", "prompt") or (main == "messages" and _holds_messages(unquoted(value))):
         return None
-    is_api_call = ("input" in record and "instructions" in record) or is_bare_response(record)
-    if _holds_messages(fields[main]) and not is_api_call:
+    if (found[main] == "input" and "instructions" in record) or is_response(record):
+        return find_request(record)
+    if _holds_messages(value) and found[main] != "input":  # as in preference data
         return None
-    return (find_request(record) if is_api_call else None) or find_request(fields[main])
+    if not (request := find_request(value)) and is_damaged_request(value):
+        raise UnusableRow("a logged request that is cut off or has no conversation")
+    return request
 
 
-def _continued(turns: list[Any], answer: list[Any]) -> list[Any]:
-    """Some tools log the whole conversation as the output."""
-    return answer if answer[: len(turns)] == turns else turns + answer
+def _answered(
+    asked: tuple[Message, ...], answer: list[Any] | None, roles: Mapping[str, str], is_log: bool
+) -> tuple[Message, ...]:
+    """Some tools log the whole conversation as the output, and a request may hold the start of its own answer."""
+    last, prefilled = asked[-1], asked[-1]["role"] == "assistant"
+    if not answer or (prefilled and not is_log) or not (turns := normalised(answer, roles)):
+        return asked
+    if tuple(turns[: len(asked)]) == asked:
+        return conversation(turns, roles)
+    if prefilled and not turns[0]["content"].startswith(last["content"]):
+        turns[0] |= {"content": last["content"] + turns[0]["content"]}
+    return conversation([*asked[: len(asked) - prefilled], *turns], roles)
 
 
 @lru_cache(maxsize=1024)

@@ -19,7 +19,7 @@ REASONING: dict[str, Field] = {
 
 def _call(opening: str, closing: str, content: str = "json", **arguments: Any) -> Field:
     """The opening captures the function's name, and the body is its arguments."""
-    field = {"open_pattern": rf"\s*{opening}", "close_pattern": rf"(?:{closing})\s*", "repeats": True}
+    field = {"open_pattern": rf"\s*{opening}", "close_pattern": rf"(?:{closing})(?:\s*(?=<|$))?", "repeats": True}
     named = {"name": "{name}", "arguments": "{content}"} if "?P<name>" in opening else "{content}"
     return field | {"content": content, "content_args": arguments, "transform": {"type": "function", "function": named}}
 
@@ -43,7 +43,7 @@ CALLS: dict[str, Field] = {
         "xml-inline",
         tag_pattern=r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
     ),
-    "Llama": _call(r'^\s*(?:<\|python_tag\|>)?(?=\{\s*"(?:name|type)")', r"<\|eo[tm]_id\|>"),
+    "Llama": _call(r'^\s*(?:<\|python_tag\|>)?(?=\{[^{]*"parameters"\s*:)', r"<\|eo[tm]_id\|>"),
     "Mistral": _call(rf"\[TOOL_CALLS\]{_NAME}\[ARGS\]", r"</s>|(?=\[TOOL_CALLS\])"),
     "DeepSeek-V3": _call(rf"{_DEEPSEEK}function<｜tool▁sep｜>{_NAME}\s*```json", rf"```\s*{_END_DEEPSEEK}"),
     "DeepSeek-V3.1": _call(f"{_DEEPSEEK}{_NAME}<｜tool▁sep｜>", _END_DEEPSEEK),
@@ -52,12 +52,40 @@ CALLS: dict[str, Field] = {
     ),
 }
 
-# gpt-oss writes each part in a channel. It names a call's recipient before the channel or after it.
-HARMONY_MARKER = "<|channel|>"
-_END_CHANNEL, _TO_BODY = r"<\|(?:end|return|call)\|>", r"(?:(?!<\|message\|>).)*<\|message\|>"
-HARMONY: dict[str, Field] = {
-    "reasoning_content": {"open": "<|channel|>analysis<|message|>", "close_pattern": _END_CHANNEL},
-    "content": VERBATIM
-    | {"open_pattern": rf"<\|channel\|>(?:final|commentary)(?! to=){_TO_BODY}", "close_pattern": _END_CHANNEL},
-    "tool_calls": _call(rf"(?:<\|channel\|>\w+ )?to=(?:functions\.)?{_NAME}{_TO_BODY}", _END_CHANNEL),
+_TO_BODY = r"(?:(?!<\|message\|>).)*<\|message\|>"
+
+
+def _channels(thought: str, text: str, call: Field, closing: str) -> dict[str, Field]:
+    parts = {"reasoning_content": thought, "content": text}
+    return {name: VERBATIM | {"open_pattern": each, "close_pattern": closing} for name, each in parts.items()} | {
+        "tool_calls": call
+    }
+
+
+_END_HARMONY, _END_MUSE, _END_INKLING = r"<\|(?:end|return|call)\|>", r"<\|eo[mt]\|>", r"<\|end_message\|>"
+# Families that write every part in a channel of its own, by a marker of their chat templates.
+CHANNELS: dict[str, dict[str, Field]] = {
+    "<|channel|>final": _channels(  # gpt-oss, which names a call's recipient before the channel or after it
+        r"<\|channel\|>analysis<\|message\|>",
+        rf"<\|channel\|>(?:final|commentary)(?! to=){_TO_BODY}",
+        _call(rf"(?:<\|channel\|>\w+ )?to=(?:functions\.)?{_NAME}{_TO_BODY}", _END_HARMONY),
+        _END_HARMONY,
+    ),
+    "<atem:invoke": _channels(  # Muse
+        r"to=self<\|message\|>",
+        r"to=(?:user|commentary)<\|message\|>",
+        _call(
+            rf'<atem:invoke name="{_NAME}">',
+            "</atem:invoke>",
+            "xml-inline",
+            tag_pattern=r'<atem:parameter name="(?P<key>[^"]+)">(?P<value>.*?)</atem:parameter>',
+        ),
+        _END_MUSE,
+    ),
+    "<|content_thinking|>": _channels(  # Inkling
+        r"<\|content_thinking\|>",
+        r"<\|content_text\|>",
+        _call(r"<\|content_invoke_tool_json\|>", _END_INKLING),
+        _END_INKLING,
+    ),
 }

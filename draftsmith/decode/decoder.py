@@ -7,7 +7,7 @@ from os import PathLike, fspath
 from threading import Lock
 from typing import Any, Self
 
-from transformers.utils import get_json_schema
+from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from draftsmith.data.responses import ResponseReader, verbatim_reader
 from draftsmith.decode.engine import Engine
@@ -184,8 +184,7 @@ class Decoder:
                 raise DraftsmithError("Token ids are used as they are. Give messages, for tools or template arguments.")
             return list(prompt), verbatim_reader()
         if isinstance(prompt, Sequence) and all(map(_is_message, prompt)):
-            schemas = [get_json_schema(tool) if callable(tool) else tool for tool in tools or ()]
-            tokens, offered = self._chat.request(prompt, schemas, template_args)
+            tokens, offered = self._chat.request(prompt, list(map(_schema_of, tools or ())), template_args)
             return tokens, self._chat.responses.reader(tokens, offered)
         raise DraftsmithError(
             "A prompt is a string, a list of messages that each have a role and content, or a list of token ids "
@@ -200,6 +199,13 @@ def _turn() -> Iterator[None]:
         with _NEXT_IN_LINE:  # or else the thread that has just stepped would be first again
             held.enter_context(_STEPPING)
         yield
+
+
+def _schema_of(tool: Any) -> Any:
+    try:
+        return get_json_schema(tool) if callable(tool) else tool
+    except (DocstringParsingException, TypeHintParsingException) as error:
+        raise DraftsmithError(f"A tool needs type hints and a docstring in Google's style: {error}") from None
 
 
 def _is_message(value: Any) -> bool:

@@ -7,9 +7,12 @@ from pydantic_core import from_json
 
 from draftsmith.decode.settings import MOST_LOGPROBS, Sampling
 
-# Options that are not implemented, each with the value that asks for nothing. Clients send these unasked.
+# Defaults that clients send unasked. They pass even where another value of the option would be refused.
 _NEUTRAL: dict[str, Any] = {
+    "n": 1,
     "best_of": 1,
+    "top_logprobs": 0,
+    "tools": [],
     "logit_bias": {},
     "echo": False,
     "store": False,

@@ -36,6 +36,15 @@ LOGS = {
         "inputs": {"messages": [[{"lc": 1, "kwargs": {"type": "human", "content": "Peru?"}}]]},
         "outputs": {"generations": [[{"text": "Lima"}]]},
     },
+    "arguments of a call": {"input": {"args": [[ASKED]], "kwargs": {}}, "output": "Lima"},
+    "encoded twice": {"input": json.dumps(json.dumps(REQUEST)), "output": "Lima"},
+    "named after completions": {"completion_request": REQUEST, "completion_response": COMPLETION},
+    "blocks": {"input": [ASKED], "output": [{"type": "text", "text": "Lima"}]},
+    "ollama": {"request": REQUEST, "response": json.dumps({"message": SAID, "done": True})},
+    "prefilled": {"request": {"messages": [ASKED, assistant("Li")]}, "response": {"choices": [{"text": "ma"}]}},
+    "preferences": {"prompt": json.dumps([ASKED]), "chosen": "Lima", "rejected": "Cusco"},
+    "typed data": {"in": {"input": [{"type": "human", "data": {"content": "Peru?"}}]}, "outputs": {"output": SAID}},
+    "spend log": {"messages": {}, "proxy_server_request": REQUEST, "response": COMPLETION},
     "batch": {"custom_id": "1", "params": {"model": "m", "messages": [ASKED, SAID]}},
     "chunks": {"request": REQUEST, "response": CHUNKS},
     "events": {"request": REQUEST, "response": "".join(f"data: {json.dumps(c)}\n\n" for c in CHUNKS) + "data: [DONE]"},
@@ -71,12 +80,65 @@ def test_a_log_in_a_table_reads_the_same(kind, tmp_path):
     assert [row.messages for row in Reader(Source(path=str(path)))] == [(ASKED, SAID)]
 
 
-@pytest.mark.parametrize("response", [{"error": {"message": "Busy"}}, '{"error": "Busy"}', None])
+@pytest.mark.parametrize(
+    "response", [{"error": {"message": "Busy"}}, '{"detail": "Busy"}', "{}", "null", "event: ping\ndata: {}", None]
+)
 def test_a_request_that_failed_is_a_prompt(response, rows):
     assert rows({"request": REQUEST, "response": response, "response_id": "r1"})[0].messages == (ASKED,)
+    assert rows({"input": [ASKED], "output": response})[0].messages == (ASKED,)
+    assert rows({"request": REQUEST, "response": "<html>", "status": 502})[0].messages == (ASKED,)
 
 
-@pytest.mark.parametrize("prompt", ['{"city": "Lima"}', "[" * 200 + "]" * 200, "[1, 2]"])
+@pytest.mark.parametrize(
+    ("record", "reason"),
+    [
+        ({"input": json.dumps(REQUEST)[:-9], "output": "Lima"}, "cut off"),
+        ({"input": {"model": "m", "messages": []}}, "no conversation"),
+        ({"input": [ASKED], "output": [{"type": "web_search_call"}, ITEM]}, "the provider ran"),
+    ],
+)
+def test_a_request_that_cannot_be_read_is_skipped(record, reason, rows):
+    with pytest.raises(DraftsmithError, match=f"Skipped 1 row .*{reason}"):
+        rows(record)
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "Peru?", "model": "m", "candidates": [{"text": "Cusco"}], "chosen": "Lima"},
+        {"instruction": "Peru?", "input": "", "output": "Lima", "instructions": "For annotators"},
+        {"messages": [ASKED, SAID], "choices": [{"text": "Cusco"}], "response": "Cusco"},
+    ],
+)
+def test_a_dataset_with_columns_like_a_log_s_is_not_taken_for_one(record, rows):
+    assert rows(record)[0].messages == (ASKED, SAID)
+
+
+def test_what_a_tracing_tool_keeps_beside_the_messages_is_found(rows):
+    tool, thinking = {"type": "function", "function": {"name": "find"}}, {"enable_thinking": False}
+    settings = {"tools": [tool], "extra_body": {"chat_template_kwargs": thinking}}
+    message = {
+        "lc": 1,
+        "kwargs": {"type": "AIMessageChunk", "content": "Lima", "additional_kwargs": {"reasoning": "Hm"}},
+    }
+    outputs = {"generations": [[{"message": message, "generation_info": {"finish_reason": "length"}}]]}
+    gateway, chain, listed = rows(
+        REQUEST | {"model_parameters": settings, "response": "Lima", "finish_reason": "length"},
+        {"inputs": REQUEST, "outputs": outputs, "extra": {"invocation_params": settings}},
+        {"input": [ASKED, {"role": "tool", "content": tool}], "output": SAID},
+    )
+    assert gateway.tools == chain.tools == listed.tools == (tool,) and listed.messages == (ASKED, SAID)
+    assert gateway.template_args == chain.template_args == thinking
+    assert chain.messages[1] == gateway.messages[1] | {"reasoning_content": "Hm"}
+    assert gateway.messages[1]["finish_reason"] == "length"
+
+
+def test_a_completion_of_a_rendered_chat_is_text(rows):
+    request = {"model": "m", "prompt": "<|user|>Peru?<|assistant|>"}
+    assert rows({"request": request, "response": {"choices": [{"text": "Lima"}]}})[0].text == request["prompt"] + "Lima"
+
+
+@pytest.mark.parametrize("prompt", ['{"city": "Lima"}', "[" * 200 + "]" * 200, "[1, 2]", '[{"role": "engineer"}]'])
 def test_a_prompt_that_is_json_but_no_request_stays_text(prompt, rows):
     assert rows({"prompt": prompt, "metadata": REQUEST})[0].messages == (user(prompt),)
 

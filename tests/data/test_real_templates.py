@@ -103,6 +103,9 @@ def format_of(name):
         ("qwen3", [assistant("<think>Add.</think>4")], ["<think>\nAdd.\n</think>\n\n4<|im_end|>"]),
         ("glm4moe", [assistant("3"), user("And?"), assistant("4")], [f"\n<think></think>\n{n}<|user|>" for n in "34"]),
         ("qwen2_5", [assistant("5", weight=0), user("No."), assistant("4")], ["4<|im_end|>"]),
+        ("qwen3", [assistant("<think>\nAd", finish_reason="length")], ["<think>\nAd"]),
+        ("deepseekv3", [assistant("<think>\nAd", finish_reason="length")], ["Ad"]),
+        ("gptoss", [assistant("No </think> tag")], ["<|channel|>final<|message|>No </think> tag<|return|>"]),
         ("phi3", [assistant("4")], ["4<|end|>"]),
         ("cohere2", [assistant("4")], ["4<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"]),
         (

@@ -25,7 +25,18 @@ def read(chat, text, prompt=(), tools=TOOLS):
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3", "qwen3_5_think", "glm4moe", "gptoss", "deepseekv3", "mistral_large_4", "diffusion_gemma"]
+    "name",
+    [
+        "qwen3",
+        "qwen3_5_think",
+        "glm4moe",
+        "gptoss",
+        "deepseekv3",
+        "mistral_large_4",
+        "diffusion_gemma",
+        "muse_glimmer",
+        "inkling",
+    ],
 )
 def test_an_answer_is_read_back_as_the_message_that_it_was_made_from(name):
     chat = format_of(name)
@@ -64,6 +75,28 @@ def test_calls_are_read_as_models_write_them(name, text):
 )
 def test_what_is_no_whole_call_and_no_reasoning_stays_as_it_was_written(text, tools):
     assert read(format_of("qwen3"), text, tools=tools)[0] == (None, text, [])
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "kept"),
+    [
+        ("qwen3_6", "<tool_call>\n<function=tide>\n<parameter=port>\nHu", "Hu"),
+        ("glm4moe", "<tool_call>ti", "ti"),
+        ("gptoss", '<|channel|>analysis<|message|>Hm<|end|> to=functions.tide<|channel|>json<|message|>{"po', '{"po'),
+        ("gptoss", "No channel", "No channel"),
+        ("llama3_1", '{"name": "Ann", "age": 3}<|eot_id|>', '{"name": "Ann", "age": 3}'),
+    ],
+)
+def test_in_any_syntax_what_is_no_call_stays_in_the_content(name, text, kept):
+    (_, content, calls), _ = read(format_of(name), text)
+    assert content.endswith(kept) and not calls
+
+
+def test_a_whole_call_counts_even_if_the_answer_is_cut_off_after_it():
+    text = 'Hi <tool_call>{"name": "tide", "arguments": {"port": "Hull"}}</tool_call>'
+    assert [read(format_of("qwen3"), text + rest)[0][1:] for rest in ("", " bye")] == [
+        (content, [CALL["function"]]) for content in ("Hi", "Hi bye")
+    ]
 
 
 def test_reasoning_that_is_cut_off_is_still_reasoning():

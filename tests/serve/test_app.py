@@ -88,6 +88,11 @@ def test_n_answers_are_those_of_consecutive_seeds_whole_or_streamed(client):
         own = [piece for piece in pieces if piece["index"] == index]
         assert "".join(piece["delta"]["content"] for piece in own) == single["message"]["content"]
         assert choice["message"] == single["message"]
+        spelt = bytes(byte for entry in choice["logprobs"]["content"] for byte in entry["bytes"])
+        assert (
+            b"\xef\xbf\xbd" not in spelt
+            and spelt.decode(errors="replace").removesuffix("<|im_end|>") == single["message"]["content"]
+        )
         scores = [entry["logprob"] for piece in own for entry in piece["logprobs"]["content"]]
         assert scores == pytest.approx([entry["logprob"] for entry in single["logprobs"]["content"]], abs=1e-4)
         assert [piece["finish_reason"] for piece in own][-2:] == [None, single["finish_reason"]]
@@ -101,6 +106,12 @@ def test_a_completion_s_logprobs_are_the_target_s(client, llama):
     assert found["top_logprobs"] == [
         dict([pair]) for pair in zip(found["tokens"], found["token_logprobs"], strict=True)
     ]
+
+
+def test_an_agent_may_send_back_a_malformed_call_with_its_error(client):
+    call = {"role": "assistant", "content": None, "tool_calls": [{"function": {"name": "f", "arguments": "{oops"}}]}
+    messages = [*HELLO["messages"], call, {"role": "tool", "content": "No"}]
+    assert client.post(CHAT, json=HELLO | {"messages": messages}).status_code == 200
 
 
 def test_an_answer_without_max_tokens_ends_with_the_context(client):
