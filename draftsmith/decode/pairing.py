@@ -76,7 +76,7 @@ def load_pairing(
         lookup = drafter == NGRAM or bool(speculation.lookup)
         return Pairing(target, None, speculation.model_copy(update={"lookup": lookup}))
 
-    model = folder.load(target, target.lm.dtype).requires_grad_(False)
+    model = folder.load(target, target.lm.dtype, towers=False).requires_grad_(False)
     kernels = model.tune("int8" if speculation.draft_int8 else "exact" if arrangement.contrastive_beta else "fp16")
     if speculation.draft_int8 and "int8" not in kernels:
         raise DraftsmithError("An int8 draft needs float32 on a CPU with torch's quantized kernels. Leave it off here.")

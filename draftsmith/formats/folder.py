@@ -116,15 +116,16 @@ class DrafterFolder:
             return self.recorded_target
         return pinned
 
-    def load(self, target: Target, dtype: torch.dtype) -> Drafter:
-        """The drafter, on the target's device. Loading is strict."""
+    def load(self, target: Target, dtype: torch.dtype, towers: bool = True) -> Drafter:
+        """The drafter, on the target's device. Loading is strict. Without its `towers`, it cannot be saved again."""
         if self.method in HEADS:
             drafter: Drafter = self._load_head(target).to(target.lm.device, dtype)
         else:
             source, trusted = str(self.path or self.name), target.loading.trust_remote_code
             require_same_tokens(self.name, load_tokenizer(source, trusted), target.identity.id, target.tokenizer)
             settings = {"device": str(target.lm.device), "dtype": dtype_name(dtype), "trust_remote_code": trusted}
-            drafter = DraftModel(target, adopt(self.name, load_model(source, Loading().model_copy(update=settings))))
+            model = load_model(source, Loading().model_copy(update=settings), towers=towers)
+            drafter = DraftModel(target, adopt(self.name, model))
         if self.card and self.card.target.fingerprint != target.identity.fingerprint:
             warn(
                 f"{self.name} was trained for {self.card.target.id}, and {target.identity.id} now has other weights. "

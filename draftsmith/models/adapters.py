@@ -26,6 +26,9 @@ def add_adapter(model: Any, lora: Lora) -> Any:
     from peft import LoraConfig, get_peft_model
 
     unused = set(beside_the_language_model(model))
+    if not lora.modules:  # peft cannot wrap a router that is a linear layer, nor what Mamba's fused kernel reads
+        unused |= {part for part in model.modules() if "Router" in type(part).__name__}
+        unused |= {part.out_proj for part in model.modules() if hasattr(part, "dt_bias") and hasattr(part, "D")}
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.rank,

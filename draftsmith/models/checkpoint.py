@@ -75,6 +75,9 @@ def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(
             owner.name, revision=owner.revision, trust_remote_code=trust_remote_code
         )
+        # Older multimodal checkpoints keep it for their processor alone.
+        if not tokenizer.chat_template and (file := _find(owner.name, owner.revision, "chat_template.json")):
+            tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise DraftsmithError(f"{name} has no tokenizer files. Save the tokenizer into the same folder.")
     return tokenizer

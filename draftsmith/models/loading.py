@@ -138,9 +138,15 @@ def load_target(name: str, loading: Loading | None = None, adapter: Path | None 
         num_layers=len(lm.layers) or lm.config.num_hidden_layers,
         vocab_size=lm.vocab_size,
     )
-    eos = model.generation_config.eos_token_id
-    eos = tokenizer.eos_token_id if eos is None else eos
-    return Target(lm, tokenizer, identity, frozenset([eos] if isinstance(eos, int) else eos or ()), loading)
+    return Target(lm, tokenizer, identity, _eos_ids(model.generation_config.eos_token_id, tokenizer), loading)
+
+
+def _eos_ids(configured: int | list[int] | None, tokenizer: Any) -> frozenset[int]:
+    """A chat model's config may name only the end of a document, so its tokenizer's counts too, as in vLLM."""
+    ids = {configured} if isinstance(configured, int) else set(configured or ())
+    if tokenizer.eos_token_id is not None and (configured is None or tokenizer.chat_template):
+        ids.add(tokenizer.eos_token_id)
+    return frozenset(ids)
 
 
 def load_model(name: str, loading: Loading, replicas: int = 1, towers: bool = True) -> Any:

@@ -26,6 +26,8 @@ _TOKENS = [3, 1, 4, 1, 5, 2]
 _CONTEXT_FOR_TRITON = 140  # tokens before them, so that the kernel meets several pages, whole blocks and split keys
 _EXACT, _ROUNDED = 1e-3, 0.2  # relative errors of the logits
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", *RECURRENT_TYPES, "hybrid", "mlp", "moe"}
+_STATEFUL = "carries state from token to token in a way that cannot be rolled back"
+_KNOWN_STATEFUL = {"jamba", "minimax", "recurrent_gemma", "zaya"}  # for where the trial that finds this cannot run
 # What a short trial would not show, by the key of the config that turns it on.
 _RULED_OUT = {
     "index_topk": "attends to the keys that an indexer picks, which draft trees cannot do",
@@ -56,6 +58,9 @@ def adopt(name: str, model: Any, kind: Callable[[Any], CausalLM] = CausalLM) -> 
         raise _refusal(name, config, "has no attention layer")
     if not backbone_of(model)._can_set_attn_implementation():
         raise _refusal(name, config, "does not use transformers' attention interface, which draft trees need")
+    untried = model.device.type == "meta" or getattr(model, "is_quantized", False)
+    if untried and config.get_text_config().model_type in _KNOWN_STATEFUL:
+        raise _refusal(name, config, _STATEFUL)
     if model.device.type == "meta":
         return kind(model)
 
@@ -71,7 +76,7 @@ def adopt(name: str, model: Any, kind: Callable[[Any], CausalLM] = CausalLM) -> 
         if not lm.cache_shapes.kv:
             raise _refusal(name, config, "has no layer that uses transformers' attention interface")
         if not (quantized or _keeps_sequences_apart(lm)):  # a quantizer may scale all tokens by the largest
-            raise _refusal(name, config, "carries state from token to token in a way that cannot be rolled back")
+            raise _refusal(name, config, _STATEFUL)
         if not _matches(lm, lm.output(lm.forward_full([_trial_tokens(model)]).hidden[-3:])):
             raise _refusal(
                 name, config, "has a mask, a bias or an output transform of its own, which changes its logits"

@@ -93,6 +93,8 @@ class Plan:
         if footprint.hardware.card:
             splits = (ranks for ranks in _splits(recipe, lm) if footprint.shards < ranks <= _GPUS_OF_A_MACHINE)
             yield [{"loading.tensor_parallel_size": ranks} for ranks in splits]
+            if loading.tensor_parallel_size == 1 and footprint.hardware.devices > 1 and not recipe.target_adapter:
+                yield [{"loading.device_map": "auto"}]
             if loading.tensor_parallel_size == 1 and not (loading.quantization or recipe.target_adapter or derived):
                 yield [{"loading.quantization": _FOUR_BITS}]
 

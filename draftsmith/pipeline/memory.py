@@ -16,7 +16,15 @@ from draftsmith.heads.layers import MLP, ResidualBlock, SelfAttention
 from draftsmith.models.cards import Hardware
 from draftsmith.models.model import CausalLM
 from draftsmith.models.sizes import Sizes
-from draftsmith.pipeline.shapes import PROMPT_TOKENS, depths, kv_bytes, longest_example, state_bytes, uses
+from draftsmith.pipeline.shapes import (
+    PROMPT_TOKENS,
+    depths,
+    kv_bytes,
+    longest_example,
+    state_bytes,
+    transient_bytes,
+    uses,
+)
 from draftsmith.train.priming import priming_bytes
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
@@ -112,22 +120,39 @@ class Footprint:
 
     @cached_property
     def layer_bytes(self) -> float:
-        """Of all the target's layers. A CPU keeps a prepacked copy in half precision beside them."""
-        lm = self._lm
-        bits = _quantized_bits(self.recipe, lm)
-        each = (bits + _SCALE_BITS) / 8 if bits else lm.dtype.itemsize + (0 if self._on_gpu else 2)
-        return each * count(lm.layers.parameters())
+        """Of all the target's layers."""
+        return sum(self._layer_weights.values())
 
     @cached_property
     def target(self) -> float:
         """The embedding and the output layer are neither split nor quantized."""
         lm = self._lm
         outer = count(lm.parameters()) - count(lm.layers.parameters())
-        return outer * lm.dtype.itemsize + self.layer_bytes / self.shards
+        split = sum(size for name, size in self._layer_weights.items() if self._is_split(name))
+        return outer * lm.dtype.itemsize + self.layer_bytes - split + split / self.shards
 
-    @property
+    @cached_property
     def kv_bytes(self) -> float:
-        return kv_bytes(self._lm) / self.shards
+        keys = (name for name in self._layer_weights if re.search(r"\b(k|qkv|kv_b)_proj", name))
+        is_split = self.recipe.loading.device_map or any(map(self._is_split, keys))
+        return kv_bytes(self._lm) / (self.shards if is_split else 1)
+
+    @cached_property
+    def _layer_weights(self) -> dict[str, float]:
+        """A CPU keeps a prepacked copy in half precision beside each. bitsandbytes leaves fused experts as they are."""
+        lm, sizes = self._lm, {}
+        bits, whole = _quantized_bits(self.recipe, lm), lm.dtype.itemsize + (0 if self._on_gpu else 2)
+        linear_only = re.search("bitsandbytes|load_in_", str(self.recipe.loading.quantization))
+        for name, weight in lm.layers.named_parameters("layers"):
+            quantized = bits and not (linear_only and weight.ndim != 2)
+            sizes[name] = weight.numel() * ((bits + _SCALE_BITS) / 8 if bits and quantized else whole)
+        return sizes
+
+    def _is_split(self, name: str) -> bool:
+        """A device map splits every layer. A family's tensor-parallel plan may leave out its experts or its mixers."""
+        plan, pattern = self._lm.config.base_model_tp_plan or {}, re.sub(r"\.\d+\.", ".*.", name)
+        style = plan.get(pattern) or plan.get(pattern.rpartition(".")[0]) or ""
+        return bool(self.recipe.loading.device_map) or "wise" in style
 
     @property
     def states(self) -> float:
@@ -168,7 +193,8 @@ class Footprint:
         """A layer is widest in its MLP, beside the stream and its norm. The taps are copied as they are joined."""
         sizes = Sizes.of(self._lm)
         layer = 4 * sizes.width + 3 * sizes.intermediate / self.recipe.loading.tensor_parallel_size
-        return tokens * (layer * self._lm.dtype.itemsize + 2 * self._feature_bytes)
+        widest = max(layer * self._lm.dtype.itemsize, transient_bytes(self._lm))
+        return tokens * (widest + 2 * self._feature_bytes)
 
     def _drafter(self) -> float:
         trainee, train = self.trainee, self.recipe.train

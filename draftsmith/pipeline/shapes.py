@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from importlib.util import find_spec
 from itertools import cycle
 from typing import Any
 
@@ -116,3 +117,18 @@ def state_bytes(lm: CausalLM) -> int:
             sizes = ([getattr(part, name, 0) for name in names] for names in _STATE_SIZES)
             total += 4 * next(filter(None, map(math.prod, sizes)), 0)
     return total
+
+
+def transient_bytes(lm: CausalLM) -> int:
+    """What one token of a long pass takes in the kinds of layer that need more than an MLP does."""
+    config, needs = lm.config, [0]
+    if config.model_type == "llama4_text":  # every expert runs on every token
+        needs.append(config.num_local_experts * (2 * lm.width + 3 * config.intermediate_size) * lm.dtype.itemsize)
+    part: Any
+    for part in lm.layers.modules():
+        # Without their kernels, scans hold several fp32 matrices of a chunk: KDA's for each channel of a key.
+        if "DeltaAttention" in type(part).__name__ and not find_spec("fla"):
+            needs.append(3 * 4 * 64 * part.num_heads * part.head_dim)
+        elif hasattr(part, "ssm_state_size") and hasattr(part, "chunk_size") and not find_spec("mamba_ssm"):
+            needs.append(10 * 4 * part.chunk_size * part.num_heads)
+    return max(needs)

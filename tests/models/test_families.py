@@ -46,6 +46,35 @@ def test_no_vision_tower_is_held(family, device, tmp_path):
     assert [any(tower in key for tower in towers for key in each) for each in (whole, held)] == [True, False]
 
 
+def test_a_multimodal_draft_model_holds_no_tower_either(tmp_path):
+    name = tiny.build(tmp_path, "qwen3_5")
+    assert not any("visual" in key for key in Decoder.from_pretrained(name, name)._pairing.drafter.state_dict())
+
+
+def test_a_processor_s_template_and_the_tokenizer_s_end_of_turn_are_found(tmp_path):
+    name = tiny.build(tmp_path, "mistral3", eos_token_id=7)
+    (tmp_path / "chat_template.jinja").unlink()
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": tiny.CHATML}))
+    target = load_target(name)
+    assert (target.tokenizer.chat_template, target.eos_ids) == (tiny.CHATML, {7, tiny.END})
+
+
+@pytest.mark.parametrize("family", ["llama4", "nemotron_h", "falcon_h1"])
+def test_lora_by_default_leaves_out_what_peft_cannot_wrap(family, prompts, tmp_path):
+    adapter = {"target_adapter__heads_only_steps": 0, "train__steps": 1}
+    train_drafter(
+        tiny.recipe(tiny.build(tmp_path / "target", family), tmp_path / "run", data__sources=prompts, **adapter)
+    )
+    assert (tmp_path / "run" / "adapter" / "adapter_model.safetensors").exists()
+
+
+def test_a_stateful_family_is_refused_where_no_trial_can_show_it(tmp_path):
+    AutoConfig.for_model("jamba").save_pretrained(tmp_path)
+    tiny.byte_tokenizer().save_pretrained(tmp_path)
+    with pytest.raises(DraftsmithError, match="cannot be rolled back"):
+        load_target(str(tmp_path), Loading().shapes_only())
+
+
 def test_an_export_names_the_whole_checkpoint(tmp_path):
     name = tiny.build(tmp_path / "target", "qwen3_5")
     head = tiny.random_head(load_target(name), tmp_path / "head", "eagle3")

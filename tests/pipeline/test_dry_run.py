@@ -4,8 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from transformers import AutoConfig
 
-from draftsmith import train_drafter
+from draftsmith import Recipe, train_drafter
 from draftsmith.decode.batching import memory
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
@@ -13,7 +14,7 @@ from draftsmith.decode.settings import Sampling
 from draftsmith.models.loading import load_target
 from draftsmith.pipeline.dry_run import Plan, describe_plan
 from draftsmith.pipeline.memory import POOL
-from draftsmith.pipeline.shapes import kv_bytes
+from draftsmith.pipeline.shapes import kv_bytes, transient_bytes
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.recipe_file import parse_assignment
 from tests import tiny
@@ -109,10 +110,10 @@ def test_splitting_and_quantizing_the_target_are_counted(root):
     vocabulary = 2 * 128_256 * 8192 + 8192
     layers = 70_553_706_496 - vocabulary
     split = footprint(root, large.LLAMA_70B, 8, loading__tensor_parallel_size=4)
-    assert split.target == 2 * (vocabulary + layers / 4)
+    assert split.target == pytest.approx(2 * (vocabulary + layers / 4), rel=1e-4)  # the norms are not split
     assert split.kv_bytes == 80 * 2 * 8 * 128 * 2 / 4
     assert split.writing()[POOL] <= 0.8 * (79 * 2**30 - split.target)
-    assert footprint(root, large.LLAMA_70B, 4, loading__device_map="auto").target == split.target
+    assert footprint(root, large.LLAMA_70B, 4, loading__device_map="auto").target == 2 * (vocabulary + layers / 4)
 
     bitsandbytes = {"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "fp4"}
     for bits, settings in (8, bitsandbytes | {"load_in_8bit": True}), (3, {"quant_method": "gptq", "bits": 3}):
@@ -146,3 +147,28 @@ def test_a_run_that_will_not_fit_is_told_changes_that_make_it_fit(name, card, fi
 @pytest.mark.parametrize("name", large.GPU_RECIPES)
 def test_a_bundled_recipe_fits_its_gpus(name, root):
     assert footprint(root, name, large.gpus(name)).fits()
+
+
+def footprint_of(tmp_path, family, **keys):
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    tiny.byte_tokenizer().save_pretrained(tmp_path)
+    return Plan.of(Recipe.load(None, {"target": str(tmp_path), **keys}), "h200", 4).footprint
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("falcon_h1", {"loading.tensor_parallel_size": 4}),
+        ("qwen3_next", {"loading.quantization": {"quant_method": "bitsandbytes", "load_in_4bit": True}}),
+    ],
+)
+def test_weights_that_a_plan_or_a_quantizer_leaves_alone_are_counted_whole(family, keys, tmp_path):
+    assert footprint_of(tmp_path, family, **keys).target > 0.95 * footprint_of(tmp_path, family).target
+
+
+@pytest.mark.parametrize(
+    ("family", "tracked"), [("kimi_linear", 26.9e9), ("granitemoehybrid", 9.9e9), ("llama4_text", 10e9)]
+)
+def test_layers_that_take_more_than_an_mlp_are_counted(family, tracked, tmp_path):
+    """`tracked` is the peak of one such module on the meta device, over 8,192 tokens."""
+    assert 8192 * transient_bytes(footprint_of(tmp_path, family).trainee.target.lm) == pytest.approx(tracked, rel=0.2)
