@@ -63,7 +63,7 @@ def trained(given: argparse.Namespace, target: Target, method: str, part: int = 
         None, keys | {"out": str(given.out / f"{method}-{part}"), "method": method, "train.epochs": 99}
     )
     if not (folder := RunFolder(recipe)).published:
-        with folder.claimed({}):
+        with folder.claimed({}, {}):
             shutil.copytree(written / "corpus", folder.corpus, dirs_exist_ok=True)
             train_on_corpus(recipe, Store(target), folder, Ranks(), time.monotonic() + given.minutes * 60 / part)
     return folder.path

@@ -14,7 +14,7 @@ def train(
     recipe: Annotated[str | None, typer.Argument(help="A YAML recipe, or the name of a bundled one.")] = None,
     target: Annotated[str | None, typer.Option(help="The model to speed up: a Hub id or a folder.")] = None,
     method: Annotated[
-        str | None, typer.Option(help="medusa, redrafter, eagle, eagle3, mtp, dflash or draft-model.")
+        str | None, typer.Option(help="medusa, redrafter, eagle, eagle3, mtp, dflash, dspark, dflash2 or draft-model.")
     ] = None,
     data: Annotated[
         list[str] | None, typer.Option(help="A file, a folder or a Hub dataset. Without it the target writes prompts.")

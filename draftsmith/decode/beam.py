@@ -74,10 +74,15 @@ class Beam:
         vocabulary: Tensor,
         branches: int,
         allowed: Tensor,  # [batch]: the sequences that may go deeper
+        confidence: Tensor | None = None,  # [batch, the frontier's width]: the drafter's, in each node's first child
     ) -> None:
         """Add the best `branches` children of every node of the frontier. The best as many of all are the next one."""
         parents, scores = self.frontier.indices, torch.where(allowed[:, None], self.frontier.scores, -torch.inf)
         tokens, claims = (each.expand(*parents.shape, -1) for each in self.children(logits, vocabulary, branches))
+        if confidence is not None:  # the other children share what it leaves, as they shared what the first did
+            own = confidence.nan_to_num(0)[:, :, None]
+            others = claims[:, :, 1:] * (1 - own) / (1 - claims[:, :, :1]).clamp_min(1e-6)
+            claims = torch.cat([own, others.minimum(own)], dim=2)
         branches, first = tokens.shape[2], self.size
         kinds = torch.arange(branches, device=tokens.device).clamp_max_(1) + FIRST_DRAFTER_KIND + 2 * min(self.depth, 2)
         chances = claims if self.ratios is None else claims * self.ratios[:, None, kinds]

@@ -46,7 +46,9 @@ class Drafting:
         reach = rows.room - 1  # the last token of a round is the target's own
         if drafter.context_length:
             reach = reach.minimum(drafter.context_length - lengths)
-        beam.grow(logits, drafter.vocabulary, shape.width, reach > 0)
+        beam.grow(
+            logits, drafter.vocabulary, shape.width, reach > 0, drafter.confidence(states, rows.roots[:, None], 0)
+        )
         visible = torch.ones(len(lengths), 1, 0, dtype=torch.bool, device=device)  # of the drafter's tentative entries
         depths = lengths.new_empty(len(lengths), 0)
         while beam.depth < shape.depth and (width := next_width(beam)):
@@ -60,7 +62,8 @@ class Drafting:
             allowed = reach > beam.depth
             if self.min_confidence:
                 allowed &= frontier.scores.exp().sum(dim=1) >= self.min_confidence
-            beam.grow(logits, drafter.vocabulary, shape.width, allowed)
+            confidence = drafter.confidence(states, frontier.tokens, beam.depth)
+            beam.grow(logits, drafter.vocabulary, shape.width, allowed, confidence)
 
     def _cache(self, rows: Rows, fed: Tensor, known: Sequence[int] | None) -> KVCache:
         lead = self.drafter.lead

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from draftsmith.formats import engines
+from draftsmith.formats import blocks
 from draftsmith.formats.portable import Config, Exported, Imported, renamed, trained_tensors
 from draftsmith.heads.dflash import DFlash
 
@@ -13,8 +13,8 @@ _NAMES = {"fc.": "encoder.fc.", "hidden_norm.": "encoder.output_norm_enc."}
 def write(head: DFlash) -> Exported:
     config = {
         "architectures": ["MuseGlimmerAssistantModel"],
-        **engines.dflash_layers(head, MODEL_TYPE),
-        **engines.dflash_keys(head),
+        **blocks.block_layers(head, MODEL_TYPE),
+        **blocks.block_keys(head),
         "block_size": head.options.block_size,
         **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
     }
@@ -22,4 +22,4 @@ def write(head: DFlash) -> Exported:
 
 
 def read(config: Config, tensors: dict[str, Tensor]) -> Imported:
-    return engines.read_dflash(config, renamed(tensors, {theirs: ours for ours, theirs in _NAMES.items()}))
+    return blocks.read_block(config, renamed(tensors, {theirs: ours for ours, theirs in _NAMES.items()}))

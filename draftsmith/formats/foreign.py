@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats import assistant, engines, medusa, redrafter, speculators
+from draftsmith.formats import assistant, blocks, engines, medusa, redrafter, speculators
 from draftsmith.formats.portable import Config, Imported, Unsupported
 
 Reader = Callable[[Config, dict[str, Tensor]], Imported]
@@ -88,8 +88,8 @@ def _named_reader(config: Config) -> Reader | None:
         return reader
     if "medusa_num_heads" in config:
         return medusa.read_original
-    if "DFlash" in architectures:
-        return engines.read_dflash
+    if "DFlash" in architectures or "DSpark" in architectures:
+        return blocks.read_block
     if "Eagle" in architectures:
         return engines.read_eagle3 if "Eagle3" in architectures else engines.read_eagle
     return None

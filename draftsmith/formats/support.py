@@ -16,10 +16,11 @@ FormatName = Literal[
 ]
 NATIVE = "draftsmith"
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
+BLOCK_METHODS = "dflash", "dspark", "dflash2"
 METHODS: dict[str, tuple[str, ...]] = {
-    "vllm": ("draft-model", "eagle", "eagle3", "dflash"),
-    "sglang": ("draft-model", "eagle", "eagle3", "dflash"),
-    "speculators": ("eagle3", "dflash"),
+    "vllm": ("draft-model", "eagle", "eagle3", *BLOCK_METHODS),
+    "sglang": ("draft-model", "eagle", "eagle3", *BLOCK_METHODS),
+    "speculators": ("eagle3", *BLOCK_METHODS),
     "transformers": ("draft-model", "dflash"),
     "medusa": ("medusa",),
     "vllm-medusa": ("medusa",),
@@ -30,10 +31,15 @@ _LACKS: dict[tuple[str, str], tuple[str, ...]] = {
     ("vllm", "eagle"): ("train_output", "fc_bias"),
     ("sglang", "eagle"): ("train_output",),
     ("sglang", "eagle3"): ("norm_before_residual", "qk_norm"),
-    ("vllm", "dflash"): ("previous_token_rank",),
-    ("speculators", "dflash"): ("previous_token_rank",),
-    ("sglang", "dflash"): ("previous_token_rank", "train_output"),
-    ("transformers", "dflash"): ("previous_token_rank", "train_output"),
+    ("vllm", "dflash"): ("sample_from_anchor",),
+    ("speculators", "dflash"): ("sample_from_anchor",),
+    ("sglang", "dflash"): ("sample_from_anchor", "train_output"),
+    ("transformers", "dflash"): ("sample_from_anchor", "previous_token_rank", "train_output"),
+    ("sglang", "dspark"): ("train_output",),
+    **{
+        (name, "dflash2"): ("sample_from_anchor", "draft_vocab_size", "train_output")
+        for name in (*ENGINES, "speculators")
+    },
 }
 
 # Families whose code in the engine has no way to hand over the streams that EAGLE-3 and DFlash read.
@@ -77,8 +83,11 @@ class Design:
             yield f"it has no {self.method}"
         if self.adapts_target:
             yield "the drafter needs its adapter on the target"
-        if getattr(self.options, "sliding_window", None):
-            yield "the export does not carry drafter.sliding_window"
+        for option in "sliding_window", "causal_layers":
+            if getattr(self.options, option, None):
+                yield f"the export does not carry drafter.{option}"
+        if self.method == "eagle3" and self.options.num_layers > 1:
+            yield "the export holds only one EAGLE-3 layer"
         for option in _LACKS.get((name, self.method), ()):
             if getattr(self.options, option):
                 yield f"it lacks drafter.{option}"
@@ -86,7 +95,7 @@ class Design:
             yield from self._target_obstacles(name, self.target)
 
     def _target_obstacles(self, name: str, target: Target) -> Iterator[str]:
-        if self.method in ("eagle3", "dflash"):
+        if self.method in ("eagle3", *BLOCK_METHODS):
             taps, last = choose_taps(target, self.options.taps), target.identity.num_layers
             if (family := target.lm.config.model_type) in _UNTAPPED.get(name, ()):
                 yield f"it cannot tap the layers of a {family} model, and so runs only eagle or a draft-model for one"
@@ -96,6 +105,12 @@ class Design:
                 yield "it needs more than one tap"
         if target.lm.output.projection.bias is not None:
             yield "it would leave out the bias of the target's output layer"
+        if self.method in BLOCK_METHODS[1:] and target.lm.output.softcap:
+            yield "it would not cap the logits as this target does"
         scale = getattr(target.lm.model.get_input_embeddings(), "embed_scale", 1.0)
-        if self.method in ("eagle", "dflash", "redrafter") and name != "transformers" and torch.as_tensor(scale) != 1:
+        if (
+            self.method in ("eagle", "redrafter", *BLOCK_METHODS)
+            and name != "transformers"
+            and torch.as_tensor(scale) != 1
+        ):
             yield "it would not scale the embeddings as this target does"

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from draftsmith.files import read_json, write_json, writing
-from draftsmith.formats import assistant, engines, medusa, redrafter, speculators
+from draftsmith.formats import assistant, blocks, engines, medusa, redrafter, speculators
 from draftsmith.formats.folder import CONFIG, SIDECAR, Card, card_content, save_drafter, save_language_model
 from draftsmith.formats.foreign import TOKEN_MAP
 from draftsmith.formats.portable import Exported
@@ -46,9 +46,10 @@ def _checkpoint_config(target: Target) -> Any:
 
 
 def _convert(name: str, head: Any, card: Card, target: Target, length: int) -> Exported:
-    match name, card.method:
+    match name, method := blocks.served_as(card.method, head.options):
         case "speculators", _:
-            return speculators.write(head, card.target.id, list(_checkpoint_config(target).architectures or ()), length)
+            architectures = list(_checkpoint_config(target).architectures or ())
+            return speculators.write(head, method, card.target.id, architectures, length)
         case "transformers", _:
             return assistant.write(head)
         case "medusa", _:
@@ -62,7 +63,7 @@ def _convert(name: str, head: Any, card: Card, target: Target, length: int) -> E
         case _, "eagle3":
             return engines.write_eagle3(head)
         case _:
-            return engines.write_dflash(head, name)
+            return blocks.write_block(head, method, name)
 
 
 def _write_draft_model(folder: Path, model: Any, target: Target, length: int) -> None:

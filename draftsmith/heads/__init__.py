@@ -2,6 +2,8 @@
 
 from draftsmith.heads.base import Head
 from draftsmith.heads.dflash import DFlash
+from draftsmith.heads.dflash2 import DFlash2
+from draftsmith.heads.dspark import DSpark
 from draftsmith.heads.eagle import Eagle
 from draftsmith.heads.eagle3 import Eagle3
 from draftsmith.heads.medusa import Medusa
@@ -15,4 +17,6 @@ HEADS: dict[str, type[Head]] = {
     "eagle3": Eagle3,
     "mtp": Mtp,
     "dflash": DFlash,
+    "dspark": DSpark,
+    "dflash2": DFlash2,
 }

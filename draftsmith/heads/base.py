@@ -79,9 +79,17 @@ class Drafter(nn.Module, ABC):
     def logits(self, states: Tensor, index: int = 0) -> Tensor:
         """[..., width] -> fp32 [..., draft vocabulary]. `index` counts the draft's tokens from 0."""
 
+    def trained_logits(self, states: Tensor, index: int = 0) -> Tensor:
+        """Those that the recipe's loss is taken on, if they are not the ones that it drafts from."""
+        return self.logits(states, index)
+
+    def side_loss(self, states: Tensor, logits: Tensor, p: Tensor) -> Tensor | None:
+        """[guesses]: a further loss, from the `trained_logits` and the target's p, each [guesses, draft vocabulary]."""
+        return None
+
     @abstractmethod
     def output_parameters(self) -> list[nn.Parameter]:
-        """The weights that `logits` uses."""
+        """The weights that `logits` and `side_loss` use."""
 
     def inputs(self, features: Features) -> Tensor:
         """[tokens, any width]: the part of the target's features that it reads."""
@@ -108,6 +116,13 @@ class Drafter(nn.Module, ABC):
     @abstractmethod
     def extend(self, states: Tensor, tokens: Tensor, depth: int, attention: Attention) -> tuple[Tensor, Tensor]:
         """The same for drafted `tokens` [batch, width] of one depth, from 1, given their parents' states."""
+
+    def confidence(self, states: Tensor, tokens: Tensor, depth: int) -> Tensor | None:
+        """[batch, width]: its own estimate that its guess after each of `tokens` is accepted, if it makes one.
+
+        `states` are those that came with the guess.
+        """
+        return None
 
     def tune(self, precision: Precision) -> list[str]:
         """Make it fast, and no longer trainable. Returns the kernels in use."""
@@ -166,6 +181,7 @@ class Head(Drafter):
     """A drafter on the target's hidden states, which borrows its frozen embedding and output layer."""
 
     Options: ClassVar[type[HeadOptions]]
+    drafts_whole_vocabulary: ClassVar[bool] = False  # unless `draft_vocab_size` is set
 
     def __init__(self, target: Target, options: Any, vocabulary: Tensor) -> None:
         super().__init__()

@@ -1,7 +1,7 @@
 """EAGLE-3 (Li et al., arXiv 2503.01840): fuses low, middle and high layers of the target, and keeps its own state."""
 
 import torch
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
@@ -29,6 +29,7 @@ class Eagle3Options(UnrolledOptions):
     norm_before_fc: bool = False
     norm_before_residual: bool = False
     qk_norm: bool = False
+    num_layers: PositiveInt = 1
 
 
 class Eagle3(UnrolledHead):
@@ -45,6 +46,8 @@ class Eagle3(UnrolledHead):
         self.fc = nn.Linear(len(self.taps) * sizes.width, sizes.width, bias=False)
         self.midlayer = Layer(sizes, inputs=2 * sizes.width, qk_norm=options.qk_norm)
         self.midlayer.add_module("hidden_norm", rms_norm(sizes))
+        further = {str(index): Layer(sizes, qk_norm=options.qk_norm) for index in range(1, options.num_layers)}
+        self.layers, self.layers_per_step = nn.ModuleDict(further), options.num_layers
         self.norm = rms_norm(sizes, final_gain(target.lm))
 
     @property
@@ -54,6 +57,9 @@ class Eagle3(UnrolledHead):
     def prime(self, sample: Sample) -> None:
         """The stream holds the guess from the taps and a code of x[t]. The token reaches it only through attention."""
         width, layer, entry = self.width, self.midlayer, self.fc.weight
+        for name, weight in self.layers.named_parameters():  # the further layers add nothing yet
+            if name.endswith(("o_proj.weight", "down_proj.weight")):
+                weight.zero_()
         value = token_code(self, layer.self_attn.v_proj.out_features)
         readout = Readout.of(self, self.norm.weight, value)
 
@@ -90,5 +96,7 @@ class Eagle3(UnrolledHead):
         normed = layer.get_submodule("hidden_norm")(state)
         read = torch.cat([layer.input_layernorm(embedded), normed], dim=-1)
         state = layer(normed if self.options.norm_before_residual else state, at, attend, read)
+        for further in self.layers.values():
+            state = further(state, at, attend)
         output = self.norm(state)
         return output, output if self.options.norm_output else state

@@ -15,15 +15,15 @@ from draftsmith.models.sizes import Sizes
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
+def attend_in(attention: Attention, layer: int, window: int | None, *tensors: Tensor) -> Tensor:
+    queries, keys, values = (each.transpose(0, 1)[None] for each in tensors)
+    return attention(layer, queries, keys, values, AttentionOptions(window))[0]
+
+
 def attending(attention: Attention, window: int | None) -> Attend:
     """For the layers of one step, in their order."""
-    layers, options = count(), AttentionOptions(window)
-
-    def attend(*tensors: Tensor) -> Tensor:
-        queries, keys, values = (each.transpose(0, 1)[None] for each in tensors)
-        return attention(next(layers), queries, keys, values, options)[0]
-
-    return attend
+    layers = count()
+    return lambda *tensors: attend_in(attention, next(layers), window, *tensors)
 
 
 class ResidualBlock(nn.Module):

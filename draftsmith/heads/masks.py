@@ -44,9 +44,12 @@ def causal_mask(batch: Batch, window: int | None) -> Mask:
     return _mask(batch, np.arange(len(batch.labels)), range(1), 0, window)
 
 
-def draft_mask(batch: Batch, ahead: range, own_keys: int, window: int | None) -> Mask:
-    """Each anchor has a query at every position `ahead` of it. They see its sequence up to it, and its `own_keys`."""
-    return _mask(batch, batch.host.anchors, ahead, own_keys, window)
+def draft_mask(batch: Batch, ahead: range, own_keys: int, window: int | None, causal: bool = False) -> Mask:
+    """Each anchor has a query at every position `ahead` of it. They see its sequence up to it, and its `own_keys`.
+
+    If `causal`, there is one of those for each query, which sees none after its own.
+    """
+    return _mask(batch, batch.host.anchors, ahead, own_keys, window, causal)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +64,9 @@ class _Layout:
         return self.rows + first * self.own_keys, self.rows + (last + 1) * self.own_keys
 
 
-def _mask(batch: Batch, anchors: np.ndarray, ahead: range, own_keys: int, window: int | None) -> Mask:
+def _mask(
+    batch: Batch, anchors: np.ndarray, ahead: range, own_keys: int, window: int | None, causal: bool = False
+) -> Mask:
     last = anchors.repeat(len(ahead))
     first = last - batch.host.positions[last]
     if window:
@@ -71,6 +76,7 @@ def _mask(batch: Batch, anchors: np.ndarray, ahead: range, own_keys: int, window
 
     def sees(query: Tensor, key: Tensor) -> Tensor:
         start, stop = layout.own(query, query + 1)
+        stop = layout.rows + query + 1 if causal else stop
         return ((earliest[query] <= key) & (key <= latest[query])) | ((start <= key) & (key < stop))
 
     if uses_flex(batch):

@@ -16,6 +16,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.estimate import CostModel
 from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.files import atomic, read_json, write_json, write_text
+from draftsmith.formats.blocks import served_as
 from draftsmith.formats.folder import ADAPTER, Card, DrafterFolder, forget_card
 from draftsmith.formats.foreign import TOKEN_MAP
 from draftsmith.formats.support import NATIVE, Design, FormatName
@@ -28,6 +29,7 @@ from draftsmith.hub.card import model_card
 from draftsmith.hub.launch import check_place, launch_command
 from draftsmith.hub.upload import claim_repo, upload
 from draftsmith.models.loading import Loading, Target, load_target
+from draftsmith.models.multimodal import auto_class
 from draftsmith.pipeline.folder import RECIPE
 from draftsmith.pipeline.publishable import publishable_card, publishable_recipe
 from draftsmith.progress import log, warn
@@ -100,7 +102,7 @@ def export_loaded(
     own = source.path if source.card else None  # other tools write files of these names too
     results = Evaluation.load(own) if own and (own / RESULTS).is_file() else None
     recipe = Recipe.load(own / RECIPE) if own and (own / RECIPE).is_file() else None
-    length, place = _draft_length(drafter, source.method, results), repo or str(folder)
+    length, place = _draft_length(drafter, results), repo or str(folder)
 
     with ExitStack() as stack:
         staging = (
@@ -116,7 +118,10 @@ def export_loaded(
             _check(staging, drafter, expected, target)
             + ["Its adapter changes the target's output."] * card.adapts_target
         )
-        command = launch_command(name, source.method, card.target.id, place, length, (staging / TOKEN_MAP).exists())
+        method, mapped = served_as(source.method, getattr(drafter, "options", None)), (staging / TOKEN_MAP).exists()
+        own_class = auto_class(drafter.lm.model.config).__name__ if isinstance(drafter, DraftModel) else "AutoModel"
+        classes = auto_class(target.lm.model.config).__name__, own_class
+        command = launch_command(name, method, card.target.id, place, length, mapped, classes)
         hub_id = None if Path(card.target.id).is_dir() else card.target.id
         published = publishable_recipe(recipe, card.target.id) if recipe else None
         text = model_card(
@@ -144,8 +149,8 @@ def _card(source: DrafterFolder, target: Target, base_model: str | None) -> Card
     )
 
 
-def _draft_length(drafter: Drafter, method: str, results: Evaluation | None) -> int:
-    if method == "dflash" and drafter.max_depth:
+def _draft_length(drafter: Drafter, results: Evaluation | None) -> int:
+    if drafter.block_size and drafter.max_depth:
         return drafter.max_depth  # engines draft the whole block
     if results and results.costs and results.chain and results.chain["conditional_acceptance"]:
         length = CostModel.measured(results).best_length()

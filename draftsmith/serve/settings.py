@@ -27,7 +27,7 @@ class Serving(Schema):
 
 class _SpeculativeConfig(Schema):
     # A folder says what it holds, so only ngram matters here.
-    method: Literal["ngram", "draft_model", "eagle", "eagle3", "medusa", "mtp", "dflash"] | None = None
+    method: Literal["ngram", "draft_model", "eagle", "eagle3", "medusa", "mtp", "dflash", "dspark"] | None = None
     model: str | None = None
     revision: str | None = None
     num_speculative_tokens: int | None = None

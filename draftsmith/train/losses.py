@@ -27,12 +27,12 @@ class TeacherDistribution:
         log_p = logits.log_softmax(dim=-1)
         if len(vocabulary) < logits.shape[1]:
             log_p = log_p.index_select(1, vocabulary)
-        return _distribution(log_p, log_p.exp(), _columns(labels, vocabulary))
+        return _distribution(log_p, log_p.exp(), label_columns(labels, vocabulary))
 
     @staticmethod
     def narrow(logits: Tensor, labels: Tensor, vocabulary: Tensor) -> "TeacherDistribution":
         """From the draft vocabulary's logits alone. p's mass there counts as 1 if the sequence's token is there."""
-        log_p, columns = logits.log_softmax(dim=-1), _columns(labels, vocabulary)
+        log_p, columns = logits.log_softmax(dim=-1), label_columns(labels, vocabulary)
         return _distribution(log_p, log_p.exp().mul_((columns >= 0).to(log_p.dtype)[:, None]), columns)
 
     def at(self, rows: Tensor | slice) -> "TeacherDistribution":
@@ -44,7 +44,7 @@ def _distribution(log_p: Tensor, p: Tensor, label: Tensor) -> TeacherDistributio
     return TeacherDistribution(log_p, p, label, torch.xlogy(mass, mass) - (p * log_p).sum(dim=-1))
 
 
-def _columns(labels: Tensor, vocabulary: Tensor) -> Tensor:
+def label_columns(labels: Tensor, vocabulary: Tensor) -> Tensor:
     column = torch.searchsorted(vocabulary, labels).clamp_max(len(vocabulary) - 1)
     return column.where(vocabulary[column] == labels, -1)
 
@@ -87,6 +87,15 @@ def lk_hybrid(log_q: Tensor, teacher: TeacherDistribution) -> Tensor:
     a = overlap(log_q, teacher)
     blend = torch.exp(-3 * a.detach())
     return blend * forward_kl(log_q, teacher) + (1 - blend) * (1 - a)
+
+
+def d_pace(chances: Tensor, counted: Tensor) -> Tensor:
+    """Weights a guess by the accepted length that depends on it. All are [depths, drafts].
+
+    With s = (1 + the drafter's chance for the right token) / 2, depth j gets the sum over m ≥ j of s₁·…·sₘ.
+    """
+    reached = torch.where(counted > 0, (1 + chances) / 2, 1).cumprod(dim=0) * counted
+    return reached.flip(0).cumsum(dim=0).flip(0)
 
 
 Loss = Callable[[Tensor, TeacherDistribution], Tensor]  # log q [rows, draft vocabulary] -> [rows]

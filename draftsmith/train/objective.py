@@ -13,7 +13,7 @@ from draftsmith.heads.base import Prediction
 from draftsmith.heads.batch import Batch
 from draftsmith.models.packing import upload
 from draftsmith.train.compiling import compiled
-from draftsmith.train.losses import Loss, TeacherDistribution, overlap
+from draftsmith.train.losses import Loss, TeacherDistribution, d_pace, label_columns, overlap
 
 FIGURES = "loss", "acceptance", "overlap"
 
@@ -41,6 +41,9 @@ class Objective:
     chunk: int
     # The draft vocabulary's logits, where training needs no more.
     narrow_teacher: Callable[[Tensor], Tensor] | None = None
+    drafted_logits: Callable[[Tensor, int], Tensor] | None = None  # if drafts are not made from `student_logits`
+    side_loss: Callable[[Tensor, Tensor, Tensor], Tensor | None] | None = None  # as `Drafter.side_loss`
+    d_pace: bool = False  # weights the depths, in place of their decay
 
     def total(self, prediction: Prediction, batch: Batch, teacher_hidden: Tensor) -> Tensor:
         """The summed loss. Each chunk's gradient is taken at once, and its logits are freed before the next."""
@@ -52,14 +55,19 @@ class Objective:
         if batch.is_padded:
             describe, score = compiled(describe), compiled(score)
 
-        for chunk in self._chunks(prediction, batch):
+        chunks = list(self._chunks(prediction, batch))
+        paced = self._d_pace_weights(prediction, batch, chunks) if self.d_pace else None
+        for chunk in chunks:
             logits = _teacher(self.narrow_teacher or self.teacher_logits, teacher_hidden[chunk.rows])
             teacher = describe(logits, batch.labels[chunk.rows], self.vocabulary)
             for depth, anchors in enumerate(chunk.anchors):
                 states = prediction.states[depth].detach()[anchors].requires_grad_()
-                weights = chunk.counted[depth] * self.depth_decay**depth
+                weights = chunk.counted[depth] * (self.depth_decay**depth if paced is None else paced[depth, anchors])
                 slots = None if chunk.slots is None else chunk.slots[depth]
-                loss = score(self.loss, self.student_logits(states, depth), teacher, slots, weights)
+                loss = score(self.loss, guessed := self.student_logits(states, depth), teacher, slots, weights)
+                if self.side_loss:
+                    side = self.side_loss(states, guessed, teacher.p if slots is None else teacher.p[slots])
+                    loss = loss if side is None else loss + (side * weights).sum()
                 own, *parts = torch.autograd.grad(loss, [states, *trained], materialize_grads=True)
                 gradients[0][depth].index_add_(0, anchors, own)
                 for gradient, part in zip(gradients[1:], parts, strict=True):
@@ -79,11 +87,27 @@ class Objective:
             likeliest = logits.argmax(dim=-1)
             for depth, (anchors, counted) in enumerate(zip(chunk.anchors, chunk.counted, strict=True)):
                 slots = slice(None) if chunk.slots is None else chunk.slots[depth]
-                log_q = self.student_logits(prediction.states[depth, anchors], depth).log_softmax(dim=-1)
+                states = prediction.states[depth, anchors]
+                trained = log_q = self.student_logits(states, depth).log_softmax(dim=-1)
+                if self.drafted_logits:
+                    log_q = self.drafted_logits(states, depth).log_softmax(dim=-1)
                 matches, guessed = self.vocabulary[log_q.argmax(dim=-1)] == likeliest[slots], teacher.at(slots)
-                figures = torch.stack([counted, self.loss(log_q, guessed), matches, overlap(log_q, guessed)])
+                figures = torch.stack([counted, self.loss(trained, guessed), matches, overlap(log_q, guessed)])
                 sums[depth] += (figures * counted).sum(dim=1)
         return sums
+
+    @torch.no_grad()
+    def _d_pace_weights(self, prediction: Prediction, batch: Batch, chunks: Sequence[_Chunk]) -> Tensor:
+        """[depths, anchors]. It costs a pass of the output layer, since a draft's depths lie in several chunks."""
+        found = torch.zeros(2, *prediction.states.shape[:2], device=batch.labels.device)
+        for chunk in chunks:
+            columns = label_columns(batch.labels[chunk.rows], self.vocabulary)
+            for depth, (anchors, counted) in enumerate(zip(chunk.anchors, chunk.counted, strict=True)):
+                right = columns if chunk.slots is None else columns[chunk.slots[depth]]
+                q = self.student_logits(prediction.states[depth, anchors], depth).softmax(dim=-1)
+                chance = q.gather(1, right.clamp_min(0)[:, None])[:, 0] * (right >= 0)
+                found[:, depth].index_add_(1, anchors, torch.stack([chance * counted, counted.float()]))
+        return d_pace(*found)
 
     def _chunks(self, prediction: Prediction, batch: Batch) -> Iterator[_Chunk]:
         """Each has at most `chunk` rows, and at each depth their anchors' share of that many guesses."""

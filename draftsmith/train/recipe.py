@@ -67,6 +67,7 @@ class Train(Schema):
     teacher_temperature: PositiveFloat | None = None
     vocab_share: float = Field(default=0.5, gt=0, le=1)
     depth_decay: float = Field(default=0.8, gt=0, le=1)
+    depth_weights: Literal["decay", "d_pace"] = "decay"
     on_policy: float = Field(default=0.0, ge=0, le=1)
     epochs: PositiveFloat = 4
     steps: NonNegativeInt | None = None

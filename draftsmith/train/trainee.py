@@ -136,15 +136,19 @@ class Trainee(nn.Module):
     def _objective(self) -> Objective:
         train, temperature = self.recipe.train, self.recipe.teacher_temperature
         output, narrow = self.target.lm.output, self._narrow_output
+        drafter, kind = self.drafter, type(self.drafter)
         return Objective(
             teacher_logits=lambda hidden: output(hidden).div_(temperature),
-            student_logits=self.drafter.logits,
+            student_logits=drafter.trained_logits,
             output_parameters=self.drafter.output_parameters(),
             vocabulary=self.drafter.vocabulary,
             loss=LOSSES[train.loss],
             depth_decay=train.depth_decay,
             chunk=train.chunk_tokens,
             narrow_teacher=narrow and (lambda hidden: narrow(hidden).div_(temperature)),
+            drafted_logits=drafter.logits if kind.trained_logits is not Drafter.trained_logits else None,
+            side_loss=drafter.side_loss if kind.side_loss is not Drafter.side_loss else None,
+            d_pace=train.depth_weights == "d_pace",
         )
 
     @cached_property
@@ -198,6 +202,8 @@ def _initial_drafter(
         if not (final or options.has_weights_per_token):
             # What a head learns on the commoner tokens carries over to the others through the frozen output matrix.
             size = min(size, max(_FEWEST_TRAINED_TOKENS, round(size * recipe.train.vocab_share)))
+        elif HEADS[recipe.method].drafts_whole_vocabulary:
+            size = options.draft_vocab_size or target.lm.vocab_size
         vocabulary = frequent_tokens(torch.zeros(target.lm.vocab_size) if counts is None else counts, size)
         return HEADS[recipe.method](target, options, vocabulary), recorded
     if options.student in (CUT, FRESH):

@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from draftsmith import Decoder, DraftsmithError, export_drafter, train_drafter
 from draftsmith.formats import engines
-from draftsmith.formats.support import METHODS
+from draftsmith.formats.support import BLOCK_METHODS, METHODS
 from draftsmith.models.loading import load_target
 from draftsmith.train.corpus import Corpus
 from tests import tiny
@@ -25,6 +25,8 @@ EAGLE = {"fc.weight", "fc.bias"} | {f"layers.0.{name}" for name in LAYER - {"inp
 DFLASH = {"norm.weight"} | {
     f"layers.0.{name}" for name in LAYER | {"self_attn.q_norm.weight", "self_attn.k_norm.weight"}
 }
+MARKOV = {"fc.weight", "hidden_norm.weight", "confidence_head.proj.weight", "confidence_head.proj.bias"}
+MARKOV |= {f"markov_head.markov_w{at}.weight" for at in (1, 2)}
 
 
 def eagle3(prefix):
@@ -42,6 +44,8 @@ KEYS = {
     ("dflash", "speculators"): DFLASH | MAPS | {"fc.weight", "hidden_norm.weight"},
     ("dflash", "sglang"): DFLASH | {"fc.weight", "hidden_norm.weight"},
     ("dflash", "transformers"): DFLASH | {"encoder.fc.weight", "encoder.output_norm_enc.weight"},
+    ("dspark", "vllm"): DFLASH | MAPS | MARKOV,
+    ("dspark", "sglang"): DFLASH | MARKOV,
     ("medusa", "medusa"): {
         f"{k}.{name}" for k in range(4) for name in ("0.linear.weight", "0.linear.bias", "1.weight")
     },
@@ -58,7 +62,7 @@ PAIRS = [(method, name) for name, methods in METHODS.items() for method in metho
 
 
 def exported(target, folder, method, name, **options):
-    taps = {"taps": [1, 2]} if method in ("eagle3", "dflash") else {}
+    taps = {"taps": [1, 2]} if method in ("eagle3", *BLOCK_METHODS) else {}
     source = tiny.random_head(target, folder / "source", method, **taps | options)
     return source, export_drafter(source, format=name, out=folder / "out")
 
@@ -88,7 +92,12 @@ def test_a_reduced_head_has_exactly_the_formats_tensors(method, name, target, tm
     (weights,) = export.folder.glob("*.safetensors")
     assert set(load_file(weights)) == KEYS[method, name]
 
-    widens = (method, name) in {("eagle", "vllm"), ("dflash", "sglang"), ("dflash", "transformers")}
+    widens = (method, name) in {
+        ("eagle", "vllm"),
+        ("dflash", "sglang"),
+        ("dflash", "transformers"),
+        ("dspark", "sglang"),
+    }
     assert ("whole vocabulary" in capsys.readouterr().err) == widens
     ours, theirs = drafted_logits(source, target), drafted_logits(export.folder, target)
     torch.testing.assert_close(theirs[:, :40], ours, atol=1e-4, rtol=1e-4)
@@ -217,6 +226,21 @@ def test_the_launch_commands(target, llama, medusa, tmp_path):
     assert torch.load(command.split()[-1], weights_only=True) == list(range(9))
 
 
+@pytest.mark.parametrize(
+    ("method", "options", "served", "length"),
+    [("dspark", {}, "dspark", 4), ("dflash2", {}, "dflash", 4), ("dflash", {"previous_token_rank": 3}, "dspark", 4)],
+)
+def test_a_block_drafter_is_served_under_the_engine_s_name_for_it(method, options, served, length, tmp_path):
+    target = load_target(tiny.build(tmp_path / "target", "granite"))  # which scales its logits
+    source, export = exported(target, tmp_path, method, "vllm", **options)
+    asked = json.loads(shlex.split(export.command)[4])
+    assert (asked["method"], asked["num_speculative_tokens"]) == (served, length)
+    assert config_of(export).get("sample_from_anchor", False) == (method == "dspark")
+    torch.testing.assert_close(
+        drafted_logits(export.folder, target), drafted_logits(source, target), atol=1e-4, rtol=1e-4
+    )
+
+
 def test_the_suggested_length_is_the_best_measured_one(medusa, tmp_path):
     results = json.loads((medusa / "results.json").read_text())
     results["chain"]["conditional_acceptance"] = [0.9, 0.9, 0.01]
@@ -238,7 +262,7 @@ def test_what_an_engine_cannot_run_is_refused_with_the_alternatives(run, target,
             "vllm",
             *out,
         ],
-        "it lacks drafter.previous_token_rank": ["export", biased, "--format", "vllm", *out],
+        "it lacks drafter.previous_token_rank": ["export", biased, "--format", "transformers", *out],
         "only layers 1 to 2. It fits the formats draftsmith, vllm, speculators": [
             "export",
             last,

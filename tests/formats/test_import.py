@@ -113,9 +113,41 @@ def test_a_missing_or_an_unknown_tensor_and_an_unknown_feature_are_refused(targe
         save_file(changed, theirs / "model.safetensors")
         with pytest.raises(DraftsmithError, match=f"{name} missing, unexpected or of another shape"):
             drafted_logits(theirs, target)
-    edit_config(theirs, num_hidden_layers=2)
-    with pytest.raises(DraftsmithError, match="more than one EAGLE-3 layer"):
+    edit_config(theirs, hidden_act="gelu")
+    with pytest.raises(DraftsmithError, match="an activation other than SiLU"):
         drafted_logits(theirs, target)
+
+
+def test_an_eagle3_of_several_layers_loads(target, tmp_path):
+    _, theirs = published(target, tmp_path, "eagle3", "vllm")
+    source = tiny.random_head(target, tmp_path / "deep", "eagle3", num_layers=2)
+    tensors = load_file(source / "model.safetensors") | {"layers.1.hidden_norm.weight": torch.ones(32)}
+    del tensors["vocabulary"]
+    save_file(
+        {name.replace("midlayer", "layers.0"): each for name, each in tensors.items()}, theirs / "model.safetensors"
+    )
+    edit_config(theirs, num_hidden_layers=2)
+    torch.testing.assert_close(drafted_logits(theirs, target), drafted_logits(source, target))
+
+
+SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+
+
+@pytest.mark.parametrize(
+    ("keys", "options"),
+    [
+        (SLIDING, {"sliding_window": 6, "window_layers": [0], "causal_layers": [0]}),
+        (SLIDING | {"is_causal": False}, {"sliding_window": 6, "window_layers": [0]}),
+        ({"use_swa": True, "swa_window_size": 7}, {"sliding_window": 7}),
+        ({"is_causal": True}, {"causal_layers": [0, 1]}),
+    ],
+)
+def test_windowed_and_causal_block_layers_load_as_vllm_reads_them(keys, options, target, tmp_path):
+    plain, theirs = published(target, tmp_path, "dflash", "vllm", num_layers=2)
+    source = tiny.random_head(target, tmp_path / "other", "dflash", num_layers=2, **options)
+    edit_config(theirs, **keys)
+    torch.testing.assert_close(drafted_logits(theirs, target), drafted_logits(source, target))
+    assert not torch.allclose(drafted_logits(theirs, target), drafted_logits(plain, target))
 
 
 @pytest.mark.parametrize(

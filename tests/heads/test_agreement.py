@@ -16,15 +16,20 @@ from draftsmith.train.recipe import METHODS
 from draftsmith.train.trainee import Trainee
 from tests import tiny
 
-OPTIONS = {"dflash": {"anchor_share": 1.0}} | {name: {"unroll": 4} for name in ("redrafter", "eagle", "eagle3", "mtp")}
+OPTIONS = {name: {"anchor_share": 1.0} for name in ("dflash", "dspark", "dflash2")}
+OPTIONS |= {name: {"unroll": 4} for name in ("redrafter", "eagle", "eagle3", "mtp")}
 VARIANTS = [
     *((method, {}) for method in METHODS),
     ("eagle", {"num_layers": 2}),
     ("eagle3", {"fc_norm": False, "norm_output": False, "taps": [0, 2]}),
+    ("eagle3", {"num_layers": 3}),
     ("mtp", {"shared": False}),
     ("eagle3", {"sliding_window": 6}),
     ("dflash", {"sliding_window": 7}),
     ("dflash", {"num_layers": 2, "previous_token_rank": 4}),
+    ("dflash", {"num_layers": 3, "sliding_window": 7, "window_layers": [0, 1], "causal_layers": [1, 2]}),
+    ("dspark", {"factored": False, "sample_from_anchor": False, "block_size": 5, "rank": 40}),
+    ("dflash2", {"factored": False, "num_layers": 2, "conv_kernel_size": 3, "selector_top_k": 5}),
 ]
 
 
@@ -127,6 +132,16 @@ def test_what_training_keeps_for_backward_grows_linearly_with_the_context(method
         return sum(storages.values())
 
     assert kept(8000) < 8.5 * kept(1000)
+
+
+def test_a_drafter_s_confidence_is_what_the_controller_is_told(llama, target, tmp_path):
+    folder, drafted = tiny.random_head(target, tmp_path, "dspark"), []
+    for bias in -9.0, 9.0:
+        decoder = Decoder.from_pretrained(llama, folder, tree_size=4, preset="code", min_confidence=0.5, lookup=False)
+        head = decoder._pairing.drafter.confidence_head
+        head.register_forward_hook(lambda _, __, output, bias=bias: output * 0 + bias)
+        drafted.append(len(decoder.generate("x", max_new_tokens=20).stats.drafted_by_position))
+    assert drafted == [1, 4]
 
 
 def test_a_head_rotates_with_the_targets_own_base_and_scaling(tmp_path):

@@ -15,7 +15,7 @@ from draftsmith.train.priming import prime, priming_bytes, priming_examples
 from draftsmith.train.trainee import Trainee
 from tests import tiny
 
-PASSES = {"redrafter": 1, "eagle3": 1, "eagle": 2, "mtp": 2, "dflash": 2}
+PASSES = {"redrafter": 1, "eagle3": 1, "eagle": 2, "mtp": 2, "dflash": 2, "dspark": 2, "dflash2": 2}
 
 
 class Examples(list):
@@ -138,7 +138,7 @@ def test_priming_brings_a_head_closer_to_the_targets_states_on_unseen_text(metho
 
     def likeness(prime):
         batch, states = guesses(primed(target, method, cycles[4:], drafter__prime=prime), target, cycles[:4])
-        return torch.cosine_similarity(states[0], batch.at_anchors(batch.features.hidden, 1))[
+        return torch.cosine_similarity(states[0, :, :64], batch.at_anchors(batch.features.hidden, 1))[
             batch.positions < 48
         ].mean()
 

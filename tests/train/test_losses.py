@@ -14,6 +14,8 @@ from draftsmith.heads.batch import Batch
 from draftsmith.models.model import Features
 from draftsmith.train.losses import LOSSES, TeacherDistribution
 from draftsmith.train.objective import Objective
+from draftsmith.train.trainee import Trainee
+from tests import tiny
 
 
 def batch_of(labels, supervised=None, anchor_share=1.0):
@@ -107,3 +109,24 @@ def test_with_a_large_vocabulary_no_tensor_outgrows_the_chunk_and_none_is_kept()
         loss.backward()
     assert largest.size == chunk * size
     assert in_backward.size == layer.weight.numel()
+
+
+@pytest.mark.parametrize("method", ["dspark", "dflash2"])
+def test_d_pace_and_a_side_loss_have_the_gradient_of_their_definitions(method, llama, target, tmp_path):
+    keys = {"train__depth_weights": "d_pace", "train__loss": "ce", "train__chunk_tokens": 5}
+    trainee = Trainee(tiny.recipe(llama, tmp_path, method=method, **keys), target)
+    head, example = trainee.drafter, Example(tuple(tiny.random_tokens(15)), (False,) * 3 + (True,) * 12)
+    batch = Batch.pack([example], target.lm.forward_full([example.tokens[:-1]], head.taps), head.anchor_share)
+    weights = list(trainee.trained().values())
+    ours = torch.autograd.grad(trainee(batch, step=0), weights)
+
+    states, total = head(batch).states, 0
+    for column, anchor in enumerate(batch.anchors.tolist()):
+        rows = list(range(anchor + 1, 14))[:4]
+        own = states[: len(rows), column]
+        logits, p = head.trained_logits(own), (target.lm.output(batch.features.hidden[rows]) / 0.5).softmax(1)
+        losses = torch.nn.functional.cross_entropy(logits, batch.labels[rows], reduction="none")
+        reached = [math.prod((1 + math.exp(-each)) / 2 for each in losses.tolist()[: m + 1]) for m in range(len(rows))]
+        paced = torch.tensor([sum(reached[depth:]) for depth in range(len(rows))])
+        total = total + (paced * (losses + head.side_loss(own, logits, p))).sum()
+    torch.testing.assert_close(ours, torch.autograd.grad(total, weights), atol=1e-4, rtol=1e-3)

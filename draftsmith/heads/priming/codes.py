@@ -33,6 +33,11 @@ def principal_code(moments: Moments, size: int) -> Tensor:
     return mixed(_basis(directions[-size:]) @ whitening, size).float()
 
 
+def low_rank(matrix: Tensor, rank: int) -> Tensor:
+    """[rank at most, inputs]: orthonormal directions that keep the most of a linear map."""
+    return _basis(spectrum(matrix.T @ matrix)[1][-rank:])
+
+
 def token_code(head: Head, size: int) -> Tensor:
     """[size, width], on the normalised embeddings of the draft vocabulary."""
     moments = Moments.zeros(head.width, 0, head.device)

@@ -72,6 +72,12 @@ class Moments:
             products.append(left @ outputs.to(left).T)
         return type(self)(self.count, torch.cat(means), torch.cat(products, dim=1))
 
+    def of_first(self, inputs: int) -> Self:
+        """Without the inputs after these."""
+        columns = [slice(inputs), slice(self.inputs, None)]
+        scatter = torch.cat([self.scatter[:inputs, part] for part in columns], dim=1)
+        return type(self)(self.count, torch.cat([self.mean[part] for part in columns]), scatter)
+
     def normalised(self) -> Self:
         """Scaled so that the inputs' mean square is 1: an RMS norm, if all rows were equally long."""
         scale = (self.mean_square() + 1e-12).rsqrt()

@@ -1,4 +1,4 @@
-"""Priming DFlash. Each attention head looks a fixed distance back, so a slot sees the anchor and the last features."""
+"""Priming block drafters. Each head looks a fixed distance back, so a slot sees the anchor and the last features."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -16,13 +16,19 @@ from draftsmith.heads.priming.moments import Moments
 from draftsmith.heads.priming.sample import ROWS_AT_ONCE, Rows, Sample
 
 if TYPE_CHECKING:
-    from draftsmith.heads.dflash import DFlash
+    from draftsmith.heads.dflash import BlockHead
 
 _SHARPNESS, _STREAM = 2.2, 4.0  # of the attention, and of its output beside the mask's embedding
 
 
-def prime_blocks(head: "DFlash", sample: Sample) -> None:
-    """The first layer does it all, and the others add nothing yet."""
+def prime_blocks(
+    head: "BlockHead", sample: Sample, with_previous: bool = False, alone: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The first layer does it all, and the others add nothing yet.
+
+    `with_previous`, the token before each guess joins the fit. Returns the map from its unit embedding to a change of
+    the state, and the mean state. With `alone` the layer is fitted as if that change were not made.
+    """
     sizes, layer = head.sizes, head.layers[0]
     assert isinstance(layer, Layer)
     for each in head.layers:
@@ -35,22 +41,26 @@ def prime_blocks(head: "DFlash", sample: Sample) -> None:
     # Keys and queries are constant on RoPE's fast frequencies, so their product depends only on the distance.
     constant = read.with_constant_output().ridge()
     fast = (torch.arange(sizes.head_size, device=head.device) < sizes.head_size // 8 + 1).float()
-    distances = 1 + torch.arange(sizes.heads, device=head.device) % min(head.block_size, 3)
+    distances = head.first_slot + torch.arange(sizes.heads, device=head.device) % min(head.block_size, 3)
     attention.k_proj.weight.mul_(0.1).add_(fast.repeat(sizes.kv_heads)[:, None] * constant)
     turned = head.rope.at(-distances)(fast.expand(sizes.heads, 1, -1))
-    attention.q_proj.weight.mul_(0.1).add_(turned.reshape(-1, 1) * mask / sizes.width)
+    query = mask / sizes.width if head.first_slot else constant  # the anchor's slot guesses too, and is no mask
+    attention.q_proj.weight.mul_(0.1).add_(turned.reshape(-1, 1) * query)
     attention.q_norm.get_parameter("weight").fill_(_SHARPNESS)
     attention.k_norm.get_parameter("weight").fill_(_SHARPNESS)
     attention.v_proj.weight.copy_(principal_code(read, sizes.kv_heads * sizes.head_size))
 
-    moments = Moments.zeros(attention.o_proj.in_features, head.width, head.device)
-    for found, wanted in sample.read(partial(_attended, head, layer)):
-        moments.add(found, wanted)
+    attended, previous = attention.o_proj.in_features, head.width * with_previous
+    moments = Moments.zeros(attended + previous, head.width, head.device)
+    for found, tokens, wanted in sample.read(partial(_attended, head, layer)):
+        moments.add(found, unit(head.embed(tokens))[:, :previous], wanted)
     moments.pool(sample.sum)
-    attention.o_proj.weight.copy_(moments.ridge()).mul_(_STREAM)
+    own, change = moments.ridge().split([attended, previous], dim=1)
+    attention.o_proj.weight.copy_(moments.of_first(attended).ridge() if alone else own).mul_(_STREAM)
+    return head.norm.weight[:, None] * change, head.norm.weight * moments.mean[moments.inputs :].float()
 
 
-def _fit_context(head: "DFlash", sample: Sample, mask: Tensor) -> Moments:
+def _fit_context(head: "BlockHead", sample: Sample, mask: Tensor) -> Moments:
     """Make `fc` guess the next state. Returns the moments of what keys are made from: that guess, tokens and masks."""
     taps = Moments.zeros(head.fc.in_features, head.width, head.device)
     read, masks = (Moments.zeros(head.width, 0, head.device) for _ in range(2))
@@ -66,16 +76,16 @@ def _fit_context(head: "DFlash", sample: Sample, mask: Tensor) -> Moments:
     return read
 
 
-def _attended(head: "DFlash", layer: Layer, batch: Batch) -> Iterator[tuple[Tensor, Tensor]]:
-    """What the layer's attention finds for the slots that guess within their sequence, and the states they want."""
+def _attended(head: "BlockHead", layer: Layer, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """For the slots that guess within their sequence: what attention finds, the token before, and the state wanted."""
     attention, host, size = layer.self_attn, batch.host, head.block_size
     fused = torch.cat([head.fused(part) for part in batch.features.tapped.split(ROWS_AT_ONCE)])
     row_keys, row_values = attention.keys_and_values(fused, head.rope.at(batch.positions))
-    ahead, at_once = torch.arange(1, size, device=head.device), max(1, ROWS_AT_ONCE // size)
+    ahead, at_once = torch.arange(1, 1 + size - head.first_slot, device=head.device), max(1, ROWS_AT_ONCE // size)
     for start in range(0, host.real_anchors, at_once):
         part = slice(start, start + at_once)
         anchors = batch.anchors[part]
-        (mask,) = head.masks(replace(batch, anchors=anchors, host=replace(host, anchors=host.anchors[part])))
+        mask, *_ = head.masks(replace(batch, anchors=anchors, host=replace(host, anchors=host.anchors[part])))
         stream, at = head.slots(batch.labels[anchors], batch.positions[anchors] + 1)
         read = layer.input_layernorm(stream)
         keys, values = attention.keys_and_values(read, at)
@@ -84,4 +94,8 @@ def _attended(head: "DFlash", layer: Layer, batch: Batch) -> Iterator[tuple[Tens
         rows = (anchors[:, None] + ahead) % len(batch.labels)
         if (within := batch.positions[rows] == batch.positions[anchors, None] + ahead).any():
             wanted = batch.features.hidden[rows[within]] / head.norm.weight
-            yield found.reshape(len(anchors), size, -1)[:, 1:][within], wanted
+            yield (
+                found.reshape(len(anchors), size, -1)[:, head.first_slot :][within],
+                batch.labels[rows[within] - 1],
+                wanted,
+            )

@@ -1,0 +1,143 @@
+"""DFlash, DSpark and DFlash2 as vLLM and SGLang load them, which is also how they are usually published."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+from draftsmith.data.values import first_of
+from draftsmith.formats.portable import (
+    Config,
+    Exported,
+    Imported,
+    is_reduced,
+    layer_config,
+    layer_options,
+    output_tensors,
+    read_output,
+    renamed,
+    require,
+    trained_tensors,
+    widened,
+)
+from draftsmith.heads.dflash import BlockHead
+from draftsmith.heads.dflash2 import DFlash2
+from draftsmith.heads.dspark import DSpark
+
+# Theirs, by ours.
+_MARKOV = {
+    "codebooks.previous.weight": "markov_head.markov_w1.weight",
+    "codebooks.next.weight": "markov_head.markov_w2.weight",
+    "confidence_head.": "confidence_head.proj.",
+}
+_SELECTOR = {
+    "codebooks.previous.weight": "candidate_selector.predecessor_codebook",
+    "codebooks.next.weight": "candidate_selector.successor_codebook",
+    "hidden_projection.": "candidate_selector.hidden_projection.",
+}
+_ARCHITECTURES = {"dflash": "DFlashDraftModel", "dspark": "Qwen3DSparkModel", "dflash2": "DFlash2DraftModel"}
+
+
+def served_as(method: str, options: Any) -> str:
+    """DFlash with a bias from the previous token is DSpark, without the confidence."""
+    return "dspark" if getattr(options, "previous_token_rank", 0) else method
+
+
+def block_layers(head: BlockHead, model_type: str = "qwen3") -> dict[str, Any]:
+    layers = len(head.layers)
+    return layer_config(head, head.sizes, layers, model_type) | {"layer_types": ["full_attention"] * layers}
+
+
+def block_keys(head: BlockHead) -> dict[str, Any]:
+    return {"mask_token_id": head.mask_token, "target_layer_ids": [tap - 1 for tap in head.taps]}
+
+
+def method_keys(head: BlockHead, method: str) -> dict[str, Any]:
+    """What the method has beyond DFlash."""
+    options = head.options
+    if isinstance(head, DFlash2):
+        convolution = {"conv_kernel_size": options.conv_kernel_size, "conv_group_size": head.group}
+        return convolution | {"selector_rank": head.codebooks.rank, "selector_top_k": head.top_k}
+    if method != "dspark":
+        return {}
+    confident = isinstance(head, DSpark) and options.confidence
+    return {
+        "markov_rank": head.codebooks.rank if isinstance(head, DSpark) else options.previous_token_rank,
+        "markov_head_type": "vanilla",
+        "enable_confidence_head": confident,
+        "confidence_head_with_markov": confident,
+        "sample_from_anchor": options.sample_from_anchor,  # readers differ in what its absence means
+    }
+
+
+def block_tensors(head: BlockHead, whole_vocabulary: bool = False) -> dict[str, Tensor]:
+    """With an output matrix, unless that is the target's whole one."""
+    tensors = trained_tensors(head)
+    tables: tuple[Tensor, Tensor] | None
+    if "bias_in.weight" in tensors:  # an engine scales the bias with the logits
+        tables = tensors.pop("bias_in.weight"), tensors.pop("bias_out.weight") / head.output.scale
+    else:
+        tables = head.codebooks.tables(head) if isinstance(head, DSpark | DFlash2) else None
+    if tables:
+        following = widened(tables[1], head) if whole_vocabulary else tables[1]
+        tensors |= {"codebooks.previous.weight": tables[0], "codebooks.next.weight": following}
+    own_output = not whole_vocabulary and (is_reduced(head) or head.options.train_output)
+    return renamed(tensors, _SELECTOR if isinstance(head, DFlash2) else _MARKOV) | (
+        output_tensors(head) if own_output else {}
+    )
+
+
+def write_block(head: BlockHead, method: str, engine: str) -> Exported:
+    """`method` is the one that it is `served_as`. DSpark's keys lie at the top level, and DFlash's in a section."""
+    keys = block_keys(head) | method_keys(head, method)
+    config = {
+        "architectures": [_ARCHITECTURES[method]],
+        **block_layers(head),
+        "block_size": head.options.block_size,
+        "num_target_layers": head.target_layers,
+        **(keys | {"dflash_config": block_keys(head)} if method == "dspark" else {"dflash_config": keys}),
+    }
+    if engine != "sglang" and is_reduced(head):
+        config["draft_vocab_size"] = len(head.vocabulary)
+    return Exported(config, block_tensors(head, whole_vocabulary=engine == "sglang"))
+
+
+def read_block(config: Config, tensors: dict[str, Tensor]) -> Imported:
+    """The tensors tell the method."""
+    keys = {**config, **(config.get("dflash_config") or {})}
+    is_dspark, is_dflash2 = (any(name in tensors for name in names.values()) for names in (_MARKOV, _SELECTOR))
+    theirs = {name: ours for ours, name in (_MARKOV if is_dspark else _SELECTOR).items()}
+    tensors, own_output = read_output(renamed(tensors, theirs))
+    options = {
+        "block_size": keys["block_size"],
+        "sample_from_anchor": bool(keys.get("sample_from_anchor", is_dspark)),
+        "num_layers": keys["num_hidden_layers"],
+        "taps": [layer + 1 for layer in keys["target_layer_ids"]],
+        "mask_token_id": keys["mask_token_id"],
+        "train_output": own_output,
+        **_attention_options(keys),
+    }
+    if is_dspark or is_dflash2:
+        options |= {"factored": False, "rank": tensors["codebooks.previous.weight"].shape[1]}
+    if is_dspark:
+        require(keys.get("markov_head_type", "vanilla") == "vanilla", "a gated or recurrent Markov head")
+        options["confidence"] = (weight := tensors.get("confidence_head.weight")) is not None
+        if weight is not None:  # one that does not read the previous token's code has no weights for it
+            tensors["confidence_head.weight"] = pad(
+                weight, (0, keys["hidden_size"] + options["rank"] - weight.shape[1])
+            )
+    if is_dflash2:
+        options |= {key: keys[key] for key in ("conv_kernel_size", "conv_group_size", "selector_top_k")}
+    method = "dspark" if is_dspark else "dflash2" if is_dflash2 else "dflash"
+    return Imported(method, layer_options({**config, "layer_types": None}) | options, tensors)
+
+
+def _attention_options(keys: Config) -> dict[str, Any]:
+    """As vLLM reads them: a sliding layer is causal unless the config says otherwise."""
+    layers = list(range(keys["num_hidden_layers"]))
+    sliding = [at for at, kind in enumerate(keys.get("layer_types") or ()) if kind == "sliding_attention"]
+    windowed, causal = sliding or layers * bool(keys.get("use_swa")), first_of(dict(keys), ("is_causal", "causal"))
+    options: dict[str, Any] = {"causal_layers": sliding if causal is None else layers * bool(causal)}
+    if windowed:
+        options |= {"sliding_window": keys.get("swa_window_size") or keys["sliding_window"], "window_layers": windowed}
+    return options
