@@ -15,6 +15,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks.common import (
     SMALL_TARGET,
     accepted_length,
@@ -74,7 +76,8 @@ def figures(run: Path, target: Target, recordings: Callable[[], list[Recording]]
         found: dict[str, Any] = {}
         for name, speculation in DRAFTS.items():
             drafter = load_pairing(target, str(run), speculation, target.loading).drafter
-            found[name] = shown(accepted_length(Replayer(target, drafter, speculation, 48).replay(recordings())))
+            lengths = accepted_length(Replayer(target, drafter, speculation, 48).replay(recordings()))
+            found |= {name: shown(lengths), f"resampled {name}": lengths.tolist()}
         weights = Trainee(Recipe.load(run / "recipe.yaml"), target).trained().values()
         steps = logged_steps(run)
         found["parameters"] = f"{sum(weight.numel() for weight in weights) / 1e6:.1f}M"
@@ -93,6 +96,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=3, help="of training, for each method")
     parser.add_argument("--timed", type=int, default=12, help="prompts for the speedup; 0 leaves it out")
     parser.add_argument("--also", type=Path, nargs="*", default=[])
+    parser.add_argument("--methods", nargs="+", help="Only these, each compared with the first on the same prompts.")
     given = parser.parse_args()
     target = load_target(given.target, Loading(device=given.device))
     chat, sampling = ChatFormat(target.tokenizer), Sampling(max_new_tokens=given.max_new_tokens)
@@ -102,8 +106,12 @@ def main() -> None:
         return record_answers(given, target, chat, choose_taps(target, None), 24)
 
     default = Recipe.model_fields["method"].default
-    runs = {method: trained(given, target, method) for method in METHODS}
-    sized = [*(trained(given, target, default, part) for part in SMALLER), runs[default], *given.also]
+    runs = {method: trained(given, target, method) for method in given.methods or METHODS}
+    sized = (
+        []
+        if given.methods
+        else [*(trained(given, target, default, part) for part in SMALLER), runs[default], *given.also]
+    )
     found = {run: figures(run, target, recordings, given.out / f"{run.name}.json") for run in (*runs.values(), *sized)}
 
     speedups = dict.fromkeys(runs, "")
@@ -120,6 +128,14 @@ def main() -> None:
         ["method", *columns, "speedup"],
         [[name, *map(found[run].get, columns), speedups[name]] for name, run in runs.items()],
     )
+    if given.methods:
+        first, *others = ([np.array(found[run][f"resampled {name}"]) for name in DRAFTS] for run in runs.values())
+        changes = ([shown(ours - theirs, "+.3f") for ours, theirs in zip(each, first, strict=True)] for each in others)
+        print_table(
+            [f"against {given.methods[0]}", *DRAFTS],
+            [[name, *row] for name, row in zip(given.methods[1:], changes, strict=True)],
+        )
+        return
     columns = ["answer tokens", "trained on", *DRAFTS]
     print_table(columns, [list(map(found[run].get, columns)) for run in sized])
 

@@ -1,7 +1,7 @@
 """Runs in an environment with vLLM: loads a block drafter into its model class, and saves the logits of one draft.
 
-Its CPU build has no runner for DSpark or DFlash2. So the class is driven from here, with dense attention in place of the
-paged kernel. The config, the loader, the layers and the heads are vLLM's own.
+Its CPU build has no runner for DSpark or DFlash2. So the class is driven from here, with dense attention in place of
+the paged kernel. The config, the loader, the layers and the heads are vLLM's own.
 """
 
 import json
