@@ -39,8 +39,8 @@ from draftsmith.evaluate.replay import Recording, Replayer
 from draftsmith.evaluate.trial import PLAIN, Trial
 from draftsmith.heads.base import choose_taps
 from draftsmith.models.loading import Loading, Target, load_target
+from draftsmith.pipeline.fitting import train_on_corpus
 from draftsmith.pipeline.folder import RunFolder
-from draftsmith.pipeline.run import train_on_corpus
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.recipe import METHODS
@@ -52,6 +52,7 @@ DRAFTS = {
     "tree of 15 with lookup": Speculation(tree_size=15),
 }
 SMALLER = 16, 4
+FOR_ANY_TARGET = [method for method in METHODS if method != "native-mtp"]
 
 
 def trained(given: argparse.Namespace, target: Target, method: str, part: int = 1) -> Path:
@@ -106,7 +107,7 @@ def main() -> None:
         return record_answers(given, target, chat, choose_taps(target, None), 24)
 
     default = Recipe.model_fields["method"].default
-    runs = {method: trained(given, target, method) for method in given.methods or METHODS}
+    runs = {method: trained(given, target, method) for method in given.methods or FOR_ANY_TARGET}
     sized = (
         []
         if given.methods

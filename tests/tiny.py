@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
-from draftsmith import Recipe
+from draftsmith import Recipe, heads
 from draftsmith.models.multimodal import auto_class
 from draftsmith.train.trainee import Trainee
 from tests.data.templates import CHATML
@@ -17,6 +17,7 @@ DEVICE = os.environ.get("DRAFTSMITH_TEST_DEVICE", "cpu")
 VOCABULARY = 258
 END = 1
 WINDOW = 6
+HEADS = [method for method in heads.HEADS if method != "native-mtp"]  # which any target can have
 
 FAMILIES = {
     "llama": {},

@@ -19,7 +19,7 @@ Command = Callable[..., None]
 Drafter = Annotated[
     str,
     typer.Argument(
-        help="The folder or Hub id (with @revision if you like) of a drafter or a draft model, ngram, or none."
+        help="The folder or Hub id (with @revision if you like) of a drafter or draft model; native-mtp, ngram or none."
     ),
 ]
 

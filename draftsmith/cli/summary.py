@@ -34,7 +34,8 @@ def print_summary(evaluation: "Evaluation", in_detail: bool = False) -> None:
 
     say(f"{evaluation.drafter} for {evaluation.target}", "bold")
     say(f"{conditions(evaluation)}\n")
-    print_table(tables.by_proposer(evaluation))
+    for table in (*tables.methods(evaluation), tables.by_proposer(evaluation)):
+        print_table(table)
     for table in (*tables.breakdowns(evaluation), *tables.latencies(evaluation)) if in_detail else ():
         print_table(table)
     for remark in remarks(evaluation):

@@ -14,12 +14,19 @@ def train(
     recipe: Annotated[str | None, typer.Argument(help="A YAML recipe, or the name of a bundled one.")] = None,
     target: Annotated[str | None, typer.Option(help="The model to speed up: a Hub id or a folder.")] = None,
     method: Annotated[
-        str | None, typer.Option(help="medusa, redrafter, eagle, eagle3, mtp, dflash, dspark, dflash2 or draft-model.")
+        str | None,
+        typer.Option(
+            help="eagle3, eagle, dflash, dspark, dflash2, native-mtp, mtp, medusa, redrafter or draft-model. "
+            "With auto, or several names and commas, the run picks the best."
+        ),
     ] = None,
     data: Annotated[
         list[str] | None, typer.Option(help="A file, a folder or a Hub dataset. Without it the target writes prompts.")
     ] = None,
-    minutes: Annotated[float | None, typer.Option(help="A wall-clock budget for the whole run.")] = None,
+    minutes: Annotated[
+        float | None,
+        typer.Option(help="A wall-clock budget for the whole run. Raise it to train a finished one longer."),
+    ] = None,
     out: Annotated[str | None, typer.Option(help="The folder for the drafter and its results.")] = None,
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a recipe key. Repeatable.")

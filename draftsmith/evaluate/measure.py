@@ -18,6 +18,8 @@ from draftsmith.evaluate.replay import Replayer, can_replay, greedy_chain
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.trial import PLAIN, Trial
 from draftsmith.formats.seen import seen_in_training
+from draftsmith.heads.base import Drafter
+from draftsmith.models.loading import Target
 from draftsmith.progress import warn
 
 _CHAIN, _CHAIN_LENGTH = "chain", 4
@@ -36,6 +38,7 @@ class Method:
     turns: int | None = None  # of each conversation, at most
     deadline: float | None = None  # on the monotonic clock
     served: dict[str, Any] | None = None  # what an engine counted on the same prompts
+    training: dict[str, Any] | None = None  # what the run that is measured says of itself
 
 
 def run_trial(pairing: Pairing, rows: Sequence[Row], sampling: Sampling, method: Method) -> Trial:
@@ -100,6 +103,7 @@ def evaluation_of(trial: Trial, pairing: Pairing, name: str, sampling: Sampling,
         chain=_chain(trial),
         costs=_costs(trial) if method.timed and chosen != PLAIN else None,
         served=method.served,
+        training=method.training,
         peak_memory_bytes=memory,
         seen_in_training=seen,
         perplexity=None
@@ -146,10 +150,14 @@ def _chain(trial: Trial) -> dict[str, Any] | None:
 
 
 def _costs(trial: Trial) -> dict[str, Any]:
-    """The cost model's inputs, in plain steps."""
     engine, plain = trial.engines[asked_for(trial)], trial.answers[PLAIN]
     typical = sorted(plain, key=lambda each: len(each.tokens))[len(plain) // 2]
-    stopwatch = Stopwatch(engine.target, engine.drafter, typical.tokens, engine.slots, _LONGEST_CHAIN)
+    return step_costs(engine.target, engine.drafter, typical.tokens, engine.slots)
+
+
+def step_costs(target: Target, drafter: Drafter | None, context: Sequence[int], sequences: int) -> dict[str, Any]:
+    """The cost model's inputs, in plain steps."""
+    stopwatch = Stopwatch(target, drafter, context, sequences, _LONGEST_CHAIN)
     depth = min(_CHAIN_LENGTH, stopwatch.engine.limits.depth)
     *passes, first, deepest = stopwatch.medians(
         [*map(stopwatch.verify, range(_LONGEST_CHAIN + 1)), stopwatch.draft(1), stopwatch.draft(max(1, depth))]

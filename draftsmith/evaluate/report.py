@@ -32,7 +32,7 @@ def write_report(folder: Path, results: Evaluation) -> None:
         commands=[],
         headline=tables.by_proposer(results),
         charts=[*_evaluation_charts(results), *_training_charts(Path(results.drafter) / METRICS)],
-        tables=[*tables.breakdowns(results), *tables.latencies(results)],
+        tables=[*tables.methods(results), *tables.breakdowns(results), *tables.latencies(results)],
         samples=results.samples,
         footer=f"{environment['hardware']}, threads: {environment['threads']}, "
         f"peak memory {results.peak_memory_bytes / 1e9:.1f} GB, torch {environment['torch']}, "

@@ -56,6 +56,7 @@ class Evaluation:
     costs: dict[str, Any] | None  # the cost model's inputs
     served: dict[str, Any] | None  # the counters of the engine at `--endpoint`
     samples: list[dict[str, Any]]
+    training: dict[str, Any] | None = None  # of a run's own results
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}

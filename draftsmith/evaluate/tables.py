@@ -32,6 +32,16 @@ def _of_groups(heading: str, groups: Mapping[str, Mapping[str, Any]], timed: boo
     return Table([heading, "tokens/round", "accepted", "tokens/s", "speedup"][:width], [row[:width] for row in rows])
 
 
+def methods(results: Evaluation) -> list[Table]:
+    """Those that the run chose among, if it did."""
+    headings = ["briefly trained", "steps", "tokens/round as a chain", "best chain", "predicted speedup"]
+    formats = {"method": "{}", "steps": "{:,}", "mean_accepted_length": "{:.2f}"}
+    formats |= {"num_speculative_tokens": "{}", "predicted_speedup": "{:.2f}×"}
+    standings = (results.training or {}).get("methods") or []
+    rows = [[form.format(each[key]) for key, form in formats.items()] for each in standings]
+    return [Table(headings, rows)] if rows else []
+
+
 def by_proposer(results: Evaluation) -> Table:
     baseline = results.baseline_tokens_per_second
     table = _of_groups(

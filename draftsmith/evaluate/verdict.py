@@ -74,4 +74,25 @@ def remarks(results: Evaluation) -> list[str]:
     found.append(f"{results.repetition:.0%} of the answers' 4-grams are repeats.{looping}")
     if results.seen_in_training:
         found.append(f"{results.seen_in_training} of the prompts were in the drafter's training data.")
+    return found + _on_training(results)
+
+
+def _on_training(results: Evaluation) -> list[str]:
+    if not (run := results.training):
+        return []
+    of = f" of about {run['available_rows']:,}" if (run["available_rows"] or 0) > run["rows"] else ""
+    found = [f"It trained on {run['rows']:,}{of} rows, {run['tokens']:,} tokens, in {run['epochs']:.1f} passes."]
+    if run["sources"]:
+        found.append("The held-out prompts are from your data, so these figures speak for traffic like it alone.")
+    if run["growth"] is not None and results.chain:
+        forecast = 1 + (results.chain["mean_accepted_length"] - 1) * (1 + run["growth"])
+        found.append(f"By its learning curve, twice the time would bring that chain to about {forecast:.2f}.")
+    if longer := run.get("continued"):
+        shorter, minutes = longer["minutes"]
+        outcome = "so it replaces the earlier one" if longer["replaced"] else "so the earlier one stays"
+        found.append(
+            f"Going from {shorter:g} to {minutes:g} minutes took a chain of {longer['length']} from "
+            f"{longer['before']:.2f} to {longer['after']:.2f} tokens per round on the same {longer['prompts']} "
+            f"prompts, a change of {with_interval(longer['after'] - longer['before'], longer['interval'])}, {outcome}."
+        )
     return found

@@ -15,12 +15,14 @@ from transformers import GenerationConfig
 from draftsmith.data.template import ChatOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import read_json, read_versioned, write_json, writing
+from draftsmith.formats import native_mtp
 from draftsmith.formats.foreign import may_be_foreign, read_foreign, read_tensors, recorded_target
 from draftsmith.formats.locate import fetch_config, fetch_folder
 from draftsmith.formats.portable import Imported
 from draftsmith.heads import HEADS, draft_model
 from draftsmith.heads.base import Drafter, Head
 from draftsmith.heads.draft_model import DraftModel
+from draftsmith.heads.native_mtp import METHOD as NATIVE_MTP
 from draftsmith.models.checkpoint import MissingRevision, hub_parts, lineage, load_config, load_tokenizer
 from draftsmith.models.identity import Identity, require_same_tokens, tokenizer_digest
 from draftsmith.models.loading import Loading, Target, dtype_name, load_model
@@ -68,6 +70,8 @@ class DrafterFolder:
     @classmethod
     def open(cls, name: str, trust_remote_code: bool = False) -> "DrafterFolder":
         local, file = Path(name).is_dir(), Path(name) / CONFIG
+        if name == NATIVE_MTP and not local:  # the target's own, as it is
+            return cls(name, imported=Imported(NATIVE_MTP, {}, {}))
         if local and not file.is_file():
             if (Path(name) / RUN).is_file():
                 raise DraftsmithError(f"The run in {name} has not finished. Run its train command again to resume it.")
@@ -87,6 +91,8 @@ class DrafterFolder:
         holder = file if _MARK in content else path / SIDECAR
         card = _read_card(name, holder) if holder.is_file() else None
         imported = read_foreign(name, path, content) if _MARK not in content and may_be_foreign(content) else None
+        if card and card.method == NATIVE_MTP and _MARK not in content:
+            imported = native_mtp.read(path, card.options, trust_remote_code)
         if not (card or imported):
             load_config(str(path), trust_remote_code)
         return cls(name, path, card, imported, card.target.id if card else recorded_target(content))
@@ -134,7 +140,10 @@ class DrafterFolder:
         return drafter
 
     def _load_head(self, target: Target) -> Head:
-        assert self.path is not None
+        kind = HEADS[self.method]
+        options = kind.Options.parse(self.options, f"options in {self.name}")
+        if self.path is None:
+            return kind(target, options, torch.arange(target.lm.vocab_size))
         if self.card:
             self._require_same_shape(self.card.target, target)
         if self.imported:
@@ -147,8 +156,7 @@ class DrafterFolder:
             raise DraftsmithError(
                 f"{self.name} has no valid draft vocabulary for this target. Restore it, or train again."
             )
-        kind = HEADS[self.method]
-        head = kind(target, kind.Options.parse(self.options, f"options in {self.name}"), vocabulary)
+        head = kind(target, options, vocabulary)
         expected = {name: tensor.shape for name, tensor in head.own_tensors().items()}
         found = {name: tensor.shape for name, tensor in tensors.items()}
         if wrong := sorted(name for name in expected | found if expected.get(name) != found.get(name)):

@@ -9,6 +9,9 @@ import torch
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import choose_taps
+from draftsmith.heads.native_mtp import METHOD as NATIVE_MTP
+from draftsmith.heads.native_mtp import has_mtp
+from draftsmith.models.checkpoint import lineage
 from draftsmith.models.loading import Target
 
 FormatName = Literal[
@@ -18,8 +21,8 @@ NATIVE = "draftsmith"
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
 BLOCK_METHODS = "dflash", "dspark", "dflash2"
 METHODS: dict[str, tuple[str, ...]] = {
-    "vllm": ("draft-model", "eagle", "eagle3", *BLOCK_METHODS),
-    "sglang": ("draft-model", "eagle", "eagle3", *BLOCK_METHODS),
+    "vllm": ("draft-model", "eagle", "eagle3", *BLOCK_METHODS, NATIVE_MTP),
+    "sglang": ("draft-model", "eagle", "eagle3", *BLOCK_METHODS, NATIVE_MTP),
     "speculators": ("eagle3", *BLOCK_METHODS),
     "transformers": ("draft-model", "dflash"),
     "medusa": ("medusa",),
@@ -36,6 +39,7 @@ _LACKS: dict[tuple[str, str], tuple[str, ...]] = {
     ("sglang", "dflash"): ("sample_from_anchor", "train_output"),
     ("transformers", "dflash"): ("sample_from_anchor", "previous_token_rank", "train_output"),
     ("sglang", "dspark"): ("train_output",),
+    **{(name, NATIVE_MTP): ("draft_vocab_size", "train_output") for name in ENGINES},
     **{
         (name, "dflash2"): ("sample_from_anchor", "draft_vocab_size", "train_output")
         for name in (*ENGINES, "speculators")
@@ -95,6 +99,10 @@ class Design:
             yield from self._target_obstacles(name, self.target)
 
     def _target_obstacles(self, name: str, target: Target) -> Iterator[str]:
+        if self.method == NATIVE_MTP and not has_mtp(target):
+            yield "the target has no MTP module of its own"
+        if self.method == NATIVE_MTP and len(lineage(target.identity.pinned)) > 1:
+            yield "the module goes back into the target's checkpoint, and this target is an adapter: merge it first"
         if self.method in ("eagle3", *BLOCK_METHODS):
             taps, last = choose_taps(target, self.options.taps), target.identity.num_layers
             if (family := target.lm.config.model_type) in _UNTAPPED.get(name, ()):

@@ -7,13 +7,14 @@ import torch
 from safetensors.torch import save_file
 
 from draftsmith.files import read_json, write_json, writing
-from draftsmith.formats import assistant, blocks, engines, medusa, redrafter, speculators
+from draftsmith.formats import assistant, blocks, engines, medusa, native_mtp, redrafter, speculators
 from draftsmith.formats.folder import CONFIG, SIDECAR, Card, card_content, save_drafter, save_language_model
 from draftsmith.formats.foreign import TOKEN_MAP
 from draftsmith.formats.portable import Exported
 from draftsmith.formats.support import NATIVE
 from draftsmith.heads.base import Drafter
 from draftsmith.heads.draft_model import DraftModel
+from draftsmith.heads.native_mtp import NativeMtp, checkpoint_of
 from draftsmith.models.checkpoint import load_config
 from draftsmith.models.loading import Target, dtype_name
 
@@ -25,6 +26,9 @@ def write_drafter(folder: Path, name: str, drafter: Drafter, card: Card, target:
         save_drafter(folder, drafter, card, target.tokenizer)
         return
     with writing(folder):
+        if isinstance(drafter, NativeMtp) and (own := checkpoint_of(target)):
+            native_mtp.write(folder, drafter, own)
+            return
         if isinstance(drafter, DraftModel):
             _write_draft_model(folder, drafter.lm.model, target, length)
         else:

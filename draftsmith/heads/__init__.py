@@ -8,6 +8,7 @@ from draftsmith.heads.eagle import Eagle
 from draftsmith.heads.eagle3 import Eagle3
 from draftsmith.heads.medusa import Medusa
 from draftsmith.heads.mtp import Mtp
+from draftsmith.heads.native_mtp import NativeMtp
 from draftsmith.heads.redrafter import Redrafter
 
 HEADS: dict[str, type[Head]] = {
@@ -19,4 +20,5 @@ HEADS: dict[str, type[Head]] = {
     "dflash": DFlash,
     "dspark": DSpark,
     "dflash2": DFlash2,
+    "native-mtp": NativeMtp,
 }

@@ -24,7 +24,7 @@ def model_card(
     parts = [
         f"---\n{yaml.safe_dump(header | {'tags': [*_TAGS, method]})}---",
         f"# A {method} drafter" + (f" for {base_model}" if base_model else ""),
-        f"It drafts tokens for speculative decoding, and is stored in the `{name}` format. It is no model on its own.",
+        f"It drafts tokens for speculative decoding, and is stored in the `{name}` format.",
         *caveats,
         "## Use",
         _fenced(command),

@@ -5,11 +5,11 @@ import shlex
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.foreign import TOKEN_MAP
-from draftsmith.formats.support import BLOCK_METHODS
+from draftsmith.formats.support import BLOCK_METHODS, NATIVE_MTP
 
 _VLLM_METHODS = {"draft-model": "draft_model", "dflash2": "dflash"}
 _SGLANG_ALGORITHMS = {"draft-model": "STANDALONE", "eagle": "EAGLE", "eagle3": "EAGLE3", "dflash": "DFLASH"}
-_SGLANG_ALGORITHMS |= {"dflash2": "DFLASH", "dspark": "DSPARK"}
+_SGLANG_ALGORITHMS |= {"dflash2": "DFLASH", "dspark": "DSPARK", NATIVE_MTP: "NEXTN"}
 _READ_AS_METHODS = "eagle-", "eagle3", "dflash", "dspark"
 
 
@@ -26,11 +26,16 @@ def launch_command(
     transformers that load the target and the drafter.
     """
     match name:
+        case "vllm" if method == NATIVE_MTP:  # the export is the target too
+            own = {"method": "mtp", "num_speculative_tokens": length}
+            return shlex.join(["vllm", "serve", place, "--speculative-config", json.dumps(own)])
         case "vllm" | "vllm-medusa" | "speculators":
             config = {"method": _VLLM_METHODS.get(method, method), "model": place, "num_speculative_tokens": length}
             return shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(config)])
         case "sglang":
             flags: dict[str, object] = {"algorithm": _SGLANG_ALGORITHMS[method], "draft-model-path": place}
+            if method == NATIVE_MTP:
+                target, flags = place, {"algorithm": flags["algorithm"]}
             flags |= {} if method in BLOCK_METHODS else {"num-steps": length, "eagle-topk": 1}
             flags |= {"num-draft-tokens": length + 1} | ({"token-map": f"{place}/{TOKEN_MAP}"} if token_map else {})
             words = (word for flag, value in flags.items() for word in (f"--speculative-{flag}", str(value)))

@@ -97,6 +97,7 @@ class CorpusWriter:
             rows = (
                 row for row in training_rows(self.recipe) if self.generator.chat.prompt_key(row) not in self.excluded
             )
+            rows = _with_blanks(rows, self.recipe.data.self_written)
         limit = self.recipe.data.rows if self.recipe.data.sources else self.survey.rows
         taken, settled = 0, self.folder.rows()
         for index, row in enumerate(islice(rows, limit)):
@@ -120,13 +121,24 @@ class CorpusWriter:
         return self.budget.has_enough(self.tokens + unwritten, unwritten, max(lengths, default=0), ready)
 
     def _job(self, index: int, row: Row | None) -> Job[Written]:
-        if row is None:
+        if invented := row is None:
             self.inventing += 1
             row = yield from self.generator.invent("training", index)
             self.inventing -= 1
             if row is None or row.content_key() in self.excluded:
                 return index, []
+        assert row is not None
         # Acceptance is a property of the target's own answers, so validation never uses the dataset's.
-        if self.recipe.data.answers == "dataset" and index >= 0:
+        if self.recipe.data.answers == "dataset" and index >= 0 and not invented:
             return index, self.generator.copy(row)
         return index, (yield from self.generator.answer(row, keeps_calls=index >= 0))
+
+
+def _with_blanks(rows: Iterator[Row | None], share: float) -> Iterator[Row | None]:
+    """With that share of None among them at every point, each for a prompt that the target writes."""
+    blanks = 0
+    for taken, row in enumerate(rows, start=1):
+        yield row
+        while blanks + 1 <= share * (taken + blanks + 1):
+            blanks += 1
+            yield None

@@ -17,6 +17,7 @@ from draftsmith.models.cards import Hardware
 from draftsmith.models.loading import dtype_name, load_target
 from draftsmith.models.model import CausalLM
 from draftsmith.models.sizes import splittable_heads
+from draftsmith.pipeline.choosing import candidates
 from draftsmith.pipeline.defaults import defaults_for
 from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.memory import Footprint, count
@@ -113,6 +114,12 @@ class Plan:
 
 
 def describe_plan(recipe: Recipe, card: str | None = None, devices: int | None = None) -> dict[str, str]:
+    if earlier := (folder := RunFolder(recipe)).shorter_minutes():
+        return {"Run": f"{folder.path} has had {earlier:g} minutes, and would train on from its drafter"}
+    if recipe.compares:
+        first, *others = candidates(recipe, None)
+        rivals = f"{', '.join(each.method for each in (first, *others))}. What follows is the plan for the first"
+        return {"Methods": rivals} | describe_plan(first, card, devices)
     plan = Plan.of(recipe, card, devices, Traffic.sampled(recipe.data.sources))
     footprint, target = plan.footprint, plan.shapes.target
     sized, trainee = footprint.recipe, footprint.trainee

@@ -19,12 +19,14 @@ from draftsmith.files import atomic, read_json, write_json, write_text
 from draftsmith.formats.blocks import served_as
 from draftsmith.formats.folder import ADAPTER, Card, DrafterFolder, forget_card
 from draftsmith.formats.foreign import TOKEN_MAP
+from draftsmith.formats.portable import trained_tensors
 from draftsmith.formats.support import NATIVE, Design, FormatName
 from draftsmith.formats.writing import write_drafter
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import Drafter, Head
 from draftsmith.heads.chain import chain_logits
 from draftsmith.heads.draft_model import DraftModel
+from draftsmith.heads.native_mtp import NativeMtp, checkpoint_of
 from draftsmith.hub.card import model_card
 from draftsmith.hub.launch import check_place, launch_command
 from draftsmith.hub.upload import claim_repo, upload
@@ -99,6 +101,8 @@ def export_loaded(
     card = card.model_copy(update={"taps": drafter.taps})
     if isinstance(drafter, DraftModel):
         forget_card(drafter.lm.model.config)
+    if isinstance(drafter, NativeMtp) and name != NATIVE and (checkpoint := checkpoint_of(target)):
+        drafter.load_state_dict(checkpoint.rounded(trained_tensors(drafter)), strict=False)  # as it will be read back
     own = source.path if source.card else None  # other tools write files of these names too
     results = Evaluation.load(own) if own and (own / RESULTS).is_file() else None
     recipe = Recipe.load(own / RECIPE) if own and (own / RECIPE).is_file() else None

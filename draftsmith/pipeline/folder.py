@@ -73,13 +73,14 @@ class _Record:
     defaults: dict[str, Any] = field(default_factory=dict)
     corpus: str | None = None  # its checksum, once it is written
     format_version: int = FORMAT_VERSION
+    methods: list[dict[str, Any]] | None = None  # the standings of those that were compared
 
 
 class RunFolder:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        name = re.sub(r"[^\w.-]", "-", Path(recipe.target).name)
-        self.path = Path(recipe.out).expanduser() if recipe.out else Path("runs") / f"{name}-{recipe.method}"
+        name = re.sub(r"[^\w.-]", "-", f"{Path(recipe.target).name}-{recipe.method}")
+        self.path = Path(recipe.out).expanduser() if recipe.out else Path("runs") / name
         self.corpus, self.parts = self.path / "corpus", self.path / f"{PARTIAL}parts"
         self.has_corpus = False  # whether `progress` found it whole
         self._record = self.path / RUN
@@ -91,6 +92,12 @@ class RunFolder:
     @property
     def finished(self) -> bool:
         return self.published and (self.path / RESULTS).exists()
+
+    def check_content(self, digests: Mapping[str, str | None]) -> None:
+        """Refuse to go on training if the target or the data is not what the run was made from."""
+        RunFolder(self.recipe.with_keys({"minutes": self._read().recipe["minutes"], "out": str(self.path)})).check(
+            digests
+        )
 
     def check(self, digests: Mapping[str, str | None]) -> None:
         """Refuse a folder that holds anything but this same run, or a run that has nothing to lose.
@@ -105,12 +112,12 @@ class RunFolder:
         elif (changed := self._changes(digests)) and ((self.path / CONFIG).exists() or self._has_checkpoint()):
             raise DraftsmithError(
                 f"{self.path} holds another run, which differs in {', '.join(changed[:5])}. Choose another --out; "
-                "to go on from a finished drafter, name it in init_from."
+                "to go on from a finished drafter, raise its --minutes or name it in init_from."
             )
 
     @contextmanager
     def claimed(self, digests: Mapping[str, str | None], defaults: Mapping[str, Any]) -> Iterator[None]:
-        with exclusive(self.path / _LOCK, self.path):
+        with self.held():
             self.check(digests)
             for leftover in self.path.glob(f"{PARTIAL}*"):
                 remove(leftover)
@@ -143,6 +150,36 @@ class RunFolder:
     def defaults(self) -> dict[str, Any] | None:
         """Those that this same run chose when it began, if it has begun."""
         return self._read().defaults if self._record.exists() and not self._changes({}) else None
+
+    def stored_defaults(self) -> dict[str, Any]:
+        return self._read().defaults
+
+    def standings(self) -> list[dict[str, Any]] | None:
+        return self._read().methods
+
+    def settle_method(self, standings: list[dict[str, Any]], defaults: Mapping[str, Any]) -> None:
+        self._write(replace(self._read(), methods=standings, defaults={**defaults, "method": standings[0]["method"]}))
+
+    def shorter_minutes(self) -> float | None:
+        """Those of this same run, if it has finished with fewer than the recipe's."""
+        if not (self._record.exists() and self.finished and self._changes({}) == ["minutes"]):
+            return None
+        earlier = self._read().recipe["minutes"]
+        return earlier if earlier and (self.recipe.minutes or 0) > earlier and not self.recipe.target_adapter else None
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with exclusive(self.path / _LOCK, self.path):
+            yield
+
+    def extend(self, further: "RunFolder | None") -> None:
+        """Record the recipe's minutes as spent, and the `further` run if the folder is now its."""
+        record = self._read()
+        if further:
+            own, given = further._read(), self.recipe.given().keys() - {"method"}
+            keys = {key: value for key, value in further.recipe.given().items() if key not in {*given, *FREE_KEYS}}
+            record = replace(own, defaults=own.defaults | keys, methods=record.methods)
+        self._write(replace(record, recipe=self.recipe.model_dump(mode="json")))
 
     def rows(self) -> int | None:
         """How many rows of data the run has settled on."""

@@ -116,7 +116,7 @@ class GpuDefaults:
         for tokens, options in _DRAFTERS[recipe.method]:
             sized = recipe.with_unset({f"drafter.{key}": value for key, value in options.items()})
             if block := sized.drafter.get("block_size"):  # two draft positions for each token of an answer
-                sized = sized.with_unset({"drafter.anchor_share": 2 / block})
+                sized = sized.with_unset({"drafter.anchor_share": 2 / block, "train.depth_weights": "d_pace"})
             if (self._trained_tokens(sized) or math.inf) >= tokens:
                 yield sized
 

@@ -52,7 +52,7 @@ class Footprint:
     hardware: Hardware
 
     def phases(self) -> dict[str, Parts]:
-        primed = priming_bytes(self.trainee.drafter, self.row) and not self.recipe.init_from
+        primed = priming_bytes(self.trainee.drafter, self.row)
         priming = {"priming": self.priming()} if primed else {}
         return {"writing": self.writing(), **priming, "training": self.training()}
 

@@ -41,6 +41,7 @@ class Survey:
     rows: int | None  # to train on, estimated for long data; None if the clock or a stream of unknown length decides
     tokens_per_row: float  # at most, if the target writes the answers
     content: str | None = None  # a digest of all of the data's files
+    available: int | None = None  # the data's own rows to train on
 
 
 def check_serving(recipe: Recipe, target: Target | None) -> str:
@@ -94,9 +95,9 @@ def survey_data(recipe: Recipe, chat: ChatFormat, context_length: int | None) ->
 
     total = count if ended else _estimate_rows(readers)
     available = total and max(total, count) - len(held_out.keys(chat))
-    rows = min(filter(None, (available, data.rows)), default=None)
+    rows = min(filter(None, (available and round(available / (1 - data.self_written)), data.rows)), default=None)
     tokens = max(1, sum(_tokens(row, data, chat, longest) for row in sample) / len(sample))
-    return Survey(held_out, rows, tokens, digest([file_digests(source) for source in data.sources]))
+    return Survey(held_out, rows, tokens, digest([file_digests(source) for source in data.sources]), available)
 
 
 def _characters(row: Row) -> int:

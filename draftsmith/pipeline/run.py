@@ -1,11 +1,12 @@
 """The entry point of training."""
 
 import gc
+import json
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from itertools import islice
-from typing import TypeVar, cast
+from functools import partial
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -23,10 +24,13 @@ from draftsmith.evaluate.run import evaluation_sampling, measure, own_rows
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.hub.upload import claim_repo
 from draftsmith.models.loading import Target, load_target
+from draftsmith.pipeline.choosing import candidates, compare
 from draftsmith.pipeline.corpus import CorpusWriter
 from draftsmith.pipeline.defaults import choose_defaults, with_defaults
 from draftsmith.pipeline.export import check_base_model, export_loaded
+from draftsmith.pipeline.fitting import train_on_corpus
 from draftsmith.pipeline.folder import RunFolder
+from draftsmith.pipeline.longer import further_recipe, keep_a_copy, settle
 from draftsmith.pipeline.plan import (
     Survey,
     caches_features,
@@ -38,18 +42,17 @@ from draftsmith.pipeline.plan import (
     survey_data,
 )
 from draftsmith.pipeline.timing import Budget, time_rates
-from draftsmith.progress import console, log, warn
+from draftsmith.progress import console, log
 from draftsmith.train.corpus import Corpus
-from draftsmith.train.loop import Loop
-from draftsmith.train.metrics import check_trackers
-from draftsmith.train.priming import prime
+from draftsmith.train.curve import growth
+from draftsmith.train.metrics import METRICS, check_trackers
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 
 T = TypeVar("T")
 
-_CALIBRATION_EXAMPLES = 8
+Digests = Mapping[str, str | None]
 
 
 def train_drafter(recipe: Recipe) -> Evaluation | None:
@@ -73,29 +76,85 @@ def run_recipe(recipe: Recipe, started: float) -> Evaluation | None:
 def _run(recipe: Recipe, ranks: Ranks, started: float) -> Evaluation:
     """Rank 0 alone reads the run's folder, the clock and the free memory, so that the ranks cannot disagree."""
     folder = RunFolder(recipe)
-    repo = ranks.on_main(lambda: _check_before_loading(recipe, folder))
+    earlier = ranks.on_main(folder.shorter_minutes)
+    repo = ranks.on_main(lambda: _check_before_loading(recipe, folder, goes_on=earlier is not None))
     target = _load(recipe, ranks)
-    chosen = _leading(target, ranks, lambda: choose_defaults(recipe, target, ranks.size, folder.defaults()))
-    recipe = with_defaults(recipe, chosen)
+    if earlier is None:
+        evaluation = _train_and_measure(folder, target, ranks, started)
+    else:
+        evaluation = _train_longer(folder, earlier, target, ranks, started)
+    _leading(target, ranks, lambda: _push(target, folder, repo))
+    return evaluation
+
+
+def _train_and_measure(
+    folder: RunFolder, target: Target, ranks: Ranks, started: float, check: Callable[[Digests], None] | None = None
+) -> Evaluation:
+    stored, rivals = ranks.on_main(folder.defaults), _rivals(folder.recipe, target, ranks)
+    method = (stored or {}).get("method", rivals[0].method)
+    given = next((each for each in rivals if each.method == method), rivals[0])  # until one wins, the first stands in
+    log(check_serving(given, target))
+    chosen = _leading(target, ranks, lambda: choose_defaults(given, target, ranks.size, stored))
+    recipe = with_defaults(given, chosen)
     chat = ChatFormat(target.tokenizer, recipe.chat, recipe.data.max_length)
     survey = ranks.on_main(lambda: survey_data(recipe, chat, target.lm.context_length))
     digests = {"target": target.identity.fingerprint, "data": survey.content}
+    ranks.on_main(lambda: check and check(digests))
+    if evaluation := ranks.on_main(lambda: _earlier_result(folder, digests)):
+        return evaluation
 
     with ExitStack() as claim:
-        if not (evaluation := ranks.on_main(lambda: _earlier_result(folder, digests))):
-            generator, budget = _prepare(recipe, target, survey, ranks, started)
-            ranks.on_main(lambda: claim.enter_context(folder.claimed(digests, chosen)))
-            published, written = ranks.on_main(folder.progress)
-            if not (published or written):
-                held_out = survey.held_out or _leading(target, ranks, lambda: _invent_held_out(recipe, generator))
-                CorpusWriter(recipe, generator, survey, held_out, folder, ranks, budget).write()
-            if not published:
-                _release_memory(target)
-                train_on_corpus(recipe, generator.store, folder, ranks, budget.training_ends if budget else None)
-                _release_memory(target)
-            evaluation = _leading(target, ranks, lambda: _measure(target, folder, budget))
-        _leading(target, ranks, lambda: _push(target, folder, repo))
-    return evaluation
+        generator, budget = _prepare(recipe, target, survey, ranks, started)
+        ranks.on_main(lambda: claim.enter_context(folder.claimed(digests, _as_stored(recipe, folder, chosen))))
+        published, written = ranks.on_main(folder.progress)
+        if not (published or written):
+            held_out = survey.held_out or _leading(target, ranks, lambda: _invent_held_out(recipe, generator))
+            CorpusWriter(recipe, generator, survey, held_out, folder, ranks, budget).write()
+        if not published:
+            _release_memory(target)
+            if len(rivals) > 1 and "method" not in (stored or {}):
+                recipe = _choose(rivals, chosen, generator.store, folder, ranks, budget)
+            train_on_corpus(recipe, generator.store, folder, ranks, budget.training_ends if budget else None)
+            _release_memory(target)
+        return _leading(target, ranks, lambda: _measure(target, folder, survey, budget))
+
+
+def _rivals(recipe: Recipe, target: Target, ranks: Ranks) -> list[Recipe]:
+    return candidates(recipe, target, partial(_check_layout, ranks=ranks)) if recipe.compares else [recipe]
+
+
+def _as_stored(recipe: Recipe, folder: RunFolder, chosen: dict[str, Any]) -> dict[str, Any]:
+    """A comparison sets this one beside those that follow the hardware."""
+    return chosen | ({"data.validation_prompts": recipe.data.validation_prompts} if folder.recipe.compares else {})
+
+
+def _choose(
+    rivals: list[Recipe], first: dict[str, Any], store: Store, folder: RunFolder, ranks: Ranks, budget: Budget | None
+) -> Recipe:
+    """The winner's recipe. Each has defaults of its own, but for the data that was written with the `first` one's."""
+    leading, data = (
+        partial(_leading, store.target, ranks),
+        {key: first[key] for key in first if key.startswith("data.")},
+    )
+    rivals = [each.with_unset(data) for each in rivals]
+    defaults = {each.method: leading(partial(choose_defaults, each, store.target, ranks.size, None)) for each in rivals}
+    sized = {each.method: with_defaults(each, defaults[each.method]) for each in rivals}
+    standings = compare(list(sized.values()), store, folder, ranks, budget, leading)
+    winner = sized[standings[0]["method"]]
+    ranks.on_main(lambda: folder.settle_method(standings, _as_stored(winner, folder, data | defaults[winner.method])))
+    log(f"{winner.method} has the best predicted speedup, and gets the rest of the budget.")
+    _release_memory(store.target)
+    return winner
+
+
+def _train_longer(folder: RunFolder, earlier: float, target: Target, ranks: Ranks, started: float) -> Evaluation:
+    log(f"{folder.path} has had {earlier:g} minutes, and training goes on from its drafter.")
+    with ExitStack() as claim:
+        ranks.on_main(lambda: claim.enter_context(folder.held()))
+        further = RunFolder(ranks.on_main(lambda: further_recipe(folder, earlier)))
+        ranks.on_main(lambda: keep_a_copy(folder.path, earlier))
+        _train_and_measure(further, target, ranks, started, folder.check_content)
+        return _leading(target, ranks, lambda: settle(target, folder, further, earlier))
 
 
 def _check_layout(recipe: Recipe, ranks: Ranks) -> None:
@@ -113,18 +172,21 @@ def _check_layout(recipe: Recipe, ranks: Ranks) -> None:
         raise DraftsmithError(
             "target_adapter trains the target's layers, which loading.tensor_parallel_size splits. Remove one of them."
         )
-    if isinstance(options := recipe.options, StudentOptions) and options.student == CUT and not recipe.init_from:
+    options = None if recipe.compares else recipe.options
+    if isinstance(options, StudentOptions) and options.student == CUT and not recipe.init_from:
         raise DraftsmithError(
             "A student cannot be cut from a target that loading.tensor_parallel_size splits. Set drafter.student to "
             "a small model of its family, or to fresh."
         )
 
 
-def _check_before_loading(recipe: Recipe, folder: RunFolder) -> str | None:
+def _check_before_loading(recipe: Recipe, folder: RunFolder, goes_on: bool) -> str | None:
     """Returns the repository to push to, if there is one."""
-    folder.check({})
+    if not goes_on:
+        folder.check({})
     check_trackers(recipe.train.trackers)
-    check_serving(recipe, None)
+    for each in candidates(recipe, None) if recipe.compares else [recipe]:
+        check_serving(each, None)
     if not recipe.push:
         return None
     check_base_model(recipe.target, recipe.push.base_model, pushing=True)
@@ -136,9 +198,7 @@ def _load(recipe: Recipe, ranks: Ranks) -> Target:
     if ranks.size > 1 and loading.device == "auto":
         loading = loading.model_copy(update={"device": ranks.device})
     log(f"Loading {recipe.target}.")
-    target = load_target(recipe.target, loading, replicas=ranks.replicas)
-    log(check_serving(recipe, target))
-    return target
+    return load_target(recipe.target, loading, replicas=ranks.replicas)
 
 
 def _earlier_result(folder: RunFolder, digests: Mapping[str, str | None]) -> Evaluation | None:
@@ -182,50 +242,33 @@ def _invent_held_out(recipe: Recipe, generator: DataGenerator) -> HeldOut:
     return HeldOut(rows[:cut], rows[cut:])
 
 
-def train_on_corpus(recipe: Recipe, store: Store, folder: RunFolder, ranks: Ranks, deadline: float | None) -> None:
-    corpus = Corpus(folder.corpus)
-    examples = corpus.training
-    log(
-        f"Training data: {len(examples):,} examples, {sum(examples.lengths):,} tokens, "
-        f"{sum(examples.supervised):,} of them supervised."
-    )
-
-    counts = examples.token_counts(store.target.lm.vocab_size)
-
-    def initial(final: bool = False) -> Trainee:
-        return Trainee(recipe, store.target, counts, list(islice(examples, _CALIBRATION_EXAMPLES)), final)
-
-    trainee = initial()
-    if not any(folder.path.glob("checkpoints/step-*")):
-        prime(trainee, examples, store, ranks)
-    ranks.gather(None)  # so that no rank's slow start counts against training's short limits
-    with ranks.watchdog.training():
-        loop = Loop(trainee, corpus, store, ranks, folder.path)
-        position, checkpoints = loop.run(deadline), loop.checkpoints
-    del loop, trainee
-    if recipe.target_adapter and position.steps <= recipe.target_adapter.heads_only_steps:
-        warn("The run ended within target_adapter.heads_only_steps, so the adapter is untrained and changes nothing.")
-
-    def publish() -> None:
-        # Rebuilt from the checkpoint, which is whole even where the trained module is sharded.
-        trainee = initial(final=True)
-        best = position.best_step if recipe.train.publish == "best" else None
-        checkpoints.load_weights(best or position.step, trainee)
-        folder.publish(trainee, position.steps)
-        log(f"Saved the drafter in {folder.path}.")
-
-    ranks.on_main(publish)
-
-
-def _measure(target: Target, folder: RunFolder, budget: Budget | None) -> Evaluation:
+def _measure(target: Target, folder: RunFolder, survey: Survey, budget: Budget | None) -> Evaluation:
     """Measures what was saved, loaded as any user would load it."""
     pairing = load_pairing(target, str(folder.path), Speculation(), target.loading)
     rows = own_rows(str(folder.path), None, None)
     sampling = evaluation_sampling(pairing, {})
     if budget:
         sampling = sampling.model_copy(update={"max_new_tokens": min(sampling.max_new_tokens, budget.answer_tokens())})
-    method, wandb = Method(deadline=budget.ends if budget else None), "wandb" in folder.recipe.train.trackers
-    return measure(pairing, str(folder.path), rows, sampling, method, folder.path, wandb)
+    method = Method(deadline=budget.ends if budget else None, training=_account(folder, survey))
+    return measure(
+        pairing, str(folder.path), rows, sampling, method, folder.path, "wandb" in folder.recipe.train.trackers
+    )
+
+
+def _account(folder: RunFolder, survey: Survey) -> dict[str, Any] | None:
+    """What the run used, unless its corpus or its metrics have been deleted."""
+    if not (folder.corpus.exists() and (metrics := folder.path / METRICS).exists()):
+        return None
+    examples, steps = Corpus(folder.corpus).training, map(json.loads, metrics.read_text().splitlines())
+    return {
+        "rows": folder.rows(),
+        "available_rows": survey.available,
+        "tokens": int(sum(examples.lengths)),
+        "epochs": sum(step.get("supervised_tokens", 0) for step in steps) / max(1, int(sum(examples.supervised))),
+        "sources": len(folder.recipe.data.sources),
+        "growth": growth(metrics),
+        "methods": folder.standings(),
+    }
 
 
 def _push(target: Target, folder: RunFolder, repo: str | None) -> None:

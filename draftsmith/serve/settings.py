@@ -26,7 +26,7 @@ class Serving(Schema):
 
 
 class _SpeculativeConfig(Schema):
-    # A folder says what it holds, so only ngram matters here.
+    # A folder says what it holds, so only ngram matters here, and mtp without a folder.
     method: Literal["ngram", "draft_model", "eagle", "eagle3", "medusa", "mtp", "dflash", "dspark"] | None = None
     model: str | None = None
     revision: str | None = None
@@ -47,7 +47,7 @@ def with_speculative_config(text: str | None, drafter: str | None, flags: dict[s
     config = _SpeculativeConfig.parse(values, "--speculative-config")
     if config.method == NGRAM and config.model not in (None, NGRAM):
         raise DraftsmithError("The method ngram takes no model. Leave out one of them.")
-    model = NGRAM if config.method == NGRAM else config.model
+    model = config.model or {NGRAM: NGRAM, "mtp": None if drafter else "native-mtp"}.get(config.method or "")
     added = config.model_dump(include={"num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max"})
     added["speculative_draft_tensor_parallel_size"] = config.draft_tensor_parallel_size
     added["speculative_model"] = f"{model}@{config.revision}" if model and config.revision else model

@@ -16,16 +16,17 @@ from draftsmith.models.cards import card_of
 from draftsmith.progress import log, progress_bar
 from draftsmith.train.checkpoints import Checkpoints, Position
 from draftsmith.train.corpus import Corpus, Examples
+from draftsmith.train.curve import CURVE, is_on_curve
 from draftsmith.train.feed import Feed, Row, Step
 from draftsmith.train.interrupts import Interrupted, deferred_signals
 from draftsmith.train.metrics import Metrics
-from draftsmith.train.objective import FIGURES
 from draftsmith.train.on_policy import with_student_answers
 from draftsmith.train.optimizer import Optimizer
 from draftsmith.train.order import global_batches, rate_factor, refit, steps_for
 from draftsmith.train.ranks import Ranks, whole
 from draftsmith.train.trainee import Trainee
 from draftsmith.train.trial import Arithmetic, compiles
+from draftsmith.train.validation import validate
 
 
 class Loop:
@@ -85,6 +86,8 @@ class Loop:
 
                 if validating := position.step % settings.validate_every == 0 or position.step == steps:
                     position = self._validate(position)
+                elif is_on_curve(position.step, steps):
+                    self._log_validation(position, CURVE)
                 if validating or overdue or received:
                     self._save(position)
                     saved = time.monotonic()
@@ -135,26 +138,21 @@ class Loop:
         }
 
     def _validate(self, position: Position) -> Position:
-        """The ranks share the answers."""
-        parts = []
-        for row in self.validation.rows(range(len(self.corpus.validation))):
-            self.ranks.watchdog.progress(slow=True)
-            batch = self.validation.batch(row)
-            with torch.no_grad(), self.trainee.autocast():
-                parts.append(self.trainee(batch, position.step, validating=True))
-        self.ranks.reshard(self.trainee)
-        sums = self.ranks.sum(torch.stack(parts).sum(dim=0))
-        means = dict(zip(FIGURES, (sums[:, 1:] / sums[:, :1].clamp_min(1)).T.tolist(), strict=True))
-        self._log(
-            position,
-            {f"validation/{name}_{at}": value for name in means for at, value in enumerate(means[name], start=1)},
-        )
+        means = self._log_validation(position, "validation")
         by_depth = " ".join(f"{share:.3f}" for share in means["acceptance"])
         log(f"Step {position.step:,}: validation acceptance by depth {by_depth}")
         loss = sum(means["loss"])
         if position.step and (position.best_loss is None or loss < position.best_loss):
             return replace(position, best_step=position.step, best_loss=loss)
         return position
+
+    def _log_validation(self, position: Position, section: str) -> dict[str, list[float]]:
+        means = validate(self.trainee, self.validation, self.ranks, position.step)
+        self._log(
+            position,
+            {f"{section}/{name}_{at}": value for name in means for at, value in enumerate(means[name], start=1)},
+        )
+        return means
 
     def _resume(self) -> Position:
         settings = self.settings

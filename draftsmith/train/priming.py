@@ -8,12 +8,15 @@ import torch
 from draftsmith.distill.store import Store
 from draftsmith.heads.base import Drafter, Head
 from draftsmith.heads.priming.sample import Sample
-from draftsmith.train.corpus import Examples
+from draftsmith.progress import warn
+from draftsmith.train.corpus import Corpus, Examples
 from draftsmith.train.feed import Feed
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.trainee import Trainee
+from draftsmith.train.validation import validate
 
 _FEWEST_TOKENS, _TOKENS_PER_INPUT = 48_000, 8
+_CLEARLY = 0.05  # in acceptance. Nearer than that, what a trained head knows beyond the first token counts for more
 _FEWEST_EXAMPLES = 16  # or a few long conversations would be the whole sample
 
 
@@ -21,7 +24,7 @@ _FEWEST_EXAMPLES = 16  # or a few long conversations would be the whole sample
 def prime(trainee: Trainee, examples: Examples, store: Store, ranks: Ranks) -> None:
     """Every rank calls it, and all end with the same weights."""
     head, recipe = trainee.drafter, trainee.recipe
-    if not isinstance(head, Head) or not (inputs := _widest_fit(head)) or recipe.init_from:
+    if not isinstance(head, Head) or not (inputs := _widest_fit(head)):
         return
     feed = Feed(examples, store, head, ranks, recipe.train.micro_batch_tokens, padded=False)
     rows = feed.rows(priming_examples(examples.lengths, inputs))
@@ -31,6 +34,24 @@ def prime(trainee: Trainee, examples: Examples, store: Store, ranks: Ranks) -> N
         head.prime(Sample(lambda: map(feed.batch, rows), counts, ranks.sum))
         for weight in trainee.trained().values():  # all solved the same sums, but two devices need not round alike
             ranks.spread(None, 0, into=weight)
+
+
+def refit_if_behind(trainee: Trainee, corpus: Corpus, store: Store, ranks: Ranks) -> None:
+    """A head made for another target can begin behind one that is freshly primed, and a short run never catches up."""
+    warm = trainee.drafter
+    if not isinstance(warm, Head) or not _widest_fit(warm):
+        return
+    feed = Feed(corpus.validation, store, warm, ranks, trainee.recipe.train.micro_batch_tokens, padded=False)
+    before = validate(trainee, feed, ranks, step=0)["acceptance"][0]
+    trainee.drafter = type(warm)(trainee.target, warm.options, warm.vocabulary).to(warm.device, torch.float32)
+    prime(trainee, corpus.training, store, ranks)
+    if (fresh := validate(trainee, feed, ranks, step=0)["acceptance"][0]) > before + _CLEARLY:
+        warn(
+            f"{trainee.recipe.init_from} begins with an acceptance of {before:.2f} here, and a freshly primed head of "
+            f"its shape with {fresh:.2f}, so training starts from that. Set drafter.prime=false to keep its weights."
+        )
+    else:
+        trainee.drafter = warm
 
 
 def priming_examples(lengths: Sequence[int], inputs: int) -> range:

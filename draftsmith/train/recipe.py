@@ -29,6 +29,7 @@ from draftsmith.schema import Schema
 from draftsmith.train.losses import LossName
 from draftsmith.train.recipe_file import read_recipe, with_override
 
+AUTO = "auto"
 SELF_WRITTEN_ROWS = 2000  # when neither data nor a time budget says how many
 
 METHODS: dict[str, type[Schema]] = {name: head.Options for name, head in HEADS.items()} | {
@@ -39,6 +40,7 @@ METHODS: dict[str, type[Schema]] = {name: head.Options for name, head in HEADS.i
 class Data(Schema):
     sources: list[Source] = Field(default_factory=list)
     rows: PositiveInt | None = None
+    self_written: float = Field(default=0.0, ge=0, lt=1)  # the share of training prompts that the target adds to those
     steer_prompts: bool = True
     answers: Literal["target", "dataset"] = "target"
     temperature: NonNegativeFloat = 0.0
@@ -151,6 +153,15 @@ class Recipe(Schema):
         return self.with_keys({key: value for key, value in keys.items() if key not in given})
 
     @property
+    def compares(self) -> bool:
+        """Whether the run chooses its method: `auto`, or several names with commas between them."""
+        return self.method == AUTO or "," in self.method
+
+    @property
+    def named_methods(self) -> list[str]:
+        return [] if self.method == AUTO else list(dict.fromkeys(map(str.strip, self.method.split(","))))
+
+    @property
     def options(self) -> Any:
         """The `drafter` section, as the method's own typed options."""
         return METHODS[self.method].parse(self.drafter, f"drafter section for {self.method}")
@@ -175,8 +186,12 @@ class Recipe(Schema):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if self.method not in METHODS:
-            raise ValueError(f"unknown method {self.method!r}. The methods are: {', '.join(METHODS)}")
+        if unknown := [name for name in self.named_methods if name not in METHODS]:
+            raise ValueError(f"unknown method {unknown[0]!r}. The methods are: {', '.join(METHODS)}, and {AUTO}")
+        if self.compares:
+            if self.init_from or self.target_adapter:
+                raise ValueError("init_from and target_adapter go with one method. Name it")
+            return self
         _ = self.options
         reads_features = self.method in HEADS
         if self.train.on_policy and reads_features:

@@ -29,7 +29,7 @@ from draftsmith.train.objective import Objective
 from draftsmith.train.recipe import Recipe
 
 _FEWEST_TRAINED_TOKENS = 8192
-_HOW_IT_TRAINS = "unroll", "feature_weight", "anchor_share"  # options that a warm start may change
+_HOW_IT_TRAINS = "unroll", "feature_weight", "anchor_share", "prime"  # options that a warm start may change
 
 
 class Trainee(nn.Module):

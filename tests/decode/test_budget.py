@@ -8,10 +8,10 @@ from draftsmith.decode.beam import Beam
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.settings import Sampling, Speculation
-from draftsmith.heads import HEADS
 from draftsmith.models.loading import Loading, load_target
 from draftsmith.models.pool import PAGE
 from tests import tiny
+from tests.tiny import HEADS
 
 SHARED = tiny.random_tokens(50)
 PROMPTS = [SHARED[: 50 - 9 * (seed % 3)] + tiny.random_tokens(seed + 1, seed + 1) for seed in range(6)]

@@ -4,8 +4,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from draftsmith import Decoder, DraftsmithError
-from draftsmith.heads import HEADS
 from tests import tiny
+from tests.tiny import HEADS
 
 PROMPTS = [tiny.random_tokens(5, 1) * 3, tiny.random_tokens(1, 2), tiny.random_tokens(11, 3)]
 

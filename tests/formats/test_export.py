@@ -58,7 +58,7 @@ KEYS = {
     ("redrafter", "redrafter"): {"rnn_w.weight", "rnn_u.weight", "rnn_u.bias", "lm_head.2.weight"}
     | {f"lm_head.{j}.linear.{name}" for j in range(2) for name in ("weight", "bias")},
 }
-PAIRS = [(method, name) for name, methods in METHODS.items() for method in methods]
+PAIRS = [(method, name) for name, methods in METHODS.items() for method in methods if method != "native-mtp"]
 
 
 def exported(target, folder, method, name, **options):

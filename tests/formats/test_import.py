@@ -156,7 +156,7 @@ def test_windowed_and_causal_block_layers_load_as_vllm_reads_them(keys, options,
 def test_training_starts_from_a_published_drafter(method, name, llama, target, prompts, tmp_path):
     _, theirs = published(target, tmp_path, method, name, draft_vocab_size=50)
     for steps in 0, 2:
-        settings = {"init_from": str(theirs), "data__sources": prompts, "train__steps": steps}
+        settings = {"init_from": str(theirs), "data__sources": prompts, "train__steps": steps, "drafter__prime": False}
         train_drafter(tiny.recipe(llama, tmp_path / str(steps), method=method, **settings))
         assert torch.equal(drafted_logits(tmp_path / str(steps), target), drafted_logits(theirs, target)) == (
             steps == 0

@@ -5,21 +5,21 @@ import torch
 
 from draftsmith import Decoder, train_drafter
 from draftsmith.data.rows import Example
-from draftsmith.heads import HEADS, masks
+from draftsmith.heads import masks
 from draftsmith.heads.base import frequent_tokens
 from draftsmith.heads.batch import Batch
 from draftsmith.heads.chain import chain_logits
 from draftsmith.models.loading import Loading, load_target
 from draftsmith.models.model import Features
 from draftsmith.train.corpus import Corpus
-from draftsmith.train.recipe import METHODS
 from draftsmith.train.trainee import Trainee
 from tests import tiny
+from tests.tiny import HEADS
 
 OPTIONS = {name: {"anchor_share": 1.0} for name in ("dflash", "dspark", "dflash2")}
 OPTIONS |= {name: {"unroll": 4} for name in ("redrafter", "eagle", "eagle3", "mtp")}
 VARIANTS = [
-    *((method, {}) for method in METHODS),
+    *((method, {}) for method in (*HEADS, "draft-model")),
     ("eagle", {"num_layers": 2}),
     ("eagle3", {"fc_norm": False, "norm_output": False, "taps": [0, 2]}),
     ("eagle3", {"num_layers": 3}),

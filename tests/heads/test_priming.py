@@ -8,12 +8,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from draftsmith.data.rows import Example
-from draftsmith.heads import HEADS
 from draftsmith.heads.batch import Batch
 from draftsmith.models.loading import load_target
 from draftsmith.train.priming import prime, priming_bytes, priming_examples
 from draftsmith.train.trainee import Trainee
 from tests import tiny
+from tests.tiny import HEADS
 
 PASSES = {"redrafter": 1, "eagle3": 1, "eagle": 2, "mtp": 2, "dflash": 2, "dspark": 2, "dflash2": 2}
 

@@ -21,12 +21,12 @@ from draftsmith.train.checkpoints import Position
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.loop import Loop
 from draftsmith.train.ranks import Ranks
-from draftsmith.train.recipe import METHODS
 from tests import tiny
 from tests.pipeline import large
 from tests.pipeline.meta_device import Watcher, stand_in_for_cuda
 
 HALF = Loading(dtype="bfloat16")
+METHODS = *tiny.HEADS, "draft-model"
 EVERY_KIND = [*({"method": each} for each in METHODS), {"method": "medusa", "target_adapter": {"heads_only_steps": 0}}]
 
 

@@ -11,7 +11,7 @@ from torch.nn.attention import flex_attention
 
 from draftsmith.data.rows import Example
 from draftsmith.distill.store import Store
-from draftsmith.heads import HEADS, masks
+from draftsmith.heads import masks
 from draftsmith.heads.batch import Batch, RowShape
 from draftsmith.models.cards import Card
 from draftsmith.models.model import Features
@@ -22,6 +22,7 @@ from draftsmith.train.ranks import Ranks
 from draftsmith.train.trainee import Trainee
 from tests import tiny
 from tests.operators import Copies, Operators
+from tests.tiny import HEADS
 
 POSITION = Position(step=3, steps=10)
 

@@ -1,0 +1,21 @@
+"""Scoring a drafter on the validation answers, which the ranks share."""
+
+import torch
+
+from draftsmith.train.feed import Feed
+from draftsmith.train.objective import FIGURES
+from draftsmith.train.ranks import Ranks
+from draftsmith.train.trainee import Trainee
+
+
+def validate(trainee: Trainee, feed: Feed, ranks: Ranks, step: int) -> dict[str, list[float]]:
+    """The mean of each of the `FIGURES`, by depth."""
+    parts = []
+    for row in feed.rows(range(len(feed.packer.lengths))):
+        ranks.watchdog.progress(slow=True)
+        batch = feed.batch(row)
+        with torch.no_grad(), trainee.autocast():
+            parts.append(trainee(batch, step, validating=True))
+    ranks.reshard(trainee)
+    sums = ranks.sum(torch.stack(parts).sum(dim=0))
+    return dict(zip(FIGURES, (sums[:, 1:] / sums[:, :1].clamp_min(1)).T.tolist(), strict=True))
