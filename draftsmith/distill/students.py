@@ -23,6 +23,7 @@ class StudentOptions(Schema):
     student: str = CUT  # or FRESH, or the id or folder of a model with the target's tokenizer
     layers: PositiveInt | None = None  # by default a fifth of the target's
     intermediate_size: PositiveInt | None = None
+    prime: bool = True  # fit a cut student's layers to the gaps between them, before training
     train_embeddings: bool = False
     lora: Lora | None = None
 

@@ -19,6 +19,8 @@ from draftsmith.models.sizes import final_gain
 # propose the same token again.
 _STREAM = 12.0
 _BOOST = 40.0  # of a copied token's logit, before the last norm
+# The last norm blows a vague guess up to a whole state. The first steps would go to undoing that, and undo the fit too.
+_CAUTION = 0.3
 
 
 class Eagle3Options(UnrolledOptions):
@@ -83,6 +85,7 @@ class Eagle3(UnrolledHead):
             own_output=from_token,
         ).write_into(layer)
         silence_mlp(layer, _STREAM)
+        self.norm.weight.mul_(_CAUTION)
 
     def enter(self, inputs: Tensor) -> Tensor:
         return self.cast(self.fc(self._normalised(inputs)))

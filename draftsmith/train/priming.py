@@ -1,4 +1,4 @@
-"""Fitting a new head to some of its training examples, before the first step. The ranks share those examples."""
+"""Fitting a new drafter to some of its training examples, before the first step. The ranks share those examples."""
 
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
@@ -6,7 +6,10 @@ from itertools import accumulate, takewhile
 import torch
 
 from draftsmith.distill.store import Store
+from draftsmith.distill.students import CUT
 from draftsmith.heads.base import Drafter, Head
+from draftsmith.heads.draft_model import DraftModel
+from draftsmith.heads.priming.gaps import bridge_gaps, output_projections
 from draftsmith.heads.priming.sample import Sample
 from draftsmith.progress import warn
 from draftsmith.train.corpus import Corpus, Examples
@@ -24,6 +27,8 @@ _FEWEST_EXAMPLES = 16  # or a few long conversations would be the whole sample
 def prime(trainee: Trainee, examples: Examples, store: Store, ranks: Ranks) -> None:
     """Every rank calls it, and all end with the same weights."""
     head, recipe = trainee.drafter, trainee.recipe
+    if isinstance(head, DraftModel) and recipe.options.student == CUT and recipe.options.prime:
+        _prime_cut(trainee, head, examples, store, ranks)
     if not isinstance(head, Head) or not (inputs := _widest_fit(head)):
         return
     feed = Feed(examples, store, head, ranks, recipe.train.micro_batch_tokens, padded=False)
@@ -32,8 +37,23 @@ def prime(trainee: Trainee, examples: Examples, store: Store, ranks: Ranks) -> N
     counts = ranks.sum(torch.tensor(tokens, dtype=torch.long).bincount(minlength=head.vocab_size).to(head.device))
     if counts.any():
         head.prime(Sample(lambda: map(feed.batch, rows), counts, ranks.sum))
-        for weight in trainee.trained().values():  # all solved the same sums, but two devices need not round alike
-            ranks.spread(None, 0, into=weight)
+        _agree(trainee, ranks)
+
+
+def _prime_cut(trainee: Trainee, student: DraftModel, examples: Examples, store: Store, ranks: Ranks) -> None:
+    """Under LoRA its layers are wrapped, and stay as they are."""
+    if projections := output_projections(student.lm):
+        feed = Feed(examples, store, student, ranks, trainee.recipe.train.micro_batch_tokens, padded=False)
+        chosen = priming_examples(examples.lengths, projections[0].in_features, fewest=0)
+        rows = [[example.tokens for example in row.examples] for row in feed.rows(chosen) if row.examples]
+        bridge_gaps(student.lm, trainee.target.lm, trainee.options["target_layers"], rows, ranks.sum)
+        _agree(trainee, ranks)
+
+
+def _agree(trainee: Trainee, ranks: Ranks) -> None:
+    """All ranks solved the same sums, but two devices need not round alike."""
+    for weight in trainee.trained().values():
+        ranks.spread(None, 0, into=weight)
 
 
 def refit_if_behind(trainee: Trainee, corpus: Corpus, store: Store, ranks: Ranks) -> None:
@@ -54,9 +74,9 @@ def refit_if_behind(trainee: Trainee, corpus: Corpus, store: Store, ranks: Ranks
         trainee.drafter = warm
 
 
-def priming_examples(lengths: Sequence[int], inputs: int) -> range:
+def priming_examples(lengths: Sequence[int], inputs: int, fewest: int = _FEWEST_TOKENS) -> range:
     """The first ones, enough for a fit with this many inputs."""
-    tokens = max(_FEWEST_TOKENS, _TOKENS_PER_INPUT * inputs)
+    tokens = max(fewest, _TOKENS_PER_INPUT * inputs)
     within = sum(1 for _ in takewhile(lambda total: total <= tokens, accumulate(map(int, lengths))))
     return range(min(len(lengths), max(_FEWEST_EXAMPLES, within)))
 
