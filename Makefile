@@ -5,7 +5,7 @@ OLDEST := .venv/oldest-transformers
 # One thread for each test process: tiny models gain nothing from more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 
-.PHONY: install quickstart test test-gpu test-oldest test-speculators lint
+.PHONY: install quickstart test test-gpu test-oldest test-speculators test-engines lint
 
 install: .venv/installed
 
@@ -41,7 +41,12 @@ $(SPECULATORS): tests/consumers/speculators.txt
 	$@/bin/pip install --quiet --no-deps speculators==0.9.0 hs-connectors==0.9.0
 
 test-speculators: install $(SPECULATORS)
-	SPECULATORS_PYTHON=$(SPECULATORS)/bin/python $(BIN)/python -m pytest tests/consumers
+	SPECULATORS_PYTHON=$(SPECULATORS)/bin/python $(BIN)/python -m pytest tests/consumers/test_speculators.py
+
+# The exports in real engines, on loopback. docs/export.md says how to point it at them.
+test-engines: install
+	@test -n "$$VLLM$$VLLM_PYTHON$$LLAMA_SERVER" || { echo "Set VLLM, VLLM_PYTHON or LLAMA_SERVER." >&2; exit 2; }
+	$(BIN)/python -m pytest tests/consumers/test_engines.py tests/consumers/test_vllm.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from functools import cache
@@ -106,6 +106,13 @@ def remove(path: Path) -> None:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as partial:
         partial.write_text(text, encoding="utf-8")
+
+
+def share_like(model: Path, files: Iterable[Path]) -> None:
+    """Give them the permissions of an ordinary new file. safetensors lets only the owner read what it writes."""
+    for file in files:
+        if file.stat().st_nlink == 1:  # a hard link is somebody else's file too
+            shutil.copymode(model, file)
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -56,3 +56,9 @@ def progress_bar(title: str) -> Iterator[Callable[[float, str], None]]:
                 logged = now
 
         yield update
+
+
+def with_interval(value: float | None, bounds: list[float] | None, unit: str = "") -> str:
+    if value is None:
+        return ""
+    return f"{value:.2f}{unit}" + (f" [{bounds[0]:.2f}, {bounds[1]:.2f}]" if bounds else "")

@@ -121,7 +121,10 @@ def build(folder, family="llama", seed=0, noise=0.0, tokenizer=None, **settings)
     for weight in model.parameters():
         weight.data += noise * torch.randn_like(weight)
     model.save_pretrained(folder)
-    (tokenizer or byte_tokenizer()).save_pretrained(folder)
+    tokenizer = tokenizer or byte_tokenizer()
+    if settings.get("eos_token_id") == VOCABULARY:  # a model that never ends, which a chat's own token would make it do
+        tokenizer.eos_token = None
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 
@@ -185,6 +188,7 @@ def recipe(target, out, **overrides):
         "method": "medusa",
         "data.rows": 12,
         "data.steer_prompts": False,  # a byte tokenizer would spend the whole context on an opening
+        "data.self_written": 0,
         "data.max_new_tokens": 12,
         "data.max_length": 64,
         "data.validation_prompts": 2,

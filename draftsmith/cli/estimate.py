@@ -2,11 +2,12 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from draftsmith.cli.flags import numbers
+from draftsmith.cli.flags import Concurrency, Hardware, numbers
 from draftsmith.cli.summary import print_table, say
 from draftsmith.errors import DraftsmithError
 
@@ -25,11 +26,17 @@ def estimate(
         list[str] | None,
         typer.Option(metavar="LIST", help="Passes over 1, 2, 3, ... tokens, in steps of the target. By default all 1."),
     ] = None,
+    hardware: Hardware = None,
+    batch_size: Concurrency = None,
+    num_speculative_tokens: Annotated[int | None, typer.Option(min=1, max=256, help="Predict this chain too.")] = None,
+    trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the target's own code.")] = False,
 ) -> None:
     """Predict the speedup of a chain of each length."""
+    from draftsmith.evaluate.deployment import Predictor, Serving
     from draftsmith.evaluate.estimate import CostModel
     from draftsmith.evaluate.results import Evaluation
-    from draftsmith.evaluate.tables import Table
+    from draftsmith.evaluate.tables import Table, predicted
+    from draftsmith.formats.folder import CONFIG, DrafterFolder
 
     passes = numbers(verify_cost, float)
     if not (
@@ -40,8 +47,16 @@ def estimate(
         )
     if results is None and (acceptance is None or cost_ratio is None):
         raise DraftsmithError("Give both --acceptance and --cost-ratio, or a results.json.")
-    measured = Evaluation.load(results) if results else None
-    model = CostModel.measured(measured) if measured else CostModel([], 0, 0)
+    if Serving(None, hardware, batch_size) != Serving() and results is None:
+        raise DraftsmithError("--hardware and --batch-size need a drafter's shape. Give its folder or results.json.")
+    model, measured, predictor = CostModel([], 0, 0), Evaluation.load(results) if results else None, None
+    if results and measured:
+        beside = Path(results) if Path(results).is_dir() else Path(results).parent  # a run may have been moved
+        name = str(beside) if (beside / CONFIG).is_file() else measured.drafter
+        needs_shapes = measured.chain and (hardware or measured.deployment)
+        folder = DrafterFolder.open(name, trust_remote_code) if needs_shapes else None
+        predictor = Predictor.of(measured, folder, hardware, trust_remote_code)
+        model = predictor.model(batch_size)
     model = model if acceptance is None else model.at_acceptance(acceptance)
     model = model if cost_ratio is None else replace(model, first_step=cost_ratio, further_step=cost_ratio)
     model = replace(model, verify=passes or model.verify)
@@ -56,7 +71,13 @@ def estimate(
     gain = 1 / model.time_per_token(best)
     say(f"Best K: {best}, with {model.tokens(best):.2f} tokens per round and a speedup of {gain:.2f}×.")
     say("No acceptance breaks even at these costs." if even is None else f"Break-even acceptance: {even:.2f}.")
-    if measured and (speedup := measured.by_proposer["drafter"]["speedup"]):
+    if length := num_speculative_tokens:
+        say(f"K={length}: {model.tokens(length):.2f} tokens per round, and {1 / model.time_per_token(length):.2f}×.")
+    if predictor and predictor.hardware:
+        deployment = predictor.deployment(None, batch_size)
+        say(f"\nThese are predictions, by {deployment['basis']}. With the measured acceptance:", "bold")
+        print_table(predicted(deployment))
+    elif measured and (speedup := measured.credited["by_proposer"]["drafter"]["speedup"]):
         length = measured.settings["num_speculative_tokens"]
         if length in model.lengths:
             say(f"At K={length}: predicted {1 / model.time_per_token(length):.2f}×, measured {speedup:.2f}×.")

@@ -5,7 +5,16 @@ from typing import Annotated, Any
 
 import typer
 
-from draftsmith.cli.flags import AcceptanceOnly, Drafter, Limit, Wandb, with_arrangement_flags, with_decoding_flags
+from draftsmith.cli.flags import (
+    AcceptanceOnly,
+    Drafter,
+    Hardware,
+    Limit,
+    Wandb,
+    numbers,
+    with_arrangement_flags,
+    with_decoding_flags,
+)
 from draftsmith.cli.summary import print_summary
 
 
@@ -20,8 +29,18 @@ def evaluate(
     turns: Annotated[int | None, typer.Option(help="Of each conversation, at most. By default all.")] = None,
     acceptance_only: AcceptanceOnly = False,
     endpoint: Annotated[
-        str | None, typer.Option(metavar="URL", help="Compare with the acceptance of the vLLM server at this URL.")
+        str | None, typer.Option(metavar="URL", help="Compare with this vLLM, SGLang or llama.cpp server's acceptance.")
     ] = None,
+    baseline_endpoint: Annotated[
+        str | None, typer.Option(metavar="URL", help="The same engine without a drafter, to time --endpoint against.")
+    ] = None,
+    concurrency: Annotated[
+        list[str] | None, typer.Option(metavar="LIST", help="Requests at once, when timing servers. By default 1,4,16.")
+    ] = None,
+    engine: Annotated[
+        str | None, typer.Option(help="vllm, sglang or llama.cpp: lead with its predicted speedup.")
+    ] = None,
+    hardware: Hardware = None,
     wandb: Wandb = False,
     out: Annotated[
         str | None, typer.Option(help="A folder for results.json, report.html and a blind A/B test.")
@@ -40,6 +59,10 @@ def evaluate(
         turns=turns,
         acceptance_only=acceptance_only,
         endpoint=endpoint,
+        baseline_endpoint=baseline_endpoint,
+        concurrency=numbers(concurrency, int),
+        engine=engine,
+        hardware=hardware,
         wandb=wandb,
         **flags,
     )

@@ -27,6 +27,11 @@ Limit = Annotated[int | None, typer.Option(min=1, help="Take this many evenly sp
 AcceptanceOnly = Annotated[
     bool, typer.Option("--acceptance-only", help="Replay recorded answers instead of timing, which is far faster.")
 ]
+Hardware = Annotated[
+    str | None,
+    typer.Option(help="Predict for a card such as h100, for 4xh100, or for bytes and FLOPs a second: 3.35e12,989e12."),
+]
+Concurrency = Annotated[int | None, typer.Option("--batch-size", help="The concurrent requests to choose a chain for.")]
 Wandb = Annotated[bool, typer.Option("--wandb", help="Send the figures to Weights & Biases.")]
 
 _DECODING: dict[str, tuple[type, str]] = {

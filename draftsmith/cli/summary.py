@@ -34,7 +34,7 @@ def print_summary(evaluation: "Evaluation", in_detail: bool = False) -> None:
 
     say(f"{evaluation.drafter} for {evaluation.target}", "bold")
     say(f"{conditions(evaluation)}\n")
-    for table in (*tables.methods(evaluation), tables.by_proposer(evaluation)):
+    for table in (*tables.methods(evaluation), *tables.leading(evaluation)):
         print_table(table)
     for table in (*tables.breakdowns(evaluation), *tables.latencies(evaluation)) if in_detail else ():
         print_table(table)

@@ -31,7 +31,9 @@ def train(
     assignments: Annotated[
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a recipe key. Repeatable.")
     ] = None,
-    engine: Annotated[str | None, typer.Option(help="vllm or sglang: refuse what this engine cannot serve.")] = None,
+    engine: Annotated[
+        str | None, typer.Option(help="vllm, sglang or llama.cpp: train what it serves, and predict its speedup.")
+    ] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the target's own code.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")] = False,
     hardware: Annotated[str | None, typer.Option(help="With --dry-run: plan for this card, such as h100.")] = None,

@@ -78,12 +78,15 @@ class Endpoint:
                 f"{self.name} did not answer with a chat completion: {self._redacted(response.text)}. Check the URL."
             ) from None
 
-    def complete(self, prompt: Sequence[int], sampling: Sampling) -> None:
-        """Have the server continue these tokens."""
+    def complete(self, prompt: Sequence[int], sampling: Sampling) -> int:
+        """Have the server continue these tokens. Returns how many it wrote."""
         settings = sampling.model_dump(include={"temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop"})
         settings |= sampling.model_dump(exclude_defaults=True, exclude={"max_new_tokens"})
         body = {"model": self.model, "prompt": list(prompt), "max_tokens": sampling.max_new_tokens, **settings}
-        self._send(f"{self._path}/completions", body)
+        try:
+            return int(self._send(f"{self._path}/completions", body).json()["usage"]["completion_tokens"])
+        except (ValueError, LookupError, TypeError):
+            raise DraftsmithError(f"{self.name} did not say how many tokens it wrote. Check the URL.") from None
 
     def first_model(self) -> str:
         try:

@@ -4,17 +4,31 @@ With conditional acceptance a, a round yields (1 − a^(K+1)) / (1 − a) tokens
 drafting step and v(n) the verifying pass over n tokens.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import mul
-from typing import Self
+from statistics import fmean
+from typing import Any, Self
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.results import Evaluation
 
-_LONGEST = 8
+LONGEST = 8
 _BISECTIONS = 40
+_TIE = 0.01  # of the time per token
+
+
+def monotone(costs: Sequence[float]) -> list[float]:
+    """The nearest sequence that never falls, by least squares (isotonic regression)."""
+    ends = range(len(costs))
+    return [max(min(fmean(costs[start : end + 1]) for end in ends[at:]) for start in ends[: at + 1]) for at in ends]
+
+
+def best_of(times_per_token: Mapping[int, float]) -> int:
+    """Of the lengths that are as good as the best, the shortest, which wastes least under load."""
+    least = min(times_per_token.values())
+    return min(length for length, time in times_per_token.items() if time <= least * (1 + _TIE))
 
 
 @dataclass(frozen=True)
@@ -23,17 +37,27 @@ class CostModel:
     first_step: float
     further_step: float  # next to nothing for a head that drafts all depths in one pass
     verify: Sequence[float] = (1.0,)  # v(1), v(2), ...; the last holds for larger passes
-    longest: int = _LONGEST
+    longest: int = LONGEST
+    whole_block: bool = False  # a block drafter is trained and measured with all of its slots, and so drafts them all
+
+    @classmethod
+    def of(cls, chain: Mapping[str, Any], costs: Mapping[str, Any]) -> Self:
+        """From those two parts of the results. A larger pass cannot be cheaper, so where it seems so that is noise."""
+        whole = bool(chain.get("whole_block"))
+        longest = chain["longest"] if whole else min(chain["longest"] or LONGEST, LONGEST)
+        steps, verify = (costs["first_draft_step"], costs["further_draft_step"]), monotone(costs["verify"])
+        return cls(
+            chain["conditional_acceptance"] or [0.0], *steps, [each / verify[0] for each in verify], longest, whole
+        )
 
     @classmethod
     def measured(cls, results: Evaluation) -> Self:
-        if not (results.costs and results.chain and results.chain["conditional_acceptance"]):
+        if not (results.costs and (chain := results.credited["chain"])):
             raise DraftsmithError(
-                "These results hold no timed drafter. Give those of `train`, or of `eval` without --acceptance-only."
+                "These results hold no timed drafter. Add --hardware, or give those of `train`, or of `eval` without "
+                "--acceptance-only."
             )
-        costs, longest = results.costs, min(results.chain["longest"] or _LONGEST, _LONGEST)
-        acceptance = results.chain["conditional_acceptance"]
-        return cls(acceptance, costs["first_draft_step"], costs["further_draft_step"], costs["verify"], longest)
+        return cls.of(chain, results.costs)
 
     @property
     def lengths(self) -> range:
@@ -51,7 +75,7 @@ class CostModel:
         return self.cost(length) / self.tokens(length)
 
     def best_length(self) -> int:
-        return min(self.lengths, key=self.time_per_token)
+        return self.longest if self.whole_block else best_of({k: self.time_per_token(k) for k in self.lengths})
 
     def at_acceptance(self, acceptance: float) -> Self:
         return replace(self, acceptance=[acceptance])
@@ -61,7 +85,7 @@ class CostModel:
 
         def pays(acceptance: float) -> bool:
             model = self.at_acceptance(acceptance)
-            return model.time_per_token(model.best_length()) < 1
+            return min(map(model.time_per_token, model.lengths)) < 1
 
         low, high = 0.0, 1.0
         for _ in range(_BISECTIONS):

@@ -12,6 +12,8 @@ from draftsmith.decode.stats import Stats
 _RESAMPLES = 2000
 _PERCENTILES = 50, 95, 99
 _REPEATED_TOKENS = 4
+_LOOPING = 0.5  # of an answer's 4-grams. Code and arithmetic repeat fewer than that
+FEWEST_PROMPTS = 5  # with fewer, a bootstrap interval is far too narrow
 
 
 def counts(total: Stats) -> dict[str, Any]:
@@ -91,6 +93,10 @@ def latency(answers: Sequence[Generation]) -> dict[str, dict[str, float] | None]
         "time_per_output_token": percentiles(per_token),
         "throughput": percentiles([len(each.times) / (each.times[-1] - each.arrived) for each in answers]),
     }
+
+
+def loops(answer: Generation) -> bool:
+    return repetition([answer]) > _LOOPING
 
 
 def repetition(answers: Sequence[Generation]) -> float:

@@ -1,6 +1,7 @@
 """The settings that a sweep tries, and what it has found of them so far."""
 
 import shlex
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -11,6 +12,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from draftsmith.decode.settings import DraftSize
 from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate.estimate import best_of, monotone
 from draftsmith.evaluate.spreadsheet import write_csv
 from draftsmith.files import read_versioned, write_json
 from draftsmith.schema import Schema
@@ -62,6 +64,20 @@ def speed(result: dict[str, Any]) -> float:
     return result["speedup"] or result["predicted_speedup"] or 0.0
 
 
+def _best_chains(results: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Of chains that differ only in length, the one that `train` and `export` would choose from their rounds' costs."""
+    groups: defaultdict[Cell, list[dict[str, Any]]] = defaultdict(list)
+    for result in sorted(results, key=lambda each: each["num_speculative_tokens"] or 0):
+        groups[cell_of(result | {"num_speculative_tokens": None})].append(result)
+    best = []
+    for group in groups.values():
+        if timed := [each for each in group if speed(each)]:
+            costs = monotone([each["mean_accepted_length"] / speed(each) for each in timed])
+            group = [timed[best_of({at: costs[at] / each["mean_accepted_length"] for at, each in enumerate(timed)})]]
+        best.append(group[0])
+    return best
+
+
 @dataclass
 class Sweep:
     """`sweep.json`. What is `fixed` is the same for every cell, and so must be for a sweep that is resumed."""
@@ -93,7 +109,7 @@ class Sweep:
     def recommended(self) -> list[dict[str, Any]]:
         """For each kind of traffic, its fastest setting as flags: plain decoding's, if none pays."""
         best: dict[tuple[float, float | None, int], dict[str, Any]] = {}
-        for result in sorted(self.results, key=speed):
+        for result in sorted(_best_chains(self.results), key=speed):
             best[cell_of(result).traffic] = result
         return [{"flags": self._flags(result), "result": result} for _, result in sorted(best.items(), key=str)]
 

@@ -1,32 +1,35 @@
 """One evaluation: which ways of decoding are compared, and what is reported of them."""
 
+import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 from draftsmith.data.rows import Row
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import Pairing
 from draftsmith.decode.settings import Sampling, Speculation
-from draftsmith.decode.stats import Stats
-from draftsmith.decode.stopwatch import Stopwatch
 from draftsmith.evaluate.cases import Case, Cases
-from draftsmith.evaluate.figures import counts, figures
+from draftsmith.evaluate.costs import step_costs
+from draftsmith.evaluate.deployment import Predictor, Serving, usual_hardware
+from draftsmith.evaluate.figures import FEWEST_PROMPTS, figures
+from draftsmith.evaluate.headline import chain_figures, headline
 from draftsmith.evaluate.machine import environment, peak_memory
 from draftsmith.evaluate.quality import coloured, drift, first_divergence, perplexity
-from draftsmith.evaluate.replay import Replayer, can_replay, greedy_chain
+from draftsmith.evaluate.replay import Replayer, can_replay, chain_length, greedy_chain
 from draftsmith.evaluate.results import Evaluation
-from draftsmith.evaluate.trial import PLAIN, Trial
+from draftsmith.evaluate.trial import CHAIN, PLAIN, Trial
 from draftsmith.formats.seen import seen_in_training
-from draftsmith.heads.base import Drafter
-from draftsmith.models.loading import Target
 from draftsmith.progress import warn
 
-_CHAIN, _CHAIN_LENGTH = "chain", 4
-_LONGEST_CHAIN = 8
+UNTIMED_BATCH_SIZE = 24
 _UNTIMED_TREE = 7
 _SAMPLES = 3
 _CONTEXT_LENGTHS = 128, 512, 2048, 8192, 32768
+_ACCEPTANCE_SHARE = 0.35  # of the time until a deadline, in which the target writes the answers to replay
+_TIMED_PROMPTS, _FEWEST_TIMED_TOKENS = 10, 16  # what the rest is divided for
+_DECODINGS = 4.5  # plain decoding and the three proposers cost about this many plain steps for each token
 
 
 @dataclass(frozen=True)
@@ -39,18 +42,68 @@ class Method:
     deadline: float | None = None  # on the monotonic clock
     served: dict[str, Any] | None = None  # what an engine counted on the same prompts
     training: dict[str, Any] | None = None  # what the run that is measured says of itself
+    serving: Serving = Serving()  # noqa: RUF009  # it is frozen
 
 
-def run_trial(pairing: Pairing, rows: Sequence[Row], sampling: Sampling, method: Method) -> Trial:
+@dataclass(frozen=True)
+class Measured:
+    """The trials, with the settings that the main one came to have."""
+
+    trial: Trial
+    chains: Trial  # the one that replayed the drafter's chain
+    costs: dict[str, Any] | None
+    sampling: Sampling
+    method: Method
+
+
+def run_trials(pairing: Pairing, rows: Sequence[Row], sampling: Sampling, method: Method) -> Measured:
+    if method.deadline and method.timed and pairing.drafter:
+        return _acceptance_first(pairing, rows, sampling, method, method.deadline)
+    trial = _trial(pairing, rows, sampling, method, with_chain=True)
+    if not trial.cases:  # the deadline came first
+        return run_trials(pairing, rows[:1], sampling, replace(method, deadline=None))
+    speculates = method.timed and asked_for(trial) != PLAIN
+    costs = _costs(trial, pairing, trial.engines[PLAIN].slots) if speculates else None
+    return Measured(trial, trial, costs, sampling, method)
+
+
+def _acceptance_first(
+    pairing: Pairing, rows: Sequence[Row], sampling: Sampling, method: Method, end: float
+) -> Measured:
+    """Acceptance needs no quiet machine and comes from a batch. Timing gets what is left, with shorter answers."""
+    assert pairing.drafter is not None
+    share = time.monotonic() + _ACCEPTANCE_SHARE * (end - time.monotonic())
+    untimed = replace(method, batch_size=UNTIMED_BATCH_SIZE, timed=False, deadline=share)
+    alone = replace(pairing, speculation=greedy_chain(chain_length(pairing.drafter)))
+    chains = _trial(alone, rows, sampling, untimed, with_chain=True)
+    costs = _costs(chains, pairing, min(method.batch_size, len(rows))) if time.monotonic() < end else None
+
+    prefills = 4 * fmean(each.stats.prefill_seconds for each in chains.answers[PLAIN])
+    spare = (end - time.monotonic()) / min(_TIMED_PROMPTS, len(rows)) - prefills
+    if costs and (tokens := int(spare / (_DECODINGS * costs["plain_step_seconds"]))) >= _FEWEST_TIMED_TOKENS // 2:
+        length = min(sampling.max_new_tokens, max(_FEWEST_TIMED_TOKENS, tokens))
+        shorter = sampling.model_copy(update={"max_new_tokens": length})
+        turns = method.turns if tokens > 2 * length else 1  # more prompts tell more than more turns do
+        trial = _trial(pairing, rows, shorter, replace(method, turns=turns), with_chain=False)
+        if len({case.row for case in trial.cases}) >= min(FEWEST_PROMPTS, len(rows)):
+            return Measured(trial, chains, costs, shorter, method)
+    warn("There was too little time to measure a speedup with an interval. `draftsmith eval` takes the time for it.")
+    longest = max(len(each.new_tokens) for each in chains.answers[PLAIN])
+    shorter = sampling.model_copy(update={"max_new_tokens": longest})
+    return Measured(chains, chains, costs, shorter, replace(method, timed=False))
+
+
+def _trial(pairing: Pairing, rows: Sequence[Row], sampling: Sampling, method: Method, with_chain: bool) -> Trial:
     target, drafter, slots = pairing.target, pairing.drafter, min(method.batch_size, len(rows))
     engines = {PLAIN: Engine(target, slots=slots, taps=drafter.taps if drafter and not method.timed else ())}
     for name, speculation in _proposers(pairing, method.timed).items():
         own = None if name == "lookup" else drafter
         replays = not method.timed and can_replay(speculation, sampling, own is not None)
         engines[name] = (Replayer if replays else Engine)(target, own, speculation, slots)
-    if drafter:
-        length = min(_CHAIN_LENGTH, drafter.max_depth or _CHAIN_LENGTH)
-        engines[_CHAIN] = Replayer(target, drafter, greedy_chain(length), slots)
+    if drafter and with_chain:
+        chain, alone = greedy_chain(chain_length(drafter)), engines["drafter"]
+        is_chain = isinstance(alone, Replayer) and alone.speculation == chain
+        engines[CHAIN] = alone if is_chain else Replayer(target, drafter, chain, slots)
     # A timed baseline does nothing but decode, so the features are those that the drafter needed anyway.
     trial = Trial(engines, "drafter" if drafter and method.timed else PLAIN)
     trial.run(Cases(target, pairing.chat, rows, sampling, method.turns), slots, method.deadline)
@@ -59,10 +112,22 @@ def run_trial(pairing: Pairing, rows: Sequence[Row], sampling: Sampling, method:
 
 def asked_for(trial: Trial) -> str:
     """The engine with the user's own settings."""
-    return [name for name in trial.engines if name != _CHAIN][-1]
+    return [name for name in trial.engines if name != CHAIN][-1]
 
 
-def evaluation_of(trial: Trial, pairing: Pairing, name: str, sampling: Sampling, method: Method) -> Evaluation:
+def evaluation_of(measured: Measured, pairing: Pairing, name: str) -> Evaluation:
+    results, serving, target = _results(measured, pairing, name), measured.method.serving, pairing.target
+    if not ((serving.engine or serving.hardware) and results.chain):
+        return results
+    hardware = serving.hardware or usual_hardware(serving.engine, target.lm.device, target.ranks)
+    if not (hardware or results.costs):
+        return results
+    predictor = Predictor.of(results, pairing.folder, hardware, target.loading.trust_remote_code)
+    return replace(results, deployment=predictor.deployment(serving.engine))
+
+
+def _results(measured: Measured, pairing: Pairing, name: str) -> Evaluation:
+    trial, sampling, method = measured.trial, measured.sampling, measured.method
     cases, target, chosen = trial.cases, pairing.target, asked_for(trial)
     plain, answers, asked = trial.answers[PLAIN], trial.answers[chosen], trial.engines[chosen]
     everything, memory = range(len(cases)), peak_memory(target)
@@ -99,9 +164,10 @@ def evaluation_of(trial: Trial, pairing: Pairing, name: str, sampling: Sampling,
         divergences=divergences,
         by_category=grouped(lambda case: case.category, everything),
         by_context_length=grouped(_context_length, sorted(everything, key=lambda at: len(cases[at].request.prompt))),
-        by_proposer={engine: summary(engine, everything) for engine in trial.engines if engine not in (PLAIN, _CHAIN)},
-        chain=_chain(trial),
-        costs=_costs(trial) if method.timed and chosen != PLAIN else None,
+        by_proposer={engine: summary(engine, everything) for engine in trial.engines if engine not in (PLAIN, CHAIN)},
+        chain=chain_figures(measured.chains, range(len(measured.chains.cases))),
+        headline=headline(trial, method.timed, measured.chains),
+        costs=measured.costs,
         served=method.served,
         training=method.training,
         peak_memory_bytes=memory,
@@ -140,32 +206,7 @@ def _context_length(case: Case) -> str:
     return next((f"up to {most:,}" for most in _CONTEXT_LENGTHS if length <= most), f"over {_CONTEXT_LENGTHS[-1]:,}")
 
 
-def _chain(trial: Trial) -> dict[str, Any] | None:
-    if _CHAIN not in trial.engines:
-        return None
-    engine = trial.engines[_CHAIN]
-    assert engine.drafter is not None
-    total = sum((each.stats for each in trial.answers[_CHAIN]), Stats())
-    return {"length": engine.speculation.tree_size, "longest": engine.drafter.max_depth, **counts(total)}
-
-
-def _costs(trial: Trial) -> dict[str, Any]:
-    engine, plain = trial.engines[asked_for(trial)], trial.answers[PLAIN]
+def _costs(trial: Trial, pairing: Pairing, slots: int) -> dict[str, Any]:
+    plain = trial.answers[PLAIN]
     typical = sorted(plain, key=lambda each: len(each.tokens))[len(plain) // 2]
-    return step_costs(engine.target, engine.drafter, typical.tokens, engine.slots)
-
-
-def step_costs(target: Target, drafter: Drafter | None, context: Sequence[int], sequences: int) -> dict[str, Any]:
-    """The cost model's inputs, in plain steps."""
-    stopwatch = Stopwatch(target, drafter, context, sequences, _LONGEST_CHAIN)
-    depth = min(_CHAIN_LENGTH, stopwatch.engine.limits.depth)
-    *passes, first, deepest = stopwatch.medians(
-        [*map(stopwatch.verify, range(_LONGEST_CHAIN + 1)), stopwatch.draft(1), stopwatch.draft(max(1, depth))]
-    )
-    further = max(0.0, deepest - first) / (depth - 1) if depth > 1 else 0.0
-    return {
-        "plain_step_seconds": passes[0],
-        "verify": [seconds / passes[0] for seconds in passes],
-        "first_draft_step": first / passes[0],
-        "further_draft_step": further / passes[0],
-    }
+    return step_costs(pairing.target, pairing.drafter, typical.tokens, slots)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, zip_longest
 from typing import Any
 
 import torch
@@ -10,22 +10,44 @@ from torch import Tensor
 
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Generation, Request
+from draftsmith.decode.settings import Sampling
 from draftsmith.models.loading import Target
+from draftsmith.models.model import Features
 
 _CHUNK = 256
+_NOISE_TOKENS = 32
 
 
 @torch.inference_mode()
 def first_divergence(target: Target, plain: Generation, speculative: Generation) -> dict[str, Any] | None:
-    """Where two greedy answers part, and how close the two tokens' logits are there. A near-tie is rounding."""
-    pairs = enumerate(zip(plain.new_tokens, speculative.new_tokens, strict=False))
-    position = next((at for at, (one, other) in pairs if one != other), None)
+    """Where two greedy answers part, and how close the two tokens' logits are there. Or where just one of them ends."""
+    pairs = enumerate(zip_longest(plain.new_tokens, speculative.new_tokens))
+    position, both = next(((at, pair) for at, pair in pairs if pair[0] != pair[1]), (None, (0, 0)))
     if position is None:
         return None
-    hidden = target.lm.forward_full([plain.tokens[: len(plain.request.prompt) + position]]).hidden[-1:]
-    logits = target.lm.output(hidden)[0]
-    gap = logits[plain.new_tokens[position]] - logits[speculative.new_tokens[position]]
-    return {"position": position, "logit_gap": abs(float(gap))}
+    if None in both:
+        return {"position": position, "logit_gap": None, "noise": None}
+    before = plain.tokens[: len(plain.request.prompt) + position]
+    logits = target.lm.output(target.lm.forward_full([before]).hidden[-1:])[0]
+    gap = abs(float(logits[both[0]] - logits[both[1]]))
+    return {"position": position, "logit_gap": gap, "noise": _rounding_noise(target, plain, len(before))}
+
+
+def _rounding_noise(target: Target, plain: Generation, end: int) -> float:
+    """How far the gap between the two best logits moves, without any drafter, when the batch has another shape.
+
+    The stretch before `end` is decoded plainly, a token in each pass, and then computed again in one pass.
+    """
+    start = max(len(plain.request.prompt), end - _NOISE_TOKENS // 2)
+    request = Request(plain.tokens[:start], Sampling(max_new_tokens=_NOISE_TOKENS, ignore_eos=True), keep_features=True)
+    (again,) = Engine(target).run([request])
+    stepwise, at_once = (
+        target.lm.output(features.hidden[start - 1 :])
+        for features in (Features.join(again.features), target.lm.forward_full([again.tokens[:-1]]))
+    )
+    best, tokens = stepwise.topk(2)
+    moved = (best.diff() - at_once.gather(1, tokens).diff()).abs().max()
+    return max(float(moved), torch.finfo(target.lm.dtype).eps * float(best.abs().max()))  # a logit's last bit
 
 
 @torch.inference_mode()

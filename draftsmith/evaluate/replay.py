@@ -20,6 +20,8 @@ from draftsmith.models.loading import Target
 from draftsmith.models.metadata import AttentionMetadata
 from draftsmith.models.model import Features
 
+_CHAIN_LENGTH = 4
+
 
 @dataclass(frozen=True)
 class Recording:
@@ -30,8 +32,11 @@ class Recording:
 
     @classmethod
     def of(cls, generation: Generation, taps: Sequence[int]) -> "Recording":
-        """From a request that asked to keep its features."""
+        """From a request that asked to keep its features. An unfinished answer ends where it is."""
         request = replace(generation.request, keep_features=False)
+        if not generation.finish_reason:
+            sampling = request.sampling.model_copy(update={"max_new_tokens": len(generation.new_tokens)})
+            request = replace(request, sampling=sampling)
         return cls(request, generation.tokens, tuple(taps), Features.join(generation.features))
 
     def features_for(self, taps: Sequence[int]) -> Features:
@@ -53,6 +58,13 @@ def can_replay(speculation: Speculation, sampling: Sampling, has_drafter: bool) 
 def greedy_chain(length: int, lookup: bool = False) -> Speculation:
     """A chain of the drafter's likeliest tokens at any temperature, which is what serving engines draft."""
     return Speculation(preset="code", tree_size=length, lookup=lookup)
+
+
+def chain_length(drafter: Drafter) -> int:
+    """At which a drafter is measured for serving engines."""
+    if drafter.block_size and drafter.max_depth:
+        return drafter.max_depth
+    return min(_CHAIN_LENGTH, drafter.max_depth or _CHAIN_LENGTH)
 
 
 class _RecordedVerifier(Verifier):

@@ -57,6 +57,13 @@ class Evaluation:
     served: dict[str, Any] | None  # the counters of the engine at `--endpoint`
     samples: list[dict[str, Any]]
     training: dict[str, Any] | None = None  # of a run's own results
+    headline: dict[str, Any] | None = None  # `by_proposer` and `chain` without the answers that loop
+    deployment: dict[str, Any] | None = None  # the predictions for an engine or a card, if one was named
+
+    @property
+    def credited(self) -> dict[str, Any]:
+        """The headline. Results that were stored without one count every answer."""
+        return self.headline or {"by_proposer": self.by_proposer, "chain": self.chain, "gain_over_lookup": None}
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}

@@ -1,6 +1,7 @@
 """The entry point of evaluation."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike, fspath
 from pathlib import Path
@@ -15,15 +16,17 @@ from draftsmith.distill.heldout import invent_rows
 from draftsmith.distill.store import Store
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Cases
-from draftsmith.evaluate.measure import Method, evaluation_of, run_trial
+from draftsmith.evaluate.deployment import Serving
+from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE, Method, evaluation_of, run_trials
 from draftsmith.evaluate.outputs import BLIND_TEST, save_outputs
 from draftsmith.evaluate.replay import greedy_chain
 from draftsmith.evaluate.report import REPORT
 from draftsmith.evaluate.results import RESULTS, Evaluation
-from draftsmith.evaluate.served import served_acceptance
+from draftsmith.evaluate.served import Servers
 from draftsmith.evaluate.tracking import send_results
 from draftsmith.files import writing
 from draftsmith.formats.folder import HELD_OUT
+from draftsmith.formats.support import Design
 from draftsmith.models.loading import Loading
 from draftsmith.progress import log, warn
 from draftsmith.train.metrics import check_trackers
@@ -31,7 +34,6 @@ from draftsmith.train.metrics import check_trackers
 # With no prompts and no limit given, the answer should come soon however large the target is.
 _QUICK_PROMPTS, _QUICK_SECONDS = 8, 120
 _UNRECORDED_NEW_TOKENS = 128
-UNTIMED_BATCH_SIZE = 24
 
 
 def evaluate_drafter(
@@ -45,6 +47,10 @@ def evaluate_drafter(
     turns: int | None = None,
     acceptance_only: bool = False,
     endpoint: str | None = None,
+    baseline_endpoint: str | None = None,
+    concurrency: Sequence[int] = (),
+    engine: str | None = None,
+    hardware: str | None = None,
     wandb: bool = False,
     **options: Any,
 ) -> Evaluation:
@@ -62,17 +68,19 @@ def evaluate_drafter(
         raise DraftsmithError("The batch size, the limit and the turns must be at least 1.")
     if folder and (taken := [folder / each for each in (RESULTS, REPORT, BLIND_TEST) if (folder / each).exists()]):
         raise DraftsmithError(f"{taken[0]} holds other results. Choose another --out, or remove the file.")
+    serving, servers = Serving(engine, hardware), Servers.named(endpoint, baseline_endpoint, concurrency)
     check_trackers(["wandb"] if wandb else [])
 
     rows = own_rows(name, data, limit)
     pairing = load_pairing(fspath(target) if target else None, name, speculation, loading, arrangement)
     if endpoint is not None and (pairing.target.contrast or pairing.target.ranks > 1):
         raise DraftsmithError("--endpoint compares ordinary decoding in one process. Leave out the other options.")
-    method = Method(
-        batch_size or (UNTIMED_BATCH_SIZE if acceptance_only or endpoint else 1), not acceptance_only, turns
-    )
+    if engine and pairing.folder:
+        Design.of(pairing.folder, pairing.target).require(engine)
+    batch_size = batch_size or (UNTIMED_BATCH_SIZE if acceptance_only or endpoint else 1)
+    method = Method(batch_size, not acceptance_only, turns, serving=serving)
     return pairing.target.lm.lead(
-        lambda: _evaluate(pairing, name, rows, limit, options, method, endpoint, folder, wandb)
+        lambda: _evaluate(pairing, name, rows, limit, options, method, servers, folder, wandb)
     )
 
 
@@ -83,7 +91,7 @@ def _evaluate(
     limit: int | None,
     options: dict[str, Any],
     method: Method,
-    endpoint: str | None,
+    servers: Servers | None,
     folder: Path | None,
     wandb: bool,
 ) -> Evaluation:
@@ -94,10 +102,10 @@ def _evaluate(
     quick = not rows and limit is None
     rows = rows or self_written(pairing, limit or _QUICK_PROMPTS)
     sampling = evaluation_sampling(pairing, options)
-    if endpoint is not None:
+    if servers:
         # Ours then drafts as the engine did, for comparison.
-        served = served_acceptance(
-            endpoint, [case.request for case in Cases(pairing.target, pairing.chat, rows, sampling, 1).pending]
+        served = servers.measure(
+            [case.request for case in Cases(pairing.target, pairing.chat, rows, sampling, 1).pending]
         )
         pairing = replace(
             pairing, speculation=greedy_chain(served["num_speculative_tokens"], lookup=not pairing.drafter)
@@ -111,10 +119,10 @@ def _evaluate(
 def measure(
     pairing: Pairing, name: str, rows: list[Row], sampling: Sampling, method: Method, folder: Path | None, wandb: bool
 ) -> Evaluation:
-    trial = run_trial(pairing, rows, sampling, method)
-    evaluation = evaluation_of(trial, pairing, name, sampling, method)
+    measured = run_trials(pairing, rows, sampling, method)
+    evaluation = evaluation_of(measured, pairing, name)
     if folder:
-        save_outputs(folder, evaluation, trial)
+        save_outputs(folder, evaluation, measured.trial)
     if wandb:
         send_results("eval", evaluation.settings, [evaluation.to_dict()], folder)
     return evaluation

@@ -1,65 +1,154 @@
-"""The acceptance of a drafter that an engine is serving, from vLLM's counters."""
+"""A drafter in a running engine: its acceptance from the engine's counters, and its speed beside a plain server."""
 
 import re
+import time
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any, Self
 
 from draftsmith.data.template import ChatOptions
 from draftsmith.decode.sequence import Request
 from draftsmith.distill.endpoint import Endpoint, RowRefused
 from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate.figures import bootstrap, interval, ratio
 from draftsmith.progress import progress_bar
 
-_COUNTER = re.compile(r"^vllm:spec_decode_num_(\w+?)(?:_total)?(?:\{(.*)\})? +([\d.e+]+)(?: +\d+)?$", re.MULTILINE)
+_SAMPLE = re.compile(
+    r"^(vllm|sglang|llamacpp):(spec_\w+?)(?:_total)?(?:\{(.*)\})? +([\d.e+]+)(?: +\d+)?$", re.MULTILINE
+)
 _POSITION = re.compile(r'\bposition="(\d+)"')
+_ENGINES = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llama.cpp"}
+_ROUNDS, _DRAFTED, _ACCEPTED = (f"spec_decode_num_{name}" for name in ("drafts", "draft_tokens", "accepted_tokens"))
+_SGLANG_ROUNDS, _SGLANG_VERIFIED = "spec_verify_calls", "spec_num_draft_tokens"  # the second is a gauge
+_CONCURRENCIES, _MOST_AT_ONCE = (1, 4, 16), 1024
 
 
-def _counters(text: str) -> Counter[tuple[str, int]]:
-    """By name and position, summed over the server's engines."""
-    found: Counter[tuple[str, int]] = Counter()
-    for name, labels, value in _COUNTER.findall(text):
-        if not name.endswith("_created"):
-            position = _POSITION.search(labels)
-            found[name, int(position[1]) if position else -1] += round(float(value))
-    return found
+@dataclass(frozen=True)
+class _Counters:
+    engine: str | None
+    values: Counter[str]  # summed over the server's replicas
+    by_position: Counter[int]
+    verified: int  # by SGLang, in each round
+
+    @classmethod
+    def of(cls, endpoint: Endpoint) -> Self:
+        engine, values, by_position, verified = None, Counter[str](), Counter[int](), 0
+        for prefix, name, labels, text in _SAMPLE.findall(endpoint.metrics()):
+            engine, value = _ENGINES[prefix], round(float(text))
+            if name == f"{_ACCEPTED}_per_pos" and (position := _POSITION.search(labels)):
+                by_position[int(position[1])] += value
+            verified = max(verified, value * (name == _SGLANG_VERIFIED))
+            values[name] += value
+        return cls(engine, values, by_position, verified)
 
 
-def served_acceptance(url: str, requests: Sequence[Request]) -> dict[str, Any]:
-    """The prompts go as token ids, so the engine's chat template cannot change them."""
-    endpoint = Endpoint(url, "", ChatOptions(), connections=1)
+@dataclass(frozen=True)
+class Servers:
+    """The prompts go as token ids, so that no server's chat template can change them."""
+
+    speculative: str
+    baseline: str | None
+    concurrencies: Sequence[int]
+
+    @classmethod
+    def named(cls, endpoint: str | None, baseline: str | None, concurrencies: Sequence[int]) -> Self | None:
+        if (baseline is not None and endpoint is None) or (concurrencies and baseline is None):
+            raise DraftsmithError("Timing takes two servers: --endpoint with the drafter, --baseline-endpoint without.")
+        if not all(1 <= each <= _MOST_AT_ONCE for each in concurrencies):
+            raise DraftsmithError(f"--concurrency takes numbers from 1 to {_MOST_AT_ONCE:,}.")
+        return None if endpoint is None else cls(endpoint, baseline, concurrencies or _CONCURRENCIES)
+
+    def measure(self, requests: Sequence[Request]) -> dict[str, Any]:
+        with ExitStack() as stack:
+            urls = [url for url in (self.speculative, self.baseline) if url is not None]
+            endpoints = [stack.enter_context(_opened(url, max(self.concurrencies))) for url in urls]
+            found = _acceptance(endpoints[0], requests)
+            if self.baseline is None:
+                return found
+            _ask_each(endpoints[1], requests)  # so that both are warm, and have cached the same prefixes
+            return found | {"by_concurrency": [_race(endpoints, requests, each) for each in self.concurrencies]}
+
+
+@contextmanager
+def _opened(url: str, connections: int) -> Iterator[Endpoint]:
+    with closing(Endpoint(url, "", ChatOptions(), connections)) as endpoint:
+        endpoint.model = endpoint.first_model()
+        yield endpoint
+
+
+def _ask(endpoint: Endpoint, request: Request) -> tuple[int, float]:
+    """The answer's tokens and its seconds."""
+    started = time.perf_counter()
     try:
-        endpoint.model, before = endpoint.first_model(), _counters(endpoint.metrics())
-        if ("drafts", -1) not in before:
-            raise DraftsmithError(
-                f"{endpoint.name} has no speculative-decoding counters. Start vLLM with --speculative-config, and "
-                "without --disable-log-stats."
-            )
-        with progress_bar("Asking the engine") as show:
-            for done, request in enumerate(requests, start=1):
-                endpoint.complete(request.prompt, request.sampling)
-                show(done / len(requests), f"{done} prompts")
-        after = _counters(endpoint.metrics())
+        return endpoint.complete(request.prompt, request.sampling), time.perf_counter() - started
     except RowRefused as refusal:
         raise DraftsmithError(
             f"{endpoint.name} refused a prompt with {refusal}. Check its target and context."
         ) from None
-    finally:
-        endpoint.close()
 
-    rounds, drafted, accepted = (
-        after[name, -1] - before[name, -1] for name in ("drafts", "draft_tokens", "accepted_tokens")
-    )
-    if rounds <= 0:
+
+def _ask_each(endpoint: Endpoint, requests: Sequence[Request]) -> int:
+    """The tokens of the answers, each without its first, which comes from the prefill."""
+    tokens = 0
+    with progress_bar("Asking the engine") as show:
+        for done, request in enumerate(requests, start=1):
+            tokens += _ask(endpoint, request)[0] - 1
+            show(done / len(requests), f"{done} prompts")
+    return tokens
+
+
+def _acceptance(endpoint: Endpoint, requests: Sequence[Request]) -> dict[str, Any]:
+    """τ is the returned tokens over the rounds, as ours is. The engines' own differ in an answer's last round.
+
+    There vLLM counts accepted tokens that it never returns, and llama.cpp counts no round if it had no room to draft.
+    """
+    before, tokens = _Counters.of(endpoint), _ask_each(endpoint, requests)
+    after = _Counters.of(endpoint)
+    if not after.engine:
+        raise DraftsmithError(
+            f"{endpoint.name} has no speculative-decoding counters. Start it with a drafter: vLLM without "
+            "--disable-log-stats, SGLang with --enable-metrics, or llama-server with --metrics."
+        )
+    counted, by_position = after.values - before.values, after.by_position - before.by_position
+    if drafts := counted[_SGLANG_ROUNDS]:
+        counted.update({_DRAFTED: drafts * (after.verified - 1), _ACCEPTED: tokens - drafts})
+    if not (drafts := drafts or counted[_ROUNDS]) or counted[_DRAFTED] <= 0:
         raise DraftsmithError(f"{endpoint.name} drafted nothing for these prompts. Check its drafter, and try again.")
-    positions = sorted(key for key in after if key[0] == "accepted_tokens_per_pos")
+    rounds = max(drafts, tokens - counted[_ACCEPTED])
     return {
         "url": endpoint.name,
-        "num_speculative_tokens": len(positions) or -(-drafted // rounds),
+        "engine": after.engine,
+        "num_speculative_tokens": max(len(after.by_position), -(-counted[_DRAFTED] // drafts)),
         "rounds": rounds,
-        "drafted": drafted,
-        "accepted": accepted,
-        "mean_accepted_length": 1 + accepted / rounds,
-        "acceptance_rate": accepted / drafted,
-        "cumulative_acceptance": [(after[key] - before[key]) / rounds for key in positions],
+        "tokens": tokens,
+        "drafted": counted[_DRAFTED],
+        "accepted": counted[_ACCEPTED],
+        "mean_accepted_length": tokens / rounds,
+        "acceptance_rate": counted[_ACCEPTED] / counted[_DRAFTED],
+        "cumulative_acceptance": [by_position[at] / rounds for at in sorted(after.by_position)],
+    }
+
+
+def _race(endpoints: Sequence[Endpoint], requests: Sequence[Request], concurrency: int) -> dict[str, Any]:
+    """The servers take turns at waves of requests, so that they can share a device. Times include the prefill."""
+    waves = max(2, -(-len(requests) // concurrency))
+    order = list(islice(cycle(range(len(requests))), waves * concurrency))
+    answers: list[list[tuple[int, float]]] = [[], []]
+    with ThreadPoolExecutor(concurrency) as pool, progress_bar(f"Timing {concurrency} at once") as show:
+        for wave in range(waves):
+            batch = [requests[at] for at in order[wave * concurrency : (wave + 1) * concurrency]]
+            for side in wave % 2, 1 - wave % 2:
+                answers[side] += pool.map(_ask, [endpoints[side]] * concurrency, batch)
+            show((wave + 1) / waves, f"{len(answers[0])} requests")
+    ours, theirs = (concurrency * sum(n for n, _ in side) / sum(seconds for _, seconds in side) for side in answers)
+    return {
+        "batch_size": concurrency,
+        "tokens_per_second": ours,
+        "baseline_tokens_per_second": theirs,
+        "speedup": ours / theirs,
+        "interval": interval(ratio(*(ratio(*bootstrap(order, side)) for side in answers))),
     }

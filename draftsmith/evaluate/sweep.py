@@ -11,14 +11,21 @@ from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import Pairing, load_pairing
 from draftsmith.decode.sequence import Generation
 from draftsmith.decode.settings import Sampling, Speculation, without_none
+from draftsmith.decode.stats import Stats
 from draftsmith.decode.stopwatch import Stopwatch
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Cases
-from draftsmith.evaluate.figures import figures
+from draftsmith.evaluate.costs import step_costs
+from draftsmith.evaluate.estimate import LONGEST, CostModel
+from draftsmith.evaluate.figures import counts, figures
 from draftsmith.evaluate.grid import Cell, Sweep, cell_of
+from draftsmith.evaluate.headline import reach
+from draftsmith.evaluate.machine import environment
+from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE
 from draftsmith.evaluate.replay import Recording, Replayer, can_replay, record
 from draftsmith.evaluate.report import write_sweep_report
-from draftsmith.evaluate.run import UNTIMED_BATCH_SIZE, evaluation_sampling, read_rows
+from draftsmith.evaluate.results import RESULTS, Evaluation
+from draftsmith.evaluate.run import evaluation_sampling, read_rows
 from draftsmith.evaluate.trial import PLAIN, Trial
 from draftsmith.files import exclusive
 from draftsmith.formats.seen import seen_in_training
@@ -88,6 +95,7 @@ class _Bench:
     options: dict[str, Any]
     taps: Sequence[int]
     _recorded: tuple[object, list[Recording]] = (None, [])
+    _costs: dict[tuple[str, int], dict[str, Any]] = field(default_factory=dict)
     _passes: dict[object, float] = field(default_factory=dict)
 
     def measure(self, cell: Cell, pairing: Pairing, timed: bool) -> dict[str, Any] | None:
@@ -114,7 +122,7 @@ class _Bench:
                 answers = Replayer(target, drafter, speculation, slots).replay(self._recordings(target, cases))
             else:
                 answers = Engine(target, drafter, speculation, slots).run([case.request for case in cases.pending])
-            predicted = self._predicted_speedup(target, answers, slots)
+            predicted = self._predicted_speedup(pairing, cell, answers, slots)
         found = figures(range(len(answers)), answers, plain)
         known = {"target": target.identity.id, "lookup": lookup, "predicted_speedup": predicted}
         return cell.model_dump() | known | {key: found[key] for key in _KEPT}
@@ -125,17 +133,38 @@ class _Bench:
             self._recorded = key, record(target, requests, self.taps, UNTIMED_BATCH_SIZE)
         return self._recorded[1]
 
-    def _predicted_speedup(self, target: Target, answers: Sequence[Generation], slots: int) -> float | None:
-        """From the drafting time as it was, and a few timed passes of the drafts' mean size."""
-        rounds = sum(each.stats.rounds for each in answers)
-        if not rounds:
+    def _predicted_speedup(
+        self, pairing: Pairing, cell: Cell, answers: Sequence[Generation], slots: int
+    ) -> float | None:
+        """A drafter's chain has the costs that `export` goes by. Other drafts are timed here."""
+        total, target = sum((each.stats for each in answers), Stats()), pairing.target
+        if not total.rounds:
             return None
-        size = 1 + round(sum(each.stats.drafted for each in answers) / rounds)
+        typical, length = (
+            sorted((each.tokens for each in answers), key=len)[len(answers) // 2],
+            cell.num_speculative_tokens,
+        )
+        if pairing.drafter and length and length <= LONGEST and not pairing.speculation.lookup:
+            if (key := (cell.drafter, slots)) not in self._costs:
+                self._costs[key] = _own_costs(pairing, slots) or step_costs(target, pairing.drafter, typical, slots)
+            model = CostModel.of(counts(total) | reach(pairing.drafter), self._costs[key])
+            return total.mean_accepted_length / model.cost(length)
+
+        size = 1 + round(total.drafted / total.rounds)
         if (id(target), slots, size) not in self._passes:
-            typical = sorted((each.tokens for each in answers), key=len)[len(answers) // 2]
             stopwatch = Stopwatch(target, None, typical, slots, size)
             one, many = stopwatch.medians([stopwatch.verify(0), stopwatch.verify(size - 1)])
             self._passes.setdefault((id(target), slots), one)
             self._passes[id(target), slots, size] = many / one
-        drafting = sum(each.stats.draft_seconds for each in answers) * slots / self._passes[id(target), slots]
-        return sum(each.stats.tokens for each in answers) / (drafting + rounds * self._passes[id(target), slots, size])
+        drafting = total.draft_seconds * slots / self._passes[id(target), slots]
+        return total.tokens / (drafting + total.rounds * self._passes[id(target), slots, size])
+
+
+def _own_costs(pairing: Pairing, slots: int) -> dict[str, Any] | None:
+    """Those in the drafter's own results, if they were timed as they would be now."""
+    folder = pairing.folder
+    if not (folder and folder.card and folder.path and (folder.path / RESULTS).is_file()):
+        return None
+    results = Evaluation.load(folder.path)
+    same = results.environment == environment(pairing.target, results.environment.get("execution", ""))
+    return results.costs if same and results.settings["batch_size"] == slots else None

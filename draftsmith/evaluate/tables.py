@@ -6,7 +6,8 @@ from typing import Any
 
 from draftsmith.evaluate.grid import Sweep, speed
 from draftsmith.evaluate.results import Evaluation
-from draftsmith.evaluate.verdict import PROPOSERS, with_interval
+from draftsmith.evaluate.verdict import PROPOSERS
+from draftsmith.progress import with_interval
 
 
 @dataclass(frozen=True)
@@ -42,12 +43,45 @@ def methods(results: Evaluation) -> list[Table]:
     return [Table(headings, rows)] if rows else []
 
 
-def by_proposer(results: Evaluation) -> Table:
-    baseline = results.baseline_tokens_per_second
+def leading(results: Evaluation) -> list[Table]:
+    """What the engine did or would do comes first, and then our own decoder."""
+    timed = (results.served or {}).get("by_concurrency")
+    engine = [_served(timed)] if timed else [predicted(results.deployment)] if results.deployment else []
+    return [*engine, _by_proposer(results)]
+
+
+def predicted(deployment: Mapping[str, Any]) -> Table:
+    rows = [
+        [
+            str(each["batch_size"]),
+            str(each["num_speculative_tokens"]),
+            f"{each['mean_accepted_length']:.2f}",
+            f"{each['predicted_speedup']:.2f}×",
+        ]
+        for each in sorted(deployment["by_concurrency"], key=lambda each: each["batch_size"])
+    ]
+    return Table(["concurrent requests", "best chain", "tokens/round", "predicted speedup"], rows)
+
+
+def _served(timed: list[dict[str, Any]]) -> Table:
+    rows = [
+        [
+            str(each["batch_size"]),
+            *(f"{each[key]:,.1f}" for key in ("baseline_tokens_per_second", "tokens_per_second")),
+            with_interval(each["speedup"], each["interval"], "×"),
+        ]
+        for each in timed
+    ]
+    return Table(["concurrent requests", "plain tokens/s", "speculative tokens/s", "speedup in the engine"], rows)
+
+
+def _by_proposer(results: Evaluation) -> Table:
+    groups = {PROPOSERS[name]: group for name, group in results.credited["by_proposer"].items()}
+    baseline = next(iter(groups.values()), results.to_dict())["baseline_tokens_per_second"]
     table = _of_groups(
-        "", {PROPOSERS[name]: group for name, group in results.by_proposer.items()}, baseline is not None
+        "in Draftsmith's decoder" if results.deployment or results.served else "", groups, bool(baseline)
     )
-    plain = [] if baseline is None else [["plain decoding", "1.00", "", f"{baseline:.1f}", "1.00×"]]
+    plain = [] if not baseline else [["plain decoding", "1.00", "", f"{baseline:.1f}", "1.00×"]]
     return Table(table.headings, plain + table.rows)
 
 

@@ -1,35 +1,59 @@
 """An evaluation's answer in plain sentences, for the terminal and the report alike."""
 
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from draftsmith.evaluate.figures import FEWEST_PROMPTS
 from draftsmith.evaluate.results import Evaluation
+from draftsmith.formats.support import ENGINES
+from draftsmith.progress import with_interval
 
 PROPOSERS = {"drafter": "drafter alone", "lookup": "lookup alone", "both": "drafter + lookup"}
-_LOOPING = 0.25
-
-
-def with_interval(value: float | None, bounds: list[float] | None, unit: str = "") -> str:
-    if value is None:
-        return ""
-    return f"{value:.2f}{unit}" + (f" [{bounds[0]:.2f}, {bounds[1]:.2f}]" if bounds else "")
+_ROUNDING = 2  # times the noise that was seen, which is the largest of only a few dozen tokens
 
 
 def verdict(results: Evaluation) -> str:
     if served := results.served:
         return (
-            f"The engine makes {served['mean_accepted_length']:.2f} tokens per round with chains of "
-            f"{served['num_speculative_tokens']}, and Draftsmith's decoder {results.mean_accepted_length:.2f}."
+            f"{ENGINES.get(served.get('engine', ''), 'The engine')} makes {served['mean_accepted_length']:.2f} tokens "
+            f"per round with a chain of {served['num_speculative_tokens']}, in {served['rounds']:,} rounds. "
+            f"Draftsmith's decoder makes {results.mean_accepted_length:.2f}, in {results.rounds:,}."
         )
-    if results.speedup is None:
-        return f"{results.mean_accepted_length:.2f} tokens per round. Speed was not measured."
-    bounds = results.intervals["speedup"]
-    if bounds is None or bounds[0] <= 1 <= bounds[1]:
-        return f"{results.speedup:.2f}× the speed of plain decoding, which these prompts cannot tell from no gain."
+    return prediction(results.deployment) if results.deployment else _measured(results)
+
+
+def prediction(deployment: Mapping[str, Any]) -> str:
+    first = deployment["by_concurrency"][0]
+    load = "one request" if first["batch_size"] == 1 else f"{first['batch_size']} requests"
     return (
-        f"It {'pays' if results.speedup > 1 else 'does not pay'}: {results.speedup:.2f}× the speed of plain decoding."
+        f"Predicted for {ENGINES.get(deployment['engine'], 'a serving engine')}, with {load} at a time: a chain of "
+        f"{first['num_speculative_tokens']} makes {first['mean_accepted_length']:.2f} tokens per round, at "
+        f"{first['predicted_speedup']:.2f}× the speed of plain decoding, by {deployment['basis']}."
     )
+
+
+def _measured(results: Evaluation) -> str:
+    """It is of the drafter alone, if there is one."""
+    proposers = results.credited["by_proposer"]
+    own = proposers.get("drafter") or proposers.get("lookup") or results.to_dict()
+    who, speedup, bounds = (
+        "The drafter" if "drafter" in proposers else "It",
+        own["speedup"],
+        own["intervals"]["speedup"],
+    )
+    if speedup is None:
+        return f"{own['mean_accepted_length']:.2f} tokens per round. Speed was not measured."
+    if bounds is None or own["prompts"] < FEWEST_PROMPTS:
+        return f"{own['mean_accepted_length']:.2f} tokens per round. A speedup needs {FEWEST_PROMPTS} prompts or more."
+    beside = f" With lookup it reaches {proposers['both']['speedup']:.2f}×." if "both" in proposers else ""
+    if bounds[0] <= 1 <= bounds[1]:
+        return f"{who} gives {speedup:.2f}× the speed of plain decoding, too little to tell from no gain.{beside}"
+    return f"{who} {'pays' if speedup > 1 else 'does not pay'}: {speedup:.2f}× the speed of plain decoding.{beside}"
 
 
 def conditions(results: Evaluation) -> str:
     settings, environment = results.settings, results.environment
+    shape = "chain" if settings["preset"] == "code" else "tree"
     parts = [
         f"{results.prompts} {'prompt' if results.prompts == 1 else 'prompts'}"
         + (f" with {results.turns} turns" if results.turns > results.prompts else ""),
@@ -37,7 +61,7 @@ def conditions(results: Evaluation) -> str:
         f"up to {settings['max_new_tokens']} new tokens",
         *([f"batch {settings['batch_size']}"] if settings["batch_size"] > 1 and results.speedup else []),
         *([f"chain of {settings['num_speculative_tokens']}"] if settings["num_speculative_tokens"] else []),
-        *([f"tree of {settings['tree_size']}"] if settings["tree_size"] else []),
+        *([f"{shape} of {settings['tree_size']}"] if settings["tree_size"] else []),
         f"{environment['dtype']} on {environment['device']}",
     ]
     return ", ".join(parts)
@@ -50,12 +74,7 @@ def remarks(results: Evaluation) -> list[str]:
         found.append("Contrastive decoding changes the output distribution. Plain decoding here is contrastive too.")
     if results.identical is not None:
         found.append(f"Identical to plain decoding: {results.identical} of {results.prompts}.")
-    if results.divergences:
-        widest = max(results.divergences, key=lambda divergence: divergence["logit_gap"])
-        found.append(
-            f"Where answers part, the two tokens' logits are at most {widest['logit_gap']:.2g} apart "
-            f"(prompt {widest['prompt']}, token {widest['position']})."
-        )
+    found += _on_divergences(results.divergences)
     if both := results.perplexity:
         found.append(
             f"Perplexity under the target: {both['speculative']:.2f}, and {both['plain']:.2f} with plain decoding."
@@ -65,16 +84,43 @@ def remarks(results: Evaluation) -> list[str]:
             f"The adapter changes the target: KL {drift['kl']:.4f} per token, and perplexity "
             f"{drift['adapted_perplexity']:.3f} against the original's {drift['original_perplexity']:.3f}."
         )
-    if chain := results.chain:
-        found.append(
-            f"As a chain of {chain['length']} without lookup, which is what vLLM runs: "
-            f"{chain['mean_accepted_length']:.2f} tokens per round."
-        )
-    looping = " Loops are easy to draft, so this flatters the figures." if results.repetition > _LOOPING else ""
-    found.append(f"{results.repetition:.0%} of the answers' 4-grams are repeats.{looping}")
+    found += _on_acceptance(results)
     if results.seen_in_training:
         found.append(f"{results.seen_in_training} of the prompts were in the drafter's training data.")
     return found + _on_training(results)
+
+
+def _on_divergences(divergences: list[dict[str, Any]]) -> Iterator[str]:
+    def place(divergence: dict[str, Any]) -> str:
+        return f"prompt {divergence['prompt']}, token {divergence['position']}"
+
+    if ended := [each for each in divergences if each["logit_gap"] is None]:
+        yield f"One of two answers ends early ({place(ended[0])}). Rounding cannot explain that: it is a bug."
+    if parted := [each for each in divergences if each["logit_gap"] is not None]:
+        worst = max(parted, key=lambda each: each["logit_gap"] / (each.get("noise") or 1))
+        text = f"Where answers part, the two tokens' logits are up to {worst['logit_gap']:.2g} apart ({place(worst)})."
+        if noise := worst.get("noise"):
+            cause = (
+                "so that is rounding" if worst["logit_gap"] <= _ROUNDING * noise else "so rounding cannot explain that"
+            )
+            text += f" Plain decoding's own move by {noise:.2g} between batch shapes, {cause}."
+        yield text
+
+
+def _on_acceptance(results: Evaluation) -> Iterator[str]:
+    credited = results.credited
+    if chain := credited["chain"]:
+        length = with_interval(chain["mean_accepted_length"], chain.get("intervals", {}).get("mean_accepted_length"))
+        yield (
+            f"As a chain of {chain['length']} without lookup, which is what engines run: {length} tokens per round, "
+            f"on {chain.get('prompts', results.prompts)} prompts."
+        )
+    if (gain := credited["gain_over_lookup"]) and gain["speedup"]:
+        yield f"With the drafter, lookup is {with_interval(gain['speedup'], gain['interval'], '×')} as fast as alone."
+    if credited.get("looping") and credited["looping"] == credited["answers"]:
+        yield "Every answer loops. Loops are easy to draft, so this flatters the figures."
+    elif credited.get("looping"):
+        yield f"{credited['looping']} of {credited['answers']} answers loop, and are left out of these figures."
 
 
 def _on_training(results: Evaluation) -> list[str]:
@@ -84,8 +130,8 @@ def _on_training(results: Evaluation) -> list[str]:
     found = [f"It trained on {run['rows']:,}{of} rows, {run['tokens']:,} tokens, in {run['epochs']:.1f} passes."]
     if run["sources"]:
         found.append("The held-out prompts are from your data, so these figures speak for traffic like it alone.")
-    if run["growth"] is not None and results.chain:
-        forecast = 1 + (results.chain["mean_accepted_length"] - 1) * (1 + run["growth"])
+    if run["growth"] is not None and (chain := results.credited["chain"]):
+        forecast = 1 + (chain["mean_accepted_length"] - 1) * (1 + run["growth"])
         found.append(f"By its learning curve, twice the time would bring that chain to about {forecast:.2f}.")
     if longer := run.get("continued"):
         shorter, minutes = longer["minutes"]

@@ -97,9 +97,10 @@ def write_block(head: BlockHead, method: str, engine: str) -> Exported:
         "num_target_layers": head.target_layers,
         **(keys | {"dflash_config": block_keys(head)} if method == "dspark" else {"dflash_config": keys}),
     }
-    if engine != "sglang" and is_reduced(head):
+    whole = engine == "sglang" or (engine, method) == ("llama.cpp", "dflash")  # where there is no map of tokens
+    if is_reduced(head) and not whole:
         config["draft_vocab_size"] = len(head.vocabulary)
-    return Exported(config, block_tensors(head, whole_vocabulary=engine == "sglang"))
+    return Exported(config, block_tensors(head, whole_vocabulary=whole))
 
 
 def read_block(config: Config, tensors: dict[str, Tensor]) -> Imported:

@@ -14,7 +14,7 @@ from transformers import GenerationConfig
 
 from draftsmith.data.template import ChatOptions
 from draftsmith.errors import DraftsmithError
-from draftsmith.files import read_json, read_versioned, write_json, writing
+from draftsmith.files import read_json, read_versioned, share_like, write_json, writing
 from draftsmith.formats import native_mtp
 from draftsmith.formats.foreign import may_be_foreign, read_foreign, read_tensors, recorded_target
 from draftsmith.formats.locate import fetch_config, fetch_folder
@@ -108,6 +108,11 @@ class DrafterFolder:
     @property
     def adapter(self) -> Path | None:
         return self.path / ADAPTER if self.path and self.card and self.card.adapts_target else None
+
+    def draft_vocab_size(self) -> int | None:
+        """Of a head, if it records one."""
+        tensors = self.imported.tensors if self.imported else read_tensors(self.path or Path(), [WEIGHTS])
+        return len(tensors["vocabulary"]) if "vocabulary" in tensors else None
 
     def own_target(self) -> str:
         """The name of the target that it records, at the recorded revision for as long as the Hub has that."""
@@ -226,3 +231,4 @@ def save_drafter(folder: Path, drafter: Drafter, card: Card, tokenizer: Any) -> 
             folder.mkdir(parents=True, exist_ok=True)
             save_file({name: tensor.contiguous() for name, tensor in drafter.own_tensors().items()}, folder / WEIGHTS)
     write_json(folder / CONFIG, config)
+    share_like(folder / CONFIG, folder.rglob("*.safetensors"))

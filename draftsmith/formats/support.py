@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 
 from draftsmith.errors import DraftsmithError
+from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import choose_taps
 from draftsmith.heads.native_mtp import METHOD as NATIVE_MTP
@@ -15,14 +16,15 @@ from draftsmith.models.checkpoint import lineage
 from draftsmith.models.loading import Target
 
 FormatName = Literal[
-    "draftsmith", "vllm", "sglang", "speculators", "transformers", "medusa", "vllm-medusa", "redrafter"
+    "draftsmith", "vllm", "sglang", "llama.cpp", "speculators", "transformers", "medusa", "vllm-medusa", "redrafter"
 ]
-NATIVE = "draftsmith"
-ENGINES = {"vllm": "vLLM", "sglang": "SGLang"}
+NATIVE, LLAMA_CPP = "draftsmith", "llama.cpp"
+ENGINES = {"vllm": "vLLM", "sglang": "SGLang", LLAMA_CPP: LLAMA_CPP}
 BLOCK_METHODS = "dflash", "dspark", "dflash2"
 METHODS: dict[str, tuple[str, ...]] = {
     "vllm": ("draft-model", "eagle", "eagle3", *BLOCK_METHODS, NATIVE_MTP),
     "sglang": ("draft-model", "eagle", "eagle3", *BLOCK_METHODS, NATIVE_MTP),
+    LLAMA_CPP: ("draft-model", "eagle3", *BLOCK_METHODS),
     "speculators": ("eagle3", *BLOCK_METHODS),
     "transformers": ("draft-model", "dflash"),
     "medusa": ("medusa",),
@@ -39,6 +41,9 @@ _LACKS: dict[tuple[str, str], tuple[str, ...]] = {
     ("sglang", "dflash"): ("sample_from_anchor", "train_output"),
     ("transformers", "dflash"): ("sample_from_anchor", "previous_token_rank", "train_output"),
     ("sglang", "dspark"): ("train_output",),
+    (LLAMA_CPP, "eagle3"): ("fc_norm", "norm_output", "qk_norm"),  # it would silently ignore the second
+    (LLAMA_CPP, "dflash"): ("sample_from_anchor", "train_output"),
+    (LLAMA_CPP, "dspark"): ("train_output",),
     **{(name, NATIVE_MTP): ("draft_vocab_size", "train_output") for name in ENGINES},
     **{
         (name, "dflash2"): ("sample_from_anchor", "draft_vocab_size", "train_output")
@@ -46,13 +51,22 @@ _LACKS: dict[tuple[str, str], tuple[str, ...]] = {
     },
 }
 
-# Families whose code in the engine has no way to hand over the streams that EAGLE-3 and DFlash read.
-_NEVER_TAPPED = {"gemma", "gemma2", "gpt2", "mixtral", "opt", "phimoe", "stablelm"}
+# Families whose code in the engine has no way to hand over the streams that EAGLE-3 and the block drafters read.
+_NEVER_TAPPED = {"cohere", "gemma2", "gpt2", "mixtral", "opt", "phimoe"}
+_OLDER = {"gemma", "olmo", "olmo2", "phi", "stablelm", "starcoder2"}
+_EAGLE3_ALONE = {"gemma3_text", "glm4_moe", "llama4_text", "qwen2", "qwen2_moe"}  # in SGLang
 _UNTAPPED = {
-    "vllm": _NEVER_TAPPED | {"cohere", "gemma3_text", "qwen2_moe"},
-    "sglang": _NEVER_TAPPED | {"cohere", "granite", "olmo", "olmo2", "phi", "starcoder2"},
+    "vllm": _NEVER_TAPPED | {"gemma3_text"},
+    "speculators": _NEVER_TAPPED | {"gemma3_text"},
+    "sglang": _NEVER_TAPPED | _OLDER | {"granite"},
+    LLAMA_CPP: (_NEVER_TAPPED - {"mixtral"}) | _OLDER | _EAGLE3_ALONE | {"deepseek_v3", "gpt_neox", "phi3"},
 }
-_UNTAPPED["speculators"] = _UNTAPPED["vllm"]
+
+
+def options_for(name: str | None, method: str) -> dict[str, bool]:
+    """The defaults that a new head gives up, so that the format can hold it."""
+    lacking = _LACKS.get((name or NATIVE, method), ())
+    return {option: False for option in lacking if HEADS[method].Options.model_fields[option].default is True}
 
 
 @dataclass(frozen=True)
@@ -64,6 +78,12 @@ class Design:
     adapts_target: bool
     target: Target | None = None  # without it, what depends on the target goes unchecked
 
+    @classmethod
+    def of(cls, folder: DrafterFolder, target: Target | None) -> Self:
+        kind = HEADS.get(folder.method)
+        options = kind.Options.parse(folder.options, f"options in {folder.name}") if kind else None
+        return cls(folder.method, options, folder.adapter is not None, target)
+
     def obstacle(self, name: str) -> str | None:
         """Why the format cannot hold it."""
         return None if name == NATIVE else next(self._obstacles(name), None)
@@ -73,12 +93,20 @@ class Design:
             others = ", ".join(each for each in (NATIVE, *METHODS) if not self.obstacle(each))
             raise DraftsmithError(
                 f"{name} cannot run this drafter: {obstacle}. It fits the formats {others}. "
-                f"The methods that {name} runs are {', '.join(METHODS[name])}."
+                f"The methods that {name} runs{' for this target' * bool(self.target)} are: {self._methods(name)}."
             )
+
+    def _methods(self, name: str) -> str:
+        def runs(method: str) -> bool:
+            options = HEADS[method].Options(**options_for(name, method)) if method in HEADS else None
+            return not Design(method, options, False, self.target).obstacle(name)
+
+        return ", ".join(filter(runs, METHODS[name]))
 
     def serving_note(self) -> str:
         obstacles = {title: self.obstacle(name) for name, title in ENGINES.items()}
         able = " and ".join(title for title, obstacle in obstacles.items() if not obstacle)
+        able = able.replace(" and ", ", ", max(0, able.count(" and ") - 1))
         notes = [f"{title} cannot serve this drafter: {obstacle}." for title, obstacle in obstacles.items() if obstacle]
         return " ".join(([f"{able} can serve this drafter."] if able else []) + notes)
 
@@ -105,10 +133,15 @@ class Design:
             yield "the module goes back into the target's checkpoint, and this target is an adapter: merge it first"
         if self.method in ("eagle3", *BLOCK_METHODS):
             taps, last = choose_taps(target, self.options.taps), target.identity.num_layers
-            if (family := target.lm.config.model_type) in _UNTAPPED.get(name, ()):
-                yield f"it cannot tap the layers of a {family} model, and so runs only eagle or a draft-model for one"
+            untapped = _EAGLE3_ALONE if name == "sglang" and self.method != "eagle3" else set()
+            if (family := target.lm.config.model_type) in untapped | _UNTAPPED.get(name, set()):
+                yield f"it cannot tap the layers of a {family} model for {self.method}"
             if name in ("sglang", "transformers") and (taps[0] == 0 or taps[-1] == last):
                 yield f"it can tap only layers 1 to {last - 1}"
+            if name == LLAMA_CPP and taps[-1] == last:
+                yield f"it can tap only layers up to {last - 1}"
+            if name == LLAMA_CPP and self.method == "eagle3" and len(taps) != 3:
+                yield "it needs exactly three taps"
             if name == "sglang" and self.method == "eagle3" and len(taps) == 1:
                 yield "it needs more than one tap"
         if target.lm.output.projection.bias is not None:

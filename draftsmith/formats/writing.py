@@ -19,8 +19,10 @@ from draftsmith.models.checkpoint import load_config
 from draftsmith.models.loading import Target, dtype_name
 
 
-def write_drafter(folder: Path, name: str, drafter: Drafter, card: Card, target: Target, length: int) -> None:
-    """`length` is the draft length to suggest, where the format has a place for one."""
+def write_drafter(
+    folder: Path, name: str, drafter: Drafter, card: Card, target: Target, base: str, length: int
+) -> None:
+    """`base` is the model that an engine loads and `length` the chain to suggest, where the format records them."""
     write_json(folder / SIDECAR, card_content(card))
     if name == NATIVE:
         save_drafter(folder, drafter, card, target.tokenizer)
@@ -32,7 +34,7 @@ def write_drafter(folder: Path, name: str, drafter: Drafter, card: Card, target:
         if isinstance(drafter, DraftModel):
             _write_draft_model(folder, drafter.lm.model, target, length)
         else:
-            exported = _convert(name, drafter, card, target, length)
+            exported = _convert(name, drafter, card, target, base, length)
             tensors = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in exported.tensors.items()}
             save_file(tensors, folder / exported.weights, {"format": "pt"})
             if exported.token_map:
@@ -49,11 +51,11 @@ def _checkpoint_config(target: Target) -> Any:
     return load_config(target.identity.pinned, target.loading.trust_remote_code)
 
 
-def _convert(name: str, head: Any, card: Card, target: Target, length: int) -> Exported:
+def _convert(name: str, head: Any, card: Card, target: Target, base: str, length: int) -> Exported:
     match name, method := blocks.served_as(card.method, head.options):
         case "speculators", _:
             architectures = list(_checkpoint_config(target).architectures or ())
-            return speculators.write(head, method, card.target.id, architectures, length)
+            return speculators.write(head, method, base, architectures, length)
         case "transformers", _:
             return assistant.write(head)
         case "medusa", _:

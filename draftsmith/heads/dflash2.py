@@ -131,7 +131,7 @@ class DFlash2(BlockHead):
         table = self.codebooks.next.weight
         if self.codebooks.factored:
             table, gated = self.output.projection.weight, self.codebooks.next(gated)
-        return unary + (embedding(columns, table) @ gated[..., None])[..., 0].float()
+        return unary + (embedding(columns, table) @ gated.to(table.dtype)[..., None])[..., 0].float()
 
     def _spread(self, scores: Tensor, columns: Tensor) -> Tensor:
         floor = scores.amin(dim=-1, keepdim=True) - _NO_CANDIDATE

@@ -2,30 +2,43 @@
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import yaml
+from huggingface_hub import metadata_load
+
+from draftsmith.models.checkpoint import Checkpoint
+from draftsmith.progress import with_interval
 
 _TAGS = "speculative-decoding", "draftsmith"
+
+
+def licence_of(checkpoint: Checkpoint) -> dict[str, Any]:
+    """The target's. A drafter is distilled from its answers, and most hold rows of its output layer."""
+    try:
+        header = metadata_load(checkpoint.folder / "README.md") if checkpoint.has("README.md") else None
+    except (OSError, ValueError, yaml.YAMLError):  # a card that cannot be read names none
+        header = None
+    found = {key: value for key, value in (header or {}).items() if key in ("license", "license_name", "license_link")}
+    return found if "license" in found else {"license": "unknown"}
 
 
 def model_card(
     place: str,
     name: str,
     method: str,
-    base_model: str | None,
+    header: Mapping[str, Any],  # the target's Hub id and licence
     command: str,
     results: Mapping[str, Any] | None,
     recipe: Mapping[str, Any] | None,
-    caveats: list[str],
+    notes: list[str],
 ) -> str:
-    header = {"base_model": base_model} if base_model else {}
     parts = [
-        f"---\n{yaml.safe_dump(header | {'tags': [*_TAGS, method]})}---",
-        f"# A {method} drafter" + (f" for {base_model}" if base_model else ""),
+        f"---\n{yaml.safe_dump({**header, 'tags': [*_TAGS, method]})}---",
+        f"# A {method} drafter" + (f" for {header['base_model']}" if "base_model" in header else ""),
         f"It drafts tokens for speculative decoding, and is stored in the `{name}` format.",
-        *caveats,
+        *notes,
         "## Use",
         _fenced(command),
         "To measure it on your own prompts:",
@@ -37,24 +50,30 @@ def model_card(
     return "\n\n".join(parts) + "\n"
 
 
+def markdown_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, ["---"] * len(headings), *rows))
+
+
 def _results(results: Mapping[str, Any]) -> list[str]:
-    settings, machine, chain = results["settings"], results["environment"], results["chain"]
+    settings, machine, credited = results["settings"], results["environment"], results["headline"] or results
     names = {"drafter": "Draft trees", "lookup": "Prompt lookup, without this drafter", "both": "Both together"}
-    rows = (
-        [(f"Chain of {chain['length']}, as serving engines draft", chain["mean_accepted_length"], None)]
-        if chain
-        else []
-    )
-    rows += [
-        (names[key], each["mean_accepted_length"], each["speedup"]) for key, each in results["by_proposer"].items()
+    groups = {names[key]: each for key, each in credited["by_proposer"].items()}
+    if chain := credited["chain"]:
+        groups = {f"Chain of {chain['length']}, as serving engines draft": chain} | groups
+
+    def shown(group: Mapping[str, Any], key: str, unit: str = "") -> str:
+        return with_interval(group.get(key), group.get("intervals", {}).get(key), unit)
+
+    rows = [
+        [name, str(each.get("prompts", "")), shown(each, "mean_accepted_length"), shown(each, "speedup", "×")]
+        for name, each in groups.items()
     ]
-    lines = [f"| {name} | {length:.2f} | {f'{speedup:.2f}×' if speedup else ''} |" for name, length, speedup in rows]
     return [
-        "\n".join(["| Drafts | Tokens per round | Speedup |", "|---|---|---|", *lines]),
-        f"Measured on {results['prompts']} held-out prompts at temperature {settings['temperature']}, with up to "
-        f"{settings['max_new_tokens']} new tokens, in Draftsmith's own decoder: {machine['hardware']}, "
-        f"{machine['threads']} threads, {machine['dtype']}, batch {settings['batch_size']}. Only the chain's tokens "
-        "per round carry over to another engine or machine.",
+        markdown_table(["Drafts", "Prompts", "Tokens per round", "Speedup"], rows),
+        f"Brackets are 95% intervals over held-out prompts. Measured at temperature {settings['temperature']}, in "
+        f"Draftsmith's own decoder: {machine['hardware']}, {machine['threads']} threads, {machine['dtype']}, batch "
+        f"{settings['batch_size']}, and up to {settings['max_new_tokens']} new tokens in what was timed. Only the "
+        "chain's tokens per round carry over to another engine or machine.",
     ]
 
 

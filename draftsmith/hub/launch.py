@@ -1,55 +1,97 @@
-"""The command that runs an exported drafter."""
+"""The commands that run an exported drafter."""
 
 import json
 import shlex
+from dataclasses import dataclass
+from pathlib import Path
 
-from draftsmith.errors import DraftsmithError
 from draftsmith.formats.foreign import TOKEN_MAP
-from draftsmith.formats.support import BLOCK_METHODS, NATIVE_MTP
+from draftsmith.formats.support import BLOCK_METHODS, LLAMA_CPP, NATIVE_MTP
 
 _VLLM_METHODS = {"draft-model": "draft_model", "dflash2": "dflash"}
-_SGLANG_ALGORITHMS = {"draft-model": "STANDALONE", "eagle": "EAGLE", "eagle3": "EAGLE3", "dflash": "DFLASH"}
-_SGLANG_ALGORITHMS |= {"dflash2": "DFLASH", "dspark": "DSPARK", NATIVE_MTP: "NEXTN"}
-_READ_AS_METHODS = "eagle-", "eagle3", "dflash", "dspark"
+_VLLM_LORA_RANKS = 8, 16, 32, 64, 128, 256, 320, 512  # that `--max-lora-rank` takes
+_SGLANG_ALGORITHMS = {"draft-model": "STANDALONE", "dflash2": "DFLASH", NATIVE_MTP: "NEXTN"}  # or else in capitals
+_ADAPTER = "adapted"  # the model that requests ask for
 
 
-def check_place(name: str, method: str, place: str) -> None:
-    """vLLM goes by a draft model's name, even against an explicit method."""
-    if (name, method) == ("vllm", "draft-model") and (found := [w for w in _READ_AS_METHODS if w in place.lower()]):
-        raise DraftsmithError(f"vLLM would not take {place} for a draft model, since it holds {found[0]!r}. Rename it.")
+@dataclass(frozen=True)
+class Launch:
+    method: str  # as engines know it
+    target: str  # the base model, if there is an `adapter`
+    place: str  # the drafter's folder or Hub id
+    length: int  # the tokens to draft
+    token_map: bool
+    classes: tuple[str, str]  # those of transformers that load the target and the drafter
+    on_hub: bool = False
+    adapter: str | None = None  # of a LoRA target
+    lora_rank: int = 0
 
+    def command(self, name: str) -> str:
+        match name:
+            case "vllm" | "vllm-medusa" | "speculators":
+                return self._vllm()
+            case "sglang":
+                return self._sglang()
+            case _ if name == LLAMA_CPP:
+                return self._llama_cpp()
+            case "transformers":
+                more = ', speculation_type="dflash"' if self.method == "dflash" else ""
+                return (
+                    f"target = {self.classes[0]}.from_pretrained({self.adapter or self.target!r})\n"
+                    f"drafter = {self.classes[1]}.from_pretrained({self.place!r}, dtype=target.dtype)\n"
+                    f"target.generate(**inputs, assistant_model=drafter{more})"
+                )
+            case "medusa":
+                return shlex.join(
+                    ["text-generation-launcher", "--model-id", self.place, "--speculate", str(self.length)]
+                )
+            case "redrafter":
+                return f"recurrent_drafting.modeling_drafter.Drafter.from_pretrained({self.place!r})"
+            case _:
+                return shlex.join(["draftsmith", "generate", self.place, "Hello"])
 
-def launch_command(
-    name: str, method: str, target: str, place: str, length: int, token_map: bool, classes: tuple[str, str]
-) -> str:
-    """`place` is the drafter's folder or Hub id, `length` the number of tokens to draft, and `classes` those of
-    transformers that load the target and the drafter.
-    """
-    match name:
-        case "vllm" if method == NATIVE_MTP:  # the export is the target too
-            own = {"method": "mtp", "num_speculative_tokens": length}
-            return shlex.join(["vllm", "serve", place, "--speculative-config", json.dumps(own)])
-        case "vllm" | "vllm-medusa" | "speculators":
-            config = {"method": _VLLM_METHODS.get(method, method), "model": place, "num_speculative_tokens": length}
-            return shlex.join(["vllm", "serve", target, "--speculative-config", json.dumps(config)])
-        case "sglang":
-            flags: dict[str, object] = {"algorithm": _SGLANG_ALGORITHMS[method], "draft-model-path": place}
-            if method == NATIVE_MTP:
-                target, flags = place, {"algorithm": flags["algorithm"]}
-            flags |= {} if method in BLOCK_METHODS else {"num-steps": length, "eagle-topk": 1}
-            flags |= {"num-draft-tokens": length + 1} | ({"token-map": f"{place}/{TOKEN_MAP}"} if token_map else {})
-            words = (word for flag, value in flags.items() for word in (f"--speculative-{flag}", str(value)))
-            return shlex.join(["python", "-m", "sglang.launch_server", "--model-path", target, *words])
-        case "transformers":
-            more = ', speculation_type="dflash"' if method == "dflash" else ""
-            return (
-                f"target = {classes[0]}.from_pretrained({target!r})\n"
-                f"drafter = {classes[1]}.from_pretrained({place!r}, dtype=target.dtype)\n"
-                f"target.generate(**inputs, assistant_model=drafter{more})"
-            )
-        case "medusa":
-            return shlex.join(["text-generation-launcher", "--model-id", place, "--speculate", str(length)])
-        case "redrafter":
-            return f"recurrent_drafting.modeling_drafter.Drafter.from_pretrained({place!r})"
-        case _:
-            return shlex.join(["draftsmith", "generate", place, "Hello"])
+    def _vllm(self) -> str:
+        target, config = self.target, {"method": _VLLM_METHODS.get(self.method, self.method), "model": self.place}
+        if self.method == NATIVE_MTP:  # the export is the target too
+            target, config = self.place, {"method": "mtp"}
+        words = ["--speculative-config", json.dumps(config | {"num_speculative_tokens": self.length})]
+        if self.adapter:
+            rank = next((each for each in _VLLM_LORA_RANKS if each >= self.lora_rank), self.lora_rank)
+            words += ["--enable-lora", "--lora-modules", f"{_ADAPTER}={self.adapter}", "--max-lora-rank", str(rank)]
+        return shlex.join(["vllm", "serve", target, *words])
+
+    def _sglang(self) -> str:
+        own = self.method == NATIVE_MTP
+        flags: dict[str, object] = {"algorithm": _SGLANG_ALGORITHMS.get(self.method, self.method.upper())}
+        flags |= {} if own else {"draft-model-path": self.place}
+        flags |= {} if self.method in BLOCK_METHODS else {"num-steps": self.length, "eagle-topk": 1}
+        flags |= {"num-draft-tokens": self.length + 1}
+        flags |= {"token-map": f"{self.place}/{TOKEN_MAP}"} if self.token_map else {}
+        words = [word for flag, value in flags.items() for word in (f"--speculative-{flag}", str(value))]
+        lora = ["--enable-lora", "--lora-paths", f"{_ADAPTER}={self.adapter}"] if self.adapter else []
+        return shlex.join(["sglang", "serve", "--model-path", self.place if own else self.target, *lora, *words])
+
+    def _llama_cpp(self) -> str:
+        """The converters are in llama.cpp's source, and read folders."""
+        lines = []
+
+        def folder(name: str, is_local: bool, otherwise: str) -> str:
+            if is_local:
+                return str(Path(name).absolute())
+            lines.append(["hf", "download", name, "--local-dir", otherwise])
+            return otherwise
+
+        def convert(script: str, source: str, file: str, *flags: str) -> None:
+            lines.append(["python", script, source, *flags, "--outtype", "bf16", "--outfile", file])
+
+        target = folder(self.target, Path(self.target).is_dir(), "target")
+        convert("convert_hf_to_gguf.py", target, "target.gguf")
+        is_head, kind = self.method != "draft-model", self.method.replace("draft-model", "simple")
+        drafter = folder(self.place, not self.on_hub, "drafter")
+        convert("convert_hf_to_gguf.py", drafter, "drafter.gguf", *["--target-model-dir", target] * is_head)
+        serve = ["llama-server", "-m", "target.gguf", "-md", "drafter.gguf", "--spec-type", f"draft-{kind}"]
+        if self.adapter:
+            adapter = folder(self.adapter, Path(self.adapter).is_dir(), "adapter")
+            convert("convert_lora_to_gguf.py", adapter, "adapter.gguf", "--base", target)
+            serve += ["--lora", "adapter.gguf"]
+        return "\n".join(map(shlex.join, [*lines, [*serve, "--spec-draft-n-max", str(self.length), "--metrics"]]))

@@ -13,10 +13,11 @@ from draftsmith.decode.stats import Stats
 from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT, FRESH
 from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate.costs import step_costs
 from draftsmith.evaluate.estimate import CostModel
 from draftsmith.evaluate.figures import counts
-from draftsmith.evaluate.measure import step_costs
-from draftsmith.evaluate.replay import Recording, Replayer, greedy_chain
+from draftsmith.evaluate.headline import reach
+from draftsmith.evaluate.replay import Recording, Replayer, chain_length, greedy_chain
 from draftsmith.files import PARTIAL, remove
 from draftsmith.formats.support import METHODS, NATIVE_MTP
 from draftsmith.heads import HEADS
@@ -36,7 +37,7 @@ from draftsmith.train.trainee import Trainee
 
 _SHARE = 0.25  # of the minutes, or else of the training, that choosing may take
 _LIKELIEST_FIRST = "native-mtp", "eagle3", "dspark", "dflash2", "eagle", "dflash", "draft-model"
-_CHAIN, _VALIDATION_PROMPTS = 4, 24
+_VALIDATION_PROMPTS = 24
 _TOKENS_AT_ONCE = 65_536  # whose features are on the device
 _MARGIN = 1.25  # by which a trial may take longer than the longest before it
 
@@ -128,17 +129,15 @@ def _standing(
     trainee, target = trained(), store.target
     drafter = trainee.drafter.to(target.lm.dtype).requires_grad_(False)
     drafter.tune("fp16")
-    length, total, tokens = min(_CHAIN, drafter.max_depth or _CHAIN), Stats(), []
+    length, total, tokens = chain_length(drafter), Stats(), []
     replayer = Replayer(target, drafter, greedy_chain(length), _VALIDATION_PROMPTS)
     for examples in packed(corpus.validation, lambda example: len(example.tokens), _TOKENS_AT_ONCE):
         recordings = [_first_answer(example, store, drafter.taps) for example in examples]
         total, tokens = sum((each.stats for each in replayer.replay(recordings)), total), recordings[0].tokens
     costs, found = step_costs(target, drafter, tokens, 1), counts(total)
-    verify[:] = verify or costs["verify"]
-    model = CostModel(
-        found["conditional_acceptance"] or [0], costs["first_draft_step"], costs["further_draft_step"], verify, length
-    )
-    best = length if drafter.block_size else model.best_length()  # engines draft a whole block
+    verify += costs["verify"][len(verify) :]
+    model = CostModel.of(found | reach(drafter), costs | {"verify": verify})
+    best = model.best_length()
     return Standing(trainee.recipe.method, steps, total.mean_accepted_length, best, 1 / model.time_per_token(best))
 
 

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from draftsmith.data.contents import estimate_records
 from draftsmith.data.traffic import UNLOGGED, Traffic
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads import HEADS
@@ -20,6 +22,8 @@ from draftsmith.progress import log, warn
 from draftsmith.train.recipe import Data, Recipe, Train
 
 _FOLLOW_LOGS = "data.temperature", "data.max_new_tokens", "data.max_length"
+_COPIED_CODE, _SLOW_ROPE = 512, 1e7
+_FEW_ROWS, _SELF_WRITTEN = 10_000, 0.5
 _LARGEST_GAIN = 2.0  # of the learning rate on CPUs, over the one that was tuned there
 
 
@@ -31,6 +35,8 @@ def choose_defaults(recipe: Recipe, target: Target, ranks: int, stored: Mapping[
     chosen = defaults_for(recipe, shapes, hardware, stored, traffic)
     if traffic != UNLOGGED and (followed := [f"{key}={chosen[key]}" for key in _FOLLOW_LOGS if key in chosen]):
         log(f"The logs show {traffic.describe()}. Unless you set them: {', '.join(followed)}.")
+    if share := chosen.get("data.self_written"):
+        log(f"The data is small, so the target writes {share:.0%} of the prompts. data.self_written sets that.")
     if hardware.card and not Footprint(sized := recipe.with_unset(chosen), shapes.trainee(sized), hardware).fits():
         warn("This run may not fit in the GPU's memory. Add --dry-run to see what to change.")
     return chosen
@@ -46,7 +52,10 @@ def defaults_for(
     """A resumed run keeps what it chose to train, and chooses again only how the work is done."""
     if stored == {}:  # it began with the schema's
         return {}
-    sized = recipe.with_unset(_kept(recipe, stored)) if stored else recipe.with_unset(_head_sizes(recipe, shapes))
+    if stored:
+        sized = recipe.with_unset(_kept(recipe, stored))
+    else:
+        sized = recipe.for_its_engine().with_unset(_head_sizes(recipe, shapes) | _mix(recipe, traffic))
     if traffic.temperature is not None:
         sized = sized.with_unset({"data.temperature": traffic.temperature})
     if hardware.card:
@@ -75,17 +84,40 @@ def _kept(recipe: Recipe, stored: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _head_sizes(recipe: Recipe, shapes: Shapes) -> dict[str, int]:
+def _head_sizes(recipe: Recipe, shapes: Shapes) -> dict[str, Any]:
     """Those in which a new head should differ from its target. The two counts of heads are chosen only together."""
     if recipe.init_from or not isinstance(recipe.options, LayerOptions):
         return {}
     own, servable = Sizes.of(shapes.target.lm), Sizes.servable(shapes.target.lm)
+    if recipe.method == "eagle3" and recipe.options.prime:
+        servable = _with_room_to_copy(servable)
     counts_given = any(option.endswith("_heads") for option in recipe.drafter.keys() & SIZE_OPTIONS)
     return {
         f"drafter.{option}": getattr(servable, name)
-        for option, name in SIZE_OPTIONS.items()
+        for option, name in (SIZE_OPTIONS | {"rope_parameters": "rope"}).items()
         if getattr(servable, name) != getattr(own, name) and not (counts_given and option.endswith("_heads"))
     }
+
+
+def _with_room_to_copy(sizes: Sizes) -> Sizes:
+    """For a small target's head. A copied token must fit through the values, and be matched on slow frequencies."""
+    if sizes.kv_heads * sizes.head_size >= _COPIED_CODE or sizes.width < _COPIED_CODE:
+        return sizes
+    divisors = (each for each in range(1, sizes.heads + 1) if sizes.heads % each == 0)
+    kv_heads = next((each for each in divisors if each * sizes.head_size >= _COPIED_CODE), sizes.heads)
+    # Each key head serves one query head that copies, and one that brings in the newest token.
+    doubles = kv_heads == sizes.heads and sizes.width % (2 * kv_heads) == 0
+    slower = {"rope_theta": max(_SLOW_ROPE, sizes.rope["rope_theta"])} if sizes.rope["rope_type"] == "default" else {}
+    return replace(sizes, heads=sizes.heads * (1 + doubles), kv_heads=kv_heads, rope=sizes.rope | slower)
+
+
+def _mix(recipe: Recipe, traffic: Traffic) -> dict[str, float]:
+    """A new drafter that learns from a few prompts of one kind is weak on all others. Logs are taken as the traffic."""
+    data = recipe.data
+    if not (recipe.minutes and data.sources and data.answers == "target") or recipe.init_from or traffic != UNLOGGED:
+        return {}
+    counts = [estimate_records(source) for source in data.sources]
+    return {"data.self_written": _SELF_WRITTEN} if all(counts) and sum(filter(None, counts)) < _FEW_ROWS else {}
 
 
 def _logged_lengths(recipe: Recipe, traffic: Traffic) -> Recipe:

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from pathlib import Path
 from typing import Any, get_args
@@ -12,24 +12,29 @@ import torch
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from draftsmith.data.template import ChatOptions
+from draftsmith.decode.settings import Speculation
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.estimate import CostModel
+from draftsmith.evaluate.deployment import Predictor, Serving
+from draftsmith.evaluate.headline import reach
+from draftsmith.evaluate.replay import chain_length
 from draftsmith.evaluate.results import RESULTS, Evaluation
-from draftsmith.files import atomic, read_json, write_json, write_text
+from draftsmith.evaluate.tables import predicted
+from draftsmith.evaluate.verdict import prediction
+from draftsmith.files import atomic, read_json, share_like, write_json, write_text
 from draftsmith.formats.blocks import served_as
-from draftsmith.formats.folder import ADAPTER, Card, DrafterFolder, forget_card
+from draftsmith.formats.folder import ADAPTER, SIDECAR, Card, DrafterFolder, forget_card
 from draftsmith.formats.foreign import TOKEN_MAP
 from draftsmith.formats.portable import trained_tensors
-from draftsmith.formats.support import NATIVE, Design, FormatName
+from draftsmith.formats.support import ENGINES, NATIVE, Design, FormatName
 from draftsmith.formats.writing import write_drafter
-from draftsmith.heads import HEADS
 from draftsmith.heads.base import Drafter, Head
 from draftsmith.heads.chain import chain_logits
 from draftsmith.heads.draft_model import DraftModel
 from draftsmith.heads.native_mtp import NativeMtp, checkpoint_of
-from draftsmith.hub.card import model_card
-from draftsmith.hub.launch import check_place, launch_command
+from draftsmith.hub.card import licence_of, markdown_table, model_card
+from draftsmith.hub.launch import Launch
 from draftsmith.hub.upload import claim_repo, upload
+from draftsmith.models.checkpoint import lineage
 from draftsmith.models.loading import Loading, Target, load_target
 from draftsmith.models.multimodal import auto_class
 from draftsmith.pipeline.folder import RECIPE
@@ -39,6 +44,7 @@ from draftsmith.train.recipe import Recipe
 
 _UNMEASURED_LENGTH = 3
 _PROBE_TOKENS = 24
+_ENGINE_OF = {name: name for name in ENGINES} | {"speculators": "vllm"}
 
 
 @dataclass(frozen=True)
@@ -58,14 +64,20 @@ def export_drafter(
     public: bool = False,
     base_model: str | None = None,
     target: str | PathLike[str] | None = None,
+    num_speculative_tokens: int | None = None,
+    hardware: str | None = None,
+    batch_size: int | None = None,
     **loading: Any,
 ) -> Export:
     """Write a drafter in a serving engine's format, to a folder, to the Hub or to both, as `draftsmith export` does.
 
-    `loading` takes the options for loading that `Decoder.from_pretrained` does.
+    The printed command drafts `num_speculative_tokens`, or else the best chain for `batch_size` concurrent requests on
+    `hardware`. `loading` takes the options for loading that `Decoder.from_pretrained` does.
     """
     if format not in get_args(FormatName):
         raise DraftsmithError(f"There is no format {format!r}. The formats are: {', '.join(get_args(FormatName))}.")
+    Speculation.parse({"num_speculative_tokens": num_speculative_tokens}, "settings")
+    serving = Serving(_ENGINE_OF.get(format), hardware, batch_size)
     settings = Loading.parse(loading, "loading settings")
     source = DrafterFolder.open(fspath(drafter), settings.trust_remote_code)
     name = fspath(target) if target else source.own_target()
@@ -74,11 +86,16 @@ def export_drafter(
         raise DraftsmithError(f"{folder} is not empty. Choose another --out.")
     if public and not push:
         raise DraftsmithError("--public says how to push. Add --push REPO.")
-    _design(source, None).require(format)
-    check_place(format, source.method, push or str(folder))
+    Design.of(source, None).require(format)
+    if (hardware or batch_size) and not _results(source):
+        raise DraftsmithError(
+            f"--hardware and --batch-size choose a chain by the drafter's results, and {source.name} has none. Run "
+            "`draftsmith eval --out` and `draftsmith estimate`, and give the length with --num-speculative-tokens."
+        )
     check_base_model(name, base_model, pushing=push is not None)
     repo = None if push is None else claim_repo(push, public)
-    return export_loaded(source, load_target(name, settings), format, folder, repo, base_model)
+    loaded = load_target(name, settings)
+    return export_loaded(source, loaded, format, folder, repo, base_model, serving, num_speculative_tokens)
 
 
 def check_base_model(target: str, base_model: str | None, pushing: bool) -> None:
@@ -94,9 +111,16 @@ def check_base_model(target: str, base_model: str | None, pushing: bool) -> None
 
 
 def export_loaded(
-    source: DrafterFolder, target: Target, name: str, folder: Path | None, repo: str | None, base_model: str | None
+    source: DrafterFolder,
+    target: Target,
+    name: str,
+    folder: Path | None,
+    repo: str | None,
+    base_model: str | None,
+    serving: Serving | None = None,
+    length: int | None = None,
 ) -> Export:
-    _design(source, target).require(name)
+    Design.of(source, target).require(name)
     drafter, card = source.load(target, torch.float32), _card(source, target, base_model)
     card = card.model_copy(update={"taps": drafter.taps})
     if isinstance(drafter, DraftModel):
@@ -104,9 +128,11 @@ def export_loaded(
     if isinstance(drafter, NativeMtp) and name != NATIVE and (checkpoint := checkpoint_of(target)):
         drafter.load_state_dict(checkpoint.rounded(trained_tensors(drafter)), strict=False)  # as it will be read back
     own = source.path if source.card else None  # other tools write files of these names too
-    results = Evaluation.load(own) if own and (own / RESULTS).is_file() else None
+    results = _results(source)
     recipe = Recipe.load(own / RECIPE) if own and (own / RECIPE).is_file() else None
-    length, place = _draft_length(drafter, results), repo or str(folder)
+    deployment = _deployment(source, drafter, target, results, serving or Serving(_ENGINE_OF.get(name)))
+    length, place = _draft_length(drafter, deployment, length), repo or str(folder)
+    base, adapter, rank = _base_and_adapter(target, card.target.id, is_public=repo is not None)
 
     with ExitStack() as stack:
         staging = (
@@ -115,21 +141,26 @@ def export_loaded(
             else Path(stack.enter_context(tempfile.TemporaryDirectory()))
         )
         expected = _probe(drafter, target)
-        write_drafter(staging, name, drafter, publishable_card(card) if repo else card, target, length)
+        write_drafter(staging, name, drafter, publishable_card(card) if repo else card, target, base, length)
         if source.adapter:
             _copy_adapter(source.adapter, staging / ADAPTER, card.target.id)
-        caveats = (
+        share_like(staging / SIDECAR, staging.rglob("*.safetensors"))
+        notes = (
             _check(staging, drafter, expected, target)
             + ["Its adapter changes the target's output."] * card.adapts_target
         )
+        if deployment and deployment["engine"]:
+            table = predicted(deployment)
+            notes[:0] = prediction(deployment), markdown_table(table.headings, table.rows)
         method, mapped = served_as(source.method, getattr(drafter, "options", None)), (staging / TOKEN_MAP).exists()
         own_class = auto_class(drafter.lm.model.config).__name__ if isinstance(drafter, DraftModel) else "AutoModel"
         classes = auto_class(target.lm.model.config).__name__, own_class
-        command = launch_command(name, method, card.target.id, place, length, mapped, classes)
-        hub_id = None if Path(card.target.id).is_dir() else card.target.id
+        command = Launch(method, base, place, length, mapped, classes, repo is not None, adapter, rank).command(name)
+        header = {} if Path(card.target.id).is_dir() else {"base_model": card.target.id}
+        header |= licence_of(lineage(target.identity.pinned)[0])
         published = publishable_recipe(recipe, card.target.id) if recipe else None
         text = model_card(
-            place, name, source.method, hub_id, command, results.to_dict() if results else None, published, caveats
+            place, name, source.method, header, command, results.to_dict() if results else None, published, notes
         )
         write_text(staging / "README.md", text)
         if folder:
@@ -137,10 +168,19 @@ def export_loaded(
         return Export(folder, repo, upload(folder or staging, repo) if repo else None, command)
 
 
-def _design(source: DrafterFolder, target: Target | None) -> Design:
-    kind = HEADS.get(source.method)
-    options = kind.Options.parse(source.options, f"options in {source.name}") if kind else None
-    return Design(source.method, options, source.adapter is not None, target)
+def _results(source: DrafterFolder) -> Evaluation | None:
+    own = source.card and source.path and (source.path / RESULTS).is_file()
+    return Evaluation.load(source.path) if own and source.path else None
+
+
+def _base_and_adapter(target: Target, name: str, is_public: bool) -> tuple[str, str | None, int]:
+    """A LoRA target's folder holds no model, so an engine is given its base model, and the adapter with its rank."""
+    base, *adapters = lineage(target.identity.pinned)
+    if not adapters:
+        return name, None, 0
+    config = read_json(adapters[-1].folder / "adapter_config.json")
+    rank = max([config.get("r", 0), *(config.get("rank_pattern") or {}).values()])
+    return "BASE_MODEL" if is_public and Path(base.name).is_dir() else base.name, name, rank
 
 
 def _card(source: DrafterFolder, target: Target, base_model: str | None) -> Card:
@@ -153,14 +193,27 @@ def _card(source: DrafterFolder, target: Target, base_model: str | None) -> Card
     )
 
 
-def _draft_length(drafter: Drafter, results: Evaluation | None) -> int:
-    if drafter.block_size and drafter.max_depth:
-        return drafter.max_depth  # engines draft the whole block
-    if results and results.costs and results.chain and results.chain["conditional_acceptance"]:
-        length = CostModel.measured(results).best_length()
-        log(f"The best chain length is {length}, going by what was measured on {results.environment['hardware']}.")
-        return length
-    return min(_UNMEASURED_LENGTH, drafter.max_depth or _UNMEASURED_LENGTH)
+def _deployment(
+    source: DrafterFolder, drafter: Drafter, target: Target, results: Evaluation | None, serving: Serving
+) -> dict[str, Any] | None:
+    """For the hardware that is named, or else that for which the run predicted, or else as it was measured."""
+    if not (results and results.chain and (results.costs or results.deployment or serving.hardware)):
+        return None
+    chain = results.credited["chain"] | reach(drafter)
+    known = replace(results, target=target.identity.pinned, headline=results.credited | {"chain": chain})
+    predictor = Predictor.of(known, source, serving.hardware, target.loading.trust_remote_code)
+    return predictor.deployment(serving.engine, serving.batch_size)
+
+
+def _draft_length(drafter: Drafter, deployment: dict[str, Any] | None, asked: int | None) -> int:
+    if asked and drafter.max_depth and asked > drafter.max_depth:
+        raise DraftsmithError(f"This drafter drafts {drafter.max_depth} tokens at most. Ask for no more.")
+    if asked:
+        return asked
+    if not deployment:
+        return chain_length(drafter) if drafter.block_size else min(_UNMEASURED_LENGTH, chain_length(drafter))
+    log(prediction(deployment))
+    return deployment["by_concurrency"][0]["num_speculative_tokens"]
 
 
 def _copy_adapter(source: Path, destination: Path, target: str) -> None:

@@ -15,7 +15,7 @@ from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.settings import Speculation
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.figures import bootstrap, interval, ratio
-from draftsmith.evaluate.replay import Replayer, greedy_chain, record
+from draftsmith.evaluate.replay import Replayer, chain_length, greedy_chain, record
 from draftsmith.evaluate.report import write_report
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.run import evaluation_sampling, own_rows
@@ -27,7 +27,7 @@ from draftsmith.pipeline.folder import FREE_KEYS, RunFolder
 from draftsmith.train.recipe import Recipe
 
 FURTHER, EARLIER = "continuation", "earlier"
-_CHAIN, _BATCH = 4, 32
+_BATCH = 32
 _SHARE = 0.93  # of the further minutes. The rest is for comparing the two drafters
 _BULKY = "checkpoints", "corpus"
 
@@ -78,7 +78,7 @@ def _compare(target: Target, *folders: Path) -> dict[str, Any]:
     drafters, rows = [each.drafter for each in pairings if each.drafter], own_rows(str(folders[0]), None, None)
     cases = Cases(target, pairings[0].chat, rows, evaluation_sampling(pairings[0], {}), turns=1).pending
     recordings = record(target, [case.request for case in cases], drafters[0].taps, _BATCH)
-    length = min(_CHAIN, drafters[0].max_depth or _CHAIN)
+    length = chain_length(drafters[0])
     answers = (Replayer(target, each, greedy_chain(length), _BATCH).replay(recordings) for each in drafters)
     before, after = ([(each.stats.tokens, each.stats.rounds) for each in found] for found in answers)
     resampled = [ratio(*bootstrap(range(len(cases)), pairs)) for pairs in (before, after)]

@@ -16,7 +16,6 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.formats.support import Design
 from draftsmith.heads import HEADS
-from draftsmith.hub.launch import check_place
 from draftsmith.models.identity import digest
 from draftsmith.models.loading import Target
 from draftsmith.pipeline.timing import Rates
@@ -46,7 +45,7 @@ class Survey:
 
 def check_serving(recipe: Recipe, target: Target | None) -> str:
     """Refuse what the recipe's engine or format cannot run, and say which engines can."""
-    options = recipe.options
+    options = recipe.for_its_engine().options
     if recipe.init_from and recipe.method in HEADS:
         start = DrafterFolder.open(recipe.init_from)
         options = (
@@ -57,7 +56,6 @@ def check_serving(recipe: Recipe, target: Target | None) -> str:
         design.require(recipe.engine)
     if recipe.push:
         design.require(recipe.push.format)
-        check_place(recipe.push.format, recipe.method, recipe.push.repo)
     return design.serving_note()
 
 

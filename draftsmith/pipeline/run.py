@@ -18,6 +18,7 @@ from draftsmith.distill.heldout import HeldOut, invent_rows
 from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT, StudentOptions
 from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate.deployment import Serving
 from draftsmith.evaluate.measure import Method
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.run import evaluation_sampling, measure, own_rows
@@ -247,9 +248,8 @@ def _measure(target: Target, folder: RunFolder, survey: Survey, budget: Budget |
     pairing = load_pairing(target, str(folder.path), Speculation(), target.loading)
     rows = own_rows(str(folder.path), None, None)
     sampling = evaluation_sampling(pairing, {})
-    if budget:
-        sampling = sampling.model_copy(update={"max_new_tokens": min(sampling.max_new_tokens, budget.answer_tokens())})
-    method = Method(deadline=budget.ends if budget else None, training=_account(folder, survey))
+    deadline, serving = budget.ends if budget else None, Serving(folder.recipe.engine)
+    method = Method(deadline=deadline, training=_account(folder, survey), serving=serving)
     return measure(
         pairing, str(folder.path), rows, sampling, method, folder.path, "wandb" in folder.recipe.train.trackers
     )

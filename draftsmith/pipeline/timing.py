@@ -17,6 +17,7 @@ from draftsmith.decode.sequence import Request
 from draftsmith.decode.settings import Sampling
 from draftsmith.heads.batch import Batch
 from draftsmith.models.cards import Card
+from draftsmith.models.footprint import active_weights
 from draftsmith.models.loading import Target
 from draftsmith.models.model import CausalLM, Features
 from draftsmith.models.sizes import Sizes
@@ -25,13 +26,13 @@ from draftsmith.pipeline.shapes import depths, longest_example, uses, usual_cont
 from draftsmith.train.packing import Packer
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
-from draftsmith.train.trial import active_weights
 
 _MEASURING_SHARE = 0.2
 _WRITING_SHARE = 0.5  # of what measuring leaves
 PHASE_SHARE = (1 - _MEASURING_SHARE) * _WRITING_SHARE  # of the minutes, that writing gets, and training at least
-# Plain decoding, the drafter, lookup and both together cost about this many plain decodings.
-_MEASURED_DECODINGS = 3.5
+# Replay, and then timing plain decoding, the drafter, lookup and both, cost about this many plain decodings.
+_MEASURED_DECODINGS = 5
+_LEAST_MEASURING = 10.0  # seconds
 _MARGIN = 0.97
 _PROBE_TOKENS = 256
 # The shares of a card's bandwidth and arithmetic that the fastest toolkits reach, with an 8B model on an H100.
@@ -173,7 +174,8 @@ class Budget:
     @classmethod
     def divide(cls, started: float, minutes: float, rates: Rates, test_tokens: int) -> "Budget":
         now, ends = time.monotonic(), started + minutes * 60 * _MARGIN
-        training_ends = ends - min(minutes * 60 * _MEASURING_SHARE, test_tokens * _MEASURED_DECODINGS / rates.decode)
+        measuring = _LEAST_MEASURING + test_tokens * _MEASURED_DECODINGS / rates.decode
+        training_ends = ends - min(minutes * 60 * _MEASURING_SHARE, measuring)
         return cls(now + (training_ends - now) * _WRITING_SHARE, training_ends, ends, rates)
 
     def has_enough(self, tokens: float, unwritten: float, rounds: int, features_ready: bool) -> bool:
@@ -184,7 +186,3 @@ class Budget:
         written_by = time.monotonic() + unwritten / self.rates.write + rounds / self.rates.decode
         one_pass = tokens / self.rates.train + (0 if features_ready else tokens / self.rates.read)
         return written_by >= self.writing_ends or written_by + one_pass >= self.training_ends
-
-    def answer_tokens(self) -> int:
-        """The longest answers of which two can still be measured."""
-        return max(16, int((self.ends - time.monotonic()) * self.rates.decode / _MEASURED_DECODINGS / 2))

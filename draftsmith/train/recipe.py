@@ -21,7 +21,7 @@ from draftsmith.data.source import Source
 from draftsmith.data.template import ChatOptions
 from draftsmith.decode.settings import Sampling
 from draftsmith.distill.students import StudentOptions
-from draftsmith.formats.support import FormatName
+from draftsmith.formats.support import FormatName, options_for
 from draftsmith.heads import HEADS, draft_model
 from draftsmith.models.adapters import Lora
 from draftsmith.models.loading import Loading
@@ -118,7 +118,7 @@ class Recipe(Schema):
     out: str | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)
     init_from: str | None = None
-    engine: Literal["vllm", "sglang"] | None = None
+    engine: Literal["vllm", "sglang", "llama.cpp"] | None = None
     loading: Loading = Loading()
     chat: ChatOptions = ChatOptions()
     data: Data = Data()
@@ -151,6 +151,12 @@ class Recipe(Schema):
         """Set those of the dotted keys that are not set yet."""
         given = self.given()
         return self.with_keys({key: value for key, value in keys.items() if key not in given})
+
+    def for_its_engine(self) -> Self:
+        """With those defaults of a new head turned off that its engine, or the format to push, cannot run."""
+        names = [] if self.init_from else [self.engine, self.push.format if self.push else None]
+        off = {f"drafter.{key}": value for name in names for key, value in options_for(name, self.method).items()}
+        return self.with_unset(off)
 
     @property
     def compares(self) -> bool:

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from draftsmith.data.rows import Example
 from draftsmith.errors import first_line
 from draftsmith.heads.batch import Batch
-from draftsmith.models.model import CausalLM, Features
+from draftsmith.models.footprint import active_weights
+from draftsmith.models.model import Features
 from draftsmith.progress import log, warn
 from draftsmith.train.feed import Feed, Row
 from draftsmith.train.trainee import Trainee
@@ -63,14 +64,6 @@ class Arithmetic:
         with _Products() as products:
             _gradient(trainee, batch)
         return cls(products.flops / length, 2 * active_weights(lm))
-
-
-def active_weights(lm: CausalLM) -> float:
-    """A mixture's experts are stacked in three dimensions, and a token visits only some."""
-    visited = getattr(lm.config, "num_experts_per_tok", None)
-    return sum(
-        each.numel() * (visited / len(each) if visited and each.ndim == 3 else 1) for each in lm.layers.parameters()
-    )
 
 
 class _Products(TorchDispatchMode):

@@ -30,7 +30,10 @@ def test_given_results_it_puts_predicted_beside_measured(run, medusa, tmp_path):
     found = evaluate_drafter(medusa, num_speculative_tokens=2, out=tmp_path / "out")
     printed = run("estimate", tmp_path / "out" / "results.json")[1]
     predicted = 1 / CostModel.measured(found).time_per_token(2)
-    assert f"At K=2: predicted {predicted:.2f}×, measured {found.speedup:.2f}×." in printed
+    assert (
+        f"At K=2: predicted {predicted:.2f}×, measured {found.headline['by_proposer']['drafter']['speedup']:.2f}×."
+        in printed
+    )
     assert "K=4" in printed and "K=5" not in printed  # it has four heads
 
 

@@ -7,6 +7,7 @@ from draftsmith.decode import engine
 from draftsmith.decode import round as round_module
 from draftsmith.decode.batching import memory
 from draftsmith.evaluate.trial import Trial
+from draftsmith.evaluate.verdict import remarks
 from draftsmith.models.pool import KVPool
 from tests import tiny
 
@@ -57,15 +58,34 @@ def test_a_divergence_is_reported_with_its_place_and_logit_gap(llama, target, tm
     model, prompt = tiny.stock(llama), ChatFormat(target.tokenizer).prompt([{"role": "user", "content": "x"}])
     best, second = model(torch.tensor([prompt + tiny.greedy(model, prompt, 3)])).logits[0, -1].topk(2).values.tolist()
     assert found.identical == 0
-    assert found.divergences == [
-        {"prompt": 0, "turn": 0, "position": 3, "logit_gap": pytest.approx(best - second, abs=1e-4)}
-    ]
+    gap, noise = pytest.approx(best - second, abs=1e-4), pytest.approx(0, abs=1e-4)
+    assert found.divergences == [{"prompt": 0, "turn": 0, "position": 3, "logit_gap": gap, "noise": noise}]
+    assert "so rounding cannot explain that" in " ".join(remarks(found))
 
 
-def test_in_half_precision_answers_part_only_at_near_ties(llama, near_copy, prompts):
-    found = evaluate_drafter(near_copy, target=llama, data=prompts, limit=4, max_new_tokens=20, dtype="bfloat16")
-    assert found.identical + len(found.divergences) == 4
-    assert all(divergence["logit_gap"] < 0.15 for divergence in found.divergences)
+def test_an_answer_that_only_ends_early_is_not_identical(llama, prompts, monkeypatch):
+    def ending_early(self, request):
+        generation = add(self, request)
+        generation.end -= bool(generation.lookup)
+        return generation
+
+    add = engine.Engine.add
+    monkeypatch.setattr(engine.Engine, "add", ending_early)
+    found = evaluate_drafter("ngram", target=llama, data=prompts, limit=1, max_new_tokens=6)
+    assert (found.identical, found.divergences[0]["position"]) == (0, 5) and "ends early" in " ".join(remarks(found))
+
+
+def test_in_half_precision_answers_part_at_near_ties_and_that_is_told_from_a_fault(prompts, tmp_path):
+    """Every token has a twin, whose logit is a rounding error away."""
+    model = tiny.stock(name := tiny.build(tmp_path, hidden_size=128, eos_token_id=tiny.VOCABULARY))
+    rows = model.lm_head.weight.data
+    rows[1::2] = rows[::2] + 0.003 * torch.randn_like(rows[::2])
+    model.save_pretrained(name)
+    found = evaluate_drafter(name, target=name, data=prompts, limit=4, max_new_tokens=40, dtype="bfloat16", tree_size=9)
+    assert found.identical < 4 and "so that is rounding" in " ".join(remarks(found))
+
+    found.divergences[0]["logit_gap"] = 1.0
+    assert "so rounding cannot explain that" in " ".join(remarks(found))
 
 
 def test_the_drafters_record_of_its_traffic_is_reused(llama, prompts, target, tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import torch
 from draftsmith import Decoder, evaluate_drafter
 from draftsmith.data.chat import ChatFormat
 from draftsmith.decode import engine
-from draftsmith.evaluate.figures import bootstrap, interval, latency, ratio, repetition
+from draftsmith.evaluate.figures import bootstrap, interval, latency, loops, ratio, repetition
 from draftsmith.heads.draft_model import DraftModel
 from tests import tiny
 
@@ -57,6 +57,7 @@ def test_latencies_are_percentiles_over_requests():
 def test_repetition_is_the_share_of_4_grams_seen_before_in_the_same_answer():
     answers = [SimpleNamespace(new_tokens=tokens) for tokens in ([1, 2] * 5, [1, 2, 1, 2, 3, 4], [9])]
     assert repetition(answers) == pytest.approx(5 / 10)
+    assert list(map(loops, answers)) == [True, False, False]
 
 
 def test_an_interval_has_the_width_that_theory_gives_and_keeps_a_conversation_together():

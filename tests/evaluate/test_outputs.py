@@ -2,7 +2,6 @@
 
 import base64
 import csv
-import json
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
@@ -11,7 +10,6 @@ import pytest
 from draftsmith import Decoder, evaluate_drafter
 from draftsmith.evaluate.spreadsheet import write_csv
 from tests import tiny
-from tests.loopback import serving
 
 HOSTILE = ["<script>alert(1)</script>", "=cmd|' /c calc'!A0", "\x1b[2J[red]$x^{"]
 
@@ -84,38 +82,3 @@ def test_figures_go_to_weights_and_biases_when_asked_and_prompts_do_not(llama, t
     evaluate_drafter("ngram", target=llama, data=data, max_new_tokens=4, out=tmp_path / "out", wandb=True)
     (log,) = (tmp_path / "out").glob("wandb/offline-run-*/*.wandb")
     assert b"mean_accepted_length" in log.read_bytes() and b"secret" not in log.read_bytes()
-
-
-def test_a_served_drafter_is_compared_through_vllms_counters(run, llama, near_copy, prompts):
-    engine, asked = Decoder.from_pretrained(llama, near_copy, num_speculative_tokens=3), []
-
-    def vllm(method, path, headers, body):
-        if path == "/v1/models":
-            return 200, {"data": [{"id": "served"}]}
-        if path == "/v1/completions":
-            request = json.loads(body)
-            asked.append(engine.generate(request["prompt"], max_new_tokens=request["max_tokens"]).stats)
-            return (200, {}) if request["model"] == "served" else (404, {})
-        counts = {
-            "drafts": [s.rounds for s in asked],
-            "draft_tokens": [s.drafted for s in asked],
-            "accepted_tokens": [s.accepted for s in asked],
-        }
-        lines = [
-            f'vllm:spec_decode_num_{name}_total{{engine="0"}} {1000.0 + sum(each)}' for name, each in counts.items()
-        ]
-        for at in range(3):
-            total = sum(sum(s.accepted_by_position[at : at + 1]) for s in asked)
-            lines.append(f'vllm:spec_decode_num_accepted_tokens_per_pos_total{{engine="0",position="{at}"}} {total}.0')
-        return 200, "\n".join([*lines, 'vllm:spec_decode_num_drafts_created{engine="0"} 1.7e+09']).encode()
-
-    arguments = ["eval", near_copy, "--target", llama, "--data", prompts, "--limit", 3, "--max-new-tokens", 20]
-    with serving(vllm) as url:
-        found = json.loads(run(*arguments, "--endpoint", url, "--json")[1])
-    keys = "rounds", "drafted", "accepted", "mean_accepted_length", "cumulative_acceptance"
-    assert [found["served"][key] for key in keys] == [pytest.approx(found[key]) for key in keys]
-    assert len(asked) == 3 and found["accepted"] > 0
-
-    with serving(lambda _, path, *rest: vllm("GET", path, *rest) if path == "/v1/models" else (200, b"up 1")) as url:
-        status, _, log = run(*arguments, "--endpoint", url)
-    assert status == 2 and "no speculative-decoding counters" in log

@@ -82,6 +82,7 @@ def test_the_fastest_setting_is_recommended_for_each_temperature_or_else_plain_d
         return cell | {
             "num_speculative_tokens": length,
             "speedup": speedup,
+            "mean_accepted_length": 1 + length / 2,
             "predicted_speedup": None,
             "lookup": False,
             "target": "t",

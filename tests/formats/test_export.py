@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from draftsmith import Decoder, DraftsmithError, export_drafter, train_drafter
 from draftsmith.formats import engines
 from draftsmith.formats.support import BLOCK_METHODS, METHODS
+from draftsmith.models.adapters import Lora, add_adapter
 from draftsmith.models.loading import load_target
 from draftsmith.train.corpus import Corpus
 from tests import tiny
@@ -44,6 +45,8 @@ KEYS = {
     ("dflash", "speculators"): DFLASH | MAPS | {"fc.weight", "hidden_norm.weight"},
     ("dflash", "sglang"): DFLASH | {"fc.weight", "hidden_norm.weight"},
     ("dflash", "transformers"): DFLASH | {"encoder.fc.weight", "encoder.output_norm_enc.weight"},
+    ("dflash", "llama.cpp"): DFLASH | {"fc.weight", "hidden_norm.weight"},
+    ("dspark", "llama.cpp"): DFLASH | MAPS | MARKOV,
     ("dspark", "vllm"): DFLASH | MAPS | MARKOV,
     ("dspark", "sglang"): DFLASH | MARKOV,
     ("medusa", "medusa"): {
@@ -63,6 +66,8 @@ PAIRS = [(method, name) for name, methods in METHODS.items() for method in metho
 
 def exported(target, folder, method, name, **options):
     taps = {"taps": [1, 2]} if method in ("eagle3", *BLOCK_METHODS) else {}
+    if (method, name) == ("eagle3", "llama.cpp"):
+        taps = {"taps": [0, 1, 2], "fc_norm": False, "norm_output": False}
     source = tiny.random_head(target, folder / "source", method, **taps | options)
     return source, export_drafter(source, format=name, out=folder / "out")
 
@@ -97,6 +102,7 @@ def test_a_reduced_head_has_exactly_the_formats_tensors(method, name, target, tm
         ("dflash", "sglang"),
         ("dflash", "transformers"),
         ("dspark", "sglang"),
+        ("dflash", "llama.cpp"),
     }
     assert ("whole vocabulary" in capsys.readouterr().err) == widens
     ours, theirs = drafted_logits(source, target), drafted_logits(export.folder, target)
@@ -241,9 +247,63 @@ def test_a_block_drafter_is_served_under_the_engine_s_name_for_it(method, option
     )
 
 
+def test_a_run_for_llama_cpp_gets_options_that_it_runs_and_the_commands_to_convert_it(prompts, tmp_path):
+    name = tiny.build(tmp_path / "target", num_hidden_layers=4)
+    train_drafter(tiny.recipe(name, tmp_path / "run", method="eagle3", engine="llama.cpp", data__sources=prompts))
+    export = export_drafter(tmp_path / "run", format="llama.cpp", out=tmp_path / "out", num_speculative_tokens=2)
+    first, second, serve = map(shlex.split, export.command.splitlines())
+    assert (config_of(export)["fc_norm"], config_of(export)["norm_output"]) == (False, False)
+    assert (first[2], second[2:5]) == (name, [str(export.folder), "--target-model-dir", name])
+    assert serve[:9] == [
+        "llama-server",
+        "-m",
+        first[-1],
+        "-md",
+        second[-1],
+        "--spec-type",
+        "draft-eagle3",
+        "--spec-draft-n-max",
+        "2",
+    ]
+
+
+def test_a_lora_target_is_served_as_its_base_model_with_the_adapter(llama, tmp_path):
+    add_adapter(tiny.stock(llama), Lora(rank=20)).save_pretrained(adapter := str(tmp_path / "adapter"))
+    target = load_target(adapter)
+    _, export = exported(target, tmp_path / "a", "eagle3", "speculators")
+    words = shlex.split(export.command)
+    assert words[2] == llama == config_of(export)["speculators_config"]["verifier"]["name_or_path"]
+    assert words[5:] == ["--enable-lora", "--lora-modules", f"adapted={adapter}", "--max-lora-rank", "32"]
+    command = exported(target, tmp_path / "b", "eagle3", "sglang")[1].command
+    assert command.startswith(f"sglang serve --model-path {llama} --enable-lora --lora-paths adapted={adapter} ")
+
+
+@pytest.mark.parametrize(("method", "name"), [("eagle3", "vllm"), ("draft-model", "vllm"), ("medusa", "draftsmith")])
+def test_weights_are_as_readable_as_other_files_and_the_card_has_the_target_s_licence(method, name, tmp_path):
+    target = load_target(tiny.build(tmp_path / "target"))
+    (tmp_path / "target" / "README.md").write_text("---\nlicense: llama3.1\ntags: [a]\n---\n")
+    source, export = exported(target, tmp_path, method, name)
+    assert len({file.stat().st_mode for folder in (source, export.folder) for file in folder.iterdir()}) == 1
+    assert "\nlicense: llama3.1\n" in (export.folder / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "methods"),
+    [
+        ("gemma3_text", "vllm", "draft-model"),
+        ("gemma", "vllm", "draft-model, eagle3"),
+        ("qwen2", "sglang", "draft-model, eagle, eagle3"),
+    ],
+)
+def test_a_refusal_recommends_only_methods_that_the_engine_runs_for_that_target(family, name, methods, tmp_path):
+    target = load_target(tiny.build(tmp_path / "target", family))
+    with pytest.raises(DraftsmithError, match=f"for this target are: {methods}\\.$"):
+        exported(target, tmp_path, "dflash", name, mask_token_id=0)
+
+
 def test_the_suggested_length_is_the_best_measured_one(medusa, tmp_path):
     results = json.loads((medusa / "results.json").read_text())
-    results["chain"]["conditional_acceptance"] = [0.9, 0.9, 0.01]
+    results["headline"]["chain"]["conditional_acceptance"] = [0.9, 0.9, 0.01]
     results["costs"] |= {"verify": [1, 1.1, 1.2, 1.3, 1.4], "first_draft_step": 0.1, "further_draft_step": 0}
     (export_drafter(medusa, out=tmp_path / "copy").folder / "results.json").write_text(json.dumps(results))
     assert export_drafter(tmp_path / "copy", format="medusa", out=tmp_path / "out").command.endswith("--speculate 2")
@@ -254,6 +314,7 @@ def test_what_an_engine_cannot_run_is_refused_with_the_alternatives(run, target,
     last = tiny.random_head(target, tmp_path / "last", "eagle3", taps=[1, 3])
     gpt2 = tiny.build(tmp_path / "gpt2", "gpt2")
     out = ["--out", tmp_path / "out"]
+    normed = ["--set", "drafter.norm_output=true"]
     mistakes = {
         "it has no medusa. It fits the formats draftsmith, medusa, vllm-medusa": [
             "export",
@@ -272,7 +333,10 @@ def test_what_an_engine_cannot_run_is_refused_with_the_alternatives(run, target,
         ],
         "There is no format": ["export", medusa, "--format", "onnx", *out],
         "is not empty": ["export", medusa, "--out", medusa],
-        "holds 'eagle3'": ["export", llama, "--target", llama, "--format", "vllm", "--out", tmp_path / "my-EAGLE3"],
+        "it lacks drafter.fc_norm": ["export", last, "--format", "llama.cpp", *out],
+        "it lacks drafter.norm_output": ["train", "--target", llama, "--engine", "llama.cpp", *normed, *out],
+        "4 tokens at most": ["export", medusa, "--num-speculative-tokens", 5, *out],
+        "has none": ["export", last, "--hardware", "h100", *out],
         "--base-model": ["export", medusa, "--push", "me/drafter"],
         "layers of a gpt2 model": ["train", "--target", gpt2, "--engine", "vllm", *out],
         "it has no mtp": ["train", "--target", llama, "--method", "mtp", "--engine", "vllm", *out],

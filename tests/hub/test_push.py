@@ -7,6 +7,7 @@ import torch
 import yaml
 
 from draftsmith import DraftsmithError, export_drafter, train_drafter
+from draftsmith.progress import with_interval
 from tests import tiny
 from tests.formats.drafts import drafted_logits
 from tests.hub.stand_in import READER
@@ -35,12 +36,13 @@ def test_a_run_pushes_one_private_commit_with_a_card_and_nothing_local(method, h
     _, header, card = files["README.md"].decode().split("---\n", 2)
     assert yaml.safe_load(header) == {
         "base_model": "them/model",
+        "license": "unknown",
         "tags": ["speculative-decoding", "draftsmith", method],
     }
-    first_result = next(line for line in card.splitlines() if line.startswith("| ") and "Drafts" not in line)
-    assert first_result.startswith(
-        f"| Chain of 4, as serving engines draft | {found.chain['mean_accepted_length']:.2f}"
-    )
+    first_result = next(line for line in card.splitlines() if line.startswith("| ") and "Chain" in line)
+    chain = found.headline["chain"]
+    length = with_interval(chain["mean_accepted_length"], chain["intervals"]["mean_accepted_length"])
+    assert first_result.startswith(f"| Chain of 4, as serving engines draft | {chain['prompts']} | {length} |")
     assert found.environment["hardware"] in card and "steps: 6" in card
     assert torch.equal(drafted_logits("me/drafter", target), drafted_logits(tmp_path / "run", target))
 
@@ -57,7 +59,7 @@ def test_a_revision_names_an_earlier_push_and_a_later_one_leaves_no_stale_weight
         torch.testing.assert_close(drafted_logits(name, target), drafted_logits(source, target))
     found = json.loads(run("eval", "me/drafter", "--target", llama, "--limit", 2, "--acceptance-only", "--json")[1])
     assert found["drafted"] > 0
-    with pytest.raises(DraftsmithError, match="Could not load"):
+    with pytest.raises(DraftsmithError, match="has no revision nothing"):
         drafted_logits("me/drafter@nothing", target)
 
 

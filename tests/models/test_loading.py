@@ -54,7 +54,7 @@ def test_a_model_that_goes_wrong_only_after_a_commit_is_refused(tmp_path, monkey
 
 def test_a_model_whose_logits_we_cannot_reproduce_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(OutputLayer, "of", lambda model: OutputLayer(model.get_output_embeddings()))
-    with pytest.raises(DraftsmithError, match="other logits"):
+    with pytest.raises(DraftsmithError, match="changes its logits"):
         load_target(tiny.build(tmp_path, "granite"))
 
 

@@ -15,9 +15,9 @@ from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.decode.tree import Shape
 from draftsmith.heads.chain import chain_logits
 from draftsmith.heads.draft_model import DraftModel
+from draftsmith.models.footprint import kv_bytes, state_bytes
 from draftsmith.models.loading import Loading, load_target
 from draftsmith.models.model import CausalLM
-from draftsmith.pipeline.shapes import kv_bytes, state_bytes
 from draftsmith.serve import memory
 from draftsmith.serve.settings import Serving
 from tests import tiny

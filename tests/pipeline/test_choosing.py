@@ -8,10 +8,13 @@ import torch
 from draftsmith import DraftsmithError, Recipe, train_drafter
 from draftsmith.data.chat import ChatFormat
 from draftsmith.data.rows import Row
+from draftsmith.models.cards import Hardware
 from draftsmith.models.loading import load_target
 from draftsmith.pipeline import choosing
 from draftsmith.pipeline.choosing import candidates
+from draftsmith.pipeline.defaults import defaults_for
 from draftsmith.pipeline.folder import RunFolder
+from draftsmith.pipeline.shapes import Shapes
 from draftsmith.train.corpus import Corpus
 from tests import tiny
 from tests.formats.drafts import drafted_logits
@@ -91,6 +94,14 @@ def test_a_warm_start_is_refitted_only_if_it_begins_behind_a_primed_head(tmp_pat
     train_drafter(tiny.recipe(name, tmp_path / "second", init_from=str(tmp_path / "first"), train__steps=0, **data))
     assert "a freshly primed head" not in capsys.readouterr().err
     assert torch.equal(drafted_logits(tmp_path / "second", target), drafted_logits(tmp_path / "first", target))
+
+
+def test_a_timed_run_on_few_prompts_adds_self_written_ones_by_default(llama, prompts):
+    def share(**keys):
+        recipe = Recipe.load(None, {"target": llama, "data.sources": prompts} | keys)
+        return defaults_for(recipe, Shapes(recipe, recipe.loading), Hardware(None, 1, 1e9)).get("data.self_written")
+
+    assert (share(minutes=5), share(), share(minutes=5, **{"data.self_written": 0})) == (0.5, None, None)
 
 
 def test_self_written_prompts_are_mixed_into_the_training_data_alone(terse, prompts, tmp_path):

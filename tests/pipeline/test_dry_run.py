@@ -11,10 +11,11 @@ from draftsmith.decode.batching import memory
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.settings import Sampling
+from draftsmith.models.footprint import kv_bytes
 from draftsmith.models.loading import load_target
 from draftsmith.pipeline.dry_run import Plan, describe_plan
 from draftsmith.pipeline.memory import POOL
-from draftsmith.pipeline.shapes import kv_bytes, transient_bytes
+from draftsmith.pipeline.shapes import transient_bytes
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.recipe_file import parse_assignment
 from tests import tiny

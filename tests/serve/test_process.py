@@ -57,7 +57,8 @@ def alone(llama):
 def metrics(url):
     text = httpx.get(f"{url}/metrics", headers={"Authorization": f"Bearer {KEY}"}).text
     samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
-    return {" ".join([sample.name, *sample.labels.values()]): sample.value for sample in samples}
+    named = ((sample, [text for key, text in sample.labels.items() if key != "model_name"]) for sample in samples)
+    return {" ".join([sample.name, *labels]): sample.value for sample, labels in named}
 
 
 def test_chat_gives_the_decoders_answer_and_counts_its_drafts(client, url, alone, llama, near_copy):
@@ -102,8 +103,8 @@ def test_only_health_is_open_without_the_key(client, url):
     assert [httpx.get(f"{url}/{route}").status_code for route in ("health", "metrics", "v1/models")] == [200, 401, 401]
     with pytest.raises(openai.AuthenticationError):
         client.with_options(api_key="wrong").completions.create(model="tiny", prompt="a")
-    with pytest.raises(openai.BadRequestError, match="n is not supported"):
-        client.completions.create(model="tiny", prompt="a", n=2)
+    with pytest.raises(openai.BadRequestError, match="best_of"):
+        client.completions.create(model="tiny", prompt="a", best_of=2)
 
 
 def test_eval_reads_the_servers_counters(url, llama, near_copy, prompts, monkeypatch):

@@ -1,0 +1,102 @@
+"""Exports in real engines, started by the commands that `export` prints. `make test-engines` runs these.
+
+VLLM names a `vllm` executable. LLAMA_SERVER names a `llama-server`, and LLAMA_CPP the source folder that has its
+converter. All run in float32, where a drafter's choices are ours.
+"""
+
+import os
+import shlex
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import pytest
+from huggingface_hub import snapshot_download
+
+from draftsmith import Recipe, evaluate_drafter, export_drafter, train_drafter
+from draftsmith.models.adapters import Lora, add_adapter
+from tests import tiny
+from tests.consumers.test_vllm import LOOPBACK, QUIET
+
+VLLM, LLAMA_SERVER, LLAMA_CPP = map(os.environ.get, ("VLLM", "LLAMA_SERVER", "LLAMA_CPP"))
+TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"  # llama.cpp converts only tokenizers that it knows
+TOPICS = "rivers", "bread", "chess", "winter", "bicycles", "glass", "owls", "maps", "tides", "clocks"
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    """Gives a primed head, or the target itself as a draft model, with the command that serves it."""
+    folder, target = tmp_path_factory.mktemp("engines"), snapshot_download(TARGET, allow_patterns=["*.json", "model.*"])
+    rows = [{"prompt": f"{ask} {topic}."} for ask in ("Write about", "List facts on", "Describe") for topic in TOPICS]
+    data = {"data.sources": tiny.write_rows(folder / "prompts.jsonl", rows), "data.cache_dir": str(folder / "cache")}
+    data |= {"data.max_new_tokens": 32, "data.validation_prompts": 2, "data.test_prompts": 1, "train.steps": 2}
+
+    def export(method, engine, with_lora=False):
+        run, own = folder / f"{method}-{engine}-{with_lora}", target
+        if with_lora:  # an untrained adapter changes nothing
+            add_adapter(tiny.stock(target), Lora(rank=4)).save_pretrained(own := str(folder / "adapter"))
+        if method != "draft-model":
+            train_drafter(
+                Recipe.load(None, data | {"target": own, "method": method, "engine": engine, "out": str(run)})
+            )
+        source = target if method == "draft-model" else run
+        return own, export_drafter(source, target=own, format=engine, out=f"{run}-export", num_speculative_tokens=4)
+
+    return export
+
+
+@contextmanager
+def started(words, folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    words = [*words, "--host", "127.0.0.1", "--port", str(port)]
+    with subprocess.Popen(words, cwd=folder, env=os.environ | QUIET | LOOPBACK) as server:
+        try:
+            while not is_up(url := f"http://127.0.0.1:{port}"):
+                assert server.poll() is None, "the engine did not start"
+                time.sleep(0.5)
+            yield url
+        finally:
+            server.terminate()
+
+
+def is_up(url):
+    try:
+        return httpx.get(f"{url}/health").is_success
+    except httpx.TransportError:
+        return False
+
+
+def assert_equal_rounds(target, export, url, folder):
+    prompts = tiny.write_rows(folder / "asked.jsonl", [{"prompt": f"Say something on {each}."} for each in TOPICS[:4]])
+    found = evaluate_drafter(export.folder, target=target, data=prompts, max_new_tokens=32, endpoint=url)
+    assert (found.served["num_speculative_tokens"], found.served["tokens"]) == (4, found.tokens)
+    assert found.served["rounds"] == found.rounds < found.tokens
+
+
+@pytest.mark.skipif(not VLLM, reason="set VLLM")
+@pytest.mark.parametrize(
+    ("method", "with_lora"),
+    [*((method, False) for method in ("eagle3", "eagle", "dflash", "draft-model")), ("eagle3", True)],
+)
+def test_vllm_takes_as_many_rounds_as_we_do(method, with_lora, exported, tmp_path):
+    target, export = exported(method, "vllm", with_lora)
+    small = ["--dtype", "float32", "--enforce-eager", "--max-model-len", "512"]
+    with started([VLLM, *shlex.split(export.command)[1:], *small], tmp_path) as url:
+        assert_equal_rounds(target, export, url, tmp_path)
+
+
+@pytest.mark.skipif(not (LLAMA_SERVER and LLAMA_CPP), reason="set LLAMA_SERVER and LLAMA_CPP")
+@pytest.mark.parametrize("method", ["eagle3", "dflash", "dspark", "dflash2", "draft-model"])
+def test_llama_cpp_takes_as_many_rounds_as_we_do(method, exported, tmp_path):
+    target, export = exported(method, "llama.cpp")
+    *conversions, serve = map(shlex.split, export.command.replace("--outtype bf16", "--outtype f32").splitlines())
+    for _, script, *arguments in conversions:
+        subprocess.run([sys.executable, Path(LLAMA_CPP) / script, *arguments], cwd=tmp_path, check=True)
+    exact = [word for flag in ("-ctk", "-ctv", "-ctkd", "-ctvd") for word in (flag, "f32")]
+    with started([LLAMA_SERVER, *serve[1:], *exact, "-fa", "off", "-c", "1024", "-t", "1"], tmp_path) as url:
+        assert_equal_rounds(target, export, url, tmp_path)
