@@ -88,10 +88,16 @@ class Endpoint:
         except (ValueError, LookupError, TypeError):
             raise DraftsmithError(f"{self.name} did not say how many tokens it wrote. Check the URL.") from None
 
-    def first_model(self) -> str:
+    def served_model(self, adapted: bool) -> str:
+        """The first that it lists, or for an `adapted` target the adapter, where requests must ask for that."""
         try:
-            return str(self._send(f"{self._path}/models").json()["data"][0]["id"])
-        except (ValueError, LookupError, TypeError):
+            first, *others = self._send(f"{self._path}/models").json()["data"]
+            adapters = [each["id"] for each in others if adapted and each.get("parent")]
+            if len(adapters) > 1:
+                raise DraftsmithError(f"{self.name} has several adapters. Start it with the target's alone.")
+            prefix = f"{first['id']}:" if first.get("owned_by") == "sglang" else ""
+            return f"{prefix}{adapters[0]}" if adapters else str(first["id"])
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise DraftsmithError(f"{self.name} does not list a model. Check the URL.") from None
 
     def metrics(self) -> str:

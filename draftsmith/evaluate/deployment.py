@@ -8,6 +8,7 @@ import torch
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.estimate import LONGEST, CostModel
+from draftsmith.evaluate.figures import FEWEST_PROMPTS
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.roofline import Machine, Roofline
 from draftsmith.formats.folder import DrafterFolder
@@ -34,6 +35,12 @@ class Serving:
             raise DraftsmithError(f"--batch-size takes 1 to {_LARGEST_BATCH:,} concurrent requests.")
         if self.hardware is not None:
             Machine.parse(self.hardware)
+
+
+def can_predict(results: Evaluation) -> bool:
+    """Whether the chain was measured on enough prompts for a speedup to be stated."""
+    chain = results.credited["chain"]
+    return bool(chain) and chain.get("prompts", results.prompts) >= FEWEST_PROMPTS
 
 
 def usual_hardware(engine: str | None, device: torch.device, cards: int) -> str | None:
@@ -83,6 +90,7 @@ class Predictor:
         return {
             "engine": engine,
             "hardware": self.hardware,
+            "cards": self.machine.count if self.machine else 1,
             "basis": f"the roofline of {self.machine.name}"
             if self.machine
             else f"costs timed on {self.results.environment['hardware']}",

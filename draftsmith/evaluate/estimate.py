@@ -38,17 +38,13 @@ class CostModel:
     further_step: float  # next to nothing for a head that drafts all depths in one pass
     verify: Sequence[float] = (1.0,)  # v(1), v(2), ...; the last holds for larger passes
     longest: int = LONGEST
-    whole_block: bool = False  # a block drafter is trained and measured with all of its slots, and so drafts them all
 
     @classmethod
     def of(cls, chain: Mapping[str, Any], costs: Mapping[str, Any]) -> Self:
         """From those two parts of the results. A larger pass cannot be cheaper, so where it seems so that is noise."""
-        whole = bool(chain.get("whole_block"))
-        longest = chain["longest"] if whole else min(chain["longest"] or LONGEST, LONGEST)
+        longest = min(chain["longest"] or LONGEST, max(LONGEST, chain.get("length", 0)))
         steps, verify = (costs["first_draft_step"], costs["further_draft_step"]), monotone(costs["verify"])
-        return cls(
-            chain["conditional_acceptance"] or [0.0], *steps, [each / verify[0] for each in verify], longest, whole
-        )
+        return cls(chain["conditional_acceptance"] or [0.0], *steps, [each / verify[0] for each in verify], longest)
 
     @classmethod
     def measured(cls, results: Evaluation) -> Self:
@@ -75,7 +71,7 @@ class CostModel:
         return self.cost(length) / self.tokens(length)
 
     def best_length(self) -> int:
-        return self.longest if self.whole_block else best_of({k: self.time_per_token(k) for k in self.lengths})
+        return best_of({length: self.time_per_token(length) for length in self.lengths})
 
     def at_acceptance(self, acceptance: float) -> Self:
         return replace(self, acceptance=[acceptance])

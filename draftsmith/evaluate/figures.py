@@ -12,7 +12,7 @@ from draftsmith.decode.stats import Stats
 _RESAMPLES = 2000
 _PERCENTILES = 50, 95, 99
 _REPEATED_TOKENS = 4
-_LOOPING = 0.5  # of an answer's 4-grams. Code and arithmetic repeat fewer than that
+_LOOPING, _LOOP_WINDOW = 0.5, 128  # of the 4-grams in so many tokens. Code and arithmetic repeat fewer
 FEWEST_PROMPTS = 5  # with fewer, a bootstrap interval is far too narrow
 
 
@@ -96,11 +96,16 @@ def latency(answers: Sequence[Generation]) -> dict[str, dict[str, float] | None]
 
 
 def loops(answer: Generation) -> bool:
-    return repetition([answer]) > _LOOPING
+    """By its end alone, since a long answer repeats much without looping."""
+    return _repeats([answer.new_tokens[-_LOOP_WINDOW:]]) > _LOOPING
 
 
 def repetition(answers: Sequence[Generation]) -> float:
     """The share of the answers' 4-grams that came earlier in the same answer."""
-    grams = [list(zip(*(each.new_tokens[at:] for at in range(_REPEATED_TOKENS)), strict=False)) for each in answers]
+    return _repeats([each.new_tokens for each in answers])
+
+
+def _repeats(texts: Sequence[list[int]]) -> float:
+    grams = [list(zip(*(each[at:] for at in range(_REPEATED_TOKENS)), strict=False)) for each in texts]
     total = sum(map(len, grams))
     return 1 - sum(len(set(each)) for each in grams) / total if total else 0.0

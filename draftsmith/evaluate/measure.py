@@ -12,7 +12,7 @@ from draftsmith.decode.pairing import Pairing
 from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.evaluate.cases import Case, Cases
 from draftsmith.evaluate.costs import step_costs
-from draftsmith.evaluate.deployment import Predictor, Serving, usual_hardware
+from draftsmith.evaluate.deployment import Predictor, Serving, can_predict, usual_hardware
 from draftsmith.evaluate.figures import FEWEST_PROMPTS, figures
 from draftsmith.evaluate.headline import chain_figures, headline
 from draftsmith.evaluate.machine import environment, peak_memory
@@ -28,7 +28,7 @@ _UNTIMED_TREE = 7
 _SAMPLES = 3
 _CONTEXT_LENGTHS = 128, 512, 2048, 8192, 32768
 _ACCEPTANCE_SHARE = 0.35  # of the time until a deadline, in which the target writes the answers to replay
-_TIMED_PROMPTS, _FEWEST_TIMED_TOKENS = 10, 16  # what the rest is divided for
+_TIMED_PROMPTS, _FEWEST_TIMED_TOKENS = 10, 12  # what the rest is divided for
 _DECODINGS = 4.5  # plain decoding and the three proposers cost about this many plain steps for each token
 
 
@@ -63,7 +63,7 @@ def run_trials(pairing: Pairing, rows: Sequence[Row], sampling: Sampling, method
     if not trial.cases:  # the deadline came first
         return run_trials(pairing, rows[:1], sampling, replace(method, deadline=None))
     speculates = method.timed and asked_for(trial) != PLAIN
-    costs = _costs(trial, pairing, trial.engines[PLAIN].slots) if speculates else None
+    costs = _costs(trial, pairing, min(method.batch_size, len(rows))) if speculates else None
     return Measured(trial, trial, costs, sampling, method)
 
 
@@ -94,7 +94,16 @@ def _acceptance_first(
 
 
 def _trial(pairing: Pairing, rows: Sequence[Row], sampling: Sampling, method: Method, with_chain: bool) -> Trial:
-    target, drafter, slots = pairing.target, pairing.drafter, min(method.batch_size, len(rows))
+    slots = min(method.batch_size, len(rows))
+    # A timed baseline does nothing but decode, so the features are those that the drafter needed anyway.
+    recorder = "drafter" if pairing.drafter and method.timed else PLAIN
+    trial = Trial(_engines(pairing, sampling, method, slots, with_chain), recorder)
+    trial.run(Cases(pairing.target, pairing.chat, rows, sampling, method.turns), slots, method.deadline)
+    return trial
+
+
+def _engines(pairing: Pairing, sampling: Sampling, method: Method, slots: int, with_chain: bool) -> dict[str, Engine]:
+    target, drafter = pairing.target, pairing.drafter
     engines = {PLAIN: Engine(target, slots=slots, taps=drafter.taps if drafter and not method.timed else ())}
     for name, speculation in _proposers(pairing, method.timed).items():
         own = None if name == "lookup" else drafter
@@ -104,20 +113,17 @@ def _trial(pairing: Pairing, rows: Sequence[Row], sampling: Sampling, method: Me
         chain, alone = greedy_chain(chain_length(drafter)), engines["drafter"]
         is_chain = isinstance(alone, Replayer) and alone.speculation == chain
         engines[CHAIN] = alone if is_chain else Replayer(target, drafter, chain, slots)
-    # A timed baseline does nothing but decode, so the features are those that the drafter needed anyway.
-    trial = Trial(engines, "drafter" if drafter and method.timed else PLAIN)
-    trial.run(Cases(target, pairing.chat, rows, sampling, method.turns), slots, method.deadline)
-    return trial
+    return engines
 
 
 def asked_for(trial: Trial) -> str:
     """The engine with the user's own settings."""
-    return [name for name in trial.engines if name != CHAIN][-1]
+    return [name for name in trial.setups if name != CHAIN][-1]
 
 
 def evaluation_of(measured: Measured, pairing: Pairing, name: str) -> Evaluation:
     results, serving, target = _results(measured, pairing, name), measured.method.serving, pairing.target
-    if not ((serving.engine or serving.hardware) and results.chain):
+    if not ((serving.engine or serving.hardware) and can_predict(results)):
         return results
     hardware = serving.hardware or usual_hardware(serving.engine, target.lm.device, target.ranks)
     if not (hardware or results.costs):
@@ -129,7 +135,7 @@ def evaluation_of(measured: Measured, pairing: Pairing, name: str) -> Evaluation
 def _results(measured: Measured, pairing: Pairing, name: str) -> Evaluation:
     trial, sampling, method = measured.trial, measured.sampling, measured.method
     cases, target, chosen = trial.cases, pairing.target, asked_for(trial)
-    plain, answers, asked = trial.answers[PLAIN], trial.answers[chosen], trial.engines[chosen]
+    plain, answers, asked = trial.answers[PLAIN], trial.answers[chosen], trial.setups[chosen]
     everything, memory = range(len(cases)), peak_memory(target)
 
     def summary(engine: str, indices: Sequence[int]) -> dict[str, Any]:
@@ -140,7 +146,7 @@ def _results(measured: Measured, pairing: Pairing, name: str) -> Evaluation:
         labels = dict.fromkeys(key(cases[at]) for at in order)
         return {label: summary(chosen, [at for at in order if key(cases[at]) == label]) for label in labels}
 
-    compared = sampling.greedy and not isinstance(trial.engines[chosen], Replayer)
+    compared = sampling.greedy and not asked.replayed
     divergences = [
         {"prompt": case.row, "turn": case.turn, **found}
         for case, *pair in zip(cases, plain, answers, strict=True)
@@ -156,7 +162,7 @@ def _results(measured: Measured, pairing: Pairing, name: str) -> Evaluation:
         drafter=name,
         settings=sampling.model_dump(mode="json")
         | asked.speculation.model_dump()
-        | {"lookup": asked.limits.lookup, "batch_size": method.batch_size, "acceptance_only": not method.timed}
+        | {"lookup": asked.lookup, "batch_size": method.batch_size, "acceptance_only": not method.timed}
         | ({"contrastive_alpha": each.alpha, "contrastive_beta": each.beta} if (each := target.contrast) else {}),
         environment=environment(target, asked.execution),
         **summary(chosen, everything),
@@ -164,7 +170,7 @@ def _results(measured: Measured, pairing: Pairing, name: str) -> Evaluation:
         divergences=divergences,
         by_category=grouped(lambda case: case.category, everything),
         by_context_length=grouped(_context_length, sorted(everything, key=lambda at: len(cases[at].request.prompt))),
-        by_proposer={engine: summary(engine, everything) for engine in trial.engines if engine not in (PLAIN, CHAIN)},
+        by_proposer={engine: summary(engine, everything) for engine in trial.setups if engine not in (PLAIN, CHAIN)},
         chain=chain_figures(measured.chains, range(len(measured.chains.cases))),
         headline=headline(trial, method.timed, measured.chains),
         costs=measured.costs,

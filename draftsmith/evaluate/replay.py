@@ -19,8 +19,10 @@ from draftsmith.heads.base import Drafter
 from draftsmith.models.loading import Target
 from draftsmith.models.metadata import AttentionMetadata
 from draftsmith.models.model import Features
+from draftsmith.train.order import packed
 
 _CHAIN_LENGTH = 4
+TOKENS_AT_ONCE = 32_768  # whose features are on the device: 2 GB for a 70B target
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,10 @@ class Replayer(Engine):
         self._starts: dict[Generation, int] = {}
 
     def replay(self, recordings: Sequence[Recording]) -> list[Generation]:
+        groups = packed(recordings, lambda each: len(each.tokens), TOKENS_AT_ONCE)
+        return [answer for group in groups for answer in self._replay(group)]
+
+    def _replay(self, recordings: Sequence[Recording]) -> list[Generation]:
         self.recorded.load(recordings, self.slots)
         self.runner.forget_graphs()
         starts = accumulate((len(each.features) for each in recordings), initial=0)

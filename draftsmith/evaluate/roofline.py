@@ -78,11 +78,9 @@ class Work:
 
 
 def _bits(quantization: dict[str, object]) -> int:
-    """Of a weight. Quantizers name their width in many ways, but always with its number."""
-    described = str(quantization).lower()
-    if re.search(r"fp4|bits': 4|4bit': true", described):
-        return 4
-    return 8 if quantization else 16
+    """Of a weight, as the checkpoint stores it. Quantizers say so in many ways."""
+    four = re.search(r"(mx|nv)fp4|bits': 4|load_in_4bit': true", str(quantization).lower())
+    return 4 if four else 8 if quantization else 16
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,7 @@ from draftsmith.evaluate.tracking import send_results
 from draftsmith.files import writing
 from draftsmith.formats.folder import HELD_OUT
 from draftsmith.formats.support import Design
+from draftsmith.models.checkpoint import lineage
 from draftsmith.models.loading import Loading
 from draftsmith.progress import log, warn
 from draftsmith.train.metrics import check_trackers
@@ -104,9 +105,8 @@ def _evaluate(
     sampling = evaluation_sampling(pairing, options)
     if servers:
         # Ours then drafts as the engine did, for comparison.
-        served = servers.measure(
-            [case.request for case in Cases(pairing.target, pairing.chat, rows, sampling, 1).pending]
-        )
+        requests = [case.request for case in Cases(pairing.target, pairing.chat, rows, sampling, 1).pending]
+        served = servers.measure(requests, adapted=len(lineage(pairing.target.identity.pinned)) > 1)
         pairing = replace(
             pairing, speculation=greedy_chain(served["num_speculative_tokens"], lookup=not pairing.drafter)
         )

@@ -62,10 +62,11 @@ class Servers:
             raise DraftsmithError(f"--concurrency takes numbers from 1 to {_MOST_AT_ONCE:,}.")
         return None if endpoint is None else cls(endpoint, baseline, concurrencies or _CONCURRENCIES)
 
-    def measure(self, requests: Sequence[Request]) -> dict[str, Any]:
+    def measure(self, requests: Sequence[Request], adapted: bool) -> dict[str, Any]:
+        """`adapted` says that the target is a LoRA adapter."""
         with ExitStack() as stack:
             urls = [url for url in (self.speculative, self.baseline) if url is not None]
-            endpoints = [stack.enter_context(_opened(url, max(self.concurrencies))) for url in urls]
+            endpoints = [stack.enter_context(_opened(url, max(self.concurrencies), adapted)) for url in urls]
             found = _acceptance(endpoints[0], requests)
             if self.baseline is None:
                 return found
@@ -74,9 +75,9 @@ class Servers:
 
 
 @contextmanager
-def _opened(url: str, connections: int) -> Iterator[Endpoint]:
+def _opened(url: str, connections: int, adapted: bool) -> Iterator[Endpoint]:
     with closing(Endpoint(url, "", ChatOptions(), connections)) as endpoint:
-        endpoint.model = endpoint.first_model()
+        endpoint.model = endpoint.served_model(adapted)
         yield endpoint
 
 

@@ -19,7 +19,6 @@ from draftsmith.evaluate.costs import step_costs
 from draftsmith.evaluate.estimate import LONGEST, CostModel
 from draftsmith.evaluate.figures import counts, figures
 from draftsmith.evaluate.grid import Cell, Sweep, cell_of
-from draftsmith.evaluate.headline import reach
 from draftsmith.evaluate.machine import environment
 from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE
 from draftsmith.evaluate.replay import Recording, Replayer, can_replay, record
@@ -147,7 +146,7 @@ class _Bench:
         if pairing.drafter and length and length <= LONGEST and not pairing.speculation.lookup:
             if (key := (cell.drafter, slots)) not in self._costs:
                 self._costs[key] = _own_costs(pairing, slots) or step_costs(target, pairing.drafter, typical, slots)
-            model = CostModel.of(counts(total) | reach(pairing.drafter), self._costs[key])
+            model = CostModel.of(counts(total) | {"longest": length}, self._costs[key])
             return total.mean_accepted_length / model.cost(length)
 
         size = 1 + round(total.drafted / total.rounds)

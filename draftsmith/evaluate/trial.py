@@ -1,12 +1,15 @@
 """Decoding the same cases in several ways: the same engine, dtype and prompts, interleaved in one run."""
 
+import gc
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 from draftsmith.decode.engine import Engine, share_memory
 from draftsmith.decode.sequence import Generation, Request
+from draftsmith.decode.settings import Speculation
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Case, Cases
 from draftsmith.evaluate.replay import Recording, Replayer
@@ -16,17 +19,34 @@ PLAIN, CHAIN = "plain", "chain"
 _WARM_UP_TOKENS, _FEWEST_TOKENS = 8, 16
 
 
+@dataclass(frozen=True)
+class Setup:
+    """How an engine decoded."""
+
+    speculation: Speculation
+    lookup: bool
+    execution: str
+    replayed: bool
+    longest: int | None  # of its drafter's drafts
+
+    @classmethod
+    def of(cls, engine: Engine) -> Self:
+        longest = engine.drafter.max_depth if engine.drafter else None
+        return cls(engine.speculation, engine.limits.lookup, engine.execution, isinstance(engine, Replayer), longest)
+
+
 @dataclass
 class Trial:
     """`engines` holds `PLAIN`. Each `Replayer` among them replays what the engine named `recorder` wrote."""
 
     engines: dict[str, Engine]
     recorder: str = PLAIN
+    setups: dict[str, Setup] = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
     answers: defaultdict[str, list[Generation]] = field(default_factory=lambda: defaultdict(list))
 
     def run(self, cases: Cases, batch_size: int, deadline: float | None = None) -> None:
-        """Decode all the cases, or as many as fit before `deadline`."""
+        """Decode all the cases, or as many as fit before `deadline`. Then let go of the engines and their KV pools."""
         share_memory(self.engines.values())
         first = cases.pending[0]
         brief = first.request.sampling.model_copy(update={"max_new_tokens": _WARM_UP_TOKENS})
@@ -36,7 +56,8 @@ class Trial:
         with progress_bar("Measuring") as show:
             while batch := cases.take(batch_size):
                 batches += 1
-                if not (answers := self._answer([case.request for case in batch], batches, deadline)):
+                kept, answers = self._answer([case.request for case in batch], batches, deadline)
+                if not (batch := [batch[at] for at in kept]):
                     break
                 cases.answered(batch, [each.new_tokens for each in answers[PLAIN]])
                 self.cases += batch
@@ -45,40 +66,61 @@ class Trial:
                 done, now = len(self.cases), time.monotonic()
                 late = (now - began) / max(1e-3, deadline - began) if deadline else 0
                 show(max(done / (done + len(cases.pending)), late), f"{done} answers")
-                if deadline and now + (now - began) / batches > deadline:
+                # A further batch of an untimed trial cannot be given up, and needs at least its prefill.
+                if deadline and now + (now - began) / batches * self._only_replays > deadline:
                     break
+        self.setups = {name: Setup.of(engine) for name, engine in self.engines.items()}
+        on_gpu, self.engines = self.engines[PLAIN].target.lm.device.type == "cuda", {}
+        if on_gpu:
+            gc.collect()
 
-    def _answer(self, batch: Sequence[Request], turn: int, deadline: float | None) -> dict[str, list[Generation]]:
-        """At the deadline, answers that are only replayed are cut short. Those that are compared are given up."""
+    @property
+    def _only_replays(self) -> bool:
+        """Whether one engine decodes, and the others replay its answers."""
+        return sum(isinstance(each, Replayer) for each in self.engines.values()) == len(self.engines) - 1 > 0
+
+    def _answer(
+        self, batch: Sequence[Request], turn: int, deadline: float | None
+    ) -> tuple[Sequence[int], dict[str, list[Generation]]]:
+        """Which of the requests were answered, and each engine's answers to those.
+
+        At the deadline, answers that are only replayed are cut short. Those that are compared are given up.
+        """
         replayers = {name: engine for name, engine in self.engines.items() if isinstance(engine, Replayer)}
         names, answers = [name for name in self.engines if name not in replayers], {}
+        kept: Sequence[int] = range(len(batch))
+        cuts = self._only_replays
         # The order rotates, so that no one always runs right after the same other.
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             requests = [replace(each, keep_features=name == self.recorder and bool(replayers)) for each in batch]
-            answers[name] = _decode(self.engines[name], requests, deadline, _FEWEST_TOKENS if len(names) == 1 else 0)
-            if len(names) > 1 and not all(each.finish_reason for each in answers[name]):
-                return {}
+            found = _decode(self.engines[name], requests, deadline, _FEWEST_TOKENS if cuts else 0)
+            kept = [at for at, each in enumerate(found) if each.finish_reason or (cuts and _is_replayable(each))]
+            if not kept or (len(kept) < len(batch) and not cuts):
+                return [], {}
+            answers[name] = [found[at] for at in kept]
         if replayers:
             recordings = [Recording.of(each, self.engines[self.recorder].taps) for each in answers[self.recorder]]
             replayed = {each: each.replay(recordings) for each in set(replayers.values())}  # one may have two names
             answers |= {name: replayed[replayer] for name, replayer in replayers.items()}
             for generation in answers[self.recorder]:
                 generation.features = []
-        return answers
+        return kept, answers
+
+
+def _is_replayable(answer: Generation) -> bool:
+    """In a full KV pool it may not have begun, or be waiting to be computed again."""
+    return bool(answer.sources) and sum(map(len, answer.features)) == len(answer.tokens) - 1
 
 
 def _decode(engine: Engine, requests: Sequence[Request], deadline: float | None, fewest: int) -> list[Generation]:
-    """As `Engine.run`, but it stops at the deadline once every answer has the `fewest` tokens."""
+    """As `Engine.run`, but it stops at the deadline once every running answer has the `fewest` tokens."""
     generations = [engine.add(request) for request in requests]
     while len(engine):
-        if (
-            deadline
-            and time.monotonic() > deadline
-            and all(len(each.sources) >= fewest for each in engine.generations())
-        ):
-            break
         if errors := [each.error for each in engine.step() if each.error]:
             raise DraftsmithError(errors[0])
+        late = deadline and time.monotonic() > deadline
+        if late and all(len(each.sources) >= fewest for each in engine.scheduler.running):
+            break
     for unfinished in engine.generations():
         engine.remove(unfinished)
     return generations

@@ -41,9 +41,9 @@ def _measured(results: Evaluation) -> str:
         own["speedup"],
         own["intervals"]["speedup"],
     )
-    if speedup is None:
+    if not own["tokens_per_second"]:
         return f"{own['mean_accepted_length']:.2f} tokens per round. Speed was not measured."
-    if bounds is None or own["prompts"] < FEWEST_PROMPTS:
+    if speedup is None or bounds is None or own["prompts"] < FEWEST_PROMPTS:
         return f"{own['mean_accepted_length']:.2f} tokens per round. A speedup needs {FEWEST_PROMPTS} prompts or more."
     beside = f" With lookup it reaches {proposers['both']['speedup']:.2f}×." if "both" in proposers else ""
     if bounds[0] <= 1 <= bounds[1]:
@@ -51,12 +51,15 @@ def _measured(results: Evaluation) -> str:
     return f"{who} {'pays' if speedup > 1 else 'does not pay'}: {speedup:.2f}× the speed of plain decoding.{beside}"
 
 
+def _prompts(count: int) -> str:
+    return f"{count} {'prompt' if count == 1 else 'prompts'}"
+
+
 def conditions(results: Evaluation) -> str:
     settings, environment = results.settings, results.environment
     shape = "chain" if settings["preset"] == "code" else "tree"
     parts = [
-        f"{results.prompts} {'prompt' if results.prompts == 1 else 'prompts'}"
-        + (f" with {results.turns} turns" if results.turns > results.prompts else ""),
+        _prompts(results.prompts) + (f" with {results.turns} turns" if results.turns > results.prompts else ""),
         f"temperature {settings['temperature']}" if settings["temperature"] else "greedy",
         f"up to {settings['max_new_tokens']} new tokens",
         *([f"batch {settings['batch_size']}"] if settings["batch_size"] > 1 and results.speedup else []),
@@ -113,7 +116,7 @@ def _on_acceptance(results: Evaluation) -> Iterator[str]:
         length = with_interval(chain["mean_accepted_length"], chain.get("intervals", {}).get("mean_accepted_length"))
         yield (
             f"As a chain of {chain['length']} without lookup, which is what engines run: {length} tokens per round, "
-            f"on {chain.get('prompts', results.prompts)} prompts."
+            f"on {_prompts(chain.get('prompts', results.prompts))}."
         )
     if (gain := credited["gain_over_lookup"]) and gain["speedup"]:
         yield f"With the drafter, lookup is {with_interval(gain['speedup'], gain['interval'], '×')} as fast as alone."
@@ -126,8 +129,14 @@ def _on_acceptance(results: Evaluation) -> Iterator[str]:
 def _on_training(results: Evaluation) -> list[str]:
     if not (run := results.training):
         return []
-    of = f" of about {run['available_rows']:,}" if (run["available_rows"] or 0) > run["rows"] else ""
-    found = [f"It trained on {run['rows']:,}{of} rows, {run['tokens']:,} tokens, in {run['epochs']:.1f} passes."]
+    own = run["rows"] - run["self_written_rows"]
+    of = f" of about {run['available_rows']:,}" if (run["available_rows"] or 0) > own else ""
+    kinds = {
+        f"{own:,}{of} rows of your data": own,
+        f"{run['self_written_rows']:,} self-written prompts": run["self_written_rows"],
+    }
+    used = " and ".join(filter(kinds.get, kinds))
+    found = [f"It trained on {used}: {run['tokens']:,} tokens, in {run['epochs']:.1f} passes."]
     if run["sources"]:
         found.append("The held-out prompts are from your data, so these figures speak for traffic like it alone.")
     if run["growth"] is not None and (chain := results.credited["chain"]):

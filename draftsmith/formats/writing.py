@@ -15,7 +15,7 @@ from draftsmith.formats.support import NATIVE
 from draftsmith.heads.base import Drafter
 from draftsmith.heads.draft_model import DraftModel
 from draftsmith.heads.native_mtp import NativeMtp, checkpoint_of
-from draftsmith.models.checkpoint import load_config
+from draftsmith.models.checkpoint import fetch_small_files, load_config
 from draftsmith.models.loading import Target, dtype_name
 
 
@@ -29,6 +29,7 @@ def write_drafter(
         return
     with writing(folder):
         if isinstance(drafter, NativeMtp) and (own := checkpoint_of(target)):
+            fetch_small_files(target.identity.pinned)
             native_mtp.write(folder, drafter, own)
             return
         if isinstance(drafter, DraftModel):

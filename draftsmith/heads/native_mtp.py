@@ -45,8 +45,8 @@ def has_mtp(target: Target) -> bool:
 def require_mtp(target: Target) -> None:
     if not has_mtp(target):
         raise DraftsmithError(
-            f"{target.identity.id} has no MTP module of its own, or more than one. The families whose module can be "
-            f"read are {', '.join(FAMILIES)}. Choose another method, such as eagle3."
+            f"{target.identity.id} has no MTP module of its own that can be read. That takes exactly one, plain "
+            f"or in FP8 blocks, and one of the families {', '.join(FAMILIES)}. Choose another method, such as eagle3."
         )
 
 

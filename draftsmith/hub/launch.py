@@ -25,6 +25,7 @@ class Launch:
     on_hub: bool = False
     adapter: str | None = None  # of a LoRA target
     lora_rank: int = 0
+    cards: int = 1  # that the target is split over
 
     def command(self, name: str) -> str:
         match name:
@@ -55,6 +56,7 @@ class Launch:
         if self.method == NATIVE_MTP:  # the export is the target too
             target, config = self.place, {"method": "mtp"}
         words = ["--speculative-config", json.dumps(config | {"num_speculative_tokens": self.length})]
+        words += ["--tensor-parallel-size", str(self.cards)] if self.cards > 1 else []
         if self.adapter:
             rank = next((each for each in _VLLM_LORA_RANKS if each >= self.lora_rank), self.lora_rank)
             words += ["--enable-lora", "--lora-modules", f"{_ADAPTER}={self.adapter}", "--max-lora-rank", str(rank)]
@@ -65,9 +67,11 @@ class Launch:
         flags: dict[str, object] = {"algorithm": _SGLANG_ALGORITHMS.get(self.method, self.method.upper())}
         flags |= {} if own else {"draft-model-path": self.place}
         flags |= {} if self.method in BLOCK_METHODS else {"num-steps": self.length, "eagle-topk": 1}
+        flags |= {"dspark-block-size": self.length} if self.method == "dspark" else {}
         flags |= {"num-draft-tokens": self.length + 1}
         flags |= {"token-map": f"{self.place}/{TOKEN_MAP}"} if self.token_map else {}
         words = [word for flag, value in flags.items() for word in (f"--speculative-{flag}", str(value))]
+        words += ["--tp-size", str(self.cards)] if self.cards > 1 else []
         lora = ["--enable-lora", "--lora-paths", f"{_ADAPTER}={self.adapter}"] if self.adapter else []
         return shlex.join(["sglang", "serve", "--model-path", self.place if own else self.target, *lora, *words])
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -65,6 +65,16 @@ def load_config(name: str, trust_remote_code: bool = False) -> Any:
     base = lineage(name)[0]
     with fetching(name):
         return AutoConfig.from_pretrained(base.name, revision=base.revision, trust_remote_code=trust_remote_code)
+
+
+def fetch_small_files(name: str) -> None:
+    """Complete a Hub model's folder with what transformers did not need, such as a processor's config."""
+    repo, revision = hub_parts(name)
+    if not Path(repo).is_dir():
+        with fetching(name):
+            snapshot_download(
+                repo, revision=revision, allow_patterns=["*.json", "*.jinja", "*.txt", "*.model", "LICENSE*"]
+            )
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:

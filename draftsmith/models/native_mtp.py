@@ -35,6 +35,7 @@ FAMILIES = tuple(_LAYOUTS)
 EXPERTS = "layer.mlp.experts."
 _BORROWED = "layer.embed_tokens.", "layer.shared_head.head."  # copies of the target's own
 _SCALE = "_scale_inv"  # after the name of an FP8 matrix: what each of its blocks is multiplied by
+_READABLE = ".weight", "bias", "_proj", _SCALE  # other quantizers add tensors of other names
 _FP8 = torch.float8_e4m3fn
 
 
@@ -45,7 +46,7 @@ class MtpCheckpoint:
 
     @classmethod
     def find(cls, folder: Path, config: Any) -> Self | None:
-        """`config` is that of the language model. None unless the folder has one module, in a known layout."""
+        """`config` is that of the language model. None unless the folder has one module that can be read."""
         layout = _LAYOUTS.get(config.model_type, {})
         prefixes = {ours: theirs.format(config.num_hidden_layers) for ours, theirs in layout.items()}
         second, places = ("mtp.layers.1.", f"model.layers.{config.num_hidden_layers + 1}."), {}
@@ -58,7 +59,7 @@ class MtpCheckpoint:
                 if ours := next((ours for ours, theirs in prefixes.items() if name.startswith(theirs)), None):
                     places[ours + name.removeprefix(prefixes[ours])] = file, name
         own = {name: place for name, place in places.items() if not name.startswith(_BORROWED)}
-        return cls(folder, own) if "eh_proj.weight" in own else None
+        return cls(folder, own) if "eh_proj.weight" in own and all(name.endswith(_READABLE) for name in own) else None
 
     def tensors(self, experts: bool = True) -> Iterator[tuple[str, Tensor]]:
         """In float32 if they are stored in FP8, and with the experts stacked as transformers holds them."""

@@ -16,8 +16,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.costs import step_costs
 from draftsmith.evaluate.estimate import CostModel
 from draftsmith.evaluate.figures import counts
-from draftsmith.evaluate.headline import reach
-from draftsmith.evaluate.replay import Recording, Replayer, chain_length, greedy_chain
+from draftsmith.evaluate.replay import TOKENS_AT_ONCE, Recording, Replayer, chain_length, greedy_chain
 from draftsmith.files import PARTIAL, remove
 from draftsmith.formats.support import METHODS, NATIVE_MTP
 from draftsmith.heads import HEADS
@@ -38,7 +37,6 @@ from draftsmith.train.trainee import Trainee
 _SHARE = 0.25  # of the minutes, or else of the training, that choosing may take
 _LIKELIEST_FIRST = "native-mtp", "eagle3", "dspark", "dflash2", "eagle", "dflash", "draft-model"
 _VALIDATION_PROMPTS = 24
-_TOKENS_AT_ONCE = 65_536  # whose features are on the device
 _MARGIN = 1.25  # by which a trial may take longer than the longest before it
 
 
@@ -56,11 +54,13 @@ class Standing:
 def candidates(recipe: Recipe, target: Target | None, check: Callable[[Recipe], None] | None = None) -> list[Recipe]:
     """One that is named must be possible. Otherwise those are left out that the engine or the recipe rules out."""
     recipe = recipe.with_unset({"data.validation_prompts": _VALIDATION_PROMPTS})  # on which they are told apart
-    served = [name for name in _LIKELIEST_FIRST if name in METHODS[recipe.engine or "vllm"]]
+    engine = recipe.engine or "vllm"
+    served = [name for name in _LIKELIEST_FIRST if name in METHODS[engine]]
     possible, reasons = [], []
     for name in recipe.named_methods or served:
         try:
-            check_serving(candidate := recipe.with_keys({"method": name}), target)
+            candidate = recipe.with_keys({"method": name})
+            check_serving(candidate if recipe.named_methods else candidate.with_keys({"engine": engine}), target)
             if target and name == NATIVE_MTP:
                 require_mtp(target)
             if check:
@@ -131,12 +131,12 @@ def _standing(
     drafter.tune("fp16")
     length, total, tokens = chain_length(drafter), Stats(), []
     replayer = Replayer(target, drafter, greedy_chain(length), _VALIDATION_PROMPTS)
-    for examples in packed(corpus.validation, lambda example: len(example.tokens), _TOKENS_AT_ONCE):
+    for examples in packed(corpus.validation, lambda example: len(example.tokens), TOKENS_AT_ONCE):
         recordings = [_first_answer(example, store, drafter.taps) for example in examples]
         total, tokens = sum((each.stats for each in replayer.replay(recordings)), total), recordings[0].tokens
     costs, found = step_costs(target, drafter, tokens, 1), counts(total)
     verify += costs["verify"][len(verify) :]
-    model = CostModel.of(found | reach(drafter), costs | {"verify": verify})
+    model = CostModel.of(found | {"length": length, "longest": drafter.max_depth}, costs | {"verify": verify})
     best = model.best_length()
     return Standing(trainee.recipe.method, steps, total.mean_accepted_length, best, 1 / model.time_per_token(best))
 

@@ -42,10 +42,11 @@ class CorpusWriter:
     folder: RunFolder
     ranks: Ranks
     budget: Budget | None
+    known_rows: int = 0  # that the drafter has trained on already, if the run is a continuation
 
     def __post_init__(self) -> None:
         self.excluded = self.held_out.keys(self.generator.chat)
-        self.tokens = 0
+        self.tokens = self.known_tokens = 0
         self.inventing = 0  # rows whose prompt is being written, and whose answer is still to come
 
     def write(self) -> None:
@@ -67,7 +68,8 @@ class CorpusWriter:
         with progress_bar("Writing") as show:
             for done, (index, examples) in enumerate(run_jobs(engine, self._jobs(engine)), start=1):
                 yield index, examples
-                self.tokens += sum(len(example.tokens) for example in examples)
+                self.tokens += (tokens := sum(len(example.tokens) for example in examples))
+                self.known_tokens += tokens * (0 <= index < self.known_rows)
                 share = done * replicas / (self.survey.rows or float("inf"))
                 if self.budget and self.budget.writing_ends > began:
                     share = max(share, (time.monotonic() - began) / (self.budget.writing_ends - began))
@@ -118,7 +120,8 @@ class CorpusWriter:
         lengths = [generation.remaining for generation in engine.generations()]
         unwritten = sum(lengths) + self.inventing * data.max_new_tokens
         ready = self.generator.store.keeps_features and data.answers == "target"
-        return self.budget.has_enough(self.tokens + unwritten, unwritten, max(lengths, default=0), ready)
+        new = self.tokens - self.known_tokens + unwritten  # or a short continuation would stop among the known rows
+        return self.budget.has_enough(new, unwritten, max(lengths, default=0), ready)
 
     def _job(self, index: int, row: Row | None) -> Job[Written]:
         if invented := row is None:

@@ -14,8 +14,7 @@ from huggingface_hub.utils import HFValidationError, validate_repo_id
 from draftsmith.data.template import ChatOptions
 from draftsmith.decode.settings import Speculation
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.deployment import Predictor, Serving
-from draftsmith.evaluate.headline import reach
+from draftsmith.evaluate.deployment import Predictor, Serving, can_predict
 from draftsmith.evaluate.replay import chain_length
 from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.evaluate.tables import predicted
@@ -25,7 +24,7 @@ from draftsmith.formats.blocks import served_as
 from draftsmith.formats.folder import ADAPTER, SIDECAR, Card, DrafterFolder, forget_card
 from draftsmith.formats.foreign import TOKEN_MAP
 from draftsmith.formats.portable import trained_tensors
-from draftsmith.formats.support import ENGINES, NATIVE, Design, FormatName
+from draftsmith.formats.support import ENGINES, LLAMA_CPP, NATIVE, Design, FormatName
 from draftsmith.formats.writing import write_drafter
 from draftsmith.heads.base import Drafter, Head
 from draftsmith.heads.chain import chain_logits
@@ -130,7 +129,7 @@ def export_loaded(
     own = source.path if source.card else None  # other tools write files of these names too
     results = _results(source)
     recipe = Recipe.load(own / RECIPE) if own and (own / RECIPE).is_file() else None
-    deployment = _deployment(source, drafter, target, results, serving or Serving(_ENGINE_OF.get(name)))
+    deployment = _deployment(source, target, results, serving or Serving(_ENGINE_OF.get(name)))
     length, place = _draft_length(drafter, deployment, length), repo or str(folder)
     base, adapter, rank = _base_and_adapter(target, card.target.id, is_public=repo is not None)
 
@@ -149,13 +148,17 @@ def export_loaded(
             _check(staging, drafter, expected, target)
             + ["Its adapter changes the target's output."] * card.adapts_target
         )
-        if deployment and deployment["engine"]:
+        if deployment and deployment["engine"] and results and can_predict(results):
             table = predicted(deployment)
-            notes[:0] = prediction(deployment), markdown_table(table.headings, table.rows)
+            given = f" The command below drafts {length}." * (
+                length != deployment["by_concurrency"][0]["num_speculative_tokens"]
+            )
+            notes[:0] = prediction(deployment) + given, markdown_table(table.headings, table.rows)
         method, mapped = served_as(source.method, getattr(drafter, "options", None)), (staging / TOKEN_MAP).exists()
         own_class = auto_class(drafter.lm.model.config).__name__ if isinstance(drafter, DraftModel) else "AutoModel"
         classes = auto_class(target.lm.model.config).__name__, own_class
-        command = Launch(method, base, place, length, mapped, classes, repo is not None, adapter, rank).command(name)
+        cards = deployment["cards"] if deployment else 1
+        command = Launch(method, base, place, length, mapped, classes, bool(repo), adapter, rank, cards).command(name)
         header = {} if Path(card.target.id).is_dir() else {"base_model": card.target.id}
         header |= licence_of(lineage(target.identity.pinned)[0])
         published = publishable_recipe(recipe, card.target.id) if recipe else None
@@ -194,13 +197,14 @@ def _card(source: DrafterFolder, target: Target, base_model: str | None) -> Card
 
 
 def _deployment(
-    source: DrafterFolder, drafter: Drafter, target: Target, results: Evaluation | None, serving: Serving
+    source: DrafterFolder, target: Target, results: Evaluation | None, serving: Serving
 ) -> dict[str, Any] | None:
     """For the hardware that is named, or else that for which the run predicted, or else as it was measured."""
     if not (results and results.chain and (results.costs or results.deployment or serving.hardware)):
         return None
-    chain = results.credited["chain"] | reach(drafter)
-    known = replace(results, target=target.identity.pinned, headline=results.credited | {"chain": chain})
+    known = replace(results, target=target.identity.pinned)
+    if serving.engine == LLAMA_CPP and results.costs and results.environment["device"] == "cpu":
+        known = replace(known, deployment=None)  # which was for a card that was only assumed
     predictor = Predictor.of(known, source, serving.hardware, target.loading.trust_remote_code)
     return predictor.deployment(serving.engine, serving.batch_size)
 
@@ -212,8 +216,9 @@ def _draft_length(drafter: Drafter, deployment: dict[str, Any] | None, asked: in
         return asked
     if not deployment:
         return chain_length(drafter) if drafter.block_size else min(_UNMEASURED_LENGTH, chain_length(drafter))
-    log(prediction(deployment))
-    return deployment["by_concurrency"][0]["num_speculative_tokens"]
+    best = deployment["by_concurrency"][0]["num_speculative_tokens"]
+    log(f"The best chain length is {best}, by {deployment['basis']}.")
+    return best
 
 
 def _copy_adapter(source: Path, destination: Path, target: str) -> None:

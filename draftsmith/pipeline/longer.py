@@ -29,13 +29,14 @@ from draftsmith.train.recipe import Recipe
 FURTHER, EARLIER = "continuation", "earlier"
 _BATCH = 32
 _SHARE = 0.93  # of the further minutes. The rest is for comparing the two drafters
+_KEPT = "data.", "train.depth_weights"
 _BULKY = "checkpoints", "corpus"
 
 
 def further_recipe(folder: RunFolder, earlier: float) -> Recipe:
     """It keeps the run's choices about data, so the same prompts are held out and the cache has the answers."""
     recipe, stored = folder.recipe, folder.stored_defaults()
-    kept = {key: value for key, value in stored.items() if key.startswith("data.") and key not in FREE_KEYS}
+    kept = {key: value for key, value in stored.items() if key.startswith(_KEPT) and key not in FREE_KEYS}
     method = stored.get("method", recipe.method)
     keys = {"method": method, "minutes": _SHARE * ((recipe.minutes or 0) - earlier), "push": None}
     keys |= {"out": str(folder.path / FURTHER), "init_from": str(_copy_of(folder.path, earlier))}

@@ -4,7 +4,7 @@ import gc
 import json
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -42,7 +42,7 @@ from draftsmith.pipeline.plan import (
     size,
     survey_data,
 )
-from draftsmith.pipeline.timing import Budget, time_rates
+from draftsmith.pipeline.timing import Budget, on_idle_cores, time_rates
 from draftsmith.progress import console, log
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.curve import growth
@@ -52,8 +52,6 @@ from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 
 T = TypeVar("T")
-
-Digests = Mapping[str, str | None]
 
 
 def train_drafter(recipe: Recipe) -> Evaluation | None:
@@ -69,7 +67,8 @@ def run_recipe(recipe: Recipe, started: float) -> Evaluation | None:
     """`started` is when the user's wait began, on the monotonic clock."""
     ranks = Ranks(recipe.train.sharding, recipe.loading.tensor_parallel_size)
     _check_layout(recipe, ranks)
-    with _quiet_unless(ranks.is_main), ranks.watchdog.watching():
+    yields = recipe.minutes and ranks.size == 1 and recipe.loading.torch_device().type == "cpu"
+    with _quiet_unless(ranks.is_main), ranks.watchdog.watching(), on_idle_cores() if yields else nullcontext():
         evaluation = _run(recipe, ranks, started)
     return evaluation if ranks.is_main else None
 
@@ -89,18 +88,20 @@ def _run(recipe: Recipe, ranks: Ranks, started: float) -> Evaluation:
 
 
 def _train_and_measure(
-    folder: RunFolder, target: Target, ranks: Ranks, started: float, check: Callable[[Digests], None] | None = None
+    folder: RunFolder, target: Target, ranks: Ranks, started: float, earlier: RunFolder | None = None
 ) -> Evaluation:
+    """`earlier` is the run that this one continues."""
     stored, rivals = ranks.on_main(folder.defaults), _rivals(folder.recipe, target, ranks)
-    method = (stored or {}).get("method", rivals[0].method)
-    given = next((each for each in rivals if each.method == method), rivals[0])  # until one wins, the first stands in
+    # Until one wins, the data is written for one that reads inner layers, whose features serve them all.
+    stand_in = next((each for each in rivals if hasattr(each.options, "taps")), rivals[0])
+    given = next((each for each in rivals if each.method == (stored or {}).get("method")), stand_in)
     log(check_serving(given, target))
     chosen = _leading(target, ranks, lambda: choose_defaults(given, target, ranks.size, stored))
     recipe = with_defaults(given, chosen)
     chat = ChatFormat(target.tokenizer, recipe.chat, recipe.data.max_length)
     survey = ranks.on_main(lambda: survey_data(recipe, chat, target.lm.context_length))
     digests = {"target": target.identity.fingerprint, "data": survey.content}
-    ranks.on_main(lambda: check and check(digests))
+    ranks.on_main(lambda: earlier and earlier.check_content(digests))
     if evaluation := ranks.on_main(lambda: _earlier_result(folder, digests)):
         return evaluation
 
@@ -110,7 +111,8 @@ def _train_and_measure(
         published, written = ranks.on_main(folder.progress)
         if not (published or written):
             held_out = survey.held_out or _leading(target, ranks, lambda: _invent_held_out(recipe, generator))
-            CorpusWriter(recipe, generator, survey, held_out, folder, ranks, budget).write()
+            known = ranks.on_main(lambda: earlier.rows() if earlier else 0) or 0
+            CorpusWriter(recipe, generator, survey, held_out, folder, ranks, budget, known).write()
         if not published:
             _release_memory(target)
             if len(rivals) > 1 and "method" not in (stored or {}):
@@ -154,7 +156,7 @@ def _train_longer(folder: RunFolder, earlier: float, target: Target, ranks: Rank
         ranks.on_main(lambda: claim.enter_context(folder.held()))
         further = RunFolder(ranks.on_main(lambda: further_recipe(folder, earlier)))
         ranks.on_main(lambda: keep_a_copy(folder.path, earlier))
-        _train_and_measure(further, target, ranks, started, folder.check_content)
+        _train_and_measure(further, target, ranks, started, folder)
         return _leading(target, ranks, lambda: settle(target, folder, further, earlier))
 
 
@@ -260,12 +262,15 @@ def _account(folder: RunFolder, survey: Survey) -> dict[str, Any] | None:
     if not (folder.corpus.exists() and (metrics := folder.path / METRICS).exists()):
         return None
     examples, steps = Corpus(folder.corpus).training, map(json.loads, metrics.read_text().splitlines())
+    data = folder.recipe.data
+    share = folder.stored_defaults().get("data.self_written", data.self_written)
     return {
-        "rows": folder.rows(),
+        "rows": (rows := folder.rows() or 0),
+        "self_written_rows": int(rows * share) if data.sources else rows,
         "available_rows": survey.available,
         "tokens": int(sum(examples.lengths)),
         "epochs": sum(step.get("supervised_tokens", 0) for step in steps) / max(1, int(sum(examples.supervised))),
-        "sources": len(folder.recipe.data.sources),
+        "sources": len(data.sources),
         "growth": growth(metrics),
         "methods": folder.standings(),
     }

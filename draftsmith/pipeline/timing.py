@@ -2,12 +2,13 @@
 
 import random
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
+import psutil
 import torch
 from torch._dynamo.exc import TorchDynamoException
 
@@ -23,6 +24,7 @@ from draftsmith.models.model import CausalLM, Features
 from draftsmith.models.sizes import Sizes
 from draftsmith.pipeline.memory import Footprint, count
 from draftsmith.pipeline.shapes import depths, longest_example, uses, usual_context
+from draftsmith.progress import log
 from draftsmith.train.packing import Packer
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
@@ -35,6 +37,7 @@ _MEASURED_DECODINGS = 5
 _LEAST_MEASURING = 10.0  # seconds
 _MARGIN = 0.97
 _PROBE_TOKENS = 256
+_LOAD_SECONDS = 0.5
 # The shares of a card's bandwidth and arithmetic that the fastest toolkits reach, with an 8B model on an H100.
 _BANDWIDTH_SHARE, _FLOPS_SHARE = 0.72, 0.42
 _EAGER_LAYER_SECONDS = 0.7e-3  # a guess: a target on several devices is not captured, and its launches bound a round
@@ -66,6 +69,22 @@ class Probe:
         """A GPU shows its rates only on a whole row, and with as many keys to read as the answers will have."""
         row, compiled = recipe.train.micro_batch_tokens, bool(recipe.train.compile)
         return cls(row, longest_example(recipe, lm), 1 / 8, usual_context(recipe, lm), 8, compiled)
+
+
+@contextmanager
+def on_idle_cores() -> Iterator[None]:
+    """Use no more threads than there are idle cores. Each operator waits for its slowest thread, however slow."""
+    threads = torch.get_num_threads()
+    if threads > 1:
+        idle = sum(1 - busy / 100 for busy in psutil.cpu_percent(_LOAD_SECONDS, percpu=True))
+        if (fewer := max(1, round(idle))) < threads:
+            log(f"Other work keeps some cores busy, so this run uses {fewer} of {threads} threads.")
+            torch.set_num_threads(fewer)
+    try:
+        yield
+    finally:
+        if torch.get_num_threads() != threads:
+            torch.set_num_threads(threads)
 
 
 def time_rates(trainee: Trainee, probe: Probe | None = None) -> Rates:

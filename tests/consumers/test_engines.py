@@ -37,8 +37,12 @@ def exported(tmp_path_factory):
 
     def export(method, engine, with_lora=False):
         run, own = folder / f"{method}-{engine}-{with_lora}", target
-        if with_lora:  # an untrained adapter changes nothing
-            add_adapter(tiny.stock(target), Lora(rank=4)).save_pretrained(own := str(folder / "adapter"))
+        if with_lora:
+            adapted = add_adapter(tiny.stock(target), Lora(rank=4, modules=["v_proj"]))
+            for name, weight in adapted.named_parameters():
+                if "lora_B" in name:
+                    weight.data.normal_(0, 0.02)
+            adapted.save_pretrained(own := str(folder / "adapter"))
         if method != "draft-model":
             train_drafter(
                 Recipe.load(None, data | {"target": own, "method": method, "engine": engine, "out": str(run)})

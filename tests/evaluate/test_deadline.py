@@ -52,6 +52,11 @@ def test_with_too_little_time_for_an_interval_there_is_no_speedup(within):
     assert "Speed was not measured" in verdict(found)
 
 
+def test_prompts_that_a_full_pool_never_began_do_not_hold_up_the_deadline(within, monkeypatch):
+    monkeypatch.setattr("draftsmith.decode.engine.affordable_pages", lambda _: 16)
+    assert 0 < within(80).chain["prompts"] < 12
+
+
 def test_the_headline_is_of_the_drafter_alone_and_of_answers_that_do_not_loop(medusa, prompts, monkeypatch):
     monkeypatch.setattr(headline, "loops", lambda answer: len(answer.request.prompt) % 3 == 0)
     found = evaluate_drafter(medusa, data=prompts, limit=15, tree_size=4)
@@ -59,4 +64,5 @@ def test_the_headline_is_of_the_drafter_alone_and_of_answers_that_do_not_loop(me
     assert looping > 0 and own["prompts"] == found.headline["chain"]["prompts"] == found.prompts - looping
     assert f"{looping} of 15 answers loop" in " ".join(remarks(found))
     assert verdict(found).startswith("The drafter") and f"{own['speedup']:.2f}× the speed" in verdict(found)
-    assert "×" not in verdict(evaluate_drafter(medusa, data=prompts, limit=3))
+    few = evaluate_drafter(medusa, data=prompts, limit=3)
+    assert "needs 5 prompts" in verdict(few) and few.headline["by_proposer"]["drafter"]["speedup"] is None

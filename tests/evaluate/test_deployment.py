@@ -17,9 +17,10 @@ from tests import tiny
 
 
 @pytest.fixture(scope="module")
-def trained(llama, prompts, tmp_path_factory):
+def trained(llama, tmp_path_factory):
     folder = tmp_path_factory.mktemp("for-vllm")
-    data = {"data__sources": prompts, "data__cache_dir": str(folder / "cache")}
+    data = {"data__sources": tiny.write_rows(folder / "rows.jsonl", tiny.questions(60)), "data__test_prompts": 8}
+    data |= {"data__cache_dir": str(folder / "cache")}
     train_drafter(tiny.recipe(llama, folder / "run", method="eagle3", engine="vllm", **data))
     return folder / "run"
 
@@ -80,6 +81,7 @@ def test_with_an_engine_the_summary_the_report_and_the_card_lead_with_its_chain(
     assert f"<h1>{leading} {first['num_speculative_tokens']}" in (trained / "report.html").read_text()
     printed = run("eval", trained, "--engine", "vllm", "--acceptance-only")[1]
     assert leading in printed and printed.index("predicted speedup") < printed.index("drafter alone")
+    assert "×" not in run("eval", trained, "--engine", "vllm", "--acceptance-only", "--limit", 2)[1]
 
     export = export_drafter(trained, format="vllm", out=tmp_path / "out")
     card = (export.folder / "README.md").read_text()
@@ -97,6 +99,8 @@ def test_the_hardware_and_the_load_choose_the_length_unless_one_is_given(run, tr
         for name, each in choices.items()
     }
     assert (found["idle"] > 1, found["loaded"], found["given"]) == (True, 1, 7)
+    split = export_drafter(copy, format="vllm", out=tmp_path / "split", hardware="2xh100")
+    assert split.command.endswith("--tensor-parallel-size 2")
     printed = run("estimate", copy, "--hardware", "l4")[1]
     assert f"Best K: {found['idle']}," in printed and "predictions, by the roofline of L4" in printed
 

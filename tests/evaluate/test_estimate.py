@@ -26,8 +26,8 @@ def test_the_command_prints_the_table_the_best_length_and_the_break_even(run):
     assert "Break-even acceptance: 0.10." in printed
 
 
-def test_given_results_it_puts_predicted_beside_measured(run, medusa, tmp_path):
-    found = evaluate_drafter(medusa, num_speculative_tokens=2, out=tmp_path / "out")
+def test_given_results_it_puts_predicted_beside_measured(run, medusa, prompts, tmp_path):
+    found = evaluate_drafter(medusa, data=prompts, limit=8, num_speculative_tokens=2, out=tmp_path / "out")
     printed = run("estimate", tmp_path / "out" / "results.json")[1]
     predicted = 1 / CostModel.measured(found).time_per_token(2)
     assert (

@@ -77,6 +77,14 @@ def test_an_engine_that_drafts_as_we_do_has_our_rounds(name, metrics, run, comma
     assert f"{name} makes" in printed and f"new tokens, chain of {LENGTH}," in printed
 
 
+@pytest.mark.parametrize(("owner", "name"), [("vllm", "adapted"), ("sglang", "base:adapted")])
+def test_for_a_lora_target_the_server_is_asked_for_its_adapter(owner, name):
+    models = {"data": [{"id": "base", "owned_by": owner}, {"id": "adapted", "parent": "base"}]}
+    with serving(lambda *_: (200, models)) as url:
+        endpoint = served.Endpoint(url, "", served.ChatOptions(), 1)
+        assert (endpoint.served_model(adapted=True), endpoint.served_model(adapted=False)) == (name, "base")
+
+
 def test_a_server_without_a_drafter_is_named(run, command, decoder):
     with engine(decoder, lambda _: ["up 1"]) as url:
         status, _, log = run(*command, "--endpoint", url)

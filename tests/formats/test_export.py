@@ -228,6 +228,8 @@ def test_the_launch_commands(target, llama, medusa, tmp_path):
         "num_speculative_tokens": 3,
     }
     assert exported(target, tmp_path / "b", "dflash", "sglang")[1].command.endswith("--speculative-num-draft-tokens 5")
+    command = exported(target, tmp_path / "d", "dflash", "sglang", previous_token_rank=2)[1].command
+    assert command.endswith("--speculative-dspark-block-size 4 --speculative-num-draft-tokens 5")
     command = exported(target, tmp_path / "c", "eagle", "sglang", draft_vocab_size=9)[1].command
     assert torch.load(command.split()[-1], weights_only=True) == list(range(9))
 

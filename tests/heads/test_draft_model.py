@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from draftsmith import Decoder, DraftsmithError
+from draftsmith import Decoder, DraftsmithError, train_drafter
 from tests import tiny
 from tests.models.test_linears import needs_fbgemm
 
@@ -61,3 +61,14 @@ def test_an_int8_draft_still_drafts_well_and_leaves_the_target_exact(llama):
     assert result.stats.acceptance_rate > 0.4
     assert decoder._pairing.drafter.lm.kernels == ["int8"]
     assert decoder._pairing.target.lm.dtype == torch.float32
+
+
+def test_a_primed_cut_student_starts_nearer_to_its_target(prompts, tmp_path):
+    name = tiny.build(tmp_path / "target", num_hidden_layers=4, intermediate_size=128, initializer_range=0.1)
+
+    def first_loss(prime):
+        options = {"method": "draft-model", "drafter": {"layers": 2, "prime": prime}, "train__steps": 0}
+        train_drafter(tiny.recipe(name, tmp_path / str(prime), data__sources=prompts, data__rows=26, **options))
+        return tiny.metrics(tmp_path / str(prime))[0]["validation/loss_1"]
+
+    assert first_loss(prime=True) < 0.8 * first_loss(prime=False)

@@ -8,6 +8,7 @@ import torch
 from draftsmith import DraftsmithError, Recipe, train_drafter
 from draftsmith.data.chat import ChatFormat
 from draftsmith.data.rows import Row
+from draftsmith.evaluate.verdict import remarks
 from draftsmith.models.cards import Hardware
 from draftsmith.models.loading import load_target
 from draftsmith.pipeline import choosing
@@ -73,7 +74,8 @@ def test_choosing_keeps_to_a_quarter_of_the_minutes(llama, prompts, tmp_path, mo
 def test_only_what_the_engine_serves_for_this_target_is_tried(tmp_path):
     target = load_target(tiny.build(tmp_path, "gpt2"))
     recipe = Recipe(target=str(tmp_path), method="auto", engine="vllm")
-    assert [each.method for each in candidates(recipe, target)] == ["eagle", "draft-model"]
+    for asked in recipe, recipe.with_keys({"engine": None}):
+        assert [each.method for each in candidates(asked, target)] == ["eagle", "draft-model"]
     with pytest.raises(DraftsmithError, match="it has no medusa"):
         candidates(recipe.with_keys({"method": "eagle,medusa"}), target)
     with pytest.raises(DraftsmithError, match="unknown method 'eagel'"):
@@ -114,4 +116,4 @@ def test_self_written_prompts_are_mixed_into_the_training_data_alone(terse, prom
         for part in (corpus.training, corpus.validation)
     ]
     assert own == [[False, False, False, True] * 3, [False] * 2]
-    assert (results.training["rows"], results.training["available_rows"]) == (12, 26)
+    assert "9 of about 26 rows of your data and 3 self-written prompts" in " ".join(remarks(results))

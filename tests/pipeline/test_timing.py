@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from draftsmith.decode.engine import Engine
 from draftsmith.pipeline import timing
@@ -44,3 +45,14 @@ def test_rates_are_those_of_the_run_s_sizes_and_leave_out_compilation(target, tm
     assert rows == [512, 512]
     assert (rates.read, rates.train) == (512 / 4, 512 / 2)
     assert (rates.decode, rates.write) == pytest.approx((1 / (10 + 12.8), 4 / (10 + 4 * 12.8)), rel=0.02)
+
+
+@pytest.mark.parametrize(("loads", "expected"), [([100, 10, 100, 100], 1), ([0, 20, 5, 100], 3), ([0] * 8, 4)])
+def test_a_timed_run_leaves_busy_cores_alone_and_gives_the_threads_back(loads, expected, monkeypatch):
+    threads = [4]
+    monkeypatch.setattr(timing.psutil, "cpu_percent", lambda *_, percpu: loads)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads[-1])
+    monkeypatch.setattr(torch, "set_num_threads", threads.append)
+    with timing.on_idle_cores():
+        assert threads[-1] == expected
+    assert threads[-1] == 4
