@@ -12,11 +12,11 @@ import torch
 from benchmarks.common import accepted_length, arguments, estimates, record_answers, shown
 from draftsmith.data.rows import Example
 from draftsmith.decode.pairing import load_pairing
-from draftsmith.decode.settings import Speculation
 from draftsmith.evaluate.replay import Recording, Replayer
 from draftsmith.heads.base import Drafter
 from draftsmith.heads.batch import Batch
-from draftsmith.models.loading import Loading
+from draftsmith.options.decoding import Speculation
+from draftsmith.options.loading import Loading
 
 BATCH_SIZE = 48
 

@@ -11,11 +11,11 @@ from draftsmith.data.chat import ChatFormat
 from draftsmith.data.rows import Row
 from draftsmith.data.source import Reader, Source, evenly_spaced
 from draftsmith.decode.sequence import Generation
-from draftsmith.decode.settings import Sampling
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.figures import bootstrap, interval, ratio
 from draftsmith.evaluate.replay import Recording, record
 from draftsmith.models.loading import Target
+from draftsmith.options.decoding import Sampling
 from draftsmith.train.metrics import METRICS
 
 Pairs = Sequence[tuple[float, float]]  # by prompt: a numerator and a denominator

@@ -26,7 +26,7 @@ from draftsmith import Recipe, train_drafter
 from draftsmith.data.chat import ChatFormat
 from draftsmith.models.loading import load_target
 from draftsmith.pipeline.folder import RunFolder
-from draftsmith.pipeline.plan import survey_data
+from draftsmith.pipeline.planning.plan import survey_data
 from draftsmith.train.checkpoints import Checkpoints
 from draftsmith.train.corpus import Corpus
 from tests import tiny

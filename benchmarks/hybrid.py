@@ -19,8 +19,9 @@ from benchmarks.gpu.bench import random_target
 from benchmarks.tables import print_table
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
-from draftsmith.decode.settings import Sampling, Speculation
-from draftsmith.models.loading import Loading, Target
+from draftsmith.models.loading import Target
+from draftsmith.options.decoding import Sampling, Speculation
+from draftsmith.options.loading import Loading
 
 CONTEXT, CHAIN = 256, 4
 _COMMON = {"vocab_size": 32_768, "hidden_size": 1024, "num_hidden_layers": 24, "num_key_value_heads": 2}

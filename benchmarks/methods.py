@@ -32,13 +32,14 @@ from draftsmith import Recipe, train_drafter
 from draftsmith.data.chat import ChatFormat
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import load_pairing
-from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.distill.store import Store
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.replay import Recording, Replayer
 from draftsmith.evaluate.trial import PLAIN, Trial
 from draftsmith.heads.base import choose_taps
-from draftsmith.models.loading import Loading, Target, load_target
+from draftsmith.models.loading import Target, load_target
+from draftsmith.options.decoding import Sampling, Speculation
+from draftsmith.options.loading import Loading
 from draftsmith.pipeline.fitting import train_on_corpus
 from draftsmith.pipeline.folder import RunFolder
 from draftsmith.train.corpus import Corpus

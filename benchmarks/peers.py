@@ -23,8 +23,9 @@ from benchmarks.tables import print_table
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.sequence import Request
-from draftsmith.decode.settings import Sampling, Speculation
-from draftsmith.models.loading import Loading, Target
+from draftsmith.models.loading import Target
+from draftsmith.options.decoding import Sampling, Speculation
+from draftsmith.options.loading import Loading
 
 # From a prompt and a length to the new tokens, each with the time since the start at which it was ready.
 Runner = Callable[[list[int], int], list[tuple[int, float]]]

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 
 from benchmarks.tables import print_table
-from draftsmith.evaluate.estimate import CostModel
+from draftsmith.evaluate.cost_model import CostModel
 from draftsmith.evaluate.roofline import Machine, Roofline, Work
 from draftsmith.models.model import CausalLM
 

@@ -10,12 +10,12 @@ from benchmarks.common import accepted_length, arguments, prompt_rows, shown, sp
 from benchmarks.tables import print_table
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import load_pairing
-from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.evaluate.cases import Cases
-from draftsmith.evaluate.estimate import CostModel
+from draftsmith.evaluate.cost_model import CostModel
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.trial import PLAIN, Trial
-from draftsmith.models.loading import Loading
+from draftsmith.options.decoding import Sampling, Speculation
+from draftsmith.options.loading import Loading
 
 
 def main() -> None:

@@ -26,7 +26,8 @@ from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.jobs import run_jobs
 from draftsmith.distill.store import Store
 from draftsmith.heads.batch import Batch
-from draftsmith.models.loading import Loading, Target, load_target
+from draftsmith.models.loading import Target, load_target
+from draftsmith.options.loading import Loading
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.loop import Loop
 from draftsmith.train.ranks import Ranks

@@ -4,26 +4,64 @@ The names in `__all__` are the public interface. Everything else may change betw
 """
 
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
-# Imported on first use, so that `draftsmith --help` does not wait for torch.
-_HOMES = {
-    "Chunk": "decode.decoder",
-    "Decoder": "decode.decoder",
-    "DraftsmithError": "errors",
-    "Evaluation": "evaluate.results",
-    "Export": "pipeline.export",
-    "Recipe": "train.recipe",
-    "Result": "decode.decoder",
-    "Stats": "decode.stats",
-    "evaluate_drafter": "evaluate.run",
-    "export_drafter": "pipeline.export",
-    "train_drafter": "pipeline.run",
-}
-__all__ = list(_HOMES)
+from draftsmith.version import __version__ as __version__
 
+__all__ = [
+    "Chunk",
+    "Decoder",
+    "DraftsmithError",
+    "Estimate",
+    "Evaluation",
+    "Export",
+    "Recipe",
+    "Result",
+    "Stats",
+    "Sweep",
+    "estimate_speedup",
+    "evaluate_drafter",
+    "export_drafter",
+    "sweep_drafters",
+    "train_drafter",
+]
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+if TYPE_CHECKING:
+    from draftsmith.decode.decoder import Chunk, Decoder, Result
+    from draftsmith.decode.stats import Stats
+    from draftsmith.errors import DraftsmithError
+    from draftsmith.evaluate.grid import Sweep
+    from draftsmith.evaluate.results import Evaluation
+    from draftsmith.pipeline.estimate import Estimate, estimate_speedup
+    from draftsmith.pipeline.evaluation import evaluate_drafter
+    from draftsmith.pipeline.export import Export, export_drafter
+    from draftsmith.pipeline.sweep import sweep_drafters
+    from draftsmith.pipeline.training import train_drafter
+    from draftsmith.train.recipe import Recipe
+else:
+    # Imported on first use, so that `draftsmith --help` does not wait for torch.
+    _HOMES = {
+        "Chunk": "decode.decoder",
+        "Decoder": "decode.decoder",
+        "DraftsmithError": "errors",
+        "Estimate": "pipeline.estimate",
+        "Evaluation": "evaluate.results",
+        "Export": "pipeline.export",
+        "Recipe": "train.recipe",
+        "Result": "decode.decoder",
+        "Stats": "decode.stats",
+        "Sweep": "evaluate.grid",
+        "estimate_speedup": "pipeline.estimate",
+        "evaluate_drafter": "pipeline.evaluation",
+        "export_drafter": "pipeline.export",
+        "sweep_drafters": "pipeline.sweep",
+        "train_drafter": "pipeline.training",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -41,6 +43,13 @@ def default_cache() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "draftsmith"
 
 
+def output_path(out: str | os.PathLike[str]) -> Path:
+    """An empty name, as an unset shell variable gives, would otherwise mean the working directory."""
+    if not os.fspath(out).strip():
+        raise DraftsmithError("--out is empty. Name a place for the output.")
+    return Path(out).expanduser()
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Report a full or read-only disk as something that the user can fix."""
@@ -70,6 +79,15 @@ def atomic(path: Path, *, durable: bool = True) -> Iterator[Path]:
             partial.replace(path)
         finally:
             remove(partial)
+
+
+@contextmanager
+def removed_if_killed(folder: Path) -> Iterator[None]:
+    """A killed process cannot tidy up, so another waits for this one's end of a pipe to close, and then does."""
+    script = "import shutil, sys; sys.stdin.read(); shutil.rmtree(sys.argv[1], ignore_errors=True)"
+    command = [sys.executable, "-I", "-S", "-c", script, str(folder)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True):
+        yield
 
 
 @contextmanager

@@ -1,15 +1,18 @@
 """What the user sees on stderr while work goes on."""
 
 import re
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from importlib import import_module
+from typing import Any
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True, force_jupyter=False)
 
 # Control characters except tab and newline, bidirectional overrides, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -33,11 +36,21 @@ def clock(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+def _notebook_line(text: str) -> Callable[[str], None] | None:
+    """In a notebook, which has no cursor to move, what rewrites one line of a cell's output."""
+    ipython: Any = sys.modules.get("IPython")
+    if not (ipython and hasattr(ipython.get_ipython(), "kernel")):
+        return None
+    handle = import_module("IPython.display").display({"text/plain": text}, raw=True, display_id=True)
+    return lambda line: handle.update({"text/plain": line}, raw=True)
+
+
 @contextmanager
 def progress_bar(title: str) -> Iterator[Callable[[float, str], None]]:
-    """Yield `update(share done, detail)`: a bar with the time left on a terminal, occasional lines in a log."""
+    """Yield `update(share done, detail)`: a bar with the time left on a terminal or in a notebook, lines in a log."""
     columns = TextColumn(title), BarColumn(24), TaskProgressColumn(), TextColumn("{task.description}", markup=False)
-    live = console.is_terminal and not console.quiet
+    cell = None if console.quiet else _notebook_line(title)
+    live = console.is_terminal and not (console.quiet or cell)
     with Progress(*columns, console=console, transient=True, disable=not live, refresh_per_second=1) as bar:
         task = bar.add_task("", total=1)
         logged = time.monotonic()
@@ -51,7 +64,11 @@ def progress_bar(title: str) -> Iterator[Callable[[float, str], None]]:
             if share > first[1]:
                 detail += f", {clock((now - first[0]) / (share - first[1]) * (1 - share))} left"
             bar.update(task, completed=share, description=detail)
-            if not live and now - logged >= _SECONDS_BETWEEN_LOG_LINES:
+            if cell:
+                if now - logged >= 1 or share == 1 or first == (now, share):
+                    cell(f"{title} {'█' * round(24 * share):░<24} {share:.0%} {printable(detail)}")
+                    logged = now
+            elif not live and now - logged >= _SECONDS_BETWEEN_LOG_LINES:
                 log(f"{title} {share:.0%}: {detail}")
                 logged = now
 

@@ -1,7 +1,7 @@
 """The base of everything that users configure: typed, frozen, and refused with the nearest spelling."""
 
 import difflib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
@@ -52,7 +52,12 @@ class Schema(BaseModel):
     @classmethod
     def _suggest(cls, key: str) -> str:
         by_last_part = {dotted.rpartition(".")[2]: dotted for dotted in reversed(cls.dotted_keys())}
-        by_last_part |= {name: name for name in cls.model_fields}
-        if nearest := difflib.get_close_matches(key, by_last_part, n=1):
-            return f"Did you mean {by_last_part[nearest[0]]!r}?"
-        return f"The keys are: {', '.join(cls.model_fields)}."
+        return suggestion(key, cls.model_fields, by_last_part)
+
+
+def suggestion(key: str, known: Collection[str], nested: Mapping[str, str] | None = None) -> str:
+    """What to write in place of an unknown key. `nested` gives the dotted keys of sections by their last part."""
+    spellings = {**(nested or {}), **{name: name for name in known}}
+    if nearest := difflib.get_close_matches(key, spellings, n=1):
+        return f"Did you mean {spellings[nearest[0]]!r}?"
+    return f"The keys are: {', '.join(known)}."

@@ -19,8 +19,9 @@ from benchmarks.gpu.figures import Card
 from benchmarks.gpu.sizes import Size
 from benchmarks.timing import fastest, matmul_rate
 from draftsmith.models.identity import Identity, digest, tokenizer_digest
-from draftsmith.models.loading import Loading, Target
+from draftsmith.models.loading import Target
 from draftsmith.models.support import adopt, speed_up
+from draftsmith.options.loading import Loading
 from draftsmith.train.recipe import Recipe
 
 T = TypeVar("T")

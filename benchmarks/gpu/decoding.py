@@ -16,11 +16,11 @@ from draftsmith.data.chat import ChatFormat
 from draftsmith.data.rows import Row
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
-from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.jobs import run_jobs
 from draftsmith.distill.store import Store
 from draftsmith.errors import DraftsmithError
+from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.train.trainee import Trainee
 
 T = TypeVar("T")

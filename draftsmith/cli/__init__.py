@@ -2,6 +2,7 @@
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
@@ -16,6 +17,7 @@ from draftsmith.cli.sweep import sweep
 from draftsmith.cli.train import train
 from draftsmith.errors import DraftsmithError, RankLost
 from draftsmith.progress import log
+from draftsmith.version import __version__
 
 app = typer.Typer(
     help="Train speculative-decoding drafters for any Hugging Face language model, and measure the speedup.",
@@ -23,6 +25,23 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"draftsmith {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
 app.command("train")(train)
 app.command("eval")(evaluate)
 app.command("sweep")(sweep)

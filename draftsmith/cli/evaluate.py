@@ -5,11 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from draftsmith.cli.flags import (
+from draftsmith.cli.arguments import (
     AcceptanceOnly,
+    BatchSize,
     Drafter,
     Hardware,
     Limit,
+    Target,
     Wandb,
     numbers,
     with_arrangement_flags,
@@ -22,10 +24,12 @@ from draftsmith.cli.summary import print_summary
 @with_decoding_flags
 def evaluate(
     drafter: Drafter,
+    target: Target = None,
     data: Annotated[
         str | None, typer.Option(help="Prompts: a file, a folder or a Hub dataset. By default, the held-out ones.")
     ] = None,
     limit: Limit = None,
+    batch_size: BatchSize = None,
     turns: Annotated[int | None, typer.Option(help="Of each conversation, at most. By default all.")] = None,
     acceptance_only: AcceptanceOnly = False,
     endpoint: Annotated[
@@ -49,11 +53,13 @@ def evaluate(
     **flags: Any,
 ) -> None:
     """Measure acceptance and speedup against plain decoding."""
-    from draftsmith.evaluate.run import evaluate_drafter
+    from draftsmith.pipeline.evaluation import evaluate_drafter
 
     evaluation = evaluate_drafter(
         drafter,
+        target=target,
         data=data,
+        batch_size=batch_size,
         limit=limit,
         out=out,
         turns=turns,

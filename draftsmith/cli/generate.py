@@ -7,7 +7,8 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from draftsmith.cli.flags import Drafter, with_arrangement_flags, with_decoding_flags
+from draftsmith.cli.arguments import Drafter, Target, with_arrangement_flags, with_decoding_flags
+from draftsmith.options.decoding import Sampling
 from draftsmith.progress import console, log, printable
 
 _COLOURS = {"drafter": "green", "lookup": "cyan"}
@@ -16,15 +17,19 @@ _COLOURS = {"drafter": "green", "lookup": "cyan"}
 @with_arrangement_flags
 @with_decoding_flags
 def generate(
-    drafter: Drafter, prompt: Annotated[str, typer.Argument(help="The user's message.")], **flags: Any
+    drafter: Drafter,
+    prompt: Annotated[str, typer.Argument(help="The user's message.")],
+    target: Target = None,
+    batch_size: Annotated[
+        int | None, typer.Option(hidden=True)
+    ] = None,  # accepted, so that a sweep's flags can be pasted
+    **flags: Any,
 ) -> None:
     """Answer a prompt, with any reasoning on stderr. On a terminal, drafter tokens are green and lookup's cyan."""
     from draftsmith.decode.decoder import Decoder
-    from draftsmith.decode.settings import Sampling
 
-    flags.pop("batch_size", None)  # one prompt is one sequence
     sampling = Sampling.take(flags, "sampling settings").model_dump(exclude_unset=True)
-    decoder = Decoder.from_pretrained(drafter=drafter, **flags)
+    decoder = Decoder.from_pretrained(target, drafter, **flags)
 
     terminal = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     thinking = False

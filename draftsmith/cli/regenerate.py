@@ -1,14 +1,15 @@
 """`draftsmith regenerate`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from draftsmith.files import output_path
+
 
 def regenerate(
     src: Annotated[str, typer.Argument(help="A file, a folder or a Hub dataset.")],
-    out: Annotated[Path, typer.Option(help="The JSONL file to write.")],
+    out: Annotated[str, typer.Option(help="The JSONL file to write.")],
     target: Annotated[str | None, typer.Option(help="The model that answers; with --endpoint, its name there.")] = None,
     endpoint: Annotated[
         str | None, typer.Option(help="An OpenAI-compatible server's URL. The key is read from OPENAI_API_KEY.")
@@ -26,8 +27,8 @@ def regenerate(
 ) -> None:
     """Rewrite a dataset's assistant turns with the target. The same command resumes."""
     from draftsmith.data.source import Source
-    from draftsmith.decode.settings import without_none
     from draftsmith.distill.regenerate import Regeneration
+    from draftsmith.options.decoding import without_none
     from draftsmith.train.recipe import Recipe
     from draftsmith.train.recipe_file import parse_assignment
 
@@ -46,4 +47,4 @@ def regenerate(
         loaded.loading,
         loaded.data.batch_size,
         endpoint,
-    ).write(out)
+    ).write(output_path(out))

@@ -5,26 +5,15 @@ from typing import Annotated, Any
 
 import typer
 
-from draftsmith.cli.flags import with_arrangement_flags, with_decoding_flags, with_flags
+from draftsmith.cli.arguments import with_arrangement_flags, with_decoding_flags, with_flags
 from draftsmith.errors import DraftsmithError
+from draftsmith.options.server import ServerSettings
 from draftsmith.progress import log
-
-_SERVER: dict[str, tuple[type, str]] = {
-    "host": (str, "The address to listen on; by default loopback."),
-    "port": (int, "By default 8000; 0 takes a free one."),
-    "served_model_name": (str, "What clients call the model; by default TARGET."),
-    "max_queue": (int, "Requests that may wait beyond the batch, before 429."),
-    "max_body_bytes": (int, "The largest request, before 413."),
-    "max_model_len": (int, "The most tokens in a prompt and its answer, before 400."),
-    "kv_cache_gb": (float, "The memory for the target's and the drafter's KV cache."),
-    "prefill_tokens": (int, "Prompt tokens that are read between two rounds."),
-    "max_tpot_p99": (float, "Milliseconds per token. Speculation is switched off while it breaches this."),
-}
 
 
 @with_arrangement_flags
 @with_decoding_flags
-@with_flags(_SERVER, "Server")
+@with_flags(ServerSettings, "Server")
 def serve(
     target: Annotated[str, typer.Argument(help="The Hub id or the folder of the model to serve.")],
     speculative_model: Annotated[str | None, typer.Option(help="A drafter, as `eval` takes it.")] = None,
@@ -37,7 +26,7 @@ def serve(
     if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
         raise DraftsmithError("The server needs more packages. Install them with `pip install 'draftsmith[serve]'`.")
     from draftsmith.serve.run import run_server
-    from draftsmith.serve.settings import with_speculative_config
+    from draftsmith.serve.speculative_config import with_speculative_config
 
     if use_v2_block_manager:
         log("--use-v2-block-manager has no effect: the KV cache is always paged.")

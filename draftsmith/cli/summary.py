@@ -9,7 +9,7 @@ from draftsmith.progress import printable
 
 if TYPE_CHECKING:
     from draftsmith.evaluate.results import Evaluation
-    from draftsmith.evaluate.tables import Table
+    from draftsmith.report.tables import Table
 
 _PIPED_WIDTH = 200
 
@@ -29,8 +29,8 @@ def print_table(table: "Table") -> None:
 
 
 def print_summary(evaluation: "Evaluation", in_detail: bool = False) -> None:
-    from draftsmith.evaluate import tables
-    from draftsmith.evaluate.verdict import conditions, remarks, verdict
+    from draftsmith.report import tables
+    from draftsmith.report.verdict import conditions, remarks, verdict
 
     say(f"{evaluation.drafter} for {evaluation.target}", "bold")
     say(f"{conditions(evaluation)}\n")

@@ -1,11 +1,10 @@
 """`draftsmith sweep`."""
 
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from draftsmith.cli.flags import AcceptanceOnly, Limit, Wandb, numbers, with_decoding_flags
+from draftsmith.cli.arguments import AcceptanceOnly, Limit, Target, Wandb, numbers, with_decoding_flags
 from draftsmith.cli.summary import print_table, say
 
 
@@ -17,7 +16,8 @@ def _axis(text: str) -> Any:
 def sweep(
     drafters: Annotated[list[str], typer.Argument(help="Drafters for one target, as `eval` takes them.")],
     data: Annotated[str, typer.Option(help="Prompts: a file, a folder or a Hub dataset.")],
-    out: Annotated[Path, typer.Option(help="A folder for sweep.json, sweep.csv and report.html.")],
+    out: Annotated[str, typer.Option(help="A folder for sweep.json, sweep.csv and report.html.")],
+    target: Target = None,
     limit: Limit = None,
     acceptance_only: AcceptanceOnly = False,
     wandb: Wandb = False,
@@ -29,18 +29,24 @@ def sweep(
     **flags: Any,
 ) -> None:
     """Try many settings on the same prompts, and recommend one. The same command resumes."""
-    from draftsmith.evaluate.grid import cells
-    from draftsmith.evaluate.sweep import run_sweep
-    from draftsmith.evaluate.tables import sweep_table
-    from draftsmith.evaluate.tracking import send_results
-    from draftsmith.train.metrics import check_trackers
+    from draftsmith.pipeline.sweep import sweep_drafters
+    from draftsmith.report.tables import sweep_table
 
-    sizes = numbers(num_speculative_tokens, int), numbers(tree_size, int)
-    grid = cells(drafters, *sizes, numbers(temperature, float), numbers(top_p, float), numbers(batch_size, int))
-    check_trackers(["wandb"] if wandb else [])
-    found = run_sweep(grid, data, out, limit, not acceptance_only, flags)
-    if wandb:
-        send_results("sweep", found.fixed, found.results, out)
+    found = sweep_drafters(
+        drafters,
+        data=data,
+        out=out,
+        target=target,
+        limit=limit,
+        acceptance_only=acceptance_only,
+        wandb=wandb,
+        num_speculative_tokens=numbers(num_speculative_tokens, int),
+        tree_size=numbers(tree_size, int),
+        temperature=numbers(temperature, float),
+        top_p=numbers(top_p, float),
+        batch_size=numbers(batch_size, int),
+        **flags,
+    )
     print_table(sweep_table(found))
     say("Recommended, for `generate` or `eval`:", "bold")
     for each in found.recommended():

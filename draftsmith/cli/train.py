@@ -53,13 +53,13 @@ def train(
     overrides = dict(map(parse_assignment, assignments or ()))
     loaded = Recipe.load(recipe, overrides | {key: value for key, value in flags.items() if value is not None})
     if dry_run:
-        from draftsmith.pipeline.dry_run import describe_plan
+        from draftsmith.pipeline.planning.dry_run import describe_plan
 
         for heading, text in describe_plan(loaded, hardware, gpus).items():
             print(f"{heading:<12}{printable(text)}")
         return
 
-    from draftsmith.pipeline.run import run_recipe
+    from draftsmith.pipeline.training import run_recipe
     from draftsmith.train.interrupts import Interrupted
 
     try:

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Any
 
 from draftsmith.data.counts import Counts
-from draftsmith.data.encoding import Encoder
 from draftsmith.data.limits import BrokenRow, UnusableRow
 from draftsmith.data.messages import from_client, tool_definitions
+from draftsmith.data.readers.encoding import Encoder
 from draftsmith.data.rendered import Landmarks
 from draftsmith.data.responses import ResponseFormat
 from draftsmith.data.rows import Example, Message, Row, prompt_length, shared_length

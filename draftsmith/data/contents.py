@@ -7,9 +7,9 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, RepoFile
 
-from draftsmith.data.arrow import open_hub, open_parquet, open_saved
-from draftsmith.data.containers import data_files, is_parquet, is_saved_dataset, may_be_data, open_records
 from draftsmith.data.digests import sha256_of_files
+from draftsmith.data.readers.arrow import open_hub, open_parquet, open_saved
+from draftsmith.data.readers.containers import data_files, is_parquet, is_saved_dataset, may_be_data, open_records
 from draftsmith.data.source import Source
 from draftsmith.errors import DraftsmithError, first_line
 

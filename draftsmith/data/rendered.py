@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from draftsmith.data.encoding import Encoder
+from draftsmith.data.readers.encoding import Encoder
 from draftsmith.data.rows import shared_length
 from draftsmith.data.template import ANSWER, PROBE, QUESTION, ChatTemplate
 

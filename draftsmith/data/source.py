@@ -5,13 +5,16 @@ import random
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from os import PathLike, fspath
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from draftsmith.data.containers import records
 from draftsmith.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, UnusableRow
 from draftsmith.data.messages import UNKNOWN_ROLE
+from draftsmith.data.readers.containers import records
+from draftsmith.data.readers.in_memory import NAME, dataset_records
+from draftsmith.data.readers.textfile import Record
 from draftsmith.data.rows import Row
 from draftsmith.data.shapes import Columns, to_row
 from draftsmith.errors import DraftsmithError
@@ -72,8 +75,9 @@ def _spelled_out(text: str) -> dict[str, Any]:
 class Reader:
     """A source's usable rows, streamed. Each pass starts from the top and counts afresh."""
 
-    def __init__(self, source: Source) -> None:
-        self.source = source
+    def __init__(self, source: Source, dataset: Any = None) -> None:
+        """The records of a `dataset` take the place of those at the source's path."""
+        self.source, self.dataset = source, dataset
         self.shape: str | None = None
         self.rows = 0
         self.skipped: Counter[str] = Counter()
@@ -84,9 +88,7 @@ class Reader:
         source = self.source
         self.shape, self.rows, self.skipped, self.first_skipped = None, 0, Counter(), {}
         shapes: dict[str, None] = {}
-        for origin, record in records(
-            source.path, split=source.split, config=source.config, encoding=source.encoding, columns=source.columns
-        ):
+        for origin, record in self._records():
             try:
                 shape, row = self._read(record, origin)
             except BrokenRow as problem:
@@ -115,6 +117,14 @@ class Reader:
         remedy = f". Map a role after the path, as in PATH,roles={unknown[0]}:assistant" if unknown else ""
         return f"Skipped {total:,} {'row' if total == 1 else 'rows'} ({'; '.join(reasons)}){remedy}" if total else ""
 
+    def _records(self) -> Iterator[Record]:
+        if self.dataset is not None:
+            return dataset_records(self.dataset)
+        source = self.source
+        return records(
+            source.path, split=source.split, config=source.config, encoding=source.encoding, columns=source.columns
+        )
+
     def _read(self, record: dict[str, Any], origin: str) -> tuple[str, Row]:
         columns = self.source.columns
         record = columns.with_paths(record)
@@ -138,6 +148,13 @@ class Reader:
             reason = "other reasons"
         self.skipped[reason] += 1
         self.first_skipped.setdefault(reason, origin)
+
+
+def reader_of(data: Any) -> Reader:
+    """Of a source's name, as on the command line, or of a `datasets.Dataset`."""
+    if isinstance(data, str | PathLike):
+        return Reader(Source.from_string(fspath(data)))
+    return Reader(Source(path=NAME), data)
 
 
 def mix(readers: Sequence[Reader], seed: int) -> Iterator[Row]:

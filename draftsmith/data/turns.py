@@ -5,7 +5,7 @@ from functools import partial
 
 from draftsmith.data.answers import answer_text
 from draftsmith.data.counts import Counts
-from draftsmith.data.encoding import Encoder
+from draftsmith.data.readers.encoding import Encoder
 from draftsmith.data.rows import Example, Message, Row, is_cut_off
 from draftsmith.data.template import ChatTemplate, TemplateRefusal
 

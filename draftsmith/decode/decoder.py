@@ -3,22 +3,24 @@
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
-from os import PathLike, fspath
+from os import PathLike
 from threading import Lock
 from typing import Any, Self
 
+from torch import nn
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from draftsmith.data.responses import ResponseReader, verbatim_reader
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.logprobs import Logprob
-from draftsmith.decode.pairing import NONE, Pairing, load_pairing
+from draftsmith.decode.pairing import NONE, Pairing, drafter_name, load_pairing
 from draftsmith.decode.sequence import FinishReason, Generation, Request, room_after
-from draftsmith.decode.settings import PRESETS, Arrangement, Sampling, Speculation, without_none
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.tree import TARGET
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.loading import Loading
+from draftsmith.models.borrowing import either, target_source
+from draftsmith.options import Options
+from draftsmith.options.decoding import PRESETS, Sampling
 from draftsmith.progress import warn
 
 # A string is one user message (plain text for a base model), a list of ids is used as it is.
@@ -72,11 +74,17 @@ class Decoder:
     @classmethod
     def from_pretrained(
         cls,
-        target: str | PathLike[str] | None = None,
+        target: str | PathLike[str] | nn.Module | None = None,
         drafter: str | PathLike[str] = NONE,
+        *,
+        model: str | PathLike[str] | nn.Module | None = None,
+        tokenizer: Any = None,
         **options: Any,
     ) -> Self:
         """Load a target and a drafter: a trained folder, a causal language model, "ngram" or "none".
+
+        The target, which may also be given as `model`, is a Hub id, a folder, or a transformers or peft model that is
+        loaded. That one is left as it is, and shares its weights with the decoder.
 
         A trained drafter knows its target. The options for loading are `device`, `dtype`, `device_map`,
         `quantization`, `execution` and `tensor_parallel_size`, and those for drafting `preset`,
@@ -84,11 +92,10 @@ class Decoder:
         and `draft_int8`.
         `contrastive_beta` and `contrastive_alpha` turn on contrastive decoding, which changes the output.
         """
-        options = without_none(options)
-        loading = Loading.take(options, "decoding settings")
-        arrangement = Arrangement.take(options, "decoding settings")
-        settings = Speculation.parse(options, "decoding settings")
-        return cls(load_pairing(fspath(target) if target else None, fspath(drafter), settings, loading, arrangement))
+        if (given := Options.of(options)).sampling:
+            raise DraftsmithError(f"{next(iter(given.sampling))} is an option of `generate`. Give it there.")
+        source = target_source(either(target, model), tokenizer, given.loading.trust_remote_code)
+        return cls(load_pairing(source, drafter_name(drafter), given.speculation, given.loading, given.arrangement))
 
     def generate(self, prompt: Prompt, **sampling: Any) -> Result:
         (result,) = self._answers([prompt], sampling.pop("batch_size", None), sampling)
@@ -153,6 +160,8 @@ class Decoder:
     @contextmanager
     def _engine(self, slots: int) -> Iterator[Engine]:
         """Calls that overlap each get their own. One that was interrupted within a step is not used again."""
+        if borrowed := self._pairing.target.borrowed:
+            borrowed.require_unchanged()
         with _turn():
             idle, self._idle = [each for each in self._idle if each.slots >= slots], []
             engine = idle[0] if idle else self._pairing.engine(slots)

@@ -17,7 +17,6 @@ from draftsmith.decode.prefill import prefill
 from draftsmith.decode.round import Round
 from draftsmith.decode.runner import Runner, captures
 from draftsmith.decode.sequence import Generation, Request
-from draftsmith.decode.settings import NO_SPECULATION, Speculation
 from draftsmith.decode.state import DeviceState
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.tree import SOURCES, TARGET, Shape
@@ -28,6 +27,7 @@ from draftsmith.heads.draft_model import DraftModel
 from draftsmith.models.loading import Target
 from draftsmith.models.model import Features
 from draftsmith.models.pool import PAGE
+from draftsmith.options.decoding import NO_SPECULATION, Speculation
 
 _CPU_PREFILL_TOKENS, _DEVICE_PREFILL_TOKENS = 1024, 8192  # in one pass, which bounds the activations
 _SHORTEST_BACKLOG = 16  # positions that a resting drafter may fall behind

@@ -2,19 +2,23 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from os import PathLike, fspath
+from typing import Any
 
 from draftsmith.data.chat import ChatFormat
 from draftsmith.data.template import ChatOptions
 from draftsmith.decode.batching.memory import KVBudget
 from draftsmith.decode.control import Controllers
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.settings import Arrangement, Speculation
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads.base import Drafter
 from draftsmith.heads.draft_model import DraftModel
+from draftsmith.models.borrowing import Borrowed
 from draftsmith.models.contrast import Contrast
-from draftsmith.models.loading import Loading, Target, load_target
+from draftsmith.models.loading import Target, load_target
+from draftsmith.options.decoding import Arrangement, Speculation
+from draftsmith.options.loading import Loading
 from draftsmith.progress import warn
 
 NONE, NGRAM = "none", "ngram"
@@ -42,14 +46,14 @@ class Pairing:
         """The target as it was before any adapter of the drafter's."""
         if not (self.folder and self.folder.adapter):
             return replace(self.target, contrast=None)
-        return self.unadapted or load_target(self.target.identity.pinned, self.target.loading)
+        return self.unadapted or load_target(self.target.source, self.target.loading)
 
     def engine(self, slots: int, budget: KVBudget | None = None) -> Engine:
         return Engine(self.target, self.drafter, self.speculation, slots, controllers=self.controllers, budget=budget)
 
 
 def load_pairing(
-    target: str | Target | None,
+    target: str | Borrowed | Target | None,
     drafter: str,
     speculation: Speculation,
     loading: Loading,
@@ -62,12 +66,11 @@ def load_pairing(
         if folder is None:
             raise DraftsmithError(f"The drafter {drafter!r} does not record a target. Name one with --target.")
         target = folder.own_target()
-    unadapted = None if isinstance(target, str) else target
+    unadapted = target if isinstance(target, Target) else None
     if folder and folder.adapter:
         warn(f"{drafter} brings an adapter that changes the target, so the output is not the original model's.")
-        name = target if isinstance(target, str) else target.identity.pinned
-        target = load_target(name, loading, folder.adapter)
-    elif isinstance(target, str):
+        target = load_target(target.source if isinstance(target, Target) else target, loading, folder.adapter)
+    elif not isinstance(target, Target):
         target = load_target(target, loading)
 
     if folder is None:
@@ -88,6 +91,14 @@ def load_pairing(
             target, contrast=Contrast(model.lm, arrangement.contrastive_alpha, arrangement.contrastive_beta)
         )
     return Pairing(target, model, speculation, folder, unadapted)
+
+
+def drafter_name(drafter: Any) -> str:
+    if not isinstance(drafter, str | PathLike):
+        raise DraftsmithError(
+            f"A drafter is a folder or a Hub id, not {type(drafter).__name__}. Save it with `save_pretrained`."
+        )
+    return fspath(drafter)
 
 
 def _no_amateur(drafter: str) -> DraftsmithError:

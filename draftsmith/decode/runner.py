@@ -73,8 +73,8 @@ class Runner:
             steps, drafting = (draft.beam.depth, time.perf_counter() - started) if draft else (0, 0.0)
             report, features = self.round.finish(rows, draft)
         features = features[: len(features) // len(report) * len(batch)] if len(report) > len(batch) else features
-        read, seconds = report.cpu().numpy()[: len(batch)], time.perf_counter() - started
-        return Outcome.read(read, inputs[2] is not None, steps, min(drafting, seconds), seconds), features
+        on_host, seconds = report.cpu().numpy()[: len(batch)], time.perf_counter() - started
+        return Outcome.read(on_host, inputs[2] is not None, steps, min(drafting, seconds), seconds), features
 
     def inputs(self, batch: Sequence[Generation], shape: Shape, controller: Controller) -> list[Any]:
         """What a round needs from the host: the slots, lookup's chains, and the calibration. A graph's are padded."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftsmith.decode.settings import Sampling
+from draftsmith.options.decoding import Sampling
 
 NOT_FINITE = -1  # in place of a token
 TARGET_DRAW, DRAFT_DRAW, ACCEPTANCE_DRAW = range(3)  # what a random number is for

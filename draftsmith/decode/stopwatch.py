@@ -11,11 +11,11 @@ from draftsmith.decode.engine import Engine
 from draftsmith.decode.round import Draft
 from draftsmith.decode.sampling import SamplingMode
 from draftsmith.decode.sequence import Request
-from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.decode.state import Rows
 from draftsmith.decode.tree import Shape
 from draftsmith.heads.base import Drafter
 from draftsmith.models.loading import Target
+from draftsmith.options.decoding import Sampling, Speculation
 
 Timer = Callable[[], float]  # runs a stage, and returns its seconds
 _FEWEST_REPEATS, _FEWEST_RUNS = 3, 18

@@ -13,8 +13,8 @@ import httpx
 
 from draftsmith.data.rows import Message
 from draftsmith.data.template import ChatOptions, Tools
-from draftsmith.decode.settings import Sampling
 from draftsmith.errors import DraftsmithError
+from draftsmith.options.decoding import Sampling
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 ATTEMPTS = 7

@@ -8,13 +8,13 @@ from draftsmith.data.rows import CUT_OFF, NO_TURNS, Example, Message, Row
 from draftsmith.data.template import TemplateRefusal
 from draftsmith.data.turns import Turns, answer_turns
 from draftsmith.decode.sequence import Request, fits
-from draftsmith.decode.settings import Sampling
 from draftsmith.distill.jobs import Job
 from draftsmith.distill.steering import UNSTEERED, choose_opening
 from draftsmith.distill.store import Store
 from draftsmith.distill.turns import turns_to_answer
 from draftsmith.models.identity import digest
 from draftsmith.models.model import Features
+from draftsmith.options.decoding import Sampling
 
 _OPENING_TOKENS = 24  # a chat model writes a whole question, and a base model only the opening of a document
 

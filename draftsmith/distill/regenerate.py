@@ -18,13 +18,14 @@ from draftsmith.data.source import Reader, Source
 from draftsmith.data.template import ChatOptions, TemplateRefusal
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request, fits
-from draftsmith.decode.settings import Sampling
 from draftsmith.distill.endpoint import Endpoint, RowRefused
 from draftsmith.distill.jobs import Job, run_jobs
 from draftsmith.distill.journal import Journal
 from draftsmith.distill.turns import turns_to_answer
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.loading import Loading, load_target
+from draftsmith.models.loading import load_target
+from draftsmith.options.decoding import Sampling
+from draftsmith.options.loading import Loading
 from draftsmith.progress import log, progress_bar, warn
 
 _NAMED_REFUSALS = 5

@@ -9,10 +9,10 @@ from draftsmith.data.counts import Counts, listed
 from draftsmith.data.rows import Message, Row
 from draftsmith.data.template import TemplateRefusal
 from draftsmith.decode.sequence import Request, fits, room_after
-from draftsmith.decode.settings import Sampling
 from draftsmith.distill.turns import turns_to_answer
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.loading import Target
+from draftsmith.options.decoding import Sampling
 from draftsmith.progress import warn
 
 _SEEDS_BETWEEN_TURNS = 1_000_003

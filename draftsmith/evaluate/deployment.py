@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.estimate import LONGEST, CostModel
+from draftsmith.evaluate.cost_model import LONGEST, CostModel
 from draftsmith.evaluate.figures import FEWEST_PROMPTS
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.roofline import Machine, Roofline
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.formats.support import ENGINES, LLAMA_CPP
+from draftsmith.models.borrowing import Borrowed
 from draftsmith.models.cards import CARDS, card_of
 
 _CONCURRENCIES = 1, 8, 32, 128
@@ -60,14 +61,19 @@ class Predictor:
 
     @classmethod
     def of(
-        cls, results: Evaluation, folder: DrafterFolder | None, hardware: str | None, trust_remote_code: bool = False
+        cls,
+        results: Evaluation,
+        folder: DrafterFolder | None,
+        hardware: str | None,
+        trust_remote_code: bool = False,
+        borrowed: Borrowed | None = None,
     ) -> "Predictor":
         hardware = hardware or (results.deployment or {}).get("hardware")
         if not hardware:
             return cls(results, None, None)
         if not (folder and results.chain):
             raise DraftsmithError("--hardware needs the results of a drafter, and these are of lookup alone.")
-        return cls(results, hardware, Roofline.of(folder, results.target, trust_remote_code))
+        return cls(results, hardware, Roofline.of(folder, borrowed or results.target, trust_remote_code))
 
     @property
     def machine(self) -> Machine | None:

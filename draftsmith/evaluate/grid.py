@@ -8,13 +8,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat
 
-from draftsmith.decode.settings import DraftSize
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.estimate import best_of, monotone
-from draftsmith.evaluate.spreadsheet import write_csv
+from draftsmith.evaluate.cost_model import best_of, monotone
 from draftsmith.files import read_versioned, write_json
+from draftsmith.options.decoding import BatchSize, DraftSize
 from draftsmith.schema import Schema
 
 FORMAT_VERSION = 1
@@ -27,7 +26,7 @@ class Cell(Schema):
 
     temperature: NonNegativeFloat
     top_p: float | None = Field(gt=0, le=1)
-    batch_size: PositiveInt
+    batch_size: BatchSize
     drafter: str
     num_speculative_tokens: DraftSize | None = None
     tree_size: DraftSize | None = None
@@ -50,8 +49,10 @@ def cells(
     nuclei: Sequence[float | None] = [*top_ps] or [None]
     axes = product(temperatures or [0.0], nuclei, batch_sizes or [1], drafters, sizes)
     found = (
-        Cell.parse({"temperature": heat, "top_p": top_p, "batch_size": batch, "drafter": drafter, **size}, "sweep")
-        for heat, top_p, batch, drafter, size in axes
+        Cell.parse(
+            {"temperature": temperature, "top_p": top_p, "batch_size": batch, "drafter": drafter, **size}, "sweep"
+        )
+        for temperature, top_p, batch, drafter, size in axes
     )
     return list(dict.fromkeys(found))
 
@@ -100,10 +101,6 @@ class Sweep:
     def add(self, result: dict[str, Any]) -> None:
         self.results.append(result)
         content = {"fixed": self.fixed, "results": self.results, "recommended": self.recommended()}
-        rows = [
-            {key: value for key, value in each.items() if not isinstance(value, list | dict)} for each in self.results
-        ]
-        write_csv(self.folder / "sweep.csv", rows)
         write_json(self.folder / SWEEP, {"format_version": FORMAT_VERSION, **content})
 
     def recommended(self) -> list[dict[str, Any]]:

@@ -8,7 +8,9 @@ from typing import Any
 import psutil
 import torch
 
-from draftsmith.models.loading import Target, dtype_name
+from draftsmith.models.loading import Target
+from draftsmith.options.loading import dtype_name
+from draftsmith.version import __version__
 
 
 def environment(target: Target, execution: str) -> dict[str, Any]:
@@ -24,7 +26,8 @@ def environment(target: Target, execution: str) -> dict[str, Any]:
         "attention": "triton" if target.lm.triton else "sdpa",
         "execution": execution,
         "python": platform.python_version(),
-        **{package: version(package) for package in ("draftsmith", "torch", "transformers")},
+        "draftsmith": __version__,
+        **{package: version(package) for package in ("torch", "transformers")},
     }
 
 

@@ -9,7 +9,6 @@ from typing import Any
 from draftsmith.data.rows import Row
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import Pairing
-from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.evaluate.cases import Case, Cases
 from draftsmith.evaluate.costs import step_costs
 from draftsmith.evaluate.deployment import Predictor, Serving, can_predict, usual_hardware
@@ -21,6 +20,7 @@ from draftsmith.evaluate.replay import Replayer, can_replay, chain_length, greed
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.trial import CHAIN, PLAIN, Trial
 from draftsmith.formats.seen import seen_in_training
+from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.progress import warn
 
 UNTIMED_BATCH_SIZE = 24
@@ -128,7 +128,7 @@ def evaluation_of(measured: Measured, pairing: Pairing, name: str) -> Evaluation
     hardware = serving.hardware or usual_hardware(serving.engine, target.lm.device, target.ranks)
     if not (hardware or results.costs):
         return results
-    predictor = Predictor.of(results, pairing.folder, hardware, target.loading.trust_remote_code)
+    predictor = Predictor.of(results, pairing.folder, hardware, target.loading.trust_remote_code, target.borrowed)
     return replace(results, deployment=predictor.deployment(serving.engine))
 
 

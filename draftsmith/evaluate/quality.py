@@ -10,9 +10,9 @@ from torch import Tensor
 
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Generation, Request
-from draftsmith.decode.settings import Sampling
 from draftsmith.models.loading import Target
 from draftsmith.models.model import Features
+from draftsmith.options.decoding import Sampling
 
 _CHUNK = 256
 _NOISE_TOKENS = 32

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Generation, Request
-from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.decode.verifier import Verifier
 from draftsmith.heads.base import Drafter
 from draftsmith.models.loading import Target
 from draftsmith.models.metadata import AttentionMetadata
 from draftsmith.models.model import Features
+from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.train.order import packed
 
 _CHAIN_LENGTH = 4

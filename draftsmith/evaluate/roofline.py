@@ -17,11 +17,13 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import Head
-from draftsmith.models.cards import CARDS, Card
+from draftsmith.models.borrowing import Borrowed
+from draftsmith.models.cards import CARDS, Gpu
 from draftsmith.models.footprint import kv_bytes, state_bytes
-from draftsmith.models.loading import Loading, load_target
+from draftsmith.models.loading import load_target
 from draftsmith.models.model import CausalLM
 from draftsmith.models.sizes import Sizes
+from draftsmith.options.loading import Loading
 
 _BANDWIDTH_SHARE, _FLOPS_SHARE = 0.9, 0.6  # of the data sheet's
 _LAYER_SECONDS = 50e-6
@@ -87,7 +89,7 @@ def _bits(quantization: dict[str, object]) -> int:
 class Machine:
     """The cards that one copy of the target is split over."""
 
-    card: Card
+    card: Gpu
     count: int | None = None  # by default as many as the weights need
 
     @classmethod
@@ -104,7 +106,7 @@ class Machine:
                 f"There is no hardware {text!r}. Give one of {', '.join(CARDS)}, several as in 4xh100, or bytes and "
                 "FLOPs a second as in 3.35e12,989e12."
             )
-        return cls(Card(f"{bandwidth / 1e9:,.0f} GB/s and {flops / 1e12:,g} TFLOP/s", math.inf, bandwidth, flops), 1)
+        return cls(Gpu(f"{bandwidth / 1e9:,.0f} GB/s and {flops / 1e12:,g} TFLOP/s", math.inf, bandwidth, flops), 1)
 
     @property
     def name(self) -> str:
@@ -131,10 +133,10 @@ class Roofline:
     block_size: int = 0  # of a drafter that makes its whole draft in one pass
 
     @classmethod
-    def of(cls, folder: DrafterFolder, target_name: str, trust_remote_code: bool = False) -> Self:
+    def of(cls, folder: DrafterFolder, source: str | Borrowed, trust_remote_code: bool = False) -> Self:
         """It reads configs, and no weight of the target."""
         loading = Loading(dtype="bfloat16", trust_remote_code=trust_remote_code).shapes_only()
-        target = load_target(target_name, loading)
+        target = load_target(source, loading)
         if not (kind := HEADS.get(folder.method)):
             return cls(
                 Work.of_model(target.lm), Work.of_model(load_target(str(folder.path or folder.name), loading).lm)

@@ -9,10 +9,10 @@ from typing import Self
 
 from draftsmith.decode.engine import Engine, share_memory
 from draftsmith.decode.sequence import Generation, Request
-from draftsmith.decode.settings import Speculation
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Case, Cases
 from draftsmith.evaluate.replay import Recording, Replayer
+from draftsmith.options.decoding import Speculation
 from draftsmith.progress import progress_bar
 
 PLAIN, CHAIN = "plain", "chain"

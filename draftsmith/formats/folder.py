@@ -4,7 +4,6 @@ A draft model's folder is also an ordinary transformers folder, with our keys ad
 """
 
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -25,10 +24,12 @@ from draftsmith.heads.draft_model import DraftModel
 from draftsmith.heads.native_mtp import METHOD as NATIVE_MTP
 from draftsmith.models.checkpoint import MissingRevision, hub_parts, lineage, load_config, load_tokenizer
 from draftsmith.models.identity import Identity, require_same_tokens, tokenizer_digest
-from draftsmith.models.loading import Loading, Target, dtype_name, load_model
+from draftsmith.models.loading import Target, load_model
 from draftsmith.models.support import adopt
+from draftsmith.options.loading import Loading, dtype_name
 from draftsmith.progress import warn
 from draftsmith.schema import Schema
+from draftsmith.version import __version__
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, ADAPTER, HELD_OUT = "config.json", "model.safetensors", "adapter", "heldout.jsonl"
@@ -137,7 +138,7 @@ class DrafterFolder:
             settings = {"device": str(target.lm.device), "dtype": dtype_name(dtype), "trust_remote_code": trusted}
             model = load_model(source, Loading().model_copy(update=settings), towers=towers)
             drafter = DraftModel(target, adopt(self.name, model))
-        if self.card and self.card.target.fingerprint != target.identity.fingerprint:
+        if self.card and target.differs_from(self.card.target, adapted=self.card.adapts_target):
             warn(
                 f"{self.name} was trained for {self.card.target.id}, and {target.identity.id} now has other weights. "
                 "The output is unaffected, but fewer drafts may be accepted."
@@ -203,7 +204,7 @@ def _read_card(name: str, file: Path) -> Card:
 
 
 def card_content(card: Card) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, _MARK: version("draftsmith"), **card.model_dump(mode="json")}
+    return {"format_version": FORMAT_VERSION, _MARK: __version__, **card.model_dump(mode="json")}
 
 
 def forget_card(config: Any) -> None:

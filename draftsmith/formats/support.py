@@ -21,7 +21,7 @@ FormatName = Literal[
 NATIVE, LLAMA_CPP = "draftsmith", "llama.cpp"
 ENGINES = {"vllm": "vLLM", "sglang": "SGLang", LLAMA_CPP: LLAMA_CPP}
 BLOCK_METHODS = "dflash", "dspark", "dflash2"
-METHODS: dict[str, tuple[str, ...]] = {
+HELD_METHODS: dict[str, tuple[str, ...]] = {
     "vllm": ("draft-model", "eagle", "eagle3", *BLOCK_METHODS, NATIVE_MTP),
     "sglang": ("draft-model", "eagle", "eagle3", *BLOCK_METHODS, NATIVE_MTP),
     LLAMA_CPP: ("draft-model", "eagle3", *BLOCK_METHODS),
@@ -90,7 +90,7 @@ class Design:
 
     def require(self, name: str) -> None:
         if obstacle := self.obstacle(name):
-            others = ", ".join(each for each in (NATIVE, *METHODS) if not self.obstacle(each))
+            others = ", ".join(each for each in (NATIVE, *HELD_METHODS) if not self.obstacle(each))
             raise DraftsmithError(
                 f"{name} cannot run this drafter: {obstacle}. It fits the formats {others}. "
                 f"The methods that {name} runs{' for this target' * bool(self.target)} are: {self._methods(name)}."
@@ -101,7 +101,7 @@ class Design:
             options = HEADS[method].Options(**options_for(name, method)) if method in HEADS else None
             return not Design(method, options, False, self.target).obstacle(name)
 
-        return ", ".join(filter(runs, METHODS[name]))
+        return ", ".join(filter(runs, HELD_METHODS[name]))
 
     def serving_note(self) -> str:
         obstacles = {title: self.obstacle(name) for name, title in ENGINES.items()}
@@ -111,7 +111,7 @@ class Design:
         return " ".join(([f"{able} can serve this drafter."] if able else []) + notes)
 
     def _obstacles(self, name: str) -> Iterator[str]:
-        if self.method not in METHODS[name]:
+        if self.method not in HELD_METHODS[name]:
             yield f"it has no {self.method}"
         if self.adapts_target:
             yield "the drafter needs its adapter on the target"

@@ -16,7 +16,8 @@ from draftsmith.heads.base import Drafter
 from draftsmith.heads.draft_model import DraftModel
 from draftsmith.heads.native_mtp import NativeMtp, checkpoint_of
 from draftsmith.models.checkpoint import fetch_small_files, load_config
-from draftsmith.models.loading import Target, dtype_name
+from draftsmith.models.loading import Target
+from draftsmith.options.loading import dtype_name
 
 
 def write_drafter(

@@ -41,10 +41,12 @@ class BlockConvolution(nn.Module):
         self.kernel_projection = nn.Linear(width, 2 * taps * width // group, bias=False)
         nn.init.zeros_(self.kernel_projection.weight)
 
-    def forward(self, read: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
-        """`read` is [blocks * block size, width]."""
-        offsets = self.kernel_projection(read).view(-1, self.block_size, 2, self.taps, read.shape[1] // self.group, 1)
-        return self._filtered(sublayer(self._filtered(read, offsets, 0)), offsets, 1)
+    def forward(self, normed: Tensor, sublayer: Callable[[Tensor], Tensor]) -> Tensor:
+        """`normed` is [blocks * block size, width]."""
+        offsets = self.kernel_projection(normed).view(
+            -1, self.block_size, 2, self.taps, normed.shape[1] // self.group, 1
+        )
+        return self._filtered(sublayer(self._filtered(normed, offsets, 0)), offsets, 1)
 
     def _filtered(self, values: Tensor, offsets: Tensor, side: int) -> Tensor:
         grouped = values.reshape(*offsets.shape[:2], -1, self.group)
@@ -60,7 +62,9 @@ class ConvolvedLayer(Layer):
         super().__init__(sizes, qk_norm=True)
         self.attention_conv, self.mlp_conv = (BlockConvolution(sizes.width, taps, group, block_size) for _ in range(2))
 
-    def forward(self, stream: Tensor, rotation: Rotation, attend: Attend, read: Tensor | None = None) -> Tensor:
+    def forward(
+        self, stream: Tensor, rotation: Rotation, attend: Attend, attention_input: Tensor | None = None
+    ) -> Tensor:
         stream = stream.to(self.post_attention_layernorm.weight.dtype)
         attention = partial(self.self_attn, rotation=rotation, attend=attend)
         stream = stream + self.attention_conv(self.input_layernorm(stream), attention)

@@ -10,7 +10,7 @@ from draftsmith.heads.layers import Attend, Layer, Rotation, rms_norm
 from draftsmith.heads.priming.codes import SharedCode, token_code, unit
 from draftsmith.heads.priming.induction import InductionHead, Readout, match_size, silence_mlp
 from draftsmith.heads.priming.moments import Moments
-from draftsmith.heads.priming.sample import Rows, Sample
+from draftsmith.heads.priming.sample import Sample, Transitions
 from draftsmith.heads.unrolled import UnrolledHead, UnrolledOptions
 from draftsmith.models.loading import Target
 from draftsmith.models.sizes import final_gain
@@ -66,7 +66,7 @@ class Eagle3(UnrolledHead):
         readout = Readout.of(self, self.norm.weight, value)
 
         moments, shared = Moments.zeros(self.widest_fit, width, self.device), SharedCode(self, sample)
-        for rows in sample.read(Rows.of):
+        for rows in sample.parts(Transitions.of):
             taps = self._normalised(rows.tapped)
             moments.add(taps, unit(self.embed(rows.next_token)) @ value.T, rows.next_hidden / self.norm.weight)
             shared.add(rows.token, taps[:, :width])  # the lowest layer knows its token best
@@ -97,8 +97,8 @@ class Eagle3(UnrolledHead):
     def step(self, index: int, embedded: Tensor, state: Tensor, at: Rotation, attend: Attend) -> tuple[Tensor, Tensor]:
         layer = self.midlayer
         normed = layer.get_submodule("hidden_norm")(state)
-        read = torch.cat([layer.input_layernorm(embedded), normed], dim=-1)
-        state = layer(normed if self.options.norm_before_residual else state, at, attend, read)
+        attention_input = torch.cat([layer.input_layernorm(embedded), normed], dim=-1)
+        state = layer(normed if self.options.norm_before_residual else state, at, attend, attention_input)
         for further in self.layers.values():
             state = further(state, at, attend)
         output = self.norm(state)

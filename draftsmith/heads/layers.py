@@ -109,8 +109,11 @@ class Layer(nn.Module):
         self.post_attention_layernorm = rms_norm(sizes)
         self.mlp = MLP(sizes)
 
-    def forward(self, stream: Tensor, rotation: Rotation, attend: Attend, read: Tensor | None = None) -> Tensor:
-        """Attention reads `read`, if it is given, in place of the normalised stream."""
+    def forward(
+        self, stream: Tensor, rotation: Rotation, attend: Attend, attention_input: Tensor | None = None
+    ) -> Tensor:
+        """Attention reads `attention_input`, if it is given, in place of the normalised stream."""
         stream = stream.to(self.post_attention_layernorm.weight.dtype)
-        stream = stream + self.self_attn(self.input_layernorm(stream) if read is None else read, rotation, attend)
+        normed = self.input_layernorm(stream) if attention_input is None else attention_input
+        stream = stream + self.self_attn(normed, rotation, attend)
         return stream + self.mlp(self.post_attention_layernorm(stream))

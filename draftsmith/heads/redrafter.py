@@ -15,7 +15,7 @@ from draftsmith.heads.batch import Batch
 from draftsmith.heads.layers import ResidualBlock
 from draftsmith.heads.masks import Mask
 from draftsmith.heads.priming.moments import Moments
-from draftsmith.heads.priming.sample import Rows, Sample
+from draftsmith.heads.priming.sample import Sample, Transitions
 from draftsmith.models.attention import Attention, KVCache
 from draftsmith.models.loading import Target
 
@@ -48,7 +48,7 @@ class Redrafter(Head):
 
     def prime(self, sample: Sample) -> None:
         moments = Moments.zeros(2 * self.width, self.width, self.device)
-        for rows in sample.read(Rows.of):
+        for rows in sample.parts(Transitions.of):
             _, state = self.step(rows.hidden, rows.next_token, torch.zeros_like(rows.hidden))
             moments.add(rows.hidden, state, rows.next_hidden)
         moments.pool(sample.sum)

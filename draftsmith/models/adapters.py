@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
+from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from draftsmith.errors import DraftsmithError, first_line
@@ -41,6 +42,29 @@ def add_adapter(model: Any, lora: Lora) -> Any:
         return get_peft_model(model, config).eval()
     except ValueError as error:
         raise DraftsmithError(f"Could not add LoRA weights: {error}") from error
+
+
+def merge_layers(model: Any) -> None:
+    """Replace the layers that peft has put into `model` by plain ones. No weight that it has now is written to."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    for name, layer in model.named_children():
+        if not isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper):
+            merge_layers(layer)
+            continue
+        for part in layer.modules():
+            for key, weight in list(part.named_parameters(recurse=False)):
+                setattr(part, key, nn.Parameter(weight.clone(), requires_grad=False))
+        active = not layer.disable_adapters
+        if hasattr(layer, "unload_and_optionally_merge_module"):
+            setattr(model, name, layer.unload_and_optionally_merge_module(active, False, None))
+            continue
+        if active and not layer.merged:
+            layer.merge()
+        setattr(model, name, layer.get_base_layer())
+    vars(model).pop("peft_config", None)
+    vars(model).pop("_hf_peft_config_loaded", None)
 
 
 def merge_adapter(model: Any, folder: Path) -> Any:

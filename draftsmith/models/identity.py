@@ -6,11 +6,18 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
+import xxhash
+
 from draftsmith.data.digests import sha256_of_files
 from draftsmith.errors import DraftsmithError
+from draftsmith.models.multimodal import backbone_of
 from draftsmith.schema import Schema
 
 _DEFINING_FILES = "config.json", "model*.safetensors", "pytorch_model*.bin", "adapter_config.json", "adapter_model.*"
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
+_INCIDENTAL = "transformers_version", "use_cache"  # in a config
+_SKETCHED = 256
 
 
 class Identity(Schema):
@@ -39,6 +46,22 @@ def tokenizer_digest(tokenizer: Any) -> str:
 def files_digest(folders: Iterable[Path]) -> str:
     files = [file for folder in folders for pattern in _DEFINING_FILES for file in sorted(folder.glob(pattern))]
     return digest(sha256_of_files(files))
+
+
+def fingerprint_in_memory(model: Any, tokenizer: Any) -> str:
+    """For a model without files: `sketch-digest`. The weights are summed where they lie, since they may be 140 GB."""
+    sums = xxhash.xxh3_128()
+    for weight in model.parameters():
+        bits = weight.detach().view(_INTEGERS[weight.element_size()])
+        sums.update(bits.sum(dim=-1, dtype=bits.dtype).cpu().numpy().tobytes())
+    config = {key: value for key, value in json.loads(model.config.to_json_string()).items() if key not in _INCIDENTAL}
+    return f"{sketch(model)}-{digest(sums.hexdigest(), config, tokenizer_digest(tokenizer))}"
+
+
+def sketch(model: Any) -> str:
+    """The signs of a few values of each matrix. Fine-tuning flips some, and another dtype none."""
+    matrices = [weight for weight in backbone_of(model).parameters() if weight.dim() == 2]
+    return digest([weight[len(weight) // 2, :_SKETCHED].float().signbit().tolist() for weight in matrices])[:16]
 
 
 def require_same_tokens(name: str, tokenizer: Any, target_name: str, target_tokenizer: Any) -> None:

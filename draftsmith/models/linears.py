@@ -105,8 +105,17 @@ def pack_linears(model: nn.Module, precision: Precision = "exact", skipped: nn.M
             pack_linears(layer, precision, skipped)
 
 
+def mark_shared(weight: nn.Parameter) -> nn.Parameter:
+    """Its memory is somebody else's too, so moving it would hold it twice."""
+    vars(weight)["is_shared"] = True
+    return weight
+
+
 def joined_kernel(layers: Sequence[nn.Linear], precision: Precision) -> Product:
     """Frozen layers that read the same input, as one product whose outputs lie side by side."""
+    if hasattr(layers[0].weight, "is_shared") and not _is_packable(layers[0].weight):
+        apart = layers[0] if len(layers) == 1 else lambda inputs: torch.cat([each(inputs) for each in layers], dim=-1)
+        return Product(apart, "stock")
     weight = torch.cat([layer.weight.detach() for layer in layers])
     bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
     if packed := _pack(weight, bias, precision):
@@ -116,8 +125,12 @@ def joined_kernel(layers: Sequence[nn.Linear], precision: Precision) -> Product:
     return Product(lambda inputs: nn.functional.linear(inputs, weight, bias), "stock")
 
 
+def _is_packable(weight: Tensor) -> bool:
+    return weight.is_cpu and weight.dtype == torch.float32
+
+
 def _pack(weight: Any, bias: Any, precision: Precision) -> Product | None:
-    if weight.device.type != "cpu" or weight.dtype != torch.float32:
+    if not _is_packable(weight):
         return None
     weight, bias = weight.detach().contiguous(), None if bias is None else bias.detach()
     choices: list[tuple[str, Packer, bool]] = [

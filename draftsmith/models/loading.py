@@ -1,82 +1,24 @@
 """Loading models and tokenizers from a folder or the Hub."""
 
-import json
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
-
-import torch
-from pydantic import PositiveInt, field_validator
+from typing import Any
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.adapters import merge_adapter
+from draftsmith.models.borrowing import Borrowed
 from draftsmith.models.checkpoint import fetching, lineage, load_config, load_tokenizer
 from draftsmith.models.contrast import Contrast
-from draftsmith.models.identity import Identity, digest, files_digest, tokenizer_digest
+from draftsmith.models.identity import Identity, digest, files_digest, fingerprint_in_memory, sketch, tokenizer_digest
 from draftsmith.models.linears import fits_fp16
 from draftsmith.models.model import CausalLM
 from draftsmith.models.multimodal import auto_class, drop_towers, skeleton, text_only_class
 from draftsmith.models.parallel import ShardedLM, check_split, load_split
 from draftsmith.models.support import adopt, check_architecture, speed_up
-from draftsmith.schema import Schema
+from draftsmith.options.loading import Loading
 
-_DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _PLACEMENTS = {None, "auto", "balanced", "balanced_low_0", "sequential", "disk"}  # in a device map, but not devices
-
-
-class Loading(Schema):
-    """Where the target runs, in what precision, and how."""
-
-    device: str = "auto"
-    dtype: Literal["auto", "float32", "float16", "bfloat16", "fp32", "fp16", "bf16"] = "auto"
-    device_map: str | dict[str, int | str] | None = None
-    tensor_parallel_size: PositiveInt = 1  # the ranks that share one copy of the target
-    quantization: dict[str, Any] | None = None
-    trust_remote_code: bool = False
-    execution: Literal["auto", "eager", "graph"] = "auto"  # of the decoder's rounds; auto captures them on CUDA
-
-    @field_validator("device")
-    @classmethod
-    def _holds_weights(cls, device: str) -> str:
-        if device == "meta":
-            raise ValueError("meta holds no weights. Try auto or cpu")
-        return device
-
-    @field_validator("quantization", mode="before")
-    @classmethod
-    def _from_a_flag(cls, settings: Any) -> Any:
-        return json.loads(settings) if isinstance(settings, str) else settings
-
-    def shapes_only(self) -> "Loading":
-        """Loads the whole architecture in one process without fetching a weight, for planning."""
-        dtype = dtype_name(self.torch_dtype())
-        return self.model_copy(update={"device": "meta", "dtype": dtype, "tensor_parallel_size": 1})
-
-    def torch_device(self) -> torch.device:
-        if self.device == "auto":
-            found = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-            return torch.device(found)
-        return _available(self.device)
-
-    def torch_dtype(self) -> torch.dtype:
-        if self.dtype != "auto":
-            return getattr(torch, _DTYPE_NAMES.get(self.dtype, self.dtype))
-        kind = self.torch_device().type
-        if kind == "cpu":
-            return torch.float32  # most CPUs emulate 16-bit arithmetic, several times slower
-        return torch.bfloat16 if kind == "cuda" and torch.cuda.is_bf16_supported(False) else torch.float16
-
-
-def _available(device: str) -> torch.device:
-    try:
-        return torch.empty(0, device=device).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        raise DraftsmithError(f"The device {device!r} is not available here. Try auto or cpu.") from error
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 @dataclass(frozen=True)
@@ -89,6 +31,19 @@ class Target:
     eos_ids: frozenset[int]
     loading: Loading
     contrast: Contrast | None = None
+    borrowed: Borrowed | None = None
+
+    @property
+    def source(self) -> str | Borrowed:
+        """What loads it again."""
+        return self.borrowed or self.identity.pinned
+
+    def differs_from(self, recorded: Identity, adapted: bool) -> bool:
+        """Whether it is known to have other weights. One recorded by its files says nothing of a model in memory."""
+        signs, in_memory, _ = recorded.fingerprint.partition("-")
+        if in_memory:
+            return self.ranks == 1 and not adapted and signs != sketch(self.lm.model)
+        return not self.borrowed and recorded.fingerprint != self.identity.fingerprint
 
     @property
     def ranks(self) -> int:
@@ -105,40 +60,67 @@ class Target:
         return self.lm.model.generation_config
 
 
-def load_target(name: str, loading: Loading | None = None, adapter: Path | None = None, replicas: int = 1) -> Target:
-    """Load a model or a peft adapter by id or folder. `adapter` is merged in, but left out of the identity.
+def load_target(
+    source: str | Borrowed, loading: Loading | None = None, adapter: Path | None = None, replicas: int = 1
+) -> Target:
+    """Load a model or a peft adapter by id or folder, or wrap a copy of one that is loaded.
 
-    A tensor-parallel one is loaded by all the ranks together, as `replicas` copies.
+    `adapter` is merged in, but left out of the identity. A tensor-parallel target is loaded by all the ranks together,
+    as `replicas` copies.
     """
     loading = loading or Loading()
-    tokenizer, ranks = load_tokenizer(name, loading.trust_remote_code), loading.tensor_parallel_size
-    checkpoints = lineage(name)
-    if ranks > 1 and (adapter or len(checkpoints) > 1 or loading.device_map or loading.quantization):
-        raise DraftsmithError(
-            "A tensor-parallel target cannot have an adapter, a device map or quantization. Run it in one process."
-        )
-    model = load_model(name, loading, replicas, towers=False)
+    if isinstance(source, str):
+        name, borrowed, tokenizer = source, None, load_tokenizer(source, loading.trust_remote_code)
+        model, known = _from_files(name, tokenizer, loading, adapter is not None, replicas)
+    else:
+        name, borrowed, tokenizer = source.name, source, source.tokenizer
+        loading = loading if loading.device == "meta" else source.loading(loading)
+        model, known = _from_memory(source, loading, adapter is not None)
     # Merging adds bits that a 16-bit checkpoint would not hold. Rounding them keeps the target as fast as it was.
     rounded = adapter is not None and all(fits_fp16(weight.detach().float()) for weight in model.parameters())
     if adapter is not None:
         model = merge_adapter(model, adapter)
+    ranks = loading.tensor_parallel_size
     lm = adopt(name, model.requires_grad_(False), partial(ShardedLM, ranks=ranks) if ranks > 1 else CausalLM)
-    if not loading.device_map and ranks == 1:
+    if ranks == 1 and not loading.device_map and len({weight.device for weight in model.parameters()}) == 1:
         speed_up(lm, "fp16" if rounded else "exact")
 
-    folders = [each.folder for each in checkpoints]
-    weights = None if lm.device.type == "meta" else files_digest(folders)  # a plan reads no weight
-    local = Path(name).is_dir()
     identity = Identity(
-        id=str(Path(name).resolve()) if local else checkpoints[-1].name,
-        revision=None if local else folders[-1].name,
-        fingerprint=digest(weights, tokenizer_digest(tokenizer)),
+        **known,
         tokenizer=tokenizer_digest(tokenizer),
         hidden_size=lm.width,
         num_layers=len(lm.layers) or lm.config.num_hidden_layers,
         vocab_size=lm.vocab_size,
     )
-    return Target(lm, tokenizer, identity, _eos_ids(model.generation_config.eos_token_id, tokenizer), loading)
+    eos_ids = _eos_ids(model.generation_config.eos_token_id, tokenizer)
+    return Target(lm, tokenizer, identity, eos_ids, loading, borrowed=borrowed)
+
+
+def _from_files(
+    name: str, tokenizer: Any, loading: Loading, adapted: bool, replicas: int
+) -> tuple[Any, dict[str, Any]]:
+    checkpoints = lineage(name)
+    if loading.tensor_parallel_size > 1 and (adapted or checkpoints[1:] or loading.device_map or loading.quantization):
+        raise DraftsmithError(
+            "A tensor-parallel target cannot have an adapter, a device map or quantization. Run it in one process."
+        )
+    model, folders = load_model(name, loading, replicas, towers=False), [each.folder for each in checkpoints]
+    weights = None if loading.device == "meta" else files_digest(folders)  # a plan reads no weight
+    local = Path(name).is_dir()
+    return model, {
+        "id": str(Path(name).resolve()) if local else checkpoints[-1].name,
+        "revision": None if local else folders[-1].name,
+        "fingerprint": digest(weights, tokenizer_digest(tokenizer)),
+    }
+
+
+def _from_memory(source: Borrowed, loading: Loading, adapted: bool) -> tuple[Any, dict[str, Any]]:
+    check_architecture(source.name, source.model.config)
+    known = {"id": source.name, "revision": source.revision, "fingerprint": ""}
+    if loading.device == "meta":
+        return drop_towers(skeleton(source.model.config, loading.torch_dtype(), trust_remote_code=True)), known
+    model = source.copy(loading, own_weights=adapted)
+    return model, known | {"fingerprint": fingerprint_in_memory(model, source.tokenizer)}
 
 
 def _eos_ids(configured: int | list[int] | None, tokenizer: Any) -> frozenset[int]:
@@ -157,7 +139,7 @@ def load_model(name: str, loading: Loading, replicas: int = 1, towers: bool = Tr
     device = loading.torch_device()
     places = loading.device_map.values() if isinstance(loading.device_map, dict) else [loading.device_map]
     for place in set(places) - _PLACEMENTS if device.type != "meta" else ():
-        _available(f"cuda:{place}" if isinstance(place, int) else str(place))
+        Loading(device=f"cuda:{place}" if isinstance(place, int) else str(place)).torch_device()
     with fetching(base.name):
         if device.type == "meta":
             model = skeleton(config, loading.torch_dtype(), trusted)

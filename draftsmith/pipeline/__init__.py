@@ -1,1 +1,1 @@
-"""A whole run: plan, write data, train, publish, measure."""
+"""What the commands do from start to end: training, evaluating, sweeping, estimating and exporting."""

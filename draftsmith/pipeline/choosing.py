@@ -8,25 +8,25 @@ from typing import Any
 
 from draftsmith.data.rows import Example
 from draftsmith.decode.sequence import Request
-from draftsmith.decode.settings import Sampling
 from draftsmith.decode.stats import Stats
 from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT, FRESH
 from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate.cost_model import CostModel
 from draftsmith.evaluate.costs import step_costs
-from draftsmith.evaluate.estimate import CostModel
 from draftsmith.evaluate.figures import counts
 from draftsmith.evaluate.replay import TOKENS_AT_ONCE, Recording, Replayer, chain_length, greedy_chain
 from draftsmith.files import PARTIAL, remove
-from draftsmith.formats.support import METHODS, NATIVE_MTP
+from draftsmith.formats.support import HELD_METHODS, NATIVE_MTP
 from draftsmith.heads import HEADS
 from draftsmith.heads.native_mtp import require_mtp
 from draftsmith.models.loading import Target
 from draftsmith.models.surgery import check_derivable
+from draftsmith.options.decoding import Sampling
 from draftsmith.pipeline.fitting import fit
 from draftsmith.pipeline.folder import RunFolder
-from draftsmith.pipeline.plan import check_serving
-from draftsmith.pipeline.timing import Budget
+from draftsmith.pipeline.planning.plan import check_serving
+from draftsmith.pipeline.planning.timing import TimeBudget
 from draftsmith.progress import log
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.order import packed
@@ -55,7 +55,7 @@ def candidates(recipe: Recipe, target: Target | None, check: Callable[[Recipe], 
     """One that is named must be possible. Otherwise those are left out that the engine or the recipe rules out."""
     recipe = recipe.with_unset({"data.validation_prompts": _VALIDATION_PROMPTS})  # on which they are told apart
     engine = recipe.engine or "vllm"
-    served = [name for name in _LIKELIEST_FIRST if name in METHODS[engine]]
+    served = [name for name in _LIKELIEST_FIRST if name in HELD_METHODS[engine]]
     possible, reasons = [], []
     for name in recipe.named_methods or served:
         try:
@@ -82,7 +82,7 @@ def compare(
     store: Store,
     folder: RunFolder,
     ranks: Ranks,
-    budget: Budget | None,
+    budget: TimeBudget | None,
     leading: Callable[[Callable[[], Any]], Any],
 ) -> list[dict[str, Any]]:
     """The standings, best first. Under a budget, those that there is no time to try are left out."""
@@ -105,7 +105,7 @@ def compare(
     return [asdict(each) for each in sorted(standings, key=lambda each: -each.predicted_speedup)]
 
 
-def _allowance(recipe: Recipe, budget: Budget) -> float:
+def _allowance(recipe: Recipe, budget: TimeBudget) -> float:
     """In seconds. The winner trains for at least as long."""
     return max(1e-3, min(_SHARE * 60 * (recipe.minutes or 0), (budget.training_ends - time.monotonic()) / 2))
 

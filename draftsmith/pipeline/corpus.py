@@ -15,8 +15,8 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.files import Damage
 from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.parts import Merged, write_part
-from draftsmith.pipeline.plan import Survey, training_rows
-from draftsmith.pipeline.timing import Budget
+from draftsmith.pipeline.planning.plan import Survey, training_rows
+from draftsmith.pipeline.planning.timing import TimeBudget
 from draftsmith.progress import progress_bar
 from draftsmith.train.corpus import Shard
 from draftsmith.train.ranks import Ranks
@@ -41,7 +41,7 @@ class CorpusWriter:
     held_out: HeldOut
     folder: RunFolder
     ranks: Ranks
-    budget: Budget | None
+    budget: TimeBudget | None
     known_rows: int = 0  # that the drafter has trained on already, if the run is a continuation
 
     def __post_init__(self) -> None:

@@ -12,14 +12,11 @@ import torch
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from draftsmith.data.template import ChatOptions
-from draftsmith.decode.settings import Speculation
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.deployment import Predictor, Serving, can_predict
 from draftsmith.evaluate.replay import chain_length
 from draftsmith.evaluate.results import RESULTS, Evaluation
-from draftsmith.evaluate.tables import predicted
-from draftsmith.evaluate.verdict import prediction
-from draftsmith.files import atomic, read_json, share_like, write_json, write_text
+from draftsmith.files import atomic, output_path, read_json, removed_if_killed, share_like, write_json, write_text
 from draftsmith.formats.blocks import served_as
 from draftsmith.formats.folder import ADAPTER, SIDECAR, Card, DrafterFolder, forget_card
 from draftsmith.formats.foreign import TOKEN_MAP
@@ -34,11 +31,15 @@ from draftsmith.hub.card import licence_of, markdown_table, model_card
 from draftsmith.hub.launch import Launch
 from draftsmith.hub.upload import claim_repo, upload
 from draftsmith.models.checkpoint import lineage
-from draftsmith.models.loading import Loading, Target, load_target
+from draftsmith.models.loading import Target, load_target
 from draftsmith.models.multimodal import auto_class
+from draftsmith.options.decoding import Speculation
+from draftsmith.options.loading import Loading
 from draftsmith.pipeline.folder import RECIPE
 from draftsmith.pipeline.publishable import publishable_card, publishable_recipe
 from draftsmith.progress import log, warn
+from draftsmith.report.tables import predicted
+from draftsmith.report.verdict import prediction
 from draftsmith.train.recipe import Recipe
 
 _UNMEASURED_LENGTH = 3
@@ -80,7 +81,8 @@ def export_drafter(
     settings = Loading.parse(loading, "loading settings")
     source = DrafterFolder.open(fspath(drafter), settings.trust_remote_code)
     name = fspath(target) if target else source.own_target()
-    folder = Path(out) if out else None if push else Path("exports") / f"{Path(source.name).resolve().name}-{format}"
+    usual = None if push else Path("exports") / f"{Path(source.name).resolve().name}-{format}"
+    folder = usual if out is None else output_path(out)
     if folder and folder.exists() and (folder.is_file() or any(folder.iterdir())):
         raise DraftsmithError(f"{folder} is not empty. Choose another --out.")
     if public and not push:
@@ -134,11 +136,13 @@ def export_loaded(
     base, adapter, rank = _base_and_adapter(target, card.target.id, is_public=repo is not None)
 
     with ExitStack() as stack:
+        janitor = stack.enter_context(ExitStack())  # outermost, so that it ends after the folder has been renamed
         staging = (
             stack.enter_context(atomic(folder.resolve()))
             if folder
             else Path(stack.enter_context(tempfile.TemporaryDirectory()))
         )
+        janitor.enter_context(removed_if_killed(staging))
         expected = _probe(drafter, target)
         write_drafter(staging, name, drafter, publishable_card(card) if repo else card, target, base, length)
         if source.adapter:

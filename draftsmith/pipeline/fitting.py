@@ -7,6 +7,7 @@ from pathlib import Path
 from draftsmith.distill.store import Store
 from draftsmith.pipeline.folder import RunFolder
 from draftsmith.progress import log, warn
+from draftsmith.train.callbacks import Callbacks
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.loop import Loop
 from draftsmith.train.priming import prime, refit_if_behind
@@ -19,13 +20,15 @@ _CALIBRATION_EXAMPLES = 8
 Deadline = Callable[[], float | None]  # on the monotonic clock. It is asked when the first step is about to begin
 
 
-def train_on_corpus(recipe: Recipe, store: Store, folder: RunFolder, ranks: Ranks, deadline: float | None) -> None:
+def train_on_corpus(
+    recipe: Recipe, store: Store, folder: RunFolder, ranks: Ranks, deadline: float | None, callbacks: Callbacks
+) -> None:
     examples = (corpus := Corpus(folder.corpus)).training
     log(
         f"Training data: {len(examples):,} examples, {sum(examples.lengths):,} tokens, "
         f"{sum(examples.supervised):,} of them supervised."
     )
-    trained, steps = fit(recipe, store, corpus, folder.path, ranks, lambda: deadline)
+    trained, steps = fit(recipe, store, corpus, folder.path, ranks, lambda: deadline, callbacks)
     if recipe.target_adapter and steps <= recipe.target_adapter.heads_only_steps:
         warn("The run ended within target_adapter.heads_only_steps, so the adapter is untrained and changes nothing.")
 
@@ -37,7 +40,13 @@ def train_on_corpus(recipe: Recipe, store: Store, folder: RunFolder, ranks: Rank
 
 
 def fit(
-    recipe: Recipe, store: Store, corpus: Corpus, folder: Path, ranks: Ranks, deadline: Deadline
+    recipe: Recipe,
+    store: Store,
+    corpus: Corpus,
+    folder: Path,
+    ranks: Ranks,
+    deadline: Deadline,
+    callbacks: Callbacks | None = None,
 ) -> tuple[Callable[[], Trainee], int]:
     """Returns what rebuilds the trained drafter on any one rank, and the number of steps."""
     examples = corpus.training
@@ -54,7 +63,7 @@ def fit(
             prime(trainee, examples, store, ranks)
     ranks.gather(None)  # so that no rank's slow start counts against training's short limits
     with ranks.watchdog.training():
-        loop = Loop(trainee, corpus, store, ranks, folder)
+        loop = Loop(trainee, corpus, store, ranks, folder, callbacks)
         position, checkpoints = loop.run(deadline()), loop.checkpoints
     del loop, trainee
 

@@ -20,6 +20,7 @@ from draftsmith.files import (
     Damage,
     atomic,
     exclusive,
+    output_path,
     read_record,
     remove,
     write_record,
@@ -80,7 +81,7 @@ class RunFolder:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         name = re.sub(r"[^\w.-]", "-", f"{Path(recipe.target).name}-{recipe.method}")
-        self.path = Path(recipe.out).expanduser() if recipe.out else Path("runs") / name
+        self.path = Path("runs") / name if recipe.out is None else output_path(recipe.out)
         self.corpus, self.parts = self.path / "corpus", self.path / f"{PARTIAL}parts"
         self.has_corpus = False  # whether `progress` found it whole
         self._record = self.path / RUN

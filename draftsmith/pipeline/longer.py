@@ -12,18 +12,18 @@ from typing import Any
 import numpy as np
 
 from draftsmith.decode.pairing import load_pairing
-from draftsmith.decode.settings import Speculation
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.figures import bootstrap, interval, ratio
 from draftsmith.evaluate.replay import Replayer, chain_length, greedy_chain, record
-from draftsmith.evaluate.report import write_report
 from draftsmith.evaluate.results import Evaluation
-from draftsmith.evaluate.run import evaluation_sampling, own_rows
 from draftsmith.files import atomic, remove
 from draftsmith.formats.folder import CONFIG, RUN
 from draftsmith.heads import HEADS
 from draftsmith.models.loading import Target
+from draftsmith.options.decoding import Speculation
+from draftsmith.pipeline.evaluation import evaluation_sampling, own_rows
 from draftsmith.pipeline.folder import FREE_KEYS, RunFolder
+from draftsmith.report.page import write_report
 from draftsmith.train.recipe import Recipe
 
 FURTHER, EARLIER = "continuation", "earlier"

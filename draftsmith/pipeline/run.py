@@ -1,10 +1,10 @@
-"""The entry point of training."""
+"""The phases of a training run: plan, write data, choose a method, train, publish and measure."""
 
 import gc
 import json
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -12,7 +12,6 @@ import torch
 
 from draftsmith.data.chat import ChatFormat
 from draftsmith.decode.pairing import load_pairing
-from draftsmith.decode.settings import Speculation
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.heldout import HeldOut, invent_rows
 from draftsmith.distill.store import Store
@@ -21,74 +20,67 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.deployment import Serving
 from draftsmith.evaluate.measure import Method
 from draftsmith.evaluate.results import Evaluation
-from draftsmith.evaluate.run import evaluation_sampling, measure, own_rows
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.hub.upload import claim_repo
+from draftsmith.models.borrowing import Borrowed
 from draftsmith.models.loading import Target, load_target
+from draftsmith.options.decoding import Speculation
 from draftsmith.pipeline.choosing import candidates, compare
 from draftsmith.pipeline.corpus import CorpusWriter
-from draftsmith.pipeline.defaults import choose_defaults, with_defaults
+from draftsmith.pipeline.evaluation import evaluation_sampling, measure, own_rows
 from draftsmith.pipeline.export import check_base_model, export_loaded
 from draftsmith.pipeline.fitting import train_on_corpus
 from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.longer import further_recipe, keep_a_copy, settle
-from draftsmith.pipeline.plan import (
+from draftsmith.pipeline.planning.defaults import choose_defaults, with_defaults
+from draftsmith.pipeline.planning.plan import (
     Survey,
     caches_features,
     check_serving,
+    check_sources,
     expected_tokens,
     feature_bytes,
-    free_bytes,
+    free_disk_bytes,
     size,
     survey_data,
 )
-from draftsmith.pipeline.timing import Budget, on_idle_cores, time_rates
-from draftsmith.progress import console, log
+from draftsmith.pipeline.planning.timing import TimeBudget, time_rates
+from draftsmith.progress import log
+from draftsmith.train.callbacks import Callbacks
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.curve import growth
 from draftsmith.train.metrics import METRICS, check_trackers
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.recipe import Recipe
+from draftsmith.train.seeding import restoring_random_state
 from draftsmith.train.trainee import Trainee
 
 T = TypeVar("T")
 
 
-def train_drafter(recipe: Recipe) -> Evaluation | None:
-    """Write data, train, and measure on held-out prompts, as `draftsmith train` does.
-
-    The recipe's output folder is left usable as a drafter. Calling it again resumes. Under `accelerate launch` only
-    rank 0 returns the evaluation, and the others return None.
-    """
-    return run_recipe(recipe, time.monotonic())
-
-
-def run_recipe(recipe: Recipe, started: float) -> Evaluation | None:
-    """`started` is when the user's wait began, on the monotonic clock."""
-    ranks = Ranks(recipe.train.sharding, recipe.loading.tensor_parallel_size)
-    _check_layout(recipe, ranks)
-    yields = recipe.minutes and ranks.size == 1 and recipe.loading.torch_device().type == "cpu"
-    with _quiet_unless(ranks.is_main), ranks.watchdog.watching(), on_idle_cores() if yields else nullcontext():
-        evaluation = _run(recipe, ranks, started)
-    return evaluation if ranks.is_main else None
-
-
-def _run(recipe: Recipe, ranks: Ranks, started: float) -> Evaluation:
+def run(recipe: Recipe, ranks: Ranks, started: float, borrowed: Borrowed | None, callbacks: Callbacks) -> Evaluation:
     """Rank 0 alone reads the run's folder, the clock and the free memory, so that the ranks cannot disagree."""
+    _check_layout(recipe, ranks)
     folder = RunFolder(recipe)
     earlier = ranks.on_main(folder.shorter_minutes)
     repo = ranks.on_main(lambda: _check_before_loading(recipe, folder, goes_on=earlier is not None))
-    target = _load(recipe, ranks)
-    if earlier is None:
-        evaluation = _train_and_measure(folder, target, ranks, started)
-    else:
-        evaluation = _train_longer(folder, earlier, target, ranks, started)
-    _leading(target, ranks, lambda: _push(target, folder, repo))
+    target = _load(recipe, ranks, borrowed)
+    with restoring_random_state(target.lm.device):
+        if earlier is None:
+            evaluation = _train_and_measure(folder, target, ranks, started, callbacks)
+        else:
+            evaluation = _train_longer(folder, earlier, target, ranks, started, callbacks)
+        _leading(target, ranks, lambda: _push(target, folder, repo))
     return evaluation
 
 
 def _train_and_measure(
-    folder: RunFolder, target: Target, ranks: Ranks, started: float, earlier: RunFolder | None = None
+    folder: RunFolder,
+    target: Target,
+    ranks: Ranks,
+    started: float,
+    callbacks: Callbacks,
+    earlier: RunFolder | None = None,
 ) -> Evaluation:
     """`earlier` is the run that this one continues."""
     stored, rivals = ranks.on_main(folder.defaults), _rivals(folder.recipe, target, ranks)
@@ -101,7 +93,8 @@ def _train_and_measure(
     chat = ChatFormat(target.tokenizer, recipe.chat, recipe.data.max_length)
     survey = ranks.on_main(lambda: survey_data(recipe, chat, target.lm.context_length))
     digests = {"target": target.identity.fingerprint, "data": survey.content}
-    ranks.on_main(lambda: earlier and earlier.check_content(digests))
+    if earlier:
+        ranks.on_main(lambda: earlier.check_content(digests))
     if evaluation := ranks.on_main(lambda: _earlier_result(folder, digests)):
         return evaluation
 
@@ -117,7 +110,7 @@ def _train_and_measure(
             _release_memory(target)
             if len(rivals) > 1 and "method" not in (stored or {}):
                 recipe = _choose(rivals, chosen, generator.store, folder, ranks, budget)
-            train_on_corpus(recipe, generator.store, folder, ranks, budget.training_ends if budget else None)
+            train_on_corpus(recipe, generator.store, folder, ranks, budget.training_ends if budget else None, callbacks)
             _release_memory(target)
         return _leading(target, ranks, lambda: _measure(target, folder, survey, budget))
 
@@ -132,7 +125,12 @@ def _as_stored(recipe: Recipe, folder: RunFolder, chosen: dict[str, Any]) -> dic
 
 
 def _choose(
-    rivals: list[Recipe], first: dict[str, Any], store: Store, folder: RunFolder, ranks: Ranks, budget: Budget | None
+    rivals: list[Recipe],
+    first: dict[str, Any],
+    store: Store,
+    folder: RunFolder,
+    ranks: Ranks,
+    budget: TimeBudget | None,
 ) -> Recipe:
     """The winner's recipe. Each has defaults of its own, but for the data that was written with the `first` one's."""
     leading, data = (
@@ -150,13 +148,15 @@ def _choose(
     return winner
 
 
-def _train_longer(folder: RunFolder, earlier: float, target: Target, ranks: Ranks, started: float) -> Evaluation:
+def _train_longer(
+    folder: RunFolder, earlier: float, target: Target, ranks: Ranks, started: float, callbacks: Callbacks
+) -> Evaluation:
     log(f"{folder.path} has had {earlier:g} minutes, and training goes on from its drafter.")
     with ExitStack() as claim:
         ranks.on_main(lambda: claim.enter_context(folder.held()))
         further = RunFolder(ranks.on_main(lambda: further_recipe(folder, earlier)))
         ranks.on_main(lambda: keep_a_copy(folder.path, earlier))
-        _train_and_measure(further, target, ranks, started, folder)
+        _train_and_measure(further, target, ranks, started, callbacks, folder)
         return _leading(target, ranks, lambda: settle(target, folder, further, earlier))
 
 
@@ -188,6 +188,7 @@ def _check_before_loading(recipe: Recipe, folder: RunFolder, goes_on: bool) -> s
     if not goes_on:
         folder.check({})
     check_trackers(recipe.train.trackers)
+    check_sources(recipe)
     for each in candidates(recipe, None) if recipe.compares else [recipe]:
         check_serving(each, None)
     if not recipe.push:
@@ -196,12 +197,17 @@ def _check_before_loading(recipe: Recipe, folder: RunFolder, goes_on: bool) -> s
     return claim_repo(recipe.push.repo, recipe.push.public)
 
 
-def _load(recipe: Recipe, ranks: Ranks) -> Target:
+def _load(recipe: Recipe, ranks: Ranks, borrowed: Borrowed | None) -> Target:
     loading = recipe.loading
     if ranks.size > 1 and loading.device == "auto":
         loading = loading.model_copy(update={"device": ranks.device})
-    log(f"Loading {recipe.target}.")
-    return load_target(recipe.target, loading, replicas=ranks.replicas)
+    if borrowed:
+        log(
+            f"The drafter will record {borrowed.name} as its target. If yours is saved elsewhere, set `target` to that."
+        )
+    else:
+        log(f"Loading {recipe.target}.")
+    return load_target(borrowed or recipe.target, loading, replicas=ranks.replicas)
 
 
 def _earlier_result(folder: RunFolder, digests: Mapping[str, str | None]) -> Evaluation | None:
@@ -214,14 +220,14 @@ def _earlier_result(folder: RunFolder, digests: Mapping[str, str | None]) -> Eva
 
 def _prepare(
     recipe: Recipe, target: Target, survey: Survey, ranks: Ranks, started: float
-) -> tuple[DataGenerator, Budget | None]:
+) -> tuple[DataGenerator, TimeBudget | None]:
     """Build the drafter once without data, so that a wrong one is refused now, and time it if there is a clock."""
     data, probe = recipe.data, Trainee(recipe, target)
     rates = _leading(target, ranks, lambda: time_rates(probe)) if recipe.minutes else None
     store, taps = Store(target, data.cache_dir), probe.drafter.taps
     tokens = expected_tokens(recipe, survey, rates, ranks.replicas)
     needed = tokens and tokens * feature_bytes(probe)
-    store.keeps_features = ranks.on_main(lambda: caches_features(recipe, needed, free_bytes(store.root)))
+    store.keeps_features = ranks.on_main(lambda: caches_features(recipe, needed, free_disk_bytes(store.root)))
     features = f"up to {size(needed)} of features" if needed else "features"
     log(f"Caching answers and {features} in {store.root}." if store.keeps_features else "Computing features online.")
 
@@ -232,7 +238,7 @@ def _prepare(
         # Machines' clocks have different origins, so what they share is the time that has passed.
         elapsed = ranks.on_main(lambda: time.monotonic() - started)
         started = time.monotonic() - elapsed
-        return generator, Budget.divide(started, recipe.minutes, rates, data.test_prompts * data.max_new_tokens)
+        return generator, TimeBudget.divide(started, recipe.minutes, rates, data.test_prompts * data.max_new_tokens)
     return generator, None
 
 
@@ -245,7 +251,7 @@ def _invent_held_out(recipe: Recipe, generator: DataGenerator) -> HeldOut:
     return HeldOut(rows[:cut], rows[cut:])
 
 
-def _measure(target: Target, folder: RunFolder, survey: Survey, budget: Budget | None) -> Evaluation:
+def _measure(target: Target, folder: RunFolder, survey: Survey, budget: TimeBudget | None) -> Evaluation:
     """Measures what was saved, loaded as any user would load it."""
     pairing = load_pairing(target, str(folder.path), Speculation(), target.loading)
     rows = own_rows(str(folder.path), None, None)
@@ -293,13 +299,3 @@ def _release_memory(target: Target) -> None:
         gc.collect()
         target.lm.lead(lambda: None)  # tells the followers which KV pools are gone
         torch.cuda.empty_cache()  # NCCL cannot allocate from it
-
-
-@contextmanager
-def _quiet_unless(speaks: bool) -> Iterator[None]:
-    before = console.quiet
-    console.quiet = before or not speaks
-    try:
-        yield
-    finally:
-        console.quiet = before

@@ -15,21 +15,21 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from draftsmith.options.server import ServerSettings
 from draftsmith.serve.intake import Intake
 from draftsmith.serve.protocol import ChatBody, CompletionBody, Refusal
 from draftsmith.serve.replies import FAILURES, Choice, Reply, failure_of
-from draftsmith.serve.settings import Serving
-from draftsmith.serve.worker import Job, Progress, Worker
+from draftsmith.serve.worker import Progress, Submission, Worker
 
 B = TypeVar("B", ChatBody, CompletionBody)
 
 
 class Server:
-    def __init__(self, worker: Worker, intake: Intake, serving: Serving) -> None:
+    def __init__(self, worker: Worker, intake: Intake, serving: ServerSettings) -> None:
         self.worker, self.intake, self.serving = worker, intake, serving
         self.thread = threading.Thread(target=worker.run, daemon=True)
         self.started = int(time.time())
-        self._unfinished: set[Job] = set()
+        self._unfinished: set[Submission] = set()
         self._watchers: set[asyncio.Task[None]] = set()
 
     def app(self) -> FastAPI:
@@ -89,7 +89,9 @@ class Server:
             for job in jobs:
                 job.cancelled = True
 
-        jobs: list[Job] = [Job(each, body.stream, lambda: loop.call_soon_threadsafe(wake)) for each, _ in wanted]
+        jobs: list[Submission] = [
+            Submission(each, body.stream, lambda: loop.call_soon_threadsafe(wake)) for each, _ in wanted
+        ]
         self._unfinished.update(jobs)
         self._watchers.add(watcher := asyncio.create_task(watch()))
         watcher.add_done_callback(self._watchers.discard)

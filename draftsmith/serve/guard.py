@@ -31,7 +31,7 @@ class Guard:
             self._left -= seconds
             self.state = "on" if self._left <= 0 else self.state
             return
-        if self._resuming:  # the drafter read all that it had missed, which says nothing about later rounds
+        if self._resuming:  # the drafter prefilled all that it had missed, which says nothing about later rounds
             self._resuming = False
             return
         self._rounds.append((seconds, tokens))

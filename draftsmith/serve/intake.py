@@ -9,8 +9,8 @@ from draftsmith.data.logs import template_args
 from draftsmith.data.responses import ResponseReader, verbatim_reader
 from draftsmith.decode.pairing import Pairing
 from draftsmith.decode.sequence import Request, room_after
-from draftsmith.decode.settings import Sampling
 from draftsmith.errors import DraftsmithError
+from draftsmith.options.decoding import Sampling
 from draftsmith.serve.protocol import ChatBody, CompletionBody, Refusal
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for that route

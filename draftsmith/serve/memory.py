@@ -8,13 +8,13 @@ from draftsmith.decode.batching.memory import KVBudget, free_bytes, page_bytes
 from draftsmith.decode.pairing import Pairing
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.pool import PAGE, pages_for
-from draftsmith.serve.settings import Serving
+from draftsmith.options.server import ServerSettings
 
 _UNLIMITED_CONTEXT = 32_768
 _SHARE_OF_A_GPU, _SHARE_OF_MAIN_MEMORY = 0.7, 0.1  # of what is free
 
 
-def plan_budget(pairing: Pairing, serving: Serving) -> tuple[KVBudget, int]:
+def plan_budget(pairing: Pairing, serving: ServerSettings) -> tuple[KVBudget, int]:
     """The budget, and the most tokens that a request may have."""
     probe = pairing.engine(slots=1)
     sizes, spare = page_bytes(probe.pools), probe.scheduler.draft_room

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_core import from_json
 
-from draftsmith.decode.settings import MOST_LOGPROBS, Sampling
+from draftsmith.options.decoding import MOST_LOGPROBS, Sampling
 
 # Defaults that clients send unasked. They pass even where another value of the option would be refused.
 _NEUTRAL: dict[str, Any] = {

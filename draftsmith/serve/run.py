@@ -10,17 +10,17 @@ import uvicorn
 from draftsmith.decode.batching.scheduler import SchedulerCounts
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.sequence import Request
-from draftsmith.decode.settings import Arrangement, Sampling, Speculation
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.loading import Loading
 from draftsmith.models.pool import PAGE
+from draftsmith.options import Options
+from draftsmith.options.decoding import Sampling
+from draftsmith.options.server import ServerSettings
 from draftsmith.progress import log, warn
 from draftsmith.serve.app import Server
 from draftsmith.serve.guard import Guard
 from draftsmith.serve.intake import Intake
 from draftsmith.serve.memory import plan_budget
 from draftsmith.serve.metrics import Metrics
-from draftsmith.serve.settings import Serving
 from draftsmith.serve.worker import Worker
 
 _SECONDS_TO_FINISH = 5
@@ -38,22 +38,17 @@ class _Uvicorn(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def build_server(target: str, drafter: str, serving: Serving, options: dict[str, Any]) -> Server:
-    speculation, loading, arrangement = (
-        Speculation.take(options, "decoding settings"),
-        Loading.take(options, "decoding settings"),
-        Arrangement.take(options, "decoding settings"),
-    )
-    Sampling.parse(options, "decoding settings")
-    if loading.tensor_parallel_size > 1:
+def build_server(target: str, drafter: str, serving: ServerSettings, keywords: dict[str, Any]) -> Server:
+    options = Options.of(keywords)
+    if options.loading.tensor_parallel_size > 1:
         raise DraftsmithError("The server runs in one process. Split a large target with --device-map auto.")
-    pairing = load_pairing(target, drafter, speculation, loading, arrangement)
+    pairing = load_pairing(target, drafter, options.speculation, options.loading, options.arrangement)
     if serving.max_tpot_p99 and not (pairing.drafter or pairing.speculation.lookup):
         raise DraftsmithError("--max-tpot-p99 switches speculation off, and there is none. Add --speculative-model.")
     budget, context = plan_budget(pairing, serving)
     guard = Guard(serving.max_tpot_p99 / 1000) if serving.max_tpot_p99 else None
     name = serving.served_model_name or target
-    metrics = Metrics(name, speculation.num_speculative_tokens or 0)
+    metrics = Metrics(name, options.speculation.num_speculative_tokens or 0)
 
     engine = pairing.engine(serving.batch_size, budget)
     engine.run([Request([0], Sampling(max_new_tokens=2))])  # compiles the kernels before a client waits for them
@@ -61,11 +56,11 @@ def build_server(target: str, drafter: str, serving: Serving, options: dict[str,
     log(f"The KV cache holds {budget.pages * PAGE:,} tokens, and a request may have {context:,}.")
     log(f"Execution: {engine.execution}.")
     worker = Worker(engine, guard, metrics)
-    return Server(worker, Intake(pairing, name, context, options), serving)
+    return Server(worker, Intake(pairing, name, context, options.sampling), serving)
 
 
 def run_server(target: str, drafter: str, options: dict[str, Any]) -> None:
-    serving = Serving.take(options, "server settings")
+    serving = ServerSettings.take(options, "server settings")
     with _bound(serving) as listener:  # before the model is loaded, which may take minutes
         server = build_server(target, drafter, serving, options)
         address, port = listener.getsockname()[:2]
@@ -75,7 +70,7 @@ def run_server(target: str, drafter: str, options: dict[str, Any]) -> None:
         _Uvicorn(server).run([listener])
 
 
-def _bound(serving: Serving) -> socket.socket:
+def _bound(serving: ServerSettings) -> socket.socket:
     listener = socket.socket(socket.AF_INET6 if ":" in serving.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:

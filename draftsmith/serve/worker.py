@@ -28,7 +28,7 @@ class Progress:
 
 
 @dataclass(eq=False)
-class Job:
+class Submission:
     request: Request
     streams: bool
     notify: Callable[[], object]  # called on the worker's thread, when `progress` is new
@@ -40,8 +40,8 @@ class Job:
 class Worker:
     def __init__(self, engine: Engine, guard: Guard | None, metrics: Metrics) -> None:
         self.engine, self.guard, self.metrics = engine, guard, metrics
-        self.inbox: SimpleQueue[Job | None] = SimpleQueue()  # None ends the work
-        self._jobs: dict[Generation, Job] = {}
+        self.inbox: SimpleQueue[Submission | None] = SimpleQueue()  # None ends the work
+        self._jobs: dict[Generation, Submission] = {}
         self._ended = Stats()
         self._publish()
 

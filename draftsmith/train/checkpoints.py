@@ -19,7 +19,7 @@ from torch import Tensor
 
 from draftsmith.errors import DraftsmithError, first_line
 from draftsmith.files import PARTIAL, Damage, atomic, read_record, remove, write_json
-from draftsmith.train.ranks import Ranks, laid_out_like, whole
+from draftsmith.train.ranks import Ranks, gather_full, laid_out_like
 from draftsmith.train.trainee import Trainee
 
 T = TypeVar("T")
@@ -138,7 +138,7 @@ def _own_share(trainee: Trainee, optimizer: torch.optim.Optimizer, ranks: Ranks)
     for (name, weight), owner in zip(trained.items(), owners, strict=True):
         states = [("optimizer", f"{name}/{kind}", value) for kind, value in sorted(optimizer.state[weight].items())]
         for part, key, tensor in ("weights", name, weight.detach()), *states:
-            joined = whole(tensor)
+            joined = gather_full(tensor)
             if owner == ranks.rank:
                 share[part][key] = joined.cpu()
     return share

@@ -23,14 +23,14 @@ _STEPS_AHEAD = 2
 
 
 @dataclass(frozen=True)
-class Row:
+class PackedRow:
     examples: list[Example]
     cached: Sequence[Features | None] | None = None  # their features, if the cache had them all
 
 
 @dataclass(frozen=True)
 class Step:
-    rows: list[Row]  # this rank's
+    rows: list[PackedRow]  # this rank's
     tokens: int  # of all ranks
     supervised: int
 
@@ -43,10 +43,10 @@ class Feed:
         self.taps, self.anchor_share = drafter.taps, drafter.anchor_share
         self.packer = Packer.of(examples.lengths, examples.supervised, row_tokens, self.anchor_share, padded)
 
-    def rows(self, indices: Sequence[int]) -> list[Row]:
+    def rows(self, indices: Sequence[int]) -> list[PackedRow]:
         """This rank's share of these examples."""
         own = self.packer.rows(indices, self.ranks.size)[self.ranks.rank :: self.ranks.size]
-        return [Row([self.examples[index] for index in row] or [NOTHING]) for row in own]
+        return [PackedRow([self.examples[index] for index in row] or [NOTHING]) for row in own]
 
     def steps(self, batches: Iterable[Sequence[int]]) -> Generator[Step, None, None]:
         """`batches` must not end. Close the result, to end the thread."""
@@ -57,13 +57,13 @@ class Feed:
                 ahead.append(latest)
                 yield ahead.popleft().result()
 
-    def batch(self, row: Row, seed: int = 0) -> Batch:
+    def batch(self, row: PackedRow, seed: int = 0) -> Batch:
         """It computes what features are missing, which the ranks that share a target do together."""
         features = self.store.features(row.examples, self.taps, row.cached)
         return Batch.pack(row.examples, features, self.anchor_share, seed, self.packer.shape if self.padded else None)
 
     def _step(self, indices: Sequence[int]) -> Step:
-        rows = [Row(row.examples, self._cached(row.examples)) for row in self.rows(indices)]
+        rows = [PackedRow(row.examples, self._cached(row.examples)) for row in self.rows(indices)]
         tokens, supervised = (
             sum(int(each[at]) for at in indices) for each in (self.packer.lengths, self.examples.supervised)
         )

@@ -14,23 +14,33 @@ from draftsmith.distill.store import Store
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.cards import card_of
 from draftsmith.progress import log, progress_bar
+from draftsmith.train.callbacks import EVALUATE, SAVE, STOP, Callbacks
 from draftsmith.train.checkpoints import Checkpoints, Position
 from draftsmith.train.corpus import Corpus, Examples
 from draftsmith.train.curve import CURVE, is_on_curve
-from draftsmith.train.feed import Feed, Row, Step
+from draftsmith.train.feed import Feed, PackedRow, Step
 from draftsmith.train.interrupts import Interrupted, deferred_signals
-from draftsmith.train.metrics import Metrics
+from draftsmith.train.metrics import MetricsLog
 from draftsmith.train.on_policy import with_student_answers
 from draftsmith.train.optimizer import Optimizer
 from draftsmith.train.order import global_batches, rate_factor, refit, steps_for
-from draftsmith.train.ranks import Ranks, whole
+from draftsmith.train.ranks import Ranks, gather_full
 from draftsmith.train.trainee import Trainee
 from draftsmith.train.trial import Arithmetic, compiles
 from draftsmith.train.validation import validate
 
 
 class Loop:
-    def __init__(self, trainee: Trainee, corpus: Corpus, store: Store, ranks: Ranks, folder: Path) -> None:
+    def __init__(
+        self,
+        trainee: Trainee,
+        corpus: Corpus,
+        store: Store,
+        ranks: Ranks,
+        folder: Path,
+        callbacks: Callbacks | None = None,
+    ) -> None:
+        self.callbacks = callbacks or Callbacks()
         self.trainee, self.corpus, self.ranks, self.folder = trainee, corpus, ranks, folder
         self.recipe, self.settings = trainee.recipe, trainee.recipe.train
         self.checkpoints = Checkpoints(folder / "checkpoints", self.settings.keep_checkpoints)
@@ -47,14 +57,15 @@ class Loop:
         self.arithmetic = self.card and Arithmetic.of(trainee, sum(training.supervised) / sum(training.lengths))
         self.model = ranks.prepare(trainee)
         self.optimizer = Optimizer(trainee.parameter_groups(), self.settings.weight_decay, ranks)
-        self.metrics: Metrics | None = None
+        self.metrics: MetricsLog | None = None
 
     def run(self, deadline: float | None = None) -> Position:
         """Train from the last checkpoint to the end. A fresh run sizes itself to end by `deadline`, if there is one."""
         position = self._resume()
         if self.ranks.is_main:
-            self.metrics = Metrics(self.folder, self.recipe, position.step)
+            self.metrics = MetricsLog(self.folder, self.recipe, position.step)
         with closing(self.metrics) if self.metrics else nullcontext():
+            self.callbacks.begin(self.recipe, position, model=self.trainee.drafter, optimizer=self.optimizer)
             if position.step == 0:
                 position = self._validate(position)
             elif position.step < position.steps:
@@ -63,6 +74,7 @@ class Loop:
             position = self._train(position, timed)
         if position.steps == 0:
             self._save(position)
+        self.callbacks.fire("on_train_end", position)
         return position
 
     def _train(self, position: Position, deadline: float | None) -> Position:
@@ -72,23 +84,31 @@ class Loop:
         began = saved = time.monotonic()
         with closing(ahead), deferred_signals() as signals, progress_bar("Training") as show:
             while position.step < position.steps:
+                self.callbacks.fire("on_step_begin", position)
                 figures = self._step(ahead, position)
                 position = replace(position, step=position.step + 1)
+                self.callbacks.fire("on_step_end", position)
                 self._log(position, figures)
 
                 now, steps = time.monotonic(), position.steps
                 if deadline is not None:
                     steps = refit(position.step, steps, most, (deadline - now) / (now - began) * position.step)
-                # Clocks differ, so rank 0's decides. A signal to any rank stops them all.
-                views = self.ranks.gather((steps, now - saved > settings.checkpoint_minutes * 60, list(signals)))
-                (steps, overdue, _), received = views[0], [number for view in views for number in view[2]]
-                position = replace(position, steps=steps)
+                # Clocks differ, so rank 0's decides. A signal to any rank, or a callback's request, holds for them all.
+                overdue = now - saved > settings.checkpoint_minutes * 60
+                views = self.ranks.gather((steps, overdue, list(signals), self.callbacks.requests()))
+                (steps, overdue, *_), received = views[0], [number for view in views for number in view[2]]
+                asked = {request for view in views for request in view[3]}
+                position = replace(position, steps=(steps := position.step if STOP in asked else steps))
 
-                if validating := position.step % settings.validate_every == 0 or position.step == steps:
+                if (
+                    validating := position.step % settings.validate_every == 0
+                    or position.step == steps
+                    or EVALUATE in asked
+                ):
                     position = self._validate(position)
                 elif is_on_curve(position.step, steps):
                     self._log_validation(position, CURVE)
-                if validating or overdue or received:
+                if validating or overdue or received or SAVE in asked:
                     self._save(position)
                     saved = time.monotonic()
                 if received:
@@ -104,7 +124,7 @@ class Loop:
         total = torch.zeros((), device=self.trainee.target.lm.device)
         for index, row in enumerate(step.rows):
             if self.settings.on_policy:
-                row = Row(with_student_answers(self.trainee, row.examples, position.step))
+                row = PackedRow(with_student_answers(self.trainee, row.examples, position.step))
             batch = self.feed.batch(row, seed=self.recipe.seed + 7919 * position.step)
             with self.ranks.accumulating(self.model, more_to_come=index < len(step.rows) - 1):
                 with self.trainee.autocast():
@@ -112,7 +132,7 @@ class Loop:
                 # Gradients are averaged over the ranks, and the count of tokens is already that of them all.
                 (loss * self.ranks.size).backward()
             total += loss.detach()
-        norm = whole(torch.nn.utils.clip_grad_norm_(self.trainee.trained().values(), self.settings.max_grad_norm))
+        norm = gather_full(torch.nn.utils.clip_grad_norm_(self.trainee.trained().values(), self.settings.max_grad_norm))
         for weights in self.optimizer.param_groups:
             factor = rate_factor(position.step, position.steps, self.settings.warmup_steps, weights["from_step"])
             weights["lr"] = weights["peak"] * factor
@@ -148,10 +168,10 @@ class Loop:
 
     def _log_validation(self, position: Position, section: str) -> dict[str, list[float]]:
         means = validate(self.trainee, self.validation, self.ranks, position.step)
-        self._log(
-            position,
-            {f"{section}/{name}_{at}": value for name in means for at, value in enumerate(means[name], start=1)},
-        )
+        metrics = {f"{section}/{name}_{at}": value for name in means for at, value in enumerate(means[name], start=1)}
+        self._log(position, metrics)
+        if section != CURVE:
+            self.callbacks.fire("on_evaluate", position, metrics=metrics)
         return means
 
     def _resume(self) -> Position:
@@ -165,10 +185,12 @@ class Loop:
 
     def _save(self, position: Position) -> None:
         self.checkpoints.save(position, self.trainee, self.optimizer, self.ranks)
+        self.callbacks.fire("on_save", position)
 
     def _log(self, position: Position, values: dict[str, float]) -> None:
         if self.metrics:
             self.metrics.log(position.step, values)
+        self.callbacks.log(position, values)
 
 
 def _described(figures: dict[str, float]) -> str:

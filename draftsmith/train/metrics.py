@@ -31,7 +31,7 @@ def check_trackers(names: Sequence[str]) -> None:
             raise DraftsmithError(f"Weights & Biases: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
 
 
-class Metrics:
+class MetricsLog:
     def __init__(self, folder: Path, recipe: Recipe, resumed_step: int) -> None:
         self.file = folder / METRICS
         # Steps after the checkpoint are about to be taken again, and a kill may have cut the last line short.

@@ -8,8 +8,8 @@ from itertools import groupby
 from draftsmith.data.rows import Example
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request, fits
-from draftsmith.decode.settings import Sampling
 from draftsmith.models.identity import digest
+from draftsmith.options.decoding import Sampling
 from draftsmith.train.trainee import Trainee
 
 

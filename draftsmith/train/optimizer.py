@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from draftsmith.train.orthogonal import orthogonalised
-from draftsmith.train.ranks import Ranks, whole
+from draftsmith.train.ranks import Ranks, gather_full
 
 _MOMENTUM = 0.9
 _ADAM_RMS = 0.2  # of a typical update, so that one learning rate serves both
@@ -47,7 +47,7 @@ class Optimizer(torch.optim.AdamW):
         """Each matrix on one rank only. The three stages stay apart, or the ranks would take turns at the second."""
         ranks = self.ranks
         owners = ranks.owners([_cost(*update.shape) for update in updates])
-        own = {at: matrix for at, matrix in enumerate(map(whole, updates)) if owners[at] == ranks.rank}
+        own = {at: matrix for at, matrix in enumerate(map(gather_full, updates)) if owners[at] == ranks.rank}
         for matrix in own.values():
             matrix.copy_(orthogonalised(matrix))
         for at, update in enumerate(updates):

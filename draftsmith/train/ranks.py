@@ -5,19 +5,20 @@ holds one copy of the target.
 """
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
-from functools import cache
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate import PartialState
+from accelerate.utils import parse_flag_from_env
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.parallel import UNLIMITED
@@ -31,22 +32,30 @@ _COLLECTIVE_TIMEOUT = timedelta(hours=1)
 _COMPILING_STEPS = 3
 
 
-@cache
-def _asked_for_fsdp() -> bool:
-    """Take FSDP out of accelerate's hands: on a CPU it would silently run DDP, so `Ranks.prepare` shards instead."""
-    os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)
-    return os.environ.pop("ACCELERATE_USE_FSDP", "false").lower() == "true"
+_FSDP_VARIABLES = "ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING"
+
+
+@contextmanager
+def own_sharding(sharding: str) -> Iterator[str]:
+    """Yield `train.sharding`, with `auto` as the launcher would have it. Meanwhile FSDP is hidden from accelerate and
+    transformers: on a CPU they would silently run DDP, and they would load the target on rank 0 alone.
+    """
+    hidden = {name: os.environ.pop(name) for name in _FSDP_VARIABLES if name in os.environ}
+    try:
+        yield "fsdp2" if sharding == "auto" and hidden.get(_FSDP_VARIABLES[0], "").lower() == "true" else sharding
+    finally:
+        os.environ.update(hidden)
 
 
 class Ranks:
-    def __init__(self, sharding: str = "auto", tensor_parallel_size: int = 1) -> None:
-        asked_for_fsdp = _asked_for_fsdp()
-        # accelerate sets up a CPU group only when told to, and would otherwise leave every process as rank 0.
-        on_cpus = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not torch.accelerator.is_available()
-        group = InitProcessGroupKwargs(backend="gloo" if on_cpus else None, timeout=_COLLECTIVE_TIMEOUT)
-        self.accelerator = Accelerator(cpu=on_cpus, mixed_precision="no", kwargs_handlers=[group])
-        self.rank: int = self.accelerator.process_index
-        self.size: int = self.accelerator.num_processes
+    def __init__(self, sharding: str = "ddp", tensor_parallel_size: int = 1) -> None:
+        self.rank, self.size, self.device = 0, 1, "auto"
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1:  # one process leaves accelerate's global state to its caller
+            # accelerate sets up a CPU group only when told to, and would otherwise leave every process as rank 0.
+            on_cpus = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
+            state = PartialState(cpu=on_cpus, backend="gloo" if on_cpus else None, timeout=_COLLECTIVE_TIMEOUT)
+            self.rank, self.size = state.process_index, state.num_processes
+            self.device = "cpu" if state.device.type == "cpu" else str(state.device)  # safetensors rejects cpu:0
         if self.size % tensor_parallel_size:
             raise DraftsmithError(
                 f"loading.tensor_parallel_size is {tensor_parallel_size}, which does not divide the number of "
@@ -54,15 +63,10 @@ class Ranks:
             )
         self.replica, self.replicas = self.rank // tensor_parallel_size, self.size // tensor_parallel_size
         self.is_main = self.rank == 0
-        self.sharded = self.size > 1 and (sharding == "fsdp2" or (sharding == "auto" and asked_for_fsdp))
+        self.sharded = self.size > 1 and sharding == "fsdp2"
         self.watchdog = Watchdog(self.rank, self.size)
         self._hosts = dist.new_group(backend="gloo", timeout=UNLIMITED) if self.size > 1 else None
         self._steps = 0
-
-    @property
-    def device(self) -> str:
-        """accelerate numbers CPUs too, which safetensors rejects."""
-        return "cpu" if self.accelerator.device.type == "cpu" else str(self.accelerator.device)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, between the hosts. It waits for as long as a rank is busy."""
@@ -122,12 +126,10 @@ class Ranks:
             return trainee
         if not self.sharded:
             # An adapter on the target gets no gradient while the heads warm up.
-            idle_weights = trainee.adapted is not None
-            self.accelerator.ddp_handler = DistributedDataParallelKwargs(
-                find_unused_parameters=idle_weights, gradient_as_bucket_view=True
+            return DistributedDataParallel(
+                trainee, find_unused_parameters=trainee.adapted is not None, gradient_as_bucket_view=True
             )
-            return self.accelerator.prepare_model(trainee)
-        mesh = init_device_mesh(self.accelerator.device.type, (self.size,))
+        mesh = init_device_mesh(torch.device(self.device).type, (self.size,))
         for model in trainee.language_models():
             for layer in model.layers:
                 fully_shard(layer, mesh=mesh)
@@ -144,10 +146,10 @@ class Ranks:
         """Around each pass of a step. Under DDP, gradients are exchanged only after the last one."""
         self.watchdog.progress(slow=self._steps < _COMPILING_STEPS)
         self._steps += not more_to_come
-        return self.accelerator.no_sync(model) if more_to_come and not self.sharded else nullcontext()
+        return model.no_sync() if more_to_come and isinstance(model, DistributedDataParallel) else nullcontext()
 
 
-def whole(tensor: Tensor) -> Tensor:
+def gather_full(tensor: Tensor) -> Tensor:
     """All of a tensor that may be sharded. Every rank must call it."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 

@@ -1,6 +1,6 @@
 """The recipe: every choice of a training run, with its default for one CPU process.
 
-docs/recipes.md explains the keys, and `pipeline/defaults.py` chooses some of them for other hardware.
+docs/recipes.md explains the keys, and `pipeline/planning/defaults.py` chooses some of them for other hardware.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,12 +19,12 @@ from pydantic import (
 
 from draftsmith.data.source import Source
 from draftsmith.data.template import ChatOptions
-from draftsmith.decode.settings import Sampling
 from draftsmith.distill.students import StudentOptions
 from draftsmith.formats.support import FormatName, options_for
 from draftsmith.heads import HEADS, draft_model
 from draftsmith.models.adapters import Lora
-from draftsmith.models.loading import Loading
+from draftsmith.options.decoding import BatchSize, Sampling
+from draftsmith.options.loading import Loading
 from draftsmith.schema import Schema
 from draftsmith.train.losses import LossName
 from draftsmith.train.recipe_file import read_recipe, with_override
@@ -46,7 +46,7 @@ class Data(Schema):
     temperature: NonNegativeFloat = 0.0
     max_new_tokens: PositiveInt = 256
     max_length: int = Field(default=2048, ge=4)
-    batch_size: PositiveInt = 64
+    batch_size: BatchSize = 64
     validation_prompts: PositiveInt = 8
     test_prompts: PositiveInt = 24
     features: Literal["auto", "cached", "online"] = "auto"
@@ -57,12 +57,6 @@ class Data(Schema):
     def _one_or_many(cls, sources: Any) -> Any:
         return [sources] if isinstance(sources, str | Mapping) else sources
 
-    @model_validator(mode="after")
-    def _answers_need_sources(self) -> Self:
-        if self.answers == "dataset" and not self.sources:
-            raise ValueError("answers: dataset needs data.sources")
-        return self
-
 
 class Train(Schema):
     loss: LossName = "kl"
@@ -71,15 +65,15 @@ class Train(Schema):
     depth_decay: float = Field(default=0.8, gt=0, le=1)
     depth_weights: Literal["decay", "d_pace"] = "decay"
     on_policy: float = Field(default=0.0, ge=0, le=1)
-    epochs: PositiveFloat = 4
-    steps: NonNegativeInt | None = None
+    epochs: float = Field(default=4, gt=0, le=10_000)
+    steps: int | None = Field(default=None, ge=0, le=10**8)
     optimizer: Literal["adamw", "muon"] | None = None
     learning_rate: PositiveFloat | None = None
     warmup_steps: NonNegativeInt = 10
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat = 1.0
-    batch_tokens: PositiveInt = 1024
-    micro_batch_tokens: PositiveInt = 2048
+    batch_tokens: int = Field(default=1024, gt=0, le=2**26)
+    micro_batch_tokens: int = Field(default=2048, gt=0, le=2**24)
     chunk_tokens: PositiveInt = 256
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     compile: Literal["auto"] | bool = "auto"
@@ -114,7 +108,7 @@ class Recipe(Schema):
 
     target: str = Field(min_length=1)
     method: str = "eagle3"
-    minutes: PositiveFloat | None = None
+    minutes: float | None = Field(default=None, gt=0, le=365 * 24 * 60)
     out: str | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)
     init_from: str | None = None

@@ -27,6 +27,7 @@ from draftsmith.train.compiling import compiled
 from draftsmith.train.losses import LOSSES, forward_kl
 from draftsmith.train.objective import Objective
 from draftsmith.train.recipe import Recipe
+from draftsmith.train.seeding import seed
 
 _FEWEST_TRAINED_TOKENS = 8192
 _HOW_IT_TRAINS = "unroll", "feature_weight", "anchor_share", "prime"  # options that a warm start may change
@@ -46,7 +47,7 @@ class Trainee(nn.Module):
         """With `final` it is the drafter to save, which has all of its draft vocabulary."""
         super().__init__()
         self.recipe, self.target = recipe, target
-        torch.manual_seed(recipe.seed)
+        seed(recipe.seed, target.lm.device)
         self.drafter, self.options = _initial_drafter(recipe, target, token_counts, calibration, final)
         self.drafter.to(target.lm.device, torch.float32)
         # peft's wrappers only save and merge. In a plain dict, they do not register the same weights a second time.

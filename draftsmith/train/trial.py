@@ -13,7 +13,7 @@ from draftsmith.heads.batch import Batch
 from draftsmith.models.footprint import active_weights
 from draftsmith.models.model import Features
 from draftsmith.progress import log, warn
-from draftsmith.train.feed import Feed, Row
+from draftsmith.train.feed import Feed, PackedRow
 from draftsmith.train.trainee import Trainee
 
 _TOLERANCE = 0.1  # of the gradient, relative. bfloat16's rounding is a few percent
@@ -26,7 +26,7 @@ def compiles(trainee: Trainee, feed: Feed) -> bool:
     log("Compiling the training step.")
     lengths = feed.packer.lengths
     # A long example, where masks have whole tiles, and a short one. They need not be a row that training will see.
-    row = Row([feed.examples[index] for index in feed.packer.rows([lengths.index(max(lengths)), 0], 1)[0]])
+    row = PackedRow([feed.examples[index] for index in feed.packer.rows([lengths.index(max(lengths)), 0], 1)[0]])
     batch = feed.batch(row)
     features = batch.features[: sum(map(len, batch.sequences))]
     expected = _gradient(trainee, Batch.pack(row.examples, features, feed.anchor_share))

@@ -18,7 +18,7 @@ from benchmarks.gpu.sizes import SIZES, UNROLL
 from benchmarks.gpu.worker import Worker
 from draftsmith import Recipe
 from draftsmith.heads.eagle3 import Eagle3
-from draftsmith.models.loading import Loading
+from draftsmith.options.loading import Loading
 
 
 def exit_status(monkeypatch, *arguments):

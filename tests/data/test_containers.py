@@ -134,7 +134,7 @@ texts = st.lists(st.text('a ,;|\t\n"\\[]{}#/é😀\u2028').map("x{}".format), mi
 def test_json_rows_and_their_lines_do_not_depend_on_where_reads_end(tmp_path_factory, prompts, chunk, indent, escape):
     items = [json.dumps({"n": -1.5e9, "ok": True, "prompt": p}, indent=indent, ensure_ascii=escape) for p in prompts]
     path = saved(tmp_path_factory.getbasetemp(), "any.json", "[ // rows {\n" + ",\n".join(items) + "]")
-    with patch("draftsmith.data.jsonfile._CHUNK", chunk):
+    with patch("draftsmith.data.readers.jsonfile._CHUNK", chunk):
         rows = [(row.messages[0]["content"], row.origin) for row in reader(path)]
     assert rows == [(prompt, f"{path}, line {2 + n * (5 if indent else 1)}") for n, prompt in enumerate(prompts)]
 

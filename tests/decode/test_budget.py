@@ -7,9 +7,10 @@ from draftsmith.decode.batching.memory import KVBudget
 from draftsmith.decode.beam import Beam
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.sequence import Request
-from draftsmith.decode.settings import Sampling, Speculation
-from draftsmith.models.loading import Loading, load_target
+from draftsmith.models.loading import load_target
 from draftsmith.models.pool import PAGE
+from draftsmith.options.decoding import Sampling, Speculation
+from draftsmith.options.loading import Loading
 from tests import tiny
 from tests.tiny import HEADS
 

@@ -9,13 +9,13 @@ from draftsmith import Decoder, DraftsmithError
 from draftsmith.decode import engine as engine_module
 from draftsmith.decode.round import Round
 from draftsmith.decode.sequence import Request
-from draftsmith.decode.settings import Sampling
 from draftsmith.decode.state import DeviceState
 from draftsmith.models import attention, fused, support
 from draftsmith.models.attention import TritonBackend
 from draftsmith.models.capture import Capturer
 from draftsmith.models.loading import load_target
 from draftsmith.models.pool import PAGE
+from draftsmith.options.decoding import Sampling
 from tests import tiny
 from tests.operators import Copies, Operators
 

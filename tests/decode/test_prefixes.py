@@ -5,9 +5,9 @@ from draftsmith import Decoder, DraftsmithError
 from draftsmith.decode import engine as engine_module
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
-from draftsmith.decode.settings import Sampling
 from draftsmith.models.model import Features
 from draftsmith.models.pool import PAGE
+from draftsmith.options.decoding import Sampling
 from tests import tiny
 
 pytestmark = pytest.mark.gpu

@@ -22,8 +22,8 @@ from draftsmith.decode.batching.memory import KVBudget
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.sampling import Sampler, SamplingMode, SamplingTensors
 from draftsmith.decode.sequence import Request
-from draftsmith.decode.settings import Sampling, Speculation
-from draftsmith.models.loading import Loading
+from draftsmith.options.decoding import Sampling, Speculation
+from draftsmith.options.loading import Loading
 from tests import tiny
 
 pytestmark = pytest.mark.gpu

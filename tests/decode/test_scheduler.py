@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from draftsmith.decode.batching.compaction import is_contiguous
 from draftsmith.decode.batching.scheduler import Scheduler
 from draftsmith.decode.sequence import Generation, Request
-from draftsmith.decode.settings import Sampling
 from draftsmith.models.pool import NULL_PAGE, PAGE
+from draftsmith.options.decoding import Sampling
 from tests import tiny
 
 TEXTS = [tiny.random_tokens(40) + tiny.random_tokens(200, seed) for seed in (1, 2)] + [tiny.random_tokens(240, 3)]

@@ -8,7 +8,6 @@ from draftsmith.data.chat import ChatFormat
 from draftsmith.data.rows import Row
 from draftsmith.data.template import ChatOptions
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.settings import Sampling
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.heldout import invent_rows, split_rows
 from draftsmith.distill.jobs import run_jobs
@@ -16,6 +15,7 @@ from draftsmith.distill.steering import TOPICS
 from draftsmith.distill.store import Store
 from draftsmith.distill.turns import turns_to_answer
 from draftsmith.models.loading import load_target
+from draftsmith.options.decoding import Sampling
 from tests import tiny
 
 ASKED = "<|im_start|>assistant\n"

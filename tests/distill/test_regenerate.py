@@ -11,10 +11,10 @@ import pytest
 from draftsmith import Decoder, DraftsmithError
 from draftsmith.data.source import Source
 from draftsmith.data.template import ChatOptions
-from draftsmith.decode.settings import Sampling
 from draftsmith.distill import endpoint
 from draftsmith.distill.regenerate import Regeneration
-from draftsmith.models.loading import Loading
+from draftsmith.options.decoding import Sampling
+from draftsmith.options.loading import Loading
 from tests import tiny
 from tests.pipeline.test_kills import kill_when
 

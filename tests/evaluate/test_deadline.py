@@ -7,13 +7,13 @@ import pytest
 from draftsmith import evaluate_drafter
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import load_pairing
-from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.evaluate import headline, measure, trial
 from draftsmith.evaluate.measure import Method
 from draftsmith.evaluate.replay import Replayer
-from draftsmith.evaluate.run import measure as measured
-from draftsmith.evaluate.run import own_rows
-from draftsmith.evaluate.verdict import remarks, verdict
+from draftsmith.options.decoding import Sampling, Speculation
+from draftsmith.pipeline.evaluation import measure as measured
+from draftsmith.pipeline.evaluation import own_rows
+from draftsmith.report.verdict import remarks, verdict
 
 
 @pytest.fixture

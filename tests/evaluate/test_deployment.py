@@ -9,7 +9,7 @@ import pytest
 
 from benchmarks.roofline import PUBLISHED, predicted, work_of
 from draftsmith import DraftsmithError, Evaluation, evaluate_drafter, export_drafter, train_drafter
-from draftsmith.evaluate.estimate import CostModel, monotone
+from draftsmith.evaluate.cost_model import CostModel, monotone
 from draftsmith.evaluate.roofline import Machine, Roofline, Work
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.models.loading import load_target

@@ -7,8 +7,8 @@ from draftsmith.decode import engine
 from draftsmith.decode import round as round_module
 from draftsmith.decode.batching import memory
 from draftsmith.evaluate.trial import Trial
-from draftsmith.evaluate.verdict import remarks
 from draftsmith.models.pool import KVPool
+from draftsmith.report.verdict import remarks
 from tests import tiny
 
 

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 
 from draftsmith import Decoder, evaluate_drafter
-from draftsmith.evaluate.spreadsheet import write_csv
+from draftsmith.report.spreadsheet import write_csv
 from tests import tiny
 
 HOSTILE = ["<script>alert(1)</script>", "=cmd|' /c calc'!A0", "\x1b[2J[red]$x^{"]

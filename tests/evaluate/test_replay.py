@@ -4,9 +4,9 @@ import pytest
 
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.sequence import Request
-from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.evaluate.replay import Replayer, record
-from draftsmith.models.loading import Loading
+from draftsmith.options.decoding import Sampling, Speculation
+from draftsmith.options.loading import Loading
 from tests import tiny
 
 

@@ -5,8 +5,8 @@ import shlex
 import pytest
 
 from draftsmith import evaluate_drafter
-from draftsmith.evaluate import sweep
 from draftsmith.evaluate.grid import Sweep
+from draftsmith.pipeline import sweep
 
 
 @pytest.fixture

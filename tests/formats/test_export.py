@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from draftsmith import Decoder, DraftsmithError, export_drafter, train_drafter
 from draftsmith.formats import engines
-from draftsmith.formats.support import BLOCK_METHODS, METHODS
+from draftsmith.formats.support import BLOCK_METHODS, HELD_METHODS
 from draftsmith.models.adapters import Lora, add_adapter
 from draftsmith.models.loading import load_target
 from draftsmith.train.corpus import Corpus
@@ -61,7 +61,7 @@ KEYS = {
     ("redrafter", "redrafter"): {"rnn_w.weight", "rnn_u.weight", "rnn_u.bias", "lm_head.2.weight"}
     | {f"lm_head.{j}.linear.{name}" for j in range(2) for name in ("weight", "bias")},
 }
-PAIRS = [(method, name) for name, methods in METHODS.items() for method in methods if method != "native-mtp"]
+PAIRS = [(method, name) for name, methods in HELD_METHODS.items() for method in methods if method != "native-mtp"]
 
 
 def exported(target, folder, method, name, **options):

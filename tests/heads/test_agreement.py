@@ -9,8 +9,9 @@ from draftsmith.heads import masks
 from draftsmith.heads.base import frequent_tokens
 from draftsmith.heads.batch import Batch
 from draftsmith.heads.chain import chain_logits
-from draftsmith.models.loading import Loading, load_target
+from draftsmith.models.loading import load_target
 from draftsmith.models.model import Features
+from draftsmith.options.loading import Loading
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.trainee import Trainee
 from tests import tiny

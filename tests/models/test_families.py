@@ -11,9 +11,10 @@ from benchmarks import architectures
 from draftsmith import Decoder, DraftsmithError, export_drafter, train_drafter
 from draftsmith.data.rows import Example
 from draftsmith.distill.students import StudentOptions, derive_student
-from draftsmith.models.loading import Loading, load_target
+from draftsmith.models.loading import load_target
 from draftsmith.models.sizes import Sizes
 from draftsmith.models.support import adopt
+from draftsmith.options.loading import Loading
 from tests import tiny
 
 PROMPTS = [tiny.random_tokens(5, 1) * 3, tiny.random_tokens(1, 2), tiny.random_tokens(11, 3)]

@@ -7,9 +7,10 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from draftsmith import Decoder, DraftsmithError
-from draftsmith.models.loading import Loading, load_target
+from draftsmith.models.loading import load_target
 from draftsmith.models.output import OutputLayer
 from draftsmith.models.pool import KVPool
+from draftsmith.options.loading import Loading
 from tests import tiny
 
 SMALL = {"vocab_size": tiny.VOCABULARY, "hidden_size": 16, "num_hidden_layers": 2}

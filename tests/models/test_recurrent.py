@@ -11,15 +11,16 @@ from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.sampling import SamplingMode
 from draftsmith.decode.sequence import Request
-from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.decode.tree import Shape
 from draftsmith.heads.chain import chain_logits
 from draftsmith.heads.draft_model import DraftModel
 from draftsmith.models.footprint import kv_bytes, state_bytes
-from draftsmith.models.loading import Loading, load_target
+from draftsmith.models.loading import load_target
 from draftsmith.models.model import CausalLM
+from draftsmith.options.decoding import Sampling, Speculation
+from draftsmith.options.loading import Loading
+from draftsmith.options.server import ServerSettings
 from draftsmith.serve import memory
-from draftsmith.serve.settings import Serving
 from tests import tiny
 from tests.operators import Operators
 
@@ -121,4 +122,4 @@ def test_a_server_whose_states_would_not_fit_says_so(hybrid, monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda _: 10**6)
     pairing = load_pairing(hybrid, "none", Speculation(), Loading())
     with pytest.raises(DraftsmithError, match=r"recurrent states of 1000 sequences.*--batch-size"):
-        memory.plan_budget(pairing, Serving(batch_size=1000))
+        memory.plan_budget(pairing, ServerSettings(batch_size=1000))

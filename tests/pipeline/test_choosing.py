@@ -8,14 +8,14 @@ import torch
 from draftsmith import DraftsmithError, Recipe, train_drafter
 from draftsmith.data.chat import ChatFormat
 from draftsmith.data.rows import Row
-from draftsmith.evaluate.verdict import remarks
 from draftsmith.models.cards import Hardware
 from draftsmith.models.loading import load_target
 from draftsmith.pipeline import choosing
 from draftsmith.pipeline.choosing import candidates
-from draftsmith.pipeline.defaults import defaults_for
 from draftsmith.pipeline.folder import RunFolder
-from draftsmith.pipeline.shapes import Shapes
+from draftsmith.pipeline.planning.defaults import defaults_for
+from draftsmith.pipeline.planning.shapes import Shapes
+from draftsmith.report.verdict import remarks
 from draftsmith.train.corpus import Corpus
 from tests import tiny
 from tests.formats.drafts import drafted_logits

@@ -7,8 +7,8 @@ import pytest
 from draftsmith import DraftsmithError, Recipe, train_drafter
 from draftsmith.data.traffic import Traffic
 from draftsmith.models.cards import Hardware
-from draftsmith.pipeline.defaults import choose_defaults, defaults_for, with_defaults
-from draftsmith.pipeline.dry_run import Plan
+from draftsmith.pipeline.planning.defaults import choose_defaults, defaults_for, with_defaults
+from draftsmith.pipeline.planning.dry_run import Plan
 from draftsmith.train.order import global_batches
 from draftsmith.train.packing import Packer
 from tests import tiny

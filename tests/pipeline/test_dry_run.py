@@ -10,12 +10,12 @@ from draftsmith import Recipe, train_drafter
 from draftsmith.decode.batching import memory
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
-from draftsmith.decode.settings import Sampling
 from draftsmith.models.footprint import kv_bytes
 from draftsmith.models.loading import load_target
-from draftsmith.pipeline.dry_run import Plan, describe_plan
-from draftsmith.pipeline.memory import POOL
-from draftsmith.pipeline.shapes import transient_bytes
+from draftsmith.options.decoding import Sampling
+from draftsmith.pipeline.planning.dry_run import Plan, describe_plan
+from draftsmith.pipeline.planning.memory import POOL
+from draftsmith.pipeline.planning.shapes import transient_bytes
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.recipe_file import parse_assignment
 from tests import tiny

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from draftsmith import DraftsmithError, Evaluation, Recipe, train_drafter
-from draftsmith.evaluate.verdict import remarks
 from draftsmith.pipeline import longer
 from draftsmith.pipeline.folder import RunFolder
-from draftsmith.pipeline.timing import Budget
+from draftsmith.pipeline.planning.timing import TimeBudget
+from draftsmith.report.verdict import remarks
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.curve import growth, is_on_curve
 from tests import tiny
@@ -21,7 +21,7 @@ def command(llama, prompts, tmp_path, monkeypatch):
     """Writing takes about a row for each minute that the run has had, whatever the clock says."""
 
     def train(minutes, **keys):
-        monkeypatch.setattr(Budget, "has_enough", lambda _, tokens, *__: tokens > 30 * minutes)
+        monkeypatch.setattr(TimeBudget, "has_enough", lambda _, tokens, *__: tokens > 30 * minutes)
         data = {"data__sources": prompts, "data__rows": None, "data__batch_size": 1} | keys
         return train_drafter(tiny.recipe(llama, tmp_path / "run", minutes=minutes, **data))
 

@@ -11,12 +11,12 @@ from draftsmith.decode.calibration import KINDS
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.lookup import CONTINUATIONS
 from draftsmith.decode.sampling import SamplingMode
-from draftsmith.decode.settings import Sampling, Speculation
 from draftsmith.decode.tree import Shape
 from draftsmith.distill.store import Store
-from draftsmith.models.loading import Loading
-from draftsmith.pipeline.dry_run import Plan
-from draftsmith.pipeline.shapes import Shapes
+from draftsmith.options.decoding import Sampling, Speculation
+from draftsmith.options.loading import Loading
+from draftsmith.pipeline.planning.dry_run import Plan
+from draftsmith.pipeline.planning.shapes import Shapes
 from draftsmith.train.checkpoints import Position
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.loop import Loop

@@ -14,8 +14,9 @@ from draftsmith.data.chat import ChatFormat
 from draftsmith.data.source import Reader, Source
 from draftsmith.decode.engine import Engine
 from draftsmith.files import exclusive
-from draftsmith.pipeline import run, timing
-from draftsmith.pipeline.timing import Rates
+from draftsmith.pipeline import run
+from draftsmith.pipeline.planning import timing
+from draftsmith.pipeline.planning.timing import Rates
 from draftsmith.train.corpus import Corpus
 from tests import tiny
 
@@ -99,10 +100,10 @@ def test_minutes_resolve_into_counts_that_repeat_the_run(llama, prompts, tmp_pat
             return self.now
 
     clock = Clock()
-    for module in "pipeline.run", "pipeline.timing", "train.loop", "evaluate.trial":
+    for module in "pipeline.run", "pipeline.planning.timing", "train.loop", "evaluate.trial":
         monkeypatch.setattr(f"draftsmith.{module}.time", clock)
     clock.perf_counter = clock.monotonic
-    monkeypatch.setattr(run, "time_rates", lambda _: Rates(decode=50, write=500, read=500, train=500))
+    monkeypatch.setattr(run, "time_rates", lambda _: Rates(decode=50, write=500, prefill=500, train=500))
     timed = {"minutes": 0.6, "data__rows": None, "train__steps": None, "data__batch_size": 2, "train__epochs": 50}
     train_drafter(tiny.recipe(llama, tmp_path / "timed", data__sources=prompts, **timed))
 
@@ -159,7 +160,7 @@ def test_a_run_resumes_on_its_own_examples_after_the_cache_and_the_template_have
 
 
 def test_the_disk_estimate_decides_whether_features_are_cached(llama, prompts, cache, tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "free_bytes", lambda _: 10_000)
+    monkeypatch.setattr(run, "free_disk_bytes", lambda _: 10_000)
     with pytest.raises(DraftsmithError, match=r"may take 0\.1 MB.*features=online"):
         train_drafter(tiny.recipe(llama, tmp_path / "run", data__sources=prompts, data__features="cached"))
     assert not cache.exists()
@@ -169,8 +170,8 @@ def test_the_disk_estimate_decides_whether_features_are_cached(llama, prompts, c
 
 def test_writing_stops_at_its_share_of_the_time_or_once_one_pass_would_fill_the_rest(monkeypatch):
     monkeypatch.setattr(timing.time, "monotonic", lambda: 0)
-    budget = timing.Budget(
-        writing_ends=50, training_ends=100, ends=120, rates=Rates(decode=10, write=100, read=50, train=50)
+    budget = timing.TimeBudget(
+        writing_ends=50, training_ends=100, ends=120, rates=Rates(decode=10, write=100, prefill=50, train=50)
     )
     assert not budget.has_enough(tokens=2000, unwritten=1000, rounds=100, features_ready=True)
     assert budget.has_enough(tokens=2000, unwritten=1000, rounds=400, features_ready=True)

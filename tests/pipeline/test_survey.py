@@ -3,8 +3,8 @@ import pytest
 from draftsmith.data import source
 from draftsmith.data.chat import ChatFormat
 from draftsmith.data.source import Reader
-from draftsmith.pipeline import plan
-from draftsmith.pipeline.plan import survey_data
+from draftsmith.pipeline.planning import plan
+from draftsmith.pipeline.planning.plan import survey_data
 from tests import tiny
 from tests.distill.test_generator import FORGETFUL, answer, generator_for, row
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from draftsmith.decode.engine import Engine
-from draftsmith.pipeline import timing
-from draftsmith.pipeline.timing import Probe, time_rates
+from draftsmith.pipeline.planning import timing
+from draftsmith.pipeline.planning.timing import Probe, time_rates
 from draftsmith.train.trainee import Trainee
 from tests import tiny
 
@@ -43,7 +43,7 @@ def test_rates_are_those_of_the_run_s_sizes_and_leave_out_compilation(target, tm
     rates = time_rates(Trainee(recipe, target), Probe.of_the_run(recipe, target.lm))
 
     assert rows == [512, 512]
-    assert (rates.read, rates.train) == (512 / 4, 512 / 2)
+    assert (rates.prefill, rates.train) == (512 / 4, 512 / 2)
     assert (rates.decode, rates.write) == pytest.approx((1 / (10 + 12.8), 4 / (10 + 4 * 12.8)), rel=0.02)
 
 

@@ -10,12 +10,13 @@ from fastapi.testclient import TestClient
 
 from draftsmith import Decoder, DraftsmithError
 from draftsmith.decode.sequence import Request
-from draftsmith.decode.settings import Sampling
 from draftsmith.models.model import CausalLM
 from draftsmith.models.pool import KVPool
+from draftsmith.options.decoding import Sampling
+from draftsmith.options.server import ServerSettings
 from draftsmith.serve.run import build_server
-from draftsmith.serve.settings import Serving, with_speculative_config
-from draftsmith.serve.worker import Job
+from draftsmith.serve.speculative_config import with_speculative_config
+from draftsmith.serve.worker import Submission
 from tests import tiny
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
@@ -24,7 +25,9 @@ HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}
 
 @pytest.fixture(scope="module")
 def client(llama):
-    with TestClient(build_server(llama, "ngram", Serving(max_body_bytes=5000, max_model_len=100), {}).app()) as client:
+    with TestClient(
+        build_server(llama, "ngram", ServerSettings(max_body_bytes=5000, max_model_len=100), {}).app()
+    ) as client:
         yield client
 
 
@@ -120,7 +123,7 @@ def test_an_answer_without_max_tokens_ends_with_the_context(client):
 
 
 def test_a_full_queue_refuses_until_it_has_room_again(llama):
-    server = build_server(llama, "none", Serving(batch_size=1, max_queue=1), {})
+    server = build_server(llama, "none", ServerSettings(batch_size=1, max_queue=1), {})
     step, opened = server.worker.engine.step, threading.Event()
     server.worker.engine.step = lambda: opened.wait() and step()
     with TestClient(server.app()) as client, ThreadPoolExecutor(3) as pool:
@@ -132,7 +135,7 @@ def test_a_full_queue_refuses_until_it_has_room_again(llama):
 
 
 def test_running_out_of_memory_fails_the_requests_in_progress_and_allocates_no_second_pool(llama, monkeypatch):
-    server, forward, faults = build_server(llama, "none", Serving(), {}), CausalLM.forward, [False, False, True]
+    server, forward, faults = build_server(llama, "none", ServerSettings(), {}), CausalLM.forward, [False, False, True]
 
     def failing(*arguments):
         if faults and faults.pop(0):
@@ -148,9 +151,9 @@ def test_running_out_of_memory_fails_the_requests_in_progress_and_allocates_no_s
 
 
 def test_logits_that_are_not_finite_fail_one_request_and_not_its_neighbour(llama):
-    server = build_server(llama, "ngram", Serving(), {})
+    server = build_server(llama, "ngram", ServerSettings(), {})
     server.worker.engine.target.lm.model.get_input_embeddings().weight[200] = torch.nan
-    server.worker.inbox.put(beside := Job(Request([5], Sampling(max_new_tokens=20)), streams=False, notify=list))
+    server.worker.inbox.put(beside := Submission(Request([5], Sampling(max_new_tokens=20)), streams=False, notify=list))
     with TestClient(server.app()) as client:
         failed = client.post(TEXT, json={"prompt": [200]})
         assert client.post(TEXT, json={"prompt": [5], "max_tokens": 40}).status_code == 200
@@ -161,20 +164,24 @@ def test_logits_that_are_not_finite_fail_one_request_and_not_its_neighbour(llama
 def test_text_with_a_token_that_the_target_lacks_is_refused(tmp_path):
     tokenizer = tiny.byte_tokenizer()
     tokenizer.add_tokens(["<image>"])
-    with TestClient(build_server(tiny.build(tmp_path, tokenizer=tokenizer), "none", Serving(), {}).app()) as client:
+    with TestClient(
+        build_server(tiny.build(tmp_path, tokenizer=tokenizer), "none", ServerSettings(), {}).app()
+    ) as client:
         assert client.post(TEXT, json={"prompt": "an <image>"}).status_code == 400
 
 
 def test_an_answer_that_nobody_reads_is_written_to_its_end(llama):
-    server = build_server(llama, "none", Serving(batch_size=1), {})
-    server.worker.inbox.put(unread := Job(Request([5], Sampling(max_new_tokens=20)), streams=True, notify=lambda: None))
+    server = build_server(llama, "none", ServerSettings(batch_size=1), {})
+    server.worker.inbox.put(
+        unread := Submission(Request([5], Sampling(max_new_tokens=20)), streams=True, notify=lambda: None)
+    )
     with TestClient(server.app()) as client:
         assert client.post(CHAT, json=HELLO).status_code == 200  # in the one slot, so after the other
     assert unread.progress.tokens == 20
 
 
 def test_the_guard_stops_the_drafts(llama, near_copy):
-    server = build_server(llama, near_copy, Serving(max_tpot_p99=1e-6), {"num_speculative_tokens": 2})
+    server = build_server(llama, near_copy, ServerSettings(max_tpot_p99=1e-6), {"num_speculative_tokens": 2})
     with TestClient(server.app()) as client:
         while server.worker.guard.state == "on":
             assert client.post(TEXT, json={"prompt": "a", "max_tokens": 10}).status_code == 200
@@ -207,4 +214,4 @@ def test_json_that_cannot_be_obeyed_is_refused(config, drafter, words):
 @pytest.mark.parametrize(("size", "advice"), [(2e-5, "Raise"), (1e30, "Lower")])
 def test_a_cache_too_small_for_the_context_or_too_large_for_memory_is_refused(llama, size, advice):
     with pytest.raises(DraftsmithError, match=f"{advice} --kv-cache-gb"):
-        build_server(llama, "none", Serving(kv_cache_gb=size, max_model_len=200), {})
+        build_server(llama, "none", ServerSettings(kv_cache_gb=size, max_model_len=200), {})

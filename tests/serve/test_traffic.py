@@ -8,8 +8,8 @@ from openai import OpenAI
 
 from draftsmith import Decoder, Recipe, train_drafter
 from draftsmith.data.rows import Row
+from draftsmith.options.server import ServerSettings
 from draftsmith.serve.run import build_server
-from draftsmith.serve.settings import Serving
 from draftsmith.train.corpus import Corpus
 from tests import tiny
 from tests.data.samples import assistant, user
@@ -40,7 +40,7 @@ def converse(target, drafter, log, streams):
     server = build_server(
         target,
         drafter,
-        Serving(served_model_name="agent"),
+        ServerSettings(served_model_name="agent"),
         {} if drafter == "none" else {"tree_size": 4, "lookup": False},
     )
     with TestClient(server.app()) as http:
@@ -101,7 +101,7 @@ def test_the_decoder_takes_tools_and_gives_back_a_message_to_go_on_from(agent):
 
 def test_template_arguments_of_a_request_reach_its_prompt(agent):
     body = {"messages": [user("Rye?")], "max_tokens": 1}
-    with TestClient(build_server(agent, "none", Serving(), {}).app()) as client:
+    with TestClient(build_server(agent, "none", ServerSettings(), {}).app()) as client:
         replies = (
             client.post("/v1/chat/completions", json=body | each)
             for each in ({}, {"chat_template_kwargs": {"enable_thinking": False}})

@@ -2,7 +2,7 @@ import pytest
 from accelerate.commands.config.config_args import load_config_from_file
 
 from draftsmith import DraftsmithError, Recipe
-from draftsmith.pipeline.plan import check_serving
+from draftsmith.pipeline.planning.plan import check_serving
 from draftsmith.train.recipe_file import BUNDLED, parse_assignment
 
 

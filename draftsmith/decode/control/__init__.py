@@ -3,10 +3,10 @@
 from draftsmith.decode.control.buckets import BucketController
 from draftsmith.decode.control.controller import Controller
 from draftsmith.decode.control.stagewise import MOST_EXPANSIONS, StagewiseController
-from draftsmith.decode.settings import PRESETS, Speculation
 from draftsmith.decode.tree import Shape
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads.base import Drafter
+from draftsmith.options.decoding import PRESETS, Speculation
 
 _DEEPEST_TREE, _SHALLOWEST_FIXED_TREE = 12, 6
 

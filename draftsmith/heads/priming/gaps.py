@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from draftsmith.heads.priming.moments import Moments
 from draftsmith.models.model import CausalLM
 
-Row = Sequence[Sequence[int]]
+Sequences = Sequence[Sequence[int]]
 
 
 def output_projections(student: CausalLM) -> list[nn.Linear]:
@@ -25,19 +25,23 @@ def output_projections(student: CausalLM) -> list[nn.Linear]:
 
 
 def bridge_gaps(
-    student: CausalLM, target: CausalLM, kept: Sequence[int], rows: Sequence[Row], total: Callable[[Tensor], Tensor]
+    student: CausalLM,
+    target: CausalLM,
+    kept: Sequence[int],
+    rows: Sequence[Sequences],
+    total: Callable[[Tensor], Tensor],
 ) -> None:
     """`kept` are the target's layers that the student has, and `total` sums a tensor over the ranks."""
     ends = [*kept[1:], len(target.layers)]
     streams = [target.forward_full(row, ends).tapped.unflatten(1, (len(ends), -1)).cpu() for row in rows]
-    read: list[Tensor] = []
+    captured: list[Tensor] = []
     for index, projection in enumerate(output_projections(student)):
         moments = Moments.zeros(projection.in_features, student.width, student.device)
-        with projection.register_forward_pre_hook(lambda _, inputs: read.append(inputs[0].flatten(end_dim=-2))):
+        with projection.register_forward_pre_hook(lambda _, inputs: captured.append(inputs[0].flatten(end_dim=-2))):
             for row, stream in zip(rows, streams, strict=True):
                 found = student.forward_full(row, [index + 1]).tapped
                 wanted = stream[:, index].to(found)
                 size = wanted.norm(dim=1, keepdim=True)  # or a few huge streams, such as a first token's, would decide
-                moments.add(read.pop() / size, (wanted - found) / size)
+                moments.add(captured.pop() / size, (wanted - found) / size)
         moments.pool(total)
         projection.weight += moments.ridge()

@@ -13,7 +13,7 @@ from draftsmith.heads.masks import causal_mask
 from draftsmith.heads.priming.codes import SharedCode, token_code, unit
 from draftsmith.heads.priming.induction import InductionHead, Readout, match_size, silence_mlp
 from draftsmith.heads.priming.moments import Moments
-from draftsmith.heads.priming.sample import Rows, Sample
+from draftsmith.heads.priming.sample import Sample, Transitions
 from draftsmith.heads.unrolled import UnrolledHead
 
 
@@ -38,7 +38,7 @@ class JoinedLayer:
 
         # Four parts of one width: the two that are joined, the wanted state, and the normalised embedding of x[t+1].
         moments, shared = Moments.zeros(2 * width, 2 * width, head.device), SharedCode(head, sample)
-        for rows in sample.read(Rows.of):
+        for rows in sample.parts(Transitions.of):
             embedded = head.embed(rows.next_token)
             inputs = self.join(embedded, rows.hidden)
             moments.add(inputs, rows.next_hidden / self.gain, unit(embedded))
@@ -64,7 +64,7 @@ class JoinedLayer:
         """Let its random features make up as much as they can of what the linear guess misses."""
         down = self.layer.mlp.down_proj
         moments = Moments.zeros(down.in_features, down.out_features, self.head.device)
-        for activations, missed in sample.read(self._activations):
+        for activations, missed in sample.parts(self._activations):
             moments.add(activations, missed)
         moments.pool(sample.sum)
         down.weight.copy_(moments.ridge())
@@ -74,7 +74,7 @@ class JoinedLayer:
         guess = self.entry(self.join(head.embed(batch.labels), head.cast(batch.features.hidden)))
         attend = causal_mask(batch, head.options.sliding_window).attend
         attended = layer.self_attn(layer.input_layernorm(guess), head.rope.at(batch.positions), attend)
-        for rows in Rows.of(batch):
-            read = layer.post_attention_layernorm(guess[rows.indices] + attended[rows.indices])
-            activations = silu(layer.mlp.gate_proj(read)).mul_(layer.mlp.up_proj(read))
+        for rows in Transitions.of(batch):
+            normed = layer.post_attention_layernorm(guess[rows.indices] + attended[rows.indices])
+            activations = silu(layer.mlp.gate_proj(normed)).mul_(layer.mlp.up_proj(normed))
             yield activations, rows.next_hidden / self.gain - guess[rows.indices]

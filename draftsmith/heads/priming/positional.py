@@ -13,7 +13,7 @@ from draftsmith.heads.layers import Layer
 from draftsmith.heads.priming.codes import principal_code, unit
 from draftsmith.heads.priming.induction import silence_mlp
 from draftsmith.heads.priming.moments import Moments
-from draftsmith.heads.priming.sample import ROWS_AT_ONCE, Rows, Sample
+from draftsmith.heads.priming.sample import ROWS_AT_ONCE, Sample, Transitions
 
 if TYPE_CHECKING:
     from draftsmith.heads.dflash import BlockHead
@@ -36,10 +36,10 @@ def prime_blocks(
         each.get_parameter("mlp.down_proj.weight").zero_()
     silence_mlp(layer, _STREAM / 2)
     mask = unit(head.embed(torch.tensor([head.mask_token], device=head.device)))
-    attention, read = layer.self_attn, _fit_context(head, sample, mask)
+    attention, inputs = layer.self_attn, _fit_context(head, sample, mask)
 
     # Keys and queries are constant on RoPE's fast frequencies, so their product depends only on the distance.
-    constant = read.with_constant_output().ridge()
+    constant = inputs.with_constant_output().ridge()
     fast = (torch.arange(sizes.head_size, device=head.device) < sizes.head_size // 8 + 1).float()
     distances = head.first_slot + torch.arange(sizes.heads, device=head.device) % min(head.block_size, 3)
     attention.k_proj.weight.mul_(0.1).add_(fast.repeat(sizes.kv_heads)[:, None] * constant)
@@ -48,11 +48,11 @@ def prime_blocks(
     attention.q_proj.weight.mul_(0.1).add_(turned.reshape(-1, 1) * query)
     attention.q_norm.get_parameter("weight").fill_(_SHARPNESS)
     attention.k_norm.get_parameter("weight").fill_(_SHARPNESS)
-    attention.v_proj.weight.copy_(principal_code(read, sizes.kv_heads * sizes.head_size))
+    attention.v_proj.weight.copy_(principal_code(inputs, sizes.kv_heads * sizes.head_size))
 
     attended, previous = attention.o_proj.in_features, head.width * with_previous
     moments = Moments.zeros(attended + previous, head.width, head.device)
-    for found, tokens, wanted in sample.read(partial(_attended, head, layer)):
+    for found, tokens, wanted in sample.parts(partial(_attended, head, layer)):
         moments.add(found, unit(head.embed(tokens))[:, :previous], wanted)
     moments.pool(sample.sum)
     own, change = moments.ridge().split([attended, previous], dim=1)
@@ -63,17 +63,17 @@ def prime_blocks(
 def _fit_context(head: "BlockHead", sample: Sample, mask: Tensor) -> Moments:
     """Make `fc` guess the next state. Returns the moments of what keys are made from: that guess, tokens and masks."""
     taps = Moments.zeros(head.fc.in_features, head.width, head.device)
-    read, masks = (Moments.zeros(head.width, 0, head.device) for _ in range(2))
-    for rows in sample.read(Rows.of):
+    inputs, masks = (Moments.zeros(head.width, 0, head.device) for _ in range(2))
+    for rows in sample.parts(Transitions.of):
         taps.add(rows.tapped, rows.next_hidden)
-        read.add(unit(head.embed(rows.next_token)))
+        inputs.add(unit(head.embed(rows.next_token)))
     taps.pool(sample.sum)
-    read.pool(sample.sum)
+    inputs.pool(sample.sum)
     head.fc.weight.copy_(taps.ridge())
-    read.merge(taps.mapped(head.fc.weight).normalised())  # nearly `hidden_norm`, without another pass
+    inputs.merge(taps.mapped(head.fc.weight).normalised())  # nearly `hidden_norm`, without another pass
     masks.add(mask)
-    read.merge(replace(masks, count=taps.count // 8 + 1))
-    return read
+    inputs.merge(replace(masks, count=taps.count // 8 + 1))
+    return inputs
 
 
 def _attended(head: "BlockHead", layer: Layer, batch: Batch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
@@ -87,9 +87,9 @@ def _attended(head: "BlockHead", layer: Layer, batch: Batch) -> Iterator[tuple[T
         anchors = batch.anchors[part]
         mask, *_ = head.masks(replace(batch, anchors=anchors, host=replace(host, anchors=host.anchors[part])))
         stream, at = head.slots(batch.labels[anchors], batch.positions[anchors] + 1)
-        read = layer.input_layernorm(stream)
-        keys, values = attention.keys_and_values(read, at)
-        queries = at(attention.q_norm(attention.q_proj(read).unflatten(-1, (-1, attention.head_size))))
+        normed = layer.input_layernorm(stream)
+        keys, values = attention.keys_and_values(normed, at)
+        queries = at(attention.q_norm(attention.q_proj(normed).unflatten(-1, (-1, attention.head_size))))
         found = mask.attend(queries, torch.cat([row_keys, keys]), torch.cat([row_values, values]))
         rows = (anchors[:, None] + ahead) % len(batch.labels)
         if (within := batch.positions[rows] == batch.positions[anchors, None] + ahead).any():

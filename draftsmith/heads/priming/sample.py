@@ -15,7 +15,7 @@ ROWS_AT_ONCE = 2048  # a micro-batch may be one long conversation, too large to 
 
 
 @dataclass(frozen=True)
-class Rows:
+class Transitions:
     """In a row t, a head reads the token x[t+1] and the target's features at t, and guesses the state f[t+1]."""
 
     indices: Tensor  # [rows]: t, in the batch
@@ -42,6 +42,6 @@ class Sample:
     token_counts: Tensor  # [vocabulary]: how often each is the `token` of a row, on all ranks
     sum: Callable[[Tensor], Tensor]  # over the ranks, in place
 
-    def read(self, parts: Callable[[Batch], Iterator[T]]) -> Iterator[T]:
+    def parts(self, split: Callable[[Batch], Iterator[T]]) -> Iterator[T]:
         """One pass. A batch is freed before the next one is made."""
-        return chain.from_iterable(map(parts, self.batches()))
+        return chain.from_iterable(map(split, self.batches()))

@@ -1,36 +1,42 @@
 """The entry point of a sweep: many settings on the same prompts."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
 from draftsmith.data.rows import Row
-from draftsmith.data.source import Source
+from draftsmith.data.source import reader_of
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.pairing import Pairing, load_pairing
+from draftsmith.decode.pairing import Pairing, drafter_name, load_pairing
 from draftsmith.decode.sequence import Generation
-from draftsmith.decode.settings import Sampling, Speculation, without_none
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.stopwatch import Stopwatch
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Cases
+from draftsmith.evaluate.cost_model import LONGEST, CostModel
 from draftsmith.evaluate.costs import step_costs
-from draftsmith.evaluate.estimate import LONGEST, CostModel
 from draftsmith.evaluate.figures import counts, figures
-from draftsmith.evaluate.grid import Cell, Sweep, cell_of
+from draftsmith.evaluate.grid import Cell, Sweep, cell_of, cells
 from draftsmith.evaluate.machine import environment
 from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE
 from draftsmith.evaluate.replay import Recording, Replayer, can_replay, record
-from draftsmith.evaluate.report import write_sweep_report
 from draftsmith.evaluate.results import RESULTS, Evaluation
-from draftsmith.evaluate.run import evaluation_sampling, read_rows
 from draftsmith.evaluate.trial import PLAIN, Trial
-from draftsmith.files import exclusive
+from draftsmith.files import exclusive, output_path
 from draftsmith.formats.seen import seen_in_training
 from draftsmith.models.identity import digest
-from draftsmith.models.loading import Loading, Target
+from draftsmith.models.loading import Target
+from draftsmith.options import Options
+from draftsmith.options.decoding import Arrangement, Sampling, without_none
+from draftsmith.pipeline.evaluation import evaluation_sampling, read_rows
 from draftsmith.progress import log, warn
+from draftsmith.report.page import write_sweep_report
+from draftsmith.report.spreadsheet import write_csv
+from draftsmith.report.tracking import send_results
+from draftsmith.train.metrics import check_trackers
 
 _KEPT = (
     *("prompts", "rounds", "drafted", "accepted", "tokens", "mean_accepted_length", "acceptance_rate"),
@@ -39,16 +45,50 @@ _KEPT = (
 )
 
 
+def sweep_drafters(
+    drafters: str | PathLike[str] | Sequence[str | PathLike[str]],
+    *,
+    data: Any,
+    out: str | PathLike[str],
+    target: str | PathLike[str] | None = None,
+    limit: int | None = None,
+    acceptance_only: bool = False,
+    wandb: bool = False,
+    num_speculative_tokens: int | Sequence[int] = (),
+    tree_size: int | Sequence[int] = (),
+    temperature: float | Sequence[float] = (),
+    top_p: float | Sequence[float] = (),
+    batch_size: int | Sequence[int] = (),
+    **options: Any,
+) -> Sweep:
+    """Try every combination of the listed values on the same prompts, as `draftsmith sweep` does.
+
+    `data` and `options` are those of `evaluate_drafter`. Calling it again with the same `out` resumes.
+    """
+    if not isinstance(target, str | PathLike | None):
+        raise DraftsmithError("A sweep resumes by its target's name. Give a Hub id or a folder.")
+    names = [drafter_name(each) for each in _listed(drafters)]
+    grid = cells(names, *map(_listed, (num_speculative_tokens, tree_size, temperature, top_p, batch_size)))
+    folder, flags = output_path(out), without_none({"target": target and fspath(target), **options})
+    check_trackers(["wandb"] if wandb else [])
+    sweep = run_sweep(grid, data, folder, limit, not acceptance_only, flags)
+    if wandb:
+        send_results("sweep", sweep.fixed, sweep.results, folder)
+    return sweep
+
+
+def _listed(values: Any) -> list[Any]:
+    return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
 def run_sweep(
-    grid: Sequence[Cell], data: str, out: Path, limit: int | None, timed: bool, flags: dict[str, Any]
+    grid: Sequence[Cell], data: Any, out: Path, limit: int | None, timed: bool, flags: dict[str, Any]
 ) -> Sweep:
     """Measure the cells that `out` does not hold yet. Each is on the first turn of every row."""
-    options = without_none(flags)
-    name = options.pop("target", None)
-    drafting = Speculation.take(options, "decoding settings").model_dump(exclude_unset=True)
-    loading = Loading.take(options, "decoding settings")
-    Sampling.parse(options, "decoding settings")
-    rows = read_rows(Source.from_string(data), limit)
+    name, options = flags.get("target"), Options.of(flags | {"target": None})
+    if options.arrangement != Arrangement() or options.loading.tensor_parallel_size > 1:
+        raise DraftsmithError("A sweep runs ordinary decoding in one process. Use `eval` for the other options.")
+    rows, flags = read_rows(reader_of(data), limit), json.loads(json.dumps(flags))  # as they will be read back
     fixed = {"prompts": digest([row.to_json() for row in rows]), "acceptance_only": not timed, "flags": flags}
     Sweep.open(out, fixed)
 
@@ -57,8 +97,8 @@ def run_sweep(
         done = set(map(cell_of, sweep.results))
         if pending := [cell for cell in grid if cell not in done]:
             name = sweep.results[0]["target"] if sweep.results else name
-            pairings = _load(list(dict.fromkeys(cell.drafter for cell in pending)), name, drafting, loading)
-            bench = _Bench(rows, options, sorted({tap for each in pairings.values() for tap in _taps(each)}))
+            pairings = _load(list(dict.fromkeys(cell.drafter for cell in pending)), name, options)
+            bench = _Bench(rows, options.sampling, sorted({tap for each in pairings.values() for tap in _taps(each)}))
             for drafter, pairing in pairings.items():
                 cases = Cases(pairing.target, pairing.chat, rows, Sampling(), turns=1).pending
                 if seen := seen_in_training(pairing.folder, [case.request.prompt for case in cases]):
@@ -66,6 +106,7 @@ def run_sweep(
             for number, cell in enumerate(pending, start=len(grid) - len(pending) + 1):
                 if result := bench.measure(cell, pairings[cell.drafter], timed):
                     sweep.add(result)
+                    write_csv(out / "sweep.csv", [_scalars(each) for each in sweep.results])
                     log(f"Setting {number} of {len(grid)}: {result['mean_accepted_length']:.2f} tokens per round.")
         if not sweep.results:
             raise DraftsmithError("No drafter can draft any of these lengths. Choose shorter ones.")
@@ -73,11 +114,15 @@ def run_sweep(
     return sweep
 
 
-def _load(drafters: Sequence[str], name: str | None, drafting: dict[str, Any], loading: Loading) -> dict[str, Pairing]:
+def _scalars(result: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in result.items() if not isinstance(value, list | dict)}
+
+
+def _load(drafters: Sequence[str], name: str | None, options: Options) -> dict[str, Pairing]:
     """All against one target: the named one, or else the first drafter's."""
     pairings, target = {}, None
     for drafter in drafters:
-        pairing = pairings[drafter] = load_pairing(target or name, drafter, Speculation(**drafting), loading)
+        pairing = pairings[drafter] = load_pairing(target or name, drafter, options.speculation, options.loading)
         target = target or pairing.original()
     return pairings
 

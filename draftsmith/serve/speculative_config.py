@@ -1,28 +1,12 @@
-"""The server's own settings, and vLLM's way of naming a drafter."""
+"""vLLM's way of naming a drafter."""
 
 import json
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
-
 from draftsmith.decode.pairing import NGRAM, NONE
-from draftsmith.decode.settings import without_none
 from draftsmith.errors import DraftsmithError
+from draftsmith.options.decoding import without_none
 from draftsmith.schema import Schema
-
-
-class Serving(Schema):
-    host: str = "127.0.0.1"
-    port: int = Field(default=8000, ge=0, le=65535)  # 0 takes a free one
-    api_key: str | None = Field(default=None, min_length=1)
-    served_model_name: str | None = None
-    batch_size: int = Field(default=16, ge=1, le=1024)
-    max_queue: NonNegativeInt = 128  # requests beyond the batch
-    max_body_bytes: PositiveInt = 2**21
-    max_model_len: int | None = Field(default=None, ge=2)
-    kv_cache_gb: PositiveFloat | None = None
-    prefill_tokens: PositiveInt = 256
-    max_tpot_p99: PositiveFloat | None = None  # milliseconds
 
 
 class _SpeculativeConfig(Schema):

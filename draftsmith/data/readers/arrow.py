@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from draftsmith.data.textfile import Record
+from draftsmith.data.readers.textfile import Record
 from draftsmith.errors import DraftsmithError
 
 _BATCH_ROWS = 64
@@ -25,7 +25,7 @@ def open_parquet(path: Path) -> Iterator[Any]:
 
 def parquet_records(path: Path) -> Iterator[Record]:
     with open_parquet(path) as file:
-        yield from _numbered(str(path), (row for rows in file.iter_batches(_BATCH_ROWS) for row in rows.to_pylist()))
+        yield from numbered(str(path), (row for rows in file.iter_batches(_BATCH_ROWS) for row in rows.to_pylist()))
 
 
 def open_saved(folder: Path, split: str | None) -> Any:
@@ -36,14 +36,14 @@ def open_saved(folder: Path, split: str | None) -> Any:
     except (OSError, ValueError, KeyError) as error:
         raise DraftsmithError(f"{folder} is not a complete `save_to_disk` dataset. Save it again. ({error})") from None
     if isinstance(dataset, dict):
-        return _choose_split(str(folder), dataset, split)
+        return choose_split(str(folder), dataset, split)
     if split:
         raise DraftsmithError(f"{folder} has no splits. Leave out split={split}.")
     return dataset
 
 
 def saved_records(folder: Path, split: str | None) -> Iterator[Record]:
-    yield from _numbered(str(folder), open_saved(folder, split).with_format(None))
+    yield from numbered(str(folder), open_saved(folder, split).with_format(None))
 
 
 @contextmanager
@@ -51,7 +51,7 @@ def open_hub(name: str, config: str | None, split: str | None) -> Iterator[Any]:
     import datasets
 
     try:
-        yield _choose_split(name, datasets.load_dataset(name, config, streaming=True), split)
+        yield choose_split(name, datasets.load_dataset(name, config, streaming=True), split)
     except (OSError, ValueError, TypeError, RuntimeError, datasets.exceptions.DatasetsError) as error:
         raise DraftsmithError(
             f"{name} is not a local file or folder, and cannot be read as a Hub dataset: {error}\n"
@@ -61,10 +61,10 @@ def open_hub(name: str, config: str | None, split: str | None) -> Iterator[Any]:
 
 def hub_records(name: str, config: str | None, split: str | None) -> Iterator[Record]:
     with open_hub(name, config, split) as dataset:
-        yield from _numbered(name, dataset)
+        yield from numbered(name, dataset)
 
 
-def _choose_split(name: str, splits: dict[str, Any], split: str | None) -> Any:
+def choose_split(name: str, splits: dict[str, Any], split: str | None) -> Any:
     chosen = split or (next(iter(splits)) if len(splits) == 1 else "train")
     if chosen not in splits:
         raise DraftsmithError(
@@ -73,7 +73,7 @@ def _choose_split(name: str, splits: dict[str, Any], split: str | None) -> Any:
     return splits[chosen]
 
 
-def _numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
+def numbered(name: str, rows: Iterable[dict[str, Any]]) -> Iterator[Record]:
     for number, row in enumerate(rows, 1):
         yield f"{name}, row {number}", {column: _without_nulls(value) for column, value in row.items()}
 

@@ -17,7 +17,7 @@ from draftsmith.models.cards import Hardware
 from draftsmith.models.footprint import kv_bytes, state_bytes
 from draftsmith.models.model import CausalLM
 from draftsmith.models.sizes import Sizes
-from draftsmith.pipeline.shapes import PROMPT_TOKENS, depths, longest_example, transient_bytes, uses
+from draftsmith.pipeline.planning.shapes import PROMPT_TOKENS, depths, longest_example, transient_bytes, uses
 from draftsmith.train.priming import priming_bytes
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee

@@ -4,20 +4,26 @@ import secrets
 from pathlib import Path
 
 from draftsmith.evaluate.measure import asked_for
-from draftsmith.evaluate.report import write_report
 from draftsmith.evaluate.results import Evaluation
-from draftsmith.evaluate.spreadsheet import write_csv
 from draftsmith.evaluate.trial import PLAIN, Trial
+from draftsmith.report.page import REPORT, write_report
+from draftsmith.report.spreadsheet import write_csv
 
 BLIND_TEST, BLIND_KEY = "ab-test.csv", "ab-key.csv"
 
 
 def save_outputs(folder: Path, evaluation: Evaluation, trial: Trial) -> None:
-    """The results come last, since they mark the work as done."""
-    if not evaluation.settings["acceptance_only"]:
-        _write_blind_test(folder, trial)
-    write_report(folder, evaluation)
-    evaluation.save(folder)
+    """The results come last, since they mark the work as done. A failure leaves nothing in a second try's way."""
+    new = [file for name in (BLIND_TEST, BLIND_KEY, REPORT) if not (file := folder / name).exists()]
+    try:
+        if not evaluation.settings["acceptance_only"]:
+            _write_blind_test(folder, trial)
+        write_report(folder, evaluation)
+        evaluation.save(folder)
+    except BaseException:
+        for file in new:
+            file.unlink(missing_ok=True)
+        raise
 
 
 def _write_blind_test(folder: Path, trial: Trial) -> None:

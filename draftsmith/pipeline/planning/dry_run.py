@@ -14,24 +14,25 @@ from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT, FRESH
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.cards import Hardware
-from draftsmith.models.loading import dtype_name, load_target
+from draftsmith.models.loading import load_target
 from draftsmith.models.model import CausalLM
 from draftsmith.models.sizes import splittable_heads
+from draftsmith.options.loading import dtype_name
 from draftsmith.pipeline.choosing import candidates
-from draftsmith.pipeline.defaults import defaults_for
 from draftsmith.pipeline.folder import RunFolder
-from draftsmith.pipeline.memory import Footprint, count
-from draftsmith.pipeline.plan import (
+from draftsmith.pipeline.planning.defaults import defaults_for
+from draftsmith.pipeline.planning.memory import Footprint, count
+from draftsmith.pipeline.planning.plan import (
     caches_features,
     check_serving,
     expected_tokens,
     feature_bytes,
-    free_bytes,
+    free_disk_bytes,
     size,
     survey_data,
 )
-from draftsmith.pipeline.shapes import Shapes, longest_example
-from draftsmith.pipeline.timing import Rates, estimate_rates, time_rates
+from draftsmith.pipeline.planning.shapes import Shapes, longest_example
+from draftsmith.pipeline.planning.timing import Rates, estimate_rates, time_rates
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 
@@ -132,7 +133,7 @@ def describe_plan(recipe: Recipe, card: str | None = None, devices: int | None =
     data, trained = sized.data, count(trainee.trained().values())
     tokens = expected_tokens(sized, survey, rates, footprint.replicas)
     features, cache = tokens and tokens * feature_bytes(trainee), Store(target, data.cache_dir).root.parents[1]
-    cached = caches_features(sized, features, free_bytes(cache))
+    cached = caches_features(sized, features, free_disk_bytes(cache))
     checkpoints = (sized.train.keep_checkpoints + 2) * trained * _CHECKPOINT_BYTES  # with the best and the next
     prompts = ", ".join(each.path for each in data.sources) or "self-written prompts"
     rows = f"about {survey.rows:,} rows" if survey.rows else "an open number of rows"
@@ -148,7 +149,7 @@ def describe_plan(recipe: Recipe, card: str | None = None, devices: int | None =
         **_memory(plan),
         "Disk": f"checkpoints {size(checkpoints)}; features {size(features) if features else 'of unknown size'}, "
         + (f"cached in {cache}" if cached else "computed online instead")
-        + f" ({size(free_bytes(cache))} free)",
+        + f" ({size(free_disk_bytes(cache))} free)",
         "Time": f"{_hours(footprint, tokens, rates, cached)}, {source}" if rates else f"not timed: {source}",
     }
 
@@ -218,7 +219,7 @@ def _rates(footprint: Footprint, named: bool) -> tuple[Rates | None, str]:
 
 def _hours(footprint: Footprint, tokens: int | None, rates: Rates, cached: bool) -> str:
     recipe, replicas = footprint.recipe, footprint.replicas
-    training = 1 / (1 / rates.train + (not cached) / rates.read)
+    training = 1 / (1 / rates.train + (not cached) / rates.prefill)
     pace = f"writing {replicas * rates.write:,.0f} and training {replicas * training:,.0f} tokens/s"
     if recipe.minutes:
         return f"{recipe.minutes / 60:.2f} hours as asked, {pace}"
@@ -227,6 +228,6 @@ def _hours(footprint: Footprint, tokens: int | None, rates: Rates, cached: bool)
     train = recipe.train
     seen = tokens * train.epochs if train.steps is None else train.steps * train.batch_tokens
     writes = recipe.data.answers == "target"
-    read = seen if not cached else 0 if writes else min(seen, tokens)
-    seconds = writes * tokens / rates.write + read / rates.read + seen / rates.train
+    prefilled = seen if not cached else 0 if writes else min(seen, tokens)
+    seconds = writes * tokens / rates.write + prefilled / rates.prefill + seen / rates.train
     return f"about {seconds / replicas / 3600:.2f} hours, {pace}"

@@ -8,13 +8,13 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from draftsmith.evaluate import charts, tables
-from draftsmith.evaluate.estimate import CostModel
+from draftsmith.evaluate.cost_model import CostModel
 from draftsmith.evaluate.grid import Sweep, speed
 from draftsmith.evaluate.results import Evaluation
-from draftsmith.evaluate.verdict import conditions, remarks, verdict
 from draftsmith.files import write_text
 from draftsmith.progress import printable
+from draftsmith.report import charts, tables
+from draftsmith.report.verdict import conditions, remarks, verdict
 from draftsmith.train.metrics import METRICS
 
 REPORT = "report.html"
@@ -59,7 +59,7 @@ def write_sweep_report(sweep: Sweep) -> None:
 
 def _render(folder: Path, **content: Any) -> None:
     environment = Environment(
-        loader=PackageLoader("draftsmith.evaluate", ""),
+        loader=PackageLoader("draftsmith.report", ""),
         autoescape=True,
         undefined=StrictUndefined,
         finalize=lambda value: printable(value) if type(value) is str else value,

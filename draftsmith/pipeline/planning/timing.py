@@ -15,15 +15,15 @@ from torch._dynamo.exc import TorchDynamoException
 from draftsmith.data.rows import Example
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
-from draftsmith.decode.settings import Sampling
 from draftsmith.heads.batch import Batch
-from draftsmith.models.cards import Card
+from draftsmith.models.cards import Gpu
 from draftsmith.models.footprint import active_weights
 from draftsmith.models.loading import Target
 from draftsmith.models.model import CausalLM, Features
 from draftsmith.models.sizes import Sizes
-from draftsmith.pipeline.memory import Footprint, count
-from draftsmith.pipeline.shapes import depths, longest_example, uses, usual_context
+from draftsmith.options.decoding import Sampling
+from draftsmith.pipeline.planning.memory import Footprint, count
+from draftsmith.pipeline.planning.shapes import depths, longest_example, uses, usual_context
 from draftsmith.progress import log
 from draftsmith.train.packing import Packer
 from draftsmith.train.recipe import Recipe
@@ -49,7 +49,7 @@ class Rates:
 
     decode: float  # one sequence alone
     write: float  # a full batch
-    read: float  # the target's pass over given tokens
+    prefill: float  # the target's pass over given tokens
     train: float  # given the features
 
 
@@ -94,14 +94,14 @@ def time_rates(trainee: Trainee, probe: Probe | None = None) -> Rates:
     example = Example(_tokens(target, length), tuple(index >= length * probe.prompt_share for index in range(length)))
     examples = [example] * max(1, probe.row // probe.example)
 
-    def read() -> Features:
+    def prefill() -> Features:
         return Features.join(lm.features([each.tokens[:-1] for each in examples], trainee.drafter.taps)).to(lm.device)
 
     return Rates(
         decode=1 / _round_seconds(target, 1, probe),
         write=sequences / _round_seconds(target, sequences, probe),
-        read=len(examples) * length / _seconds(lambda: float(read().hidden.max())),
-        train=len(examples) * length * target.ranks / _training_seconds(trainee, examples, read(), probe),
+        prefill=len(examples) * length / _seconds(lambda: float(prefill().hidden.max())),
+        train=len(examples) * length * target.ranks / _training_seconds(trainee, examples, prefill(), probe),
     )
 
 
@@ -158,18 +158,18 @@ def _seconds(work: Callable[[], float]) -> float:
     return min(times)
 
 
-def estimate_rates(footprint: Footprint, card: Card) -> Rates:
+def estimate_rates(footprint: Footprint, card: Gpu) -> Rates:
     """A round reads the weights and its sequences' keys, and the other passes are bound by arithmetic."""
     recipe, lm, drafter = footprint.recipe, footprint.trainee.target.lm, footprint.trainee.drafter
     ranks, context, sizes = recipe.loading.tensor_parallel_size, usual_context(recipe, lm), Sizes.of(lm)
     bandwidth, flops = ranks * card.bandwidth * _BANDWIDTH_SHARE, ranks * card.flops * _FLOPS_SHARE
-    read = 2 * active_weights(lm) + 4 * len(lm.layers) * sizes.heads * sizes.head_size * context
+    prefill = 2 * active_weights(lm) + 4 * len(lm.layers) * sizes.heads * sizes.head_size * context
 
     def round_seconds(sequences: int) -> float:
         weights = footprint.layer_bytes + ranks * lm.vocab_size * lm.width * lm.dtype.itemsize
         keys = footprint.shards * footprint.kv_bytes * min(sequences * context, footprint.pool_tokens)
         launches = len(lm.layers) * _EAGER_LAYER_SECONDS * (footprint.shards > 1)
-        return max(launches, max(weights / bandwidth, sequences * read / flops) + keys / bandwidth)
+        return max(launches, max(weights / bandwidth, sequences * prefill / flops) + keys / bandwidth)
 
     # A trained weight takes 6 FLOPs where it is used, a frozen one on a gradient's way 4, and the teacher's 2.
     lookups = {part.weight for part in drafter.modules() if isinstance(part, torch.nn.Embedding)}
@@ -178,11 +178,11 @@ def estimate_rates(footprint: Footprint, card: Card) -> Rates:
     guesses = depths(drafter) * drafter.anchor_share
     train = 6 * layers + (4 * guesses * count(drafter.output_parameters()[:1]) + 2 * len(drafter.vocabulary) * lm.width)
     sequences = recipe.data.batch_size
-    return Rates(1 / round_seconds(1), sequences / round_seconds(sequences), flops / read, flops / train)
+    return Rates(1 / round_seconds(1), sequences / round_seconds(sequences), flops / prefill, flops / train)
 
 
 @dataclass(frozen=True)
-class Budget:
+class TimeBudget:
     """When each part of a timed run should end, on the monotonic clock."""
 
     writing_ends: float
@@ -191,7 +191,7 @@ class Budget:
     rates: Rates
 
     @classmethod
-    def divide(cls, started: float, minutes: float, rates: Rates, test_tokens: int) -> "Budget":
+    def divide(cls, started: float, minutes: float, rates: Rates, test_tokens: int) -> "TimeBudget":
         now, ends = time.monotonic(), started + minutes * 60 * _MARGIN
         measuring = _LEAST_MEASURING + test_tokens * _MEASURED_DECODINGS / rates.decode
         training_ends = ends - min(minutes * 60 * _MEASURING_SHARE, measuring)
@@ -203,5 +203,5 @@ class Budget:
         Writing stops at its share of the time, or sooner if one pass over the data would fill the rest.
         """
         written_by = time.monotonic() + unwritten / self.rates.write + rounds / self.rates.decode
-        one_pass = tokens / self.rates.train + (0 if features_ready else tokens / self.rates.read)
+        one_pass = tokens / self.rates.train + (0 if features_ready else tokens / self.rates.prefill)
         return written_by >= self.writing_ends or written_by + one_pass >= self.training_ends

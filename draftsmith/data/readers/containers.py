@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from draftsmith.data.arrow import hub_records, parquet_records, saved_records
-from draftsmith.data.csvfile import csv_records, find_header
-from draftsmith.data.jsonfile import json_records
+from draftsmith.data.readers.arrow import hub_records, parquet_records, saved_records
+from draftsmith.data.readers.csvfile import csv_records, find_header
+from draftsmith.data.readers.jsonfile import json_records
+from draftsmith.data.readers.textfile import Record, TextFile, open_text
 from draftsmith.data.shapes import Columns, has_shape
-from draftsmith.data.textfile import Record, TextFile, open_text
 from draftsmith.errors import DraftsmithError
 
 _JSON, _TABLE = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")

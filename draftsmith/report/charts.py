@@ -91,15 +91,15 @@ def by_length(title: str, unit: str, lengths: Sequence[int], rates: Sequence[flo
 
 def heat_map(title: str, unit: str, speedups: Mapping[tuple[float, int], float]) -> Chart:
     temperatures, lengths = (sorted(set(axis)) for axis in zip(*speedups, strict=True))
-    table = [[speedups.get((heat, length), float("nan")) for length in lengths] for heat in temperatures]
+    table = [[speedups.get((temperature, length), float("nan")) for length in lengths] for temperature in temperatures]
     reach = max(0.3, *(abs(value - 1) for value in speedups.values())) * 1.6
     with _drawing(title, 1.0 + 0.5 * len(temperatures)) as (chart, axes):
         axes.pcolormesh(table, cmap="BrBG", vmin=1 - reach, vmax=1 + reach, edgecolors="white")
         axes.set_xticks([at + 0.5 for at in range(len(lengths))], map(str, lengths))
         axes.set_yticks([at + 0.5 for at in range(len(temperatures))], map(str, temperatures))
         axes.set(xlabel=unit, ylabel="temperature")
-        for (heat, length), value in speedups.items():
-            place = lengths.index(length) + 0.5, temperatures.index(heat) + 0.5
+        for (temperature, length), value in speedups.items():
+            place = lengths.index(length) + 0.5, temperatures.index(temperature) + 0.5
             axes.text(*place, f"{value:.2f}×", ha="center", va="center", fontsize=9)
     return chart
 

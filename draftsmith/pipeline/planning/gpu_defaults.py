@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from itertools import product
 
 from draftsmith.data.traffic import Traffic
-from draftsmith.models.cards import Card, Hardware
-from draftsmith.pipeline.memory import Footprint
-from draftsmith.pipeline.shapes import PROMPT_TOKENS, Shapes, longest_example, usual_context
-from draftsmith.pipeline.timing import PHASE_SHARE, estimate_rates
+from draftsmith.models.cards import Gpu, Hardware
+from draftsmith.pipeline.planning.memory import Footprint
+from draftsmith.pipeline.planning.shapes import PROMPT_TOKENS, Shapes, longest_example, usual_context
+from draftsmith.pipeline.planning.timing import PHASE_SHARE, estimate_rates
 from draftsmith.train.recipe import Data, Recipe, Train
 
 _ANSWER_TOKENS, _REASONING_TOKENS = (1024, 512, 256), (4096, 2048)  # the longest first
@@ -51,7 +51,7 @@ class GpuDefaults:
 
     shapes: Shapes
     hardware: Hardware
-    card: Card
+    card: Gpu
     traffic: Traffic
 
     def for_new_run(self, recipe: Recipe) -> Recipe:
@@ -157,7 +157,7 @@ class GpuDefaults:
         if recipe.minutes:
             rates = estimate_rates(footprint, self.card)
             seconds = recipe.minutes * 60 * PHASE_SHARE * footprint.replicas
-            online = seconds / (1 / rates.read + 1 / rates.train)
+            online = seconds / (1 / rates.prefill + 1 / rates.train)
             limits += [online, epochs * seconds * rates.write] if recipe.data.answers == "target" else [2 * online]
         return min(limits, default=None)
 

@@ -15,9 +15,9 @@ from draftsmith.models.cards import Hardware
 from draftsmith.models.loading import Target
 from draftsmith.models.sizes import Sizes
 from draftsmith.pipeline.folder import FREE_KEYS
-from draftsmith.pipeline.gpu_defaults import GpuDefaults
-from draftsmith.pipeline.memory import Footprint
-from draftsmith.pipeline.shapes import Shapes
+from draftsmith.pipeline.planning.gpu_defaults import GpuDefaults
+from draftsmith.pipeline.planning.memory import Footprint
+from draftsmith.pipeline.planning.shapes import Shapes
 from draftsmith.progress import log, warn
 from draftsmith.train.recipe import Data, Recipe, Train
 
@@ -30,7 +30,10 @@ _LARGEST_GAIN = 2.0  # of the learning rate on CPUs, over the one that was tuned
 def choose_defaults(recipe: Recipe, target: Target, ranks: int, stored: Mapping[str, Any] | None) -> dict[str, Any]:
     """Values by dotted key, for keys that the recipe leaves unset. `stored` are those of the run being resumed."""
     devices = len({weight.device for weight in target.lm.parameters()}) if recipe.loading.device_map else ranks
-    shapes, hardware = Shapes(recipe, target.loading), Hardware.like(target.lm.device, devices)
+    shapes, hardware = (
+        Shapes(recipe, target.loading, borrowed=target.borrowed),
+        Hardware.like(target.lm.device, devices),
+    )
     traffic = Traffic.sampled(recipe.data.sources) if stored is None else UNLOGGED
     chosen = defaults_for(recipe, shapes, hardware, stored, traffic)
     if traffic != UNLOGGED and (followed := [f"{key}={chosen[key]}" for key in _FOLLOW_LOGS if key in chosen]):

@@ -3,14 +3,15 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from os import PathLike, fspath
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from draftsmith.data.rows import Row
-from draftsmith.data.source import Reader, Source, evenly_spaced
-from draftsmith.decode.pairing import Pairing, load_pairing
-from draftsmith.decode.settings import Arrangement, Sampling, Speculation, without_none
+from draftsmith.data.source import Reader, Source, evenly_spaced, reader_of
+from draftsmith.decode.pairing import Pairing, drafter_name, load_pairing
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.heldout import invent_rows
 from draftsmith.distill.store import Store
@@ -18,18 +19,20 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.deployment import Serving
 from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE, Method, evaluation_of, run_trials
-from draftsmith.evaluate.outputs import BLIND_TEST, save_outputs
 from draftsmith.evaluate.replay import greedy_chain
-from draftsmith.evaluate.report import REPORT
 from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.evaluate.served import Servers
-from draftsmith.evaluate.tracking import send_results
-from draftsmith.files import writing
+from draftsmith.files import output_path, writing
 from draftsmith.formats.folder import HELD_OUT
 from draftsmith.formats.support import Design
+from draftsmith.models.borrowing import either, target_source
 from draftsmith.models.checkpoint import lineage
-from draftsmith.models.loading import Loading
+from draftsmith.options import Options
+from draftsmith.options.decoding import LARGEST_BATCH, Sampling
 from draftsmith.progress import log, warn
+from draftsmith.report.outputs import BLIND_TEST, save_outputs
+from draftsmith.report.page import REPORT
+from draftsmith.report.tracking import send_results
 from draftsmith.train.metrics import check_trackers
 
 # With no prompts and no limit given, the answer should come soon however large the target is.
@@ -40,8 +43,11 @@ _UNRECORDED_NEW_TOKENS = 128
 def evaluate_drafter(
     drafter: str | PathLike[str],
     *,
-    target: str | PathLike[str] | None = None,
-    data: str | PathLike[str] | None = None,
+    target: str | PathLike[str] | nn.Module | None = None,
+    model: str | PathLike[str] | nn.Module | None = None,
+    tokenizer: Any = None,
+    data: Any = None,
+    dataset: Any = None,
     limit: int | None = None,
     out: str | PathLike[str] | None = None,
     batch_size: int | None = None,
@@ -57,23 +63,25 @@ def evaluate_drafter(
 ) -> Evaluation:
     """Measure acceptance and speedup, as `draftsmith eval` does.
 
-    `options` are those of `Decoder.from_pretrained` and `Decoder.generate`. Without `data`, the prompts are the
-    drafter's held-out ones, or else the target writes some.
+    `target`, `model`, `tokenizer` and `options` are those of `Decoder.from_pretrained` and `Decoder.generate`. `data`,
+    or `dataset`, is a file, a folder, a Hub id or a `datasets.Dataset`. Without it, the prompts are the drafter's
+    held-out ones, or else the target writes some.
     """
-    name, options, folder = fspath(drafter), without_none(options), None if out is None else Path(out)
-    speculation = Speculation.take(options, "decoding settings")
-    loading = Loading.take(options, "decoding settings")
-    arrangement = Arrangement.take(options, "decoding settings")
-    Sampling.parse(options, "decoding settings")
+    name, given, folder = drafter_name(drafter), Options.of(options), None if out is None else output_path(out)
     if any(number is not None and number < 1 for number in (batch_size, limit, turns)):
         raise DraftsmithError("The batch size, the limit and the turns must be at least 1.")
+    if batch_size and batch_size > LARGEST_BATCH:
+        raise DraftsmithError(f"The batch size can be {LARGEST_BATCH:,} at most.")
+    if data is not None and dataset is not None:
+        raise DraftsmithError("data= and dataset= mean the same. Give one of them.")
     if folder and (taken := [folder / each for each in (RESULTS, REPORT, BLIND_TEST) if (folder / each).exists()]):
         raise DraftsmithError(f"{taken[0]} holds other results. Choose another --out, or remove the file.")
     serving, servers = Serving(engine, hardware), Servers.named(endpoint, baseline_endpoint, concurrency)
     check_trackers(["wandb"] if wandb else [])
 
-    rows = own_rows(name, data, limit)
-    pairing = load_pairing(fspath(target) if target else None, name, speculation, loading, arrangement)
+    rows = own_rows(name, dataset if data is None else data, limit)
+    source = target_source(either(target, model), tokenizer, given.loading.trust_remote_code)
+    pairing = load_pairing(source, name, given.speculation, given.loading, given.arrangement)
     if endpoint is not None and (pairing.target.contrast or pairing.target.ranks > 1):
         raise DraftsmithError("--endpoint compares ordinary decoding in one process. Leave out the other options.")
     if engine and pairing.folder:
@@ -81,7 +89,7 @@ def evaluate_drafter(
     batch_size = batch_size or (UNTIMED_BATCH_SIZE if acceptance_only or endpoint else 1)
     method = Method(batch_size, not acceptance_only, turns, serving=serving)
     return pairing.target.lm.lead(
-        lambda: _evaluate(pairing, name, rows, limit, options, method, servers, folder, wandb)
+        lambda: _evaluate(pairing, name, rows, limit, given.sampling, method, servers, folder, wandb)
     )
 
 
@@ -128,16 +136,16 @@ def measure(
     return evaluation
 
 
-def own_rows(drafter: str, data: str | PathLike[str] | None, limit: int | None) -> list[Row]:
+def own_rows(drafter: str, data: Any, limit: int | None) -> list[Row]:
     """The given prompts, or else the drafter's held-out ones if it has any."""
     if data is not None:
-        return read_rows(Source.from_string(fspath(data)), limit)
+        return read_rows(reader_of(data), limit)
     held_out = Path(drafter) / HELD_OUT
-    return read_rows(Source(path=str(held_out)), limit) if held_out.is_file() else []
+    return read_rows(Reader(Source(path=str(held_out))), limit) if held_out.is_file() else []
 
 
-def read_rows(source: Source, limit: int | None) -> list[Row]:
-    rows = evenly_spaced(reader := Reader(source), limit)
+def read_rows(reader: Reader, limit: int | None) -> list[Row]:
+    rows = evenly_spaced(reader, limit)
     if skipped := reader.describe_skipped():
         warn(skipped)
     return rows

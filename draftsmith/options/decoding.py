@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from draftsmith.schema import Schema
 
 DraftSize = Annotated[int, Field(ge=1, le=256)]
+LARGEST_BATCH = 2**16
+BatchSize = Annotated[int, Field(ge=1, le=LARGEST_BATCH)]
 MOST_LOGPROBS = 20
 
 
@@ -34,18 +36,24 @@ PRESETS = {
 class Sampling(Schema):
     """What one sequence's output should be."""
 
-    max_new_tokens: PositiveInt = 256
-    temperature: NonNegativeFloat = 0.0  # 0 is greedy
-    top_p: float = Field(default=1.0, gt=0, le=1)
-    top_k: int = Field(default=0, ge=-1)  # 0 and -1 are off
-    min_p: float = Field(default=0.0, ge=0, le=1)
-    repetition_penalty: PositiveFloat = 1.0
-    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
-    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
-    ignore_eos: bool = False
+    max_new_tokens: int = Field(default=256, gt=0, description="The longest answer.")
+    temperature: float = Field(default=0.0, ge=0, description="0 is greedy.")
+    top_p: float = Field(default=1.0, gt=0, le=1, description="Sample from the likeliest tokens that hold this share.")
+    top_k: int = Field(default=0, ge=-1, description="Sample from this many tokens; 0 and -1 are off.")
+    min_p: float = Field(
+        default=0.0, ge=0, le=1, description="Sample from tokens at least this likely, relative to the likeliest."
+    )
+    repetition_penalty: float = Field(default=1.0, gt=0, description="Above 1, tokens already seen become less likely.")
+    presence_penalty: float = Field(
+        default=0.0, ge=-2, le=2, description="Subtracted from the logit of each token that the answer has."
+    )
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2, description="The same, for each time that it has it.")
+    ignore_eos: bool = Field(default=False, description="Write on after the end of the answer, to the full length.")
     logprobs: int | None = Field(default=None, ge=0, le=MOST_LOGPROBS)  # the likeliest tokens to list beside each
-    seed: int | None = None
-    stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
+    seed: int | None = Field(default=None, description="Makes sampling repeatable.")
+    stop: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
+        default=(), description="End the answer before this text. Repeatable."
+    )
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -77,14 +85,26 @@ class Sampling(Schema):
 class Speculation(Schema):
     """How drafts are made. None of it changes the output's distribution."""
 
-    preset: Literal["chat", "batch", "code"] | None = None
-    num_speculative_tokens: DraftSize | None = None  # a fixed chain
-    tree_size: DraftSize | None = None  # a fixed number of draft nodes
-    lookup: bool | None = None  # by default on, except beside a drafter's fixed chain
-    prompt_lookup_min: int = Field(default=Preset.prompt_lookup_min, ge=1, le=32)
-    prompt_lookup_max: int = Field(default=Preset.prompt_lookup_max, ge=1, le=32)
-    min_confidence: float | None = Field(default=None, ge=0, le=1)  # stop drafting below this chance
-    draft_int8: bool = False
+    num_speculative_tokens: DraftSize | None = Field(default=None, description="Draft a fixed chain of this length.")
+    tree_size: DraftSize | None = Field(
+        default=None, description="Draft a tree of this many nodes. With neither this nor a chain, the size adapts."
+    )
+    preset: Literal["chat", "batch", "code"] | None = Field(
+        default=None, description="chat for steady latency, batch for throughput, or code for deep drafts."
+    )
+    lookup: bool | None = Field(
+        default=None, description="Add prompt lookup's candidates. On by default, except beside a fixed chain."
+    )
+    prompt_lookup_min: int = Field(
+        default=Preset.prompt_lookup_min, ge=1, le=32, description="The shortest match that lookup continues."
+    )
+    prompt_lookup_max: int = Field(
+        default=Preset.prompt_lookup_max, ge=1, le=32, description="The longest match that lookup searches for."
+    )
+    min_confidence: float | None = Field(
+        default=None, ge=0, le=1, description="Stop drafting once the draft's chance of acceptance falls below this."
+    )
+    draft_int8: bool = Field(default=False, description="Run the drafter with int8 weights, on a CPU.")
 
     @model_validator(mode="before")
     @classmethod
@@ -124,9 +144,13 @@ class Speculation(Schema):
 class Arrangement(Schema):
     """How the target and the drafter are put together."""
 
-    speculative_draft_tensor_parallel_size: int = 1
-    contrastive_beta: float | None = Field(default=None, gt=0, le=100)  # this one changes the output's distribution
-    contrastive_alpha: float = Field(default=0.1, gt=0, le=1)
+    speculative_draft_tensor_parallel_size: int = Field(default=1, description="Only 1: the first rank drafts alone.")
+    contrastive_beta: float | None = Field(
+        default=None, gt=0, le=100, description="Changes the output: steer away from the draft model by this much."
+    )
+    contrastive_alpha: float = Field(
+        default=0.1, gt=0, le=1, description="Only tokens this likely, relative to the likeliest, can then be chosen."
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -6,8 +6,8 @@ from typing import Any
 
 from draftsmith.evaluate.grid import Sweep, speed
 from draftsmith.evaluate.results import Evaluation
-from draftsmith.evaluate.verdict import PROPOSERS
 from draftsmith.progress import with_interval
+from draftsmith.report.verdict import PROPOSERS
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from draftsmith.formats.support import Design
 from draftsmith.heads import HEADS
 from draftsmith.models.identity import digest
 from draftsmith.models.loading import Target
-from draftsmith.pipeline.timing import Rates
+from draftsmith.pipeline.planning.timing import Rates
 from draftsmith.progress import warn
 from draftsmith.train.recipe import SELF_WRITTEN_ROWS, Data, Recipe
 from draftsmith.train.trainee import Trainee
@@ -63,7 +63,14 @@ def training_rows(recipe: Recipe) -> Iterator[Row]:
     return mix([Reader(source) for source in recipe.data.sources], recipe.seed)
 
 
+def check_sources(recipe: Recipe) -> None:
+    """Not a rule of the recipe itself, to which a caller may still add a dataset."""
+    if recipe.data.answers == "dataset" and not recipe.data.sources:
+        raise DraftsmithError("data.answers: dataset needs data.sources. Name the data with --data.")
+
+
 def survey_data(recipe: Recipe, chat: ChatFormat, context_length: int | None) -> Survey:
+    check_sources(recipe)
     data = recipe.data
     longest = min(data.max_length, context_length or data.max_length)
     if not data.sources:
@@ -149,7 +156,7 @@ def feature_bytes(trainee: Trainee) -> int:
     return lm.width * (1 + len(trainee.drafter.taps)) * lm.dtype.itemsize
 
 
-def free_bytes(folder: Path) -> int:
+def free_disk_bytes(folder: Path) -> int:
     folder = folder.absolute()
     return shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
 

@@ -1,0 +1,1 @@
+"""From files and datasets to raw records, whatever their columns mean."""

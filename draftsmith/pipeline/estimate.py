@@ -1,0 +1,94 @@
+"""The entry point of estimating: what a chain of each length would gain."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate.cost_model import CostModel
+from draftsmith.evaluate.deployment import Predictor, Serving
+from draftsmith.evaluate.results import Evaluation
+from draftsmith.formats.folder import CONFIG, DrafterFolder
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Predictions for fixed chains, as serving engines draft them."""
+
+    _model: CostModel = field(repr=False)
+    measured: Evaluation | None = field(default=None, repr=False)  # the results that it was made from
+    deployment: dict[str, Any] | None = None  # with hardware: the best chain at each concurrency, as in results.json
+
+    @property
+    def speedups(self) -> dict[int, float]:
+        """Over plain decoding, by the length of the chain."""
+        return {length: self.speedup(length) for length in self._model.lengths}
+
+    @property
+    def best_length(self) -> int:
+        return self._model.best_length()
+
+    @property
+    def break_even(self) -> float | None:
+        """The acceptance at which speculation begins to pay, or None if it never does at these costs."""
+        return self._model.break_even()
+
+    def speedup(self, length: int | None = None) -> float:
+        """Of a chain of this length, or else of the best one."""
+        return 1 / self._model.time_per_token(length or self.best_length)
+
+    def mean_accepted_length(self, length: int | None = None) -> float:
+        return self._model.tokens(length or self.best_length)
+
+    def at_acceptance(self, acceptance: float) -> "Estimate":
+        """The same costs, for a drafter of which each token is accepted with this chance."""
+        return Estimate(self._model.at_acceptance(acceptance))
+
+
+def estimate_speedup(
+    results: str | PathLike[str] | Evaluation | None = None,
+    *,
+    acceptance: float | None = None,
+    cost_ratio: float | None = None,
+    verify_cost: Sequence[float] = (),
+    hardware: str | None = None,
+    batch_size: int | None = None,
+    trust_remote_code: bool = False,
+) -> Estimate:
+    """Predict the speedup of a chain of each length, as `draftsmith estimate` does.
+
+    `results` is an evaluation, a results.json or its folder. `acceptance`, `cost_ratio` (one drafting step) and
+    `verify_cost` (passes over 1, 2, 3, ... tokens) replace what it measured. Costs are in steps of the target.
+    """
+    if not (
+        0 <= (acceptance or 0) <= 1 and 0 <= (cost_ratio or 0) < math.inf and all(0 < v < math.inf for v in verify_cost)
+    ):
+        raise DraftsmithError(
+            "--acceptance lies between 0 and 1, --cost-ratio is at least 0, and --verify-cost above 0."
+        )
+    if not results and (acceptance is None or cost_ratio is None):
+        raise DraftsmithError("Give both --acceptance and --cost-ratio, or a results.json.")
+    if Serving(None, hardware, batch_size) != Serving() and not results:
+        raise DraftsmithError("--hardware and --batch-size need a drafter's shape. Give its folder or results.json.")
+    model, measured, deployment = CostModel([], 0, 0), None, None
+    if results:
+        measured, drafter = _with_its_drafter(results)
+        needs_shapes = measured.chain and (hardware or measured.deployment)
+        folder = DrafterFolder.open(drafter, trust_remote_code) if needs_shapes else None
+        predictor = Predictor.of(measured, folder, hardware, trust_remote_code)
+        model = predictor.model(batch_size)
+        deployment = predictor.deployment(None, batch_size) if predictor.hardware else None
+    model = model if acceptance is None else model.at_acceptance(acceptance)
+    model = model if cost_ratio is None else replace(model, first_step=cost_ratio, further_step=cost_ratio)
+    return Estimate(replace(model, verify=list(verify_cost) or model.verify), measured, deployment)
+
+
+def _with_its_drafter(results: str | PathLike[str] | Evaluation) -> tuple[Evaluation, str]:
+    if isinstance(results, Evaluation):
+        return results, results.drafter
+    measured, path = Evaluation.load(fspath(results)), Path(results)
+    beside = path if path.is_dir() else path.parent  # a run may have been moved
+    return measured, fspath(beside) if (beside / CONFIG).is_file() else measured.drafter

@@ -1,0 +1,101 @@
+"""The entry point of training: from what a caller gives to a run, which leaves the caller's process as it was."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from draftsmith.data.readers.in_memory import saved_copy
+from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate.results import Evaluation
+from draftsmith.files import default_cache
+from draftsmith.models.borrowing import Borrowed, target_source
+from draftsmith.pipeline.planning.timing import on_idle_cores
+from draftsmith.pipeline.run import run
+from draftsmith.progress import console
+from draftsmith.train.callbacks import Callbacks
+from draftsmith.train.ranks import Ranks, own_sharding
+from draftsmith.train.recipe import Recipe
+from draftsmith.train.recipe_file import read_recipe, with_override
+from draftsmith.train.seeding import restoring_random_state
+
+
+def train_drafter(
+    recipe: Recipe | Mapping[str, Any] | str | PathLike[str] | None = None,
+    *,
+    model: str | PathLike[str] | nn.Module | None = None,
+    tokenizer: Any = None,
+    dataset: Any = None,
+    callbacks: Sequence[Any] | None = None,
+) -> Evaluation | None:
+    """Write data, train, and measure on held-out prompts, as `draftsmith train` does.
+
+    `recipe` may also be a dict of its keys, dotted or nested, or the name of its file. A loaded transformers or peft
+    `model` is used in place of the recipe's target, and is left as it is. A `datasets.Dataset` replaces `data.sources`.
+    Each of the `callbacks` is a transformers `TrainerCallback`, or a function that takes a dict of metrics.
+
+    The recipe's output folder is left usable as a drafter. Calling it again resumes. Under `accelerate launch` only
+    rank 0 returns the evaluation, and the others return None.
+    """
+    started, values = time.monotonic(), _values(recipe)
+    source = target_source(model, tokenizer, _trusts_remote_code(values), values.get("target"))
+    if isinstance(source, str):
+        values["target"] = source
+    elif source:
+        values.setdefault("target", source.name)
+    checked = Recipe.parse(values, "recipe")
+    if isinstance(dataset, str | PathLike):
+        checked = checked.with_keys({"data.sources": str(dataset)})
+    elif dataset is not None:
+        copy = saved_copy(dataset, Path(checked.data.cache_dir or default_cache()))
+        checked = checked.with_keys({"data.sources": [{"path": str(copy)}]})
+    return run_recipe(checked, started, source if isinstance(source, Borrowed) else None, callbacks or ())
+
+
+def run_recipe(
+    recipe: Recipe, started: float, borrowed: Borrowed | None = None, callbacks: Sequence[Any] = ()
+) -> Evaluation | None:
+    """`started` is when the user's wait began, on the monotonic clock."""
+    with ExitStack() as stack:
+        stack.enter_context(restoring_random_state(torch.device("cpu")))
+        ranks = Ranks(stack.enter_context(own_sharding(recipe.train.sharding)), recipe.loading.tensor_parallel_size)
+        stack.enter_context(_quiet_unless(ranks.is_main))
+        stack.enter_context(ranks.watchdog.watching())
+        if recipe.minutes and ranks.size == 1 and recipe.loading.torch_device().type == "cpu":
+            stack.enter_context(on_idle_cores())
+        evaluation = run(recipe, ranks, started, borrowed, Callbacks(callbacks, ranks.is_main))
+    return evaluation if ranks.is_main else None
+
+
+def _values(recipe: Any) -> dict[str, Any]:
+    if isinstance(recipe, Recipe):
+        return recipe.model_dump(exclude_unset=True)
+    if isinstance(recipe, str | PathLike):
+        return read_recipe(str(recipe))
+    if not isinstance(recipe, Mapping | None):
+        raise DraftsmithError(
+            f"A recipe is a Recipe, a dict or a file, not {type(recipe).__name__}. A model goes in model=."
+        )
+    values: dict[str, Any] = {}
+    for key, value in (recipe or {}).items():
+        values = with_override(values, key, str(value) if isinstance(value, Path) else value)
+    return values
+
+
+def _trusts_remote_code(values: Mapping[str, Any]) -> bool:
+    return isinstance(loading := values.get("loading"), Mapping) and loading.get("trust_remote_code") is True
+
+
+@contextmanager
+def _quiet_unless(speaks: bool) -> Iterator[None]:
+    before = console.quiet
+    console.quiet = before or not speaks
+    try:
+        yield
+    finally:
+        console.quiet = before

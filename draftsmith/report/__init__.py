@@ -1,0 +1,1 @@
+"""Showing what was measured: the verdict, tables, charts, `report.html` and spreadsheets."""

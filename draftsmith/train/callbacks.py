@@ -1,0 +1,51 @@
+"""The caller's callbacks: those of transformers' `Trainer`, or plain functions of a step's metrics."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from transformers.trainer_callback import TrainerCallback, TrainerControl, TrainerState
+
+from draftsmith.errors import DraftsmithError
+from draftsmith.train.checkpoints import Position
+from draftsmith.train.recipe import Recipe
+
+STOP, EVALUATE, SAVE = "should_training_stop", "should_evaluate", "should_save"
+
+
+class Callbacks:
+    """They run on every rank. Where `Trainer` passes its arguments, they get the recipe."""
+
+    def __init__(self, callbacks: Sequence[Any] = (), is_main: bool = True) -> None:
+        made = [each() if isinstance(each, type) else each for each in callbacks]
+        if wrong := [each for each in made if not (isinstance(each, TrainerCallback) or callable(each))]:
+            raise DraftsmithError(f"A callback is a TrainerCallback or a function, not {type(wrong[0]).__name__}.")
+        self._objects = [each for each in made if isinstance(each, TrainerCallback)]
+        self._functions = [each for each in made if not isinstance(each, TrainerCallback)]
+        self._state = TrainerState(is_local_process_zero=is_main, is_world_process_zero=is_main)
+        self._context: dict[str, Any] = {}
+        self._recipe: Recipe | None = None
+        self.control = TrainerControl()
+
+    def begin(self, recipe: Recipe, position: Position, **context: Any) -> None:
+        """`context` goes to every event, as keywords."""
+        self._recipe, self._context = recipe, context
+        self.fire("on_train_begin", position)
+
+    def fire(self, event: str, position: Position, **keywords: Any) -> None:
+        self._state.global_step, self._state.max_steps = position.step, position.steps
+        for callback in self._objects:
+            returned = getattr(callback, event)(self._recipe, self._state, self.control, **self._context, **keywords)
+            self.control = returned or self.control
+
+    def log(self, position: Position, values: dict[str, float]) -> None:
+        if self._objects:
+            self._state.log_history.append(values | {"step": position.step})
+        self.fire("on_log", position, logs=dict(values))
+        for function in self._functions:
+            function(values | {"step": position.step})
+
+    def requests(self) -> set[str]:
+        """What `control` has asked for since the last call."""
+        asked = {name for name in (STOP, EVALUATE, SAVE) if getattr(self.control, name)}
+        self.control = TrainerControl()
+        return asked
