@@ -30,6 +30,7 @@ from draftsmith.train.losses import LossName
 from draftsmith.train.recipe_file import read_recipe, with_override
 
 AUTO = "auto"
+_SMALLEST_HEAD = 8  # of a new drafter: priming divides a head between matching tokens and finding positions
 SELF_WRITTEN_ROWS = 2000  # when neither data nor a time budget says how many
 
 METHODS: dict[str, type[Schema]] = {name: head.Options for name, head in HEADS.items()} | {
@@ -192,7 +193,8 @@ class Recipe(Schema):
             if self.init_from or self.target_adapter:
                 raise ValueError("init_from and target_adapter go with one method. Name it")
             return self
-        _ = self.options
+        if (getattr(self.options, "head_dim", None) or _SMALLEST_HEAD) < _SMALLEST_HEAD and not self.init_from:
+            raise ValueError(f"drafter.head_dim must be at least {_SMALLEST_HEAD}. Most models have 64 or 128")
         reads_features = self.method in HEADS
         if self.train.on_policy and reads_features:
             raise ValueError(f"train.on_policy needs a drafter that can write on its own, which {self.method} cannot")

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from os.path import commonprefix
 
 import pytest
 
@@ -33,4 +34,23 @@ def test_replay_and_real_decoding_give_equal_counts(drafter, speculation, temper
 
     assert [untimed(each.stats) for each in replayed] == [untimed(each.stats) for each in real]
     assert [each.sources for each in replayed] == [each.sources for each in real]
-    assert sum(each.stats.accepted for each in real) or "tree_size" not in speculation or drafter == "ngram"
+    assert sum(each.stats.drafted for each in real)
+
+
+def test_replay_accepts_what_the_draft_model_itself_would_write(llama, target, near_copy):
+    """Counted with transformers alone: a round keeps the draft as far as it agrees with the target's answer."""
+    prompt, length, chain = tiny.random_tokens(20), 40, 3
+    answer, student = tiny.greedy(tiny.stock(llama), prompt, length), tiny.stock(near_copy)
+    expected = ["target"]
+    while len(expected) < len(answer):
+        done = len(expected)
+        draft = tiny.greedy(student, prompt + answer[:done], chain)
+        agreed = len(commonprefix([draft, answer[done : len(answer) - 1]]))
+        expected += ["drafter"] * agreed + ["target"]
+    assert 5 < expected.count("drafter") < 28
+
+    pairing = load_pairing(target, str(near_copy), Speculation(num_speculative_tokens=chain), Loading())
+    recordings = record(target, [Request(prompt, Sampling(max_new_tokens=length))], (), 1)
+    (replayed,) = Replayer(target, pairing.drafter, pairing.speculation, 1).replay(recordings)
+    assert replayed.sources == expected
+    assert (replayed.stats.accepted, replayed.stats.rounds) == (expected.count("drafter"), expected.count("target") - 1)

@@ -82,11 +82,15 @@ def test_data_with_nothing_to_supervise_stops_the_run(llama, prompts, tmp_path):
 
 
 def test_a_later_run_reuses_the_cache(llama, tmp_path, monkeypatch):
+    add, decoded = Engine.add, []
+    monkeypatch.setattr(Engine, "add", lambda engine, request: decoded.append(request) or add(engine, request))
+    monkeypatch.setattr(run, "_measure", lambda *_: None)  # which decodes in any case
     train_drafter(tiny.recipe(llama, tmp_path / "first", data__max_length=200))
-    add, written = Engine.add, []
-    monkeypatch.setattr(Engine, "add", lambda engine, request: written.append(request.stop_ids) or add(engine, request))
+    assert len(decoded) >= 24  # each prompt, and its answer
+
+    decoded.clear()
     train_drafter(tiny.recipe(llama, tmp_path / "second", data__max_length=200, method="draft-model"))
-    assert set(written) == {frozenset()}  # only measuring decoded
+    assert not decoded and texts(tmp_path / "second") == texts(tmp_path / "first")
 
 
 def test_minutes_resolve_into_counts_that_repeat_the_run(llama, prompts, tmp_path, monkeypatch):

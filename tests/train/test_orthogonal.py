@@ -12,3 +12,18 @@ def test_an_update_keeps_the_gradients_directions_and_evens_out_their_sizes(shap
     sizes = (left.T @ newton_schulz(matrix / matrix.norm()) @ right.T).diagonal()
     assert sizes.min() > 0.6 and sizes.max() < 1.25
     assert not orthogonalised(torch.zeros(shape)).any()
+
+
+class OnAGpu(torch.Tensor):
+    is_cpu = False
+
+
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
+@pytest.mark.parametrize("scale", [1e-4, 1e3])
+def test_on_a_gpu_any_scale_is_orthogonalised_without_an_eigendecomposition(shape, scale, monkeypatch):
+    matrix = scale * torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    left, _, right = torch.linalg.svd(matrix, full_matrices=False)
+    monkeypatch.delattr(torch.linalg, "eigh")  # which would wait for the device
+    found = left.T @ orthogonalised(matrix.as_subclass(OnAGpu)).as_subclass(torch.Tensor) @ right.T
+    assert found.diagonal().min() > 0.6 and found.diagonal().max() < 1.25
+    assert (found - found.diagonal().diag()).abs().max() < 0.05
