@@ -5,7 +5,7 @@ OLDEST := .venv/oldest-transformers
 # One thread for each test process: tiny models gain nothing from more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 
-.PHONY: install quickstart test test-gpu test-oldest test-speculators test-engines lint
+.PHONY: install quickstart test test-slow test-gpu test-oldest test-speculators test-engines lint
 
 install: .venv/installed
 
@@ -18,7 +18,10 @@ quickstart: install
 	$(BIN)/draftsmith train quickstart --out runs/quickstart
 
 test: install
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(PYTEST) -m slow
 
 # The kernels and the decoder on CUDA, with real graphs.
 test-gpu: install

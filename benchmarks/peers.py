@@ -57,7 +57,9 @@ def decoded(tokens: list[tuple[int, float]]) -> tuple[float, float]:
     return sum(ready > first + 1e-3 for _, ready in tokens), tokens[-1][1] - first
 
 
-def stock_runners(target: Target, assistant: str | None, prompt: list[int]) -> dict[str, Runner]:
+def stock_runners(
+    target: Target, assistant: str | None, prompt: list[int], only: list[str] | None
+) -> dict[str, Runner]:
     own = stock_model(target)
     other = torch.bfloat16 if own.dtype == torch.float32 else torch.float16
     load = partial(AutoModelForCausalLM.from_pretrained, device_map=own.device)
@@ -65,8 +67,9 @@ def stock_runners(target: Target, assistant: str | None, prompt: list[int]) -> d
     for model in own, load(target.identity.id, dtype=other):
         modes: dict[str, dict[str, Any]] = {"plain": {}, "prompt lookup": {"prompt_lookup_num_tokens": 5}}
         modes |= {"assisted": {"assistant_model": load(assistant, dtype=model.dtype)}} if assistant else {}
-        for mode, options in modes.items():
-            candidates[mode][f"transformers, {mode}, {str(model.dtype)[6:]}"] = partial(stock_tokens, model, **options)
+        for mode in only or modes:
+            name = f"transformers, {mode}, {str(model.dtype)[6:]}"
+            candidates[mode][name] = partial(stock_tokens, model, **modes[mode])
 
     def trial_seconds(entry: tuple[str, Runner]) -> float:
         tokens = entry[1](prompt, TRIAL_TOKENS)
@@ -81,6 +84,7 @@ def main() -> None:
     parser.add_argument("--target")
     parser.add_argument("--assistant", help="a draft model for transformers' assisted generation")
     parser.add_argument("--gguf")
+    parser.add_argument("--modes", nargs="+", choices=["plain", "prompt lookup", "assisted"], help="of transformers")
     given = parser.parse_args()
     pairing = load_pairing(given.target, given.drafter, Speculation(), Loading(device=given.device))
     target = pairing.target
@@ -101,7 +105,7 @@ def main() -> None:
         runners["llama.cpp, plain, F16"] = partial(llama_cpp, model, target.eos_ids)
     for runner in runners.values():
         runner(warm_up, TRIAL_TOKENS)
-    runners |= stock_runners(target, given.assistant, warm_up)
+    runners |= stock_runners(target, given.assistant, warm_up, given.modes)
 
     answers, names = defaultdict(list), list(runners)
     for turn, prompt in enumerate(prompts):

@@ -1,4 +1,4 @@
-# A draft model cut from the target's six most influential layers, on a CPU.
+# A draft model cut from six of the target's layers, on a CPU.
 target: HuggingFaceTB/SmolLM2-135M-Instruct
 method: draft-model
 minutes: 30

@@ -11,12 +11,15 @@ from transformers import AutoModelForCausalLM
 from draftsmith.data.rows import Example
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.adapters import Lora
+from draftsmith.models.induction import copying_layers
 from draftsmith.models.loading import Target
+from draftsmith.models.model import CausalLM
 from draftsmith.models.surgery import check_derivable, copy_weights, layer_influence, smaller_config, with_attention
 from draftsmith.schema import Schema
 
 CUT, FRESH = "cut", "fresh"
 _CALIBRATION_TOKENS = 256  # of each example
+_FEWEST_TO_COPY, _MOST_TO_COPY = 5, 4  # the layers of a student that keeps those that copy, and how many it keeps
 
 
 class StudentOptions(Schema):
@@ -48,6 +51,9 @@ def derive_student(target: Target, options: StudentOptions, calibration: Sequenc
         raise DraftsmithError(f"drafter.layers is {count}, and the target has only {total}. Ask for fewer.")
     sequences = [example.tokens[:_CALIBRATION_TOKENS] for example in calibration] if options.student == CUT else []
     influence = layer_influence(lm, sequences)
+    if sequences and options.prime and not options.lora and count >= _FEWEST_TO_COPY and _layers_are_alike(lm):
+        # They barely turn the stream on ordinary text, and without them the student cannot copy from its prompt.
+        influence[copying_layers(lm)[: min(_MOST_TO_COPY, count - 2)]] = torch.inf
     kept = sorted(influence.topk(count).indices.tolist()) if sequences else [i * total // count for i in range(count)]
     kept = with_attention(lm, kept, influence)
 
@@ -59,3 +65,9 @@ def derive_student(target: Target, options: StudentOptions, calibration: Sequenc
         student.get_input_embeddings().weight.data.copy_(lm.model.get_input_embeddings().weight)
         student.get_output_embeddings().weight.data.copy_(lm.model.get_output_embeddings().weight)
     return student.to(lm.device), kept
+
+
+def _layers_are_alike(lm: CausalLM) -> bool:
+    """Then a checkpoint fits the student whichever of them were chosen."""
+    shapes = {tuple(weight.shape for weight in layer.parameters()) for layer in lm.layers}
+    return len(shapes) == 1 and len(set(getattr(lm.config, "layer_types", None) or ())) <= 1

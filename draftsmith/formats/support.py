@@ -1,5 +1,6 @@
 """Which format can hold which drafter. This is known from a recipe alone, so it can be said before training."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -142,6 +143,10 @@ class Design:
                 yield f"it can tap only layers up to {last - 1}"
             if name == LLAMA_CPP and self.method == "eagle3" and len(taps) != 3:
                 yield "it needs exactly three taps"
+            if name == LLAMA_CPP and self.method == "dflash2":
+                most = (math.isqrt(4 * target.lm.width + 1) - 1) // 2  # k + k² scores must fit into one hidden state
+                if self.options.selector_top_k > most:
+                    yield f"drafter.selector_top_k can be {most} at most for a target of this width"
             if name == "sglang" and self.method == "eagle3" and len(taps) == 1:
                 yield "it needs more than one tap"
         if target.lm.output.projection.bias is not None:

@@ -50,7 +50,9 @@ class Borrowed:
         if tokenizer is None and not name:
             raise DraftsmithError("The model was not loaded from a folder or the Hub, so give its tokenizer= too.")
         if tokenizer is None:
-            tokenizer = load_tokenizer(f"{name}@{revision}" if revision else name, trust_remote_code)
+            commit = None if Path(loaded_from).is_dir() else getattr(model.config, "_commit_hash", None)
+            own = f"{loaded_from}@{commit}" if commit else loaded_from
+            tokenizer = load_tokenizer(own or name, trust_remote_code)
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise DraftsmithError(f"tokenizer= takes a transformers tokenizer, not {type(tokenizer).__name__}.")

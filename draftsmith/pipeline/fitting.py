@@ -21,7 +21,12 @@ Deadline = Callable[[], float | None]  # on the monotonic clock. It is asked whe
 
 
 def train_on_corpus(
-    recipe: Recipe, store: Store, folder: RunFolder, ranks: Ranks, deadline: float | None, callbacks: Callbacks | None = None
+    recipe: Recipe,
+    store: Store,
+    folder: RunFolder,
+    ranks: Ranks,
+    deadline: float | None,
+    callbacks: Callbacks | None = None,
 ) -> None:
     examples = (corpus := Corpus(folder.corpus)).training
     log(

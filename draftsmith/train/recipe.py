@@ -189,12 +189,13 @@ class Recipe(Schema):
     def _consistent(self) -> Self:
         if unknown := [name for name in self.named_methods if name not in METHODS]:
             raise ValueError(f"unknown method {unknown[0]!r}. The methods are: {', '.join(METHODS)}, and {AUTO}")
+        if isinstance(size := self.drafter.get("head_dim"), int) and size < _SMALLEST_HEAD and not self.init_from:
+            raise ValueError(f"drafter.head_dim must be at least {_SMALLEST_HEAD}. Most models have 64 or 128")
         if self.compares:
             if self.init_from or self.target_adapter:
                 raise ValueError("init_from and target_adapter go with one method. Name it")
             return self
-        if (getattr(self.options, "head_dim", None) or _SMALLEST_HEAD) < _SMALLEST_HEAD and not self.init_from:
-            raise ValueError(f"drafter.head_dim must be at least {_SMALLEST_HEAD}. Most models have 64 or 128")
+        _ = self.options
         reads_features = self.method in HEADS
         if self.train.on_policy and reads_features:
             raise ValueError(f"train.on_policy needs a drafter that can write on its own, which {self.method} cannot")

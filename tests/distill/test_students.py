@@ -5,6 +5,8 @@ from safetensors.torch import load_file, save_file
 from draftsmith import Decoder, DraftsmithError, train_drafter
 from draftsmith.data.rows import Example
 from draftsmith.distill.students import StudentOptions, derive_student
+from draftsmith.models import induction
+from draftsmith.models.induction import induction_scores
 from draftsmith.models.loading import load_target
 from tests import tiny
 
@@ -72,3 +74,25 @@ def test_a_trained_student_has_learnt_and_is_an_assistant_model_for_transformers
     assert Decoder.from_pretrained(out).generate(TOKENS, max_new_tokens=3).token_ids == tiny.greedy(
         tiny.stock(out), TOKENS, 3
     )
+
+
+def test_induction_scores_are_those_of_transformers_own_attention_weights(llama, target):
+    seen, model = [], tiny.stock(llama)
+    with target.lm.model.get_input_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        scores = induction_scores(target.lm)
+    tokens = seen[0].flatten().tolist()
+    period = len(tokens) // 2
+    assert tokens[1 : 1 + period] == tokens[1 + period :]
+    model.set_attn_implementation("eager")
+    repeat = torch.arange(period + 3, len(tokens))
+    layers = model(torch.tensor([tokens]), output_attentions=True).attentions
+    expected = [weights[0][:, repeat, repeat - period + 1].mean(dim=1).max().item() for weights in layers]
+    assert scores == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_cut_keeps_the_induction_layers_and_the_one_below_them(tmp_path, monkeypatch):
+    target = load_target(tiny.build(tmp_path, num_hidden_layers=10))
+    _, usual = derive_student(target, StudentOptions(layers=5), CALIBRATION)
+    monkeypatch.setattr(induction, "induction_scores", lambda _: [0.1] * 6 + [0.8, 0.2, 0.9, 0.1])
+    assert {5, 6, 8} <= set(derive_student(target, StudentOptions(layers=5), CALIBRATION)[1]) != set(usual)
+    assert derive_student(target, StudentOptions(layers=5, prime=False), CALIBRATION)[1] == usual

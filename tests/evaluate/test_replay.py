@@ -1,5 +1,6 @@
 from dataclasses import replace
-from os.path import commonprefix
+from itertools import takewhile
+from operator import eq
 
 import pytest
 
@@ -45,7 +46,7 @@ def test_replay_accepts_what_the_draft_model_itself_would_write(llama, target, n
     while len(expected) < len(answer):
         done = len(expected)
         draft = tiny.greedy(student, prompt + answer[:done], chain)
-        agreed = len(commonprefix([draft, answer[done : len(answer) - 1]]))
+        agreed = sum(takewhile(bool, map(eq, draft, answer[done:-1])))
         expected += ["drafter"] * agreed + ["target"]
     assert 5 < expected.count("drafter") < 28
 

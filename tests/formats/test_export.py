@@ -68,6 +68,8 @@ def exported(target, folder, method, name, **options):
     taps = {"taps": [1, 2]} if method in ("eagle3", *BLOCK_METHODS) else {}
     if (method, name) == ("eagle3", "llama.cpp"):
         taps = {"taps": [0, 1, 2], "fc_norm": False, "norm_output": False}
+    if (method, name) == ("dflash2", "llama.cpp"):
+        taps["selector_top_k"] = 5
     source = tiny.random_head(target, folder / "source", method, **taps | options)
     return source, export_drafter(source, format=name, out=folder / "out")
 
@@ -347,3 +349,8 @@ def test_what_an_engine_cannot_run_is_refused_with_the_alternatives(run, target,
         status, printed, log = run(*arguments)
         assert (status, printed) == (2, "") and expected in log, log
     assert sorted(entry.name for entry in tmp_path.iterdir()) == ["biased", "gpt2", "last"]
+
+
+def test_llama_cpp_is_refused_a_selector_whose_scores_outgrow_a_hidden_state(target, tmp_path):
+    with pytest.raises(DraftsmithError, match="selector_top_k can be 5 at most"):  # 6 + 6² > 32
+        exported(target, tmp_path, "dflash2", "llama.cpp", selector_top_k=6)
