@@ -60,7 +60,6 @@ T = TypeVar("T")
 
 def run(recipe: Recipe, ranks: Ranks, started: float, borrowed: Borrowed | None, callbacks: Callbacks) -> Evaluation:
     """Rank 0 alone reads the run's folder, the clock and the free memory, so that the ranks cannot disagree."""
-    _check_layout(recipe, ranks)
     folder = RunFolder(recipe)
     earlier = ranks.on_main(folder.shorter_minutes)
     repo = ranks.on_main(lambda: _check_before_loading(recipe, folder, goes_on=earlier is not None))
@@ -116,7 +115,7 @@ def _train_and_measure(
 
 
 def _rivals(recipe: Recipe, target: Target, ranks: Ranks) -> list[Recipe]:
-    return candidates(recipe, target, partial(_check_layout, ranks=ranks)) if recipe.compares else [recipe]
+    return candidates(recipe, target, partial(check_layout, ranks=ranks)) if recipe.compares else [recipe]
 
 
 def _as_stored(recipe: Recipe, folder: RunFolder, chosen: dict[str, Any]) -> dict[str, Any]:
@@ -160,7 +159,7 @@ def _train_longer(
         return _leading(target, ranks, lambda: settle(target, folder, further, earlier))
 
 
-def _check_layout(recipe: Recipe, ranks: Ranks) -> None:
+def check_layout(recipe: Recipe, ranks: Ranks) -> None:
     """Refuse what cannot be done on these ranks, before anything is loaded."""
     if ranks.sharded and recipe.train.on_policy:
         raise DraftsmithError("train.on_policy needs the whole student on every rank. Set train.sharding=ddp.")

@@ -16,7 +16,7 @@ from draftsmith.evaluate.results import Evaluation
 from draftsmith.files import default_cache
 from draftsmith.models.borrowing import Borrowed, target_source
 from draftsmith.pipeline.planning.timing import on_idle_cores
-from draftsmith.pipeline.run import run
+from draftsmith.pipeline.run import check_layout, run
 from draftsmith.progress import console
 from draftsmith.train.callbacks import Callbacks
 from draftsmith.train.ranks import Ranks, own_sharding
@@ -64,6 +64,7 @@ def run_recipe(
     with ExitStack() as stack:
         stack.enter_context(restoring_random_state(torch.device("cpu")))
         ranks = Ranks(stack.enter_context(own_sharding(recipe.train.sharding)), recipe.loading.tensor_parallel_size)
+        check_layout(recipe, ranks)
         stack.enter_context(_quiet_unless(ranks.is_main))
         stack.enter_context(ranks.watchdog.watching())
         if recipe.minutes and ranks.size == 1 and recipe.loading.torch_device().type == "cpu":

@@ -30,6 +30,7 @@ from draftsmith.train.losses import LossName
 from draftsmith.train.recipe_file import read_recipe, with_override
 
 AUTO = "auto"
+LARGEST_STEP = 2**26  # tokens
 _SMALLEST_HEAD = 8  # of a new drafter: priming divides a head between matching tokens and finding positions
 SELF_WRITTEN_ROWS = 2000  # when neither data nor a time budget says how many
 
@@ -73,8 +74,8 @@ class Train(Schema):
     warmup_steps: NonNegativeInt = 10
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat = 1.0
-    batch_tokens: int = Field(default=1024, gt=0, le=2**26)
-    micro_batch_tokens: int = Field(default=2048, gt=0, le=2**24)
+    batch_tokens: int = Field(default=1024, gt=0, le=LARGEST_STEP)
+    micro_batch_tokens: PositiveInt = 2048
     chunk_tokens: PositiveInt = 256
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     compile: Literal["auto"] | bool = "auto"

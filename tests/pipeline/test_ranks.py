@@ -17,7 +17,7 @@ import yaml
 from safetensors.torch import load_file
 
 from draftsmith import DraftsmithError, Evaluation, train_drafter
-from draftsmith.pipeline import run as pipeline
+from draftsmith.pipeline import training
 from tests import tiny
 from tests.pipeline import rank
 
@@ -45,7 +45,7 @@ LAYOUTS = {"ddp": "DistributedDataParallel", "fsdp": "FSDPTrainee"}
 
 # Ranks are forked from a server that has done the slow imports once.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["draftsmith.pipeline.run", "transformers.models.llama.modeling_llama"])
+processes.set_forkserver_preload(["draftsmith.pipeline.training", "transformers.models.llama.modeling_llama"])
 
 
 def free_port():
@@ -228,7 +228,7 @@ def test_what_four_ranks_cannot_do_is_refused_before_loading(monkeypatch, tmp_pa
     def four_ranks(sharding, tensor_parallel_size):
         return SimpleNamespace(size=4, replicas=4 // tensor_parallel_size, sharded=sharding == "fsdp2")
 
-    monkeypatch.setattr(pipeline, "Ranks", four_ranks)
+    monkeypatch.setattr(training, "Ranks", four_ranks)
     with pytest.raises(DraftsmithError, match=message):
         train_drafter(tiny.recipe("never-loaded", tmp_path, **settings))
 

@@ -104,7 +104,7 @@ def test_minutes_resolve_into_counts_that_repeat_the_run(llama, prompts, tmp_pat
             return self.now
 
     clock = Clock()
-    for module in "pipeline.run", "pipeline.planning.timing", "train.loop", "evaluate.trial":
+    for module in "pipeline.training", "pipeline.run", "pipeline.planning.timing", "train.loop", "evaluate.trial":
         monkeypatch.setattr(f"draftsmith.{module}.time", clock)
     clock.perf_counter = clock.monotonic
     monkeypatch.setattr(run, "time_rates", lambda _: Rates(decode=50, write=500, prefill=500, train=500))
