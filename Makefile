@@ -18,10 +18,10 @@ quickstart: install
 	$(BIN)/draftsmith train quickstart --out runs/quickstart
 
 test: install
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not exhaustive"
 
 test-slow: install
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow or exhaustive"
 
 # The kernels and the decoder on CUDA, with real graphs.
 test-gpu: install

@@ -107,13 +107,13 @@ def pack_linears(model: nn.Module, precision: Precision = "exact", skipped: nn.M
 
 def mark_shared(weight: nn.Parameter) -> nn.Parameter:
     """Its memory is somebody else's too, so moving it would hold it twice."""
-    vars(weight)["is_shared"] = True
+    vars(weight)["is_borrowed"] = True
     return weight
 
 
 def joined_kernel(layers: Sequence[nn.Linear], precision: Precision) -> Product:
     """Frozen layers that read the same input, as one product whose outputs lie side by side."""
-    if hasattr(layers[0].weight, "is_shared") and not _is_packable(layers[0].weight):
+    if hasattr(layers[0].weight, "is_borrowed") and not _is_packable(layers[0].weight):
         apart = layers[0] if len(layers) == 1 else lambda inputs: torch.cat([each(inputs) for each in layers], dim=-1)
         return Product(apart, "stock")
     weight = torch.cat([layer.weight.detach() for layer in layers])

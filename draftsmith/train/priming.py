@@ -33,9 +33,7 @@ def prime(trainee: Trainee, examples: Examples, store: Store, ranks: Ranks) -> N
         return
     feed = Feed(examples, store, head, ranks, recipe.train.micro_batch_tokens, padded=False)
     rows = feed.rows(priming_examples(examples.lengths, inputs))
-    tokens = [
-        token for row in rows for example in row.examples for token in example.tokens[1:-2]
-    ]  # as in `Transitions.of`
+    tokens = [token for row in rows for example in row.examples for token in example.tokens[1:-2]]  # one a transition
     counts = ranks.sum(torch.tensor(tokens, dtype=torch.long).bincount(minlength=head.vocab_size).to(head.device))
     if counts.any():
         head.prime(Sample(lambda: map(feed.batch, rows), counts, ranks.sum))

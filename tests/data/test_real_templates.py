@@ -61,6 +61,7 @@ def outcome(chat, row):
     return "reasoning dropped" if counts.dropped["reasoning"] else "trained"
 
 
+@pytest.mark.exhaustive
 def test_each_answer_follows_its_serving_prompt_or_its_row_is_skipped():
     outcomes = {kind: Counter() for kind in ROWS}
     for path in shipped():

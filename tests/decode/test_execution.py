@@ -108,6 +108,7 @@ def test_a_fast_path_that_disagrees_with_the_stock_pass_is_not_used(broken, llam
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "method"), [("qwen3", "eagle3"), ("gemma2", "dflash"), ("deepseek_v3", "ngram")])
+@pytest.mark.exhaustive
 def test_captured_rounds_over_the_triton_kernels_decode_as_transformers_does(family, method, tmp_path, request):
     name = tiny.build(tmp_path / "target", family, num_hidden_layers=2)
     drafter = method if method == "ngram" else tiny.random_head(load_target(name), tmp_path / "head", method)

@@ -13,6 +13,7 @@ PROMPTS = [tiny.random_tokens(5, 1) * 3, tiny.random_tokens(1, 2), tiny.random_t
 @pytest.mark.gpu
 @pytest.mark.parametrize("execution", ["eager", "graph"])
 @pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.exhaustive
 def test_every_family_decodes_as_transformers_does(family, execution, tmp_path):
     name, drafter = tiny.build(tmp_path / "target", family), tiny.build(tmp_path / "drafter", family, noise=0.015)
     model = tiny.stock(name)
@@ -34,6 +35,7 @@ def test_every_family_decodes_as_transformers_does(family, execution, tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("speculation", [{}, {"tree_size": 40}, {"num_speculative_tokens": 3}])
 @pytest.mark.parametrize("method", [*HEADS, "draft-model", "ngram", "none"])
+@pytest.mark.exhaustive
 def test_every_method_decodes_as_transformers_does_in_captured_rounds(
     method, speculation, llama, target, near_copy, tmp_path
 ):

@@ -106,6 +106,7 @@ def misfit(small, drafter, speculation, settings, execution):
         ("ngram", {"num_speculative_tokens": 2}, SHAPED),
     ],
 )
+@pytest.mark.exhaustive
 def test_whole_sequences_follow_the_targets_law(small, drafter, speculation, settings, execution):
     assert misfit(small, drafter, speculation, settings, execution) < 4
 

@@ -56,6 +56,7 @@ def test_a_student_larger_than_the_target_is_refused(options, target):
         {"student": "existing", "lora": {"rank": 4}},
     ],
 )
+@pytest.mark.exhaustive
 def test_a_trained_student_has_learnt_and_is_an_assistant_model_for_transformers(student, llama, prompts, tmp_path):
     if student.get("student") == "existing":
         student = student | {"student": tiny.build(tmp_path / "existing", seed=1)}

@@ -3,6 +3,7 @@ from itertools import takewhile
 from operator import eq
 
 import pytest
+import torch
 
 from draftsmith.decode.pairing import load_pairing
 from draftsmith.decode.sequence import Request
@@ -21,6 +22,7 @@ def untimed(stats):
     ("speculation", "temperature"),
     [({"num_speculative_tokens": 3}, 0.0), ({"tree_size": 60}, 0.0), ({"tree_size": 60}, 0.8)],
 )
+@pytest.mark.exhaustive
 def test_replay_and_real_decoding_give_equal_counts(drafter, speculation, temperature, target, request, tmp_path):
     if drafter in ("eagle3", "dflash"):
         drafter = tiny.random_head(target, tmp_path, drafter, taps=[1, 3])
@@ -42,6 +44,9 @@ def test_replay_accepts_what_the_draft_model_itself_would_write(llama, target, n
     """Counted with transformers alone: a round keeps the draft as far as it agrees with the target's answer."""
     prompt, length, chain = tiny.random_tokens(20), 40, 3
     answer, student = tiny.greedy(tiny.stock(llama), prompt, length), tiny.stock(near_copy)
+    for layer in student.modules():
+        if isinstance(layer, torch.nn.Linear):  # a drafter's are rounded on a CPU
+            layer.weight = torch.nn.Parameter(layer.weight.half().float())
     expected = ["target"]
     while len(expected) < len(answer):
         done = len(expected)

@@ -31,6 +31,7 @@ def stored(folder):
 
 
 @pytest.mark.parametrize("mode", [[], ["--acceptance-only"]])
+@pytest.mark.exhaustive
 def test_every_cell_has_the_counts_of_its_own_evaluation(mode, run, command, llama, prompts, tmp_path):
     status, printed, log = run(
         *command, "--num-speculative-tokens", "2,5", "--tree-size", 4, "--temperature", "0,0.7", *mode

@@ -79,6 +79,7 @@ def config_of(export):
 
 
 @pytest.mark.parametrize(("method", "name"), [*PAIRS, ("mtp", "draftsmith"), ("draft-model", "draftsmith")])
+@pytest.mark.exhaustive
 def test_export_then_import_keeps_logits_and_acceptance(method, name, target, tmp_path):
     source, export = exported(target, tmp_path, method, name)
     (export.folder / "draftsmith.json").unlink(missing_ok=True)  # the engine's own files must be enough
@@ -169,6 +170,7 @@ def test_an_export_that_does_not_reproduce_the_logits_is_discarded(target, tmp_p
 
 
 @pytest.mark.parametrize("method", ["draft-model", "dflash"])
+@pytest.mark.exhaustive
 def test_transformers_runs_the_export_with_our_accepted_counts(method, llama, prompts, tmp_path):
     options = {"taps": [1, 2]} if method == "dflash" else {"layers": 2}
     settings = {"train__steps": 25, "train__learning_rate": 0.005, "data__rows": 2, "data__max_new_tokens": 21}

@@ -153,6 +153,7 @@ def test_windowed_and_causal_block_layers_load_as_vllm_reads_them(keys, options,
 @pytest.mark.parametrize(
     ("method", "name"), [("eagle3", "speculators"), ("medusa", "vllm-medusa"), ("redrafter", "redrafter")]
 )
+@pytest.mark.exhaustive
 def test_training_starts_from_a_published_drafter(method, name, llama, target, prompts, tmp_path):
     _, theirs = published(target, tmp_path, method, name, draft_vocab_size=50)
     for steps in 0, 2:

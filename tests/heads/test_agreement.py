@@ -79,6 +79,7 @@ def test_a_worked_table_of_features_labels_and_masks_at_every_depth(llama, targe
 
 
 @pytest.mark.parametrize("method", HEADS)
+@pytest.mark.exhaustive
 def test_a_head_that_knows_its_answers_by_heart_drafts_them_in_the_real_decoder(method, llama, prompts, tmp_path):
     settings = {"train__steps": 120, "train__learning_rate": 0.01, "train__loss": "ce", "data__rows": 2}
     options = OPTIONS.get(method, {"num_layers": 2})

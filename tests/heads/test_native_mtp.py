@@ -74,6 +74,7 @@ def test_it_drafts_as_the_stock_layer_does_and_leaves_the_output_alone(family, t
 
 
 @pytest.mark.parametrize(("family", "engine"), [("qwen3_5_text", "vllm"), ("deepseek_v3", "sglang")])
+@pytest.mark.exhaustive
 def test_it_is_fine_tuned_and_written_back_into_a_copy_of_the_target(family, engine, prompts, tmp_path):
     name, _ = with_mtp(tmp_path, family, torch.bfloat16)
     settings = {"train__steps": 20, "train__learning_rate": 0.01, "train__validate_every": 20, "data__rows": 3}

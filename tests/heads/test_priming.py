@@ -147,6 +147,7 @@ def test_priming_brings_a_head_closer_to_the_targets_states_on_unseen_text(metho
 
 @pytest.mark.parametrize("method", PASSES)
 @pytest.mark.parametrize(("size", "count"), [(1, 12), (3, 12), (4, 3)], ids=["one-rank", "three", "one-idle"])
+@pytest.mark.exhaustive
 def test_the_weights_do_not_depend_on_how_the_examples_are_divided(method, size, count, target, monkeypatch):
     lengths = [40 + 5 * seed for seed in range(count)]
     some = [Example(tuple(tiny.random_tokens(each, each)), (False,) * 9 + (True,) * (each - 9)) for each in lengths]
@@ -163,6 +164,7 @@ def test_the_weights_do_not_depend_on_how_the_examples_are_divided(method, size,
 
 
 @pytest.mark.parametrize("method", PASSES)
+@pytest.mark.exhaustive
 def test_memory_does_not_grow_with_the_tokens(method, target):
     def measured(count):
         trainee, some = trainee_of(target, method, train__micro_batch_tokens=120), Examples(examples(range(count)))

@@ -102,6 +102,7 @@ def test_a_decoder_notices_that_its_model_has_been_trained_since(llama):
     "settings",
     [{"method": "eagle3", "engine": "vllm"}, {"method": "draft-model"}, {"target_adapter__heads_only_steps": 0}],
 )
+@pytest.mark.exhaustive
 def test_a_model_and_a_dataset_train_what_their_files_would(llama, prompts, tmp_path, settings, capsys):
     model, dataset = AutoModelForCausalLM.from_pretrained(llama).train(), Dataset.from_list(tiny.questions(30))
     before = snapshot(model)

@@ -23,6 +23,7 @@ DEPLOYED = [*tiny.MULTIMODAL, "qwen3_next", "kimi_linear", "nemotron_h", "granit
 
 
 @pytest.mark.parametrize("family", DEPLOYED)
+@pytest.mark.exhaustive
 def test_the_default_head_is_trained_and_decodes_as_transformers_does(family, prompts, tmp_path):
     name, run = tiny.build(tmp_path / "target", family), tmp_path / "run"
     train_drafter(tiny.recipe(name, run, method="eagle3", data__sources=prompts, train__steps=12))
@@ -61,6 +62,7 @@ def test_a_processor_s_template_and_the_tokenizer_s_end_of_turn_are_found(tmp_pa
 
 
 @pytest.mark.parametrize("family", ["llama4", "nemotron_h", "falcon_h1"])
+@pytest.mark.exhaustive
 def test_lora_by_default_leaves_out_what_peft_cannot_wrap(family, prompts, tmp_path):
     adapter = {"target_adapter__heads_only_steps": 0, "train__steps": 1}
     train_drafter(

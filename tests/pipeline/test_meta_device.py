@@ -119,6 +119,7 @@ def tracked_and_estimated(name, gpus, root, monkeypatch, **keys):
     "name",
     [name if name == "qwen3-8b-1gpu" else pytest.param(name, marks=pytest.mark.slow) for name in large.GPU_RECIPES],
 )
+@pytest.mark.exhaustive
 def test_a_bundled_recipe_s_step_fits_80_gb_as_the_dry_run_says(name, tmp_path, monkeypatch):
     tracked, estimated = tracked_and_estimated(name, large.gpus(name), tmp_path, monkeypatch)
     assert tracked <= 80e9
@@ -127,6 +128,7 @@ def test_a_bundled_recipe_s_step_fits_80_gb_as_the_dry_run_says(name, tmp_path, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("keys", EVERY_KIND, ids=str)
+@pytest.mark.exhaustive
 def test_the_dry_run_knows_what_each_method_adds_to_the_target(keys, tmp_path, monkeypatch):
     tracked, estimated = tracked_and_estimated(large.LLAMA, 1, tmp_path, monkeypatch, data__rows=4000, **keys)
     target = 2 * 8_030_261_248

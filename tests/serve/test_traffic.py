@@ -67,6 +67,7 @@ def converse(target, drafter, log, streams):
 
 
 @pytest.mark.parametrize("answers", ["target", "dataset"])
+@pytest.mark.exhaustive
 def test_a_conversation_with_tools_and_its_log_go_round(agent, answers, tmp_path):
     log = []
     assert converse(agent, "none", log, streams=answers == "dataset") == 0

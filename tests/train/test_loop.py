@@ -42,6 +42,7 @@ def train(llama, prompts, tmp_path):
         {"data__features": "online"},
     ],
 )
+@pytest.mark.exhaustive
 def test_how_the_work_is_divided_does_not_change_the_weights(how, train):
     torch.testing.assert_close(train("one", **STUDENT), train("other", **STUDENT, **how), atol=3e-5, rtol=0)
 
@@ -72,6 +73,7 @@ def test_under_bf16_the_master_weights_are_fp32_and_every_tensor_moves(drafter, 
         (signal.SIGINT, {"method": "eagle3"}),  # primed, and with Muon
     ],
 )
+@pytest.mark.exhaustive
 def test_a_signal_saves_first_and_resuming_equals_not_stopping(number, drafter, train, tmp_path, monkeypatch):
     tied, step = tiny.build(tmp_path / "tied", tie_word_embeddings=True), Loop._step
 

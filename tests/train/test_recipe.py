@@ -15,7 +15,7 @@ def test_every_bundled_recipe_is_valid_and_found_by_name(name):
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
 def test_both_engines_can_serve_the_default_and_the_8b_recipes(recipe, engine, target):
     assert check_serving(Recipe.load(recipe, {"target": "x", "engine": engine}), target).startswith(
-        "vLLM and SGLang can"
+        ("vLLM and SGLang can", "vLLM, SGLang and llama.cpp can")
     )
 
 

@@ -84,6 +84,7 @@ def take(training, *batches):
     ids=lambda settings: settings.get("method", "medusa-2"),
 )
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.exhaustive
 def test_varied_batches_compile_once_read_the_device_once_and_train_as_unpadded_ones(settings, new_loop, graphs):
     if settings.get("method") in ("eagle", "eagle3", "mtp"):
         settings = settings | {"drafter__head_dim": 16, "drafter__unroll": 3}  # FlexAttention's smallest
@@ -102,6 +103,7 @@ def test_varied_batches_compile_once_read_the_device_once_and_train_as_unpadded_
 
 
 @pytest.mark.parametrize("method", ["eagle3", "dflash"])
+@pytest.mark.exhaustive
 def test_with_flex_attention_too_the_step_compiles_once_and_has_the_same_gradient(
     method, new_loop, graphs, monkeypatch
 ):
