@@ -6,6 +6,7 @@ model stays as it was.
 """
 
 import copy
+from collections import defaultdict
 from dataclasses import dataclass
 from os import PathLike, fspath
 from pathlib import Path
@@ -33,7 +34,7 @@ class Borrowed:
     tokenizer: Any
     name: str  # what drafters and results call it
     revision: str | None
-    versions: tuple[int, ...]  # torch counts the writes to each weight
+    sample: list[list[float]]  # of its weights, as they were
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any = None, name: str | None = None, trust_remote_code: bool = False) -> Self:
@@ -45,18 +46,26 @@ class Borrowed:
         name, revision = hub_parts(name) if name else (loaded_from, None)
         if name and Path(name).is_dir():
             name = str(Path(name).resolve())
-        elif name == loaded_from:
-            revision = revision or getattr(model.config, "_commit_hash", None)
         if tokenizer is None and not name:
             raise DraftsmithError("The model was not loaded from a folder or the Hub, so give its tokenizer= too.")
         if tokenizer is None:
-            commit = None if Path(loaded_from).is_dir() else getattr(model.config, "_commit_hash", None)
-            own = f"{loaded_from}@{commit}" if commit else loaded_from
-            tokenizer = load_tokenizer(own or name, trust_remote_code)
+            # A bundled recipe may name another model altogether, but a folder is where this one was saved.
+            is_own = Path(name).is_dir() or loaded_from in ("", name)
+            tokenizer = load_tokenizer(
+                (f"{name}@{revision}" if revision else name) if is_own else loaded_from, trust_remote_code
+            )
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise DraftsmithError(f"tokenizer= takes a transformers tokenizer, not {type(tokenizer).__name__}.")
-        return cls(model, copy.deepcopy(tokenizer), name or type(model).__name__, revision, _versions(model))
+        return cls(model, copy.deepcopy(tokenizer), name or type(model).__name__, revision, _sample(model))
+
+    @property
+    def is_quantized(self) -> bool:
+        return getattr(self.model, "is_quantized", False)
+
+    @property
+    def is_spread(self) -> bool:
+        return len(self.sample) > 1
 
     def loading(self, asked: Loading) -> Loading:
         """As it lies, except for a device or a dtype that is asked for."""
@@ -64,7 +73,9 @@ class Borrowed:
             raise DraftsmithError(f"A loaded model cannot be split or quantized here. {_BY_NAME}")
         weight = self.model.get_input_embeddings().weight
         own = {"device": str(weight.device), "dtype": dtype_name(weight.dtype)}
-        if asked.dtype == "auto" and asked.device == "auto" and weight.is_cpu and weight.dtype != torch.float32:
+        if asked.device == "auto" and weight.is_cpu and torch.cuda.is_available():
+            warn("The model is on the CPU, and will run there. Move it to a GPU, or set the device to cuda.")
+        elif asked.dtype == "auto" and asked.device == "auto" and weight.is_cpu and weight.dtype != torch.float32:
             warn(f"Most CPUs are several times slower in {own['dtype']}. dtype='float32' works on a converted copy.")
         return asked.model_copy(update={key: value for key, value in own.items() if getattr(asked, key) == "auto"})
 
@@ -72,8 +83,7 @@ class Borrowed:
         """Frozen, and with any adapter merged in. With `own_weights` it shares nothing, and may be written to."""
         device, dtype, embedding = loading.torch_device(), loading.torch_dtype(), self.model.get_input_embeddings()
         moved, cast = device != embedding.weight.device, dtype != embedding.weight.dtype
-        quantized, spread = getattr(self.model, "is_quantized", False), len({w.device for w in self.model.parameters()})
-        if (quantized and (moved or cast or own_weights)) or (moved and spread > 1):
+        if (self.is_quantized and (moved or cast or own_weights)) or (moved and self.is_spread):
             raise DraftsmithError(f"A quantized or spread model is used only as it is, and where it is. {_BY_NAME}")
 
         def shared(weight: Tensor) -> Tensor:
@@ -87,12 +97,12 @@ class Borrowed:
         model = extract_model_from_parallel(copy.deepcopy(self.model, memo), keep_fp32_wrapper=False)
         model.disable_input_require_grads()
         model.config.dtype = dtype
-        if hasattr(model, "peft_config") and not quantized:  # merging would round the adapter away
+        if hasattr(model, "peft_config") and not self.is_quantized:  # merging would round the adapter away
             merge_layers(model)
         return drop_towers(model.eval())
 
     def require_unchanged(self) -> None:
-        if _versions(self.model) != self.versions:
+        if _sample(self.model) != self.sample:
             raise DraftsmithError("The model's weights have changed since this Decoder was made. Make a new one.")
 
 
@@ -128,5 +138,9 @@ def _unwrapped(model: Any) -> Any:
     return model
 
 
-def _versions(model: Any) -> tuple[int, ...]:
-    return tuple(0 if weight.is_inference() else weight._version for weight in model.parameters())
+def _sample(model: Any) -> list[list[float]]:
+    """A few values of each weight, in one read for each device. Fused optimisers write without telling autograd."""
+    by_device = defaultdict(list)
+    for weight in model.parameters():
+        by_device[weight.device].append(weight.data.flatten()[:4].float())
+    return [torch.cat(values).nan_to_num().tolist() for values in by_device.values()]

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -51,11 +52,16 @@ def files_digest(folders: Iterable[Path]) -> str:
 def fingerprint_in_memory(model: Any, tokenizer: Any) -> str:
     """For a model without files: `sketch-digest`. The weights are summed where they lie, since they may be 140 GB."""
     sums = xxhash.xxh3_128()
-    for weight in model.parameters():
+    for weight in chain(model.parameters(), (each for each in model.buffers() if not each.is_floating_point())):
         bits = weight.detach().view(_INTEGERS[weight.element_size()])
         sums.update(bits.sum(dim=-1, dtype=bits.dtype).cpu().numpy().tobytes())
     config = {key: value for key, value in json.loads(model.config.to_json_string()).items() if key not in _INCIDENTAL}
-    return f"{sketch(model)}-{digest(sums.hexdigest(), config, tokenizer_digest(tokenizer))}"
+    unmerged = [
+        (each.active_adapters, each.disable_adapters, each.scaling)
+        for each in model.modules()
+        if hasattr(each, "lora_A")
+    ]
+    return f"{sketch(model)}-{digest(sums.hexdigest(), config, unmerged, tokenizer_digest(tokenizer))}"
 
 
 def sketch(model: Any) -> str:

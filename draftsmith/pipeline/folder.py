@@ -105,6 +105,8 @@ class RunFolder:
 
         `digests` are those of the target and the data, as far as they are known yet.
         """
+        if not self._record.exists() or self._changes({}):
+            self.recipe.check_limits()
         if not self._record.exists():
             if self.corpus.exists() or self._has_checkpoint():
                 raise DraftsmithError(f"{self._record} is missing. Restore it from a copy, or choose another --out.")

@@ -23,6 +23,7 @@ from draftsmith.evaluate.results import Evaluation
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.hub.upload import claim_repo
 from draftsmith.models.borrowing import Borrowed
+from draftsmith.models.checkpoint import lineage
 from draftsmith.models.loading import Target, load_target
 from draftsmith.options.decoding import Speculation
 from draftsmith.pipeline.choosing import candidates, compare
@@ -62,6 +63,8 @@ def run(recipe: Recipe, ranks: Ranks, started: float, borrowed: Borrowed | None,
     """Rank 0 alone reads the run's folder, the clock and the free memory, so that the ranks cannot disagree."""
     folder = RunFolder(recipe)
     earlier = ranks.on_main(folder.shorter_minutes)
+    if borrowed:
+        _check_borrowed(recipe, borrowed)
     repo = ranks.on_main(lambda: _check_before_loading(recipe, folder, goes_on=earlier is not None))
     target = _load(recipe, ranks, borrowed)
     with restoring_random_state(target.lm.device):
@@ -184,7 +187,9 @@ def check_layout(recipe: Recipe, ranks: Ranks) -> None:
 
 def _check_before_loading(recipe: Recipe, folder: RunFolder, goes_on: bool) -> str | None:
     """Returns the repository to push to, if there is one."""
-    if not goes_on:
+    if goes_on:
+        Recipe(target=recipe.target, minutes=recipe.minutes).check_limits()
+    else:
         folder.check({})
     check_trackers(recipe.train.trackers)
     check_sources(recipe)
@@ -194,6 +199,18 @@ def _check_before_loading(recipe: Recipe, folder: RunFolder, goes_on: bool) -> s
         return None
     check_base_model(recipe.target, recipe.push.base_model, pushing=True)
     return claim_repo(recipe.push.repo, recipe.push.public)
+
+
+def _check_borrowed(recipe: Recipe, borrowed: Borrowed) -> None:
+    """What would otherwise fail only after training."""
+    if recipe.target_adapter and (borrowed.is_quantized or borrowed.is_spread):
+        raise DraftsmithError("target_adapter needs the whole target on one device, not quantized.")
+    if recipe.push:
+        is_base = len(lineage(recipe.target)) == 1 and borrowed.name == borrowed.model.name_or_path
+        if is_base and hasattr(borrowed.model, "peft_config"):
+            raise DraftsmithError(
+                f"The pushed drafter would name {borrowed.name}, without your adapter. Save it, and set `target`."
+            )
 
 
 def _load(recipe: Recipe, ranks: Ranks, borrowed: Borrowed | None) -> Target:

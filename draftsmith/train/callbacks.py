@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from transformers.trainer_callback import TrainerCallback, TrainerControl, TrainerState
+from transformers.trainer_callback import PrinterCallback, TrainerCallback, TrainerControl, TrainerState
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.train.checkpoints import Position
@@ -19,6 +19,11 @@ class Callbacks:
         made = [each() if isinstance(each, type) else each for each in callbacks]
         if wrong := [each for each in made if not (isinstance(each, TrainerCallback) or callable(each))]:
             raise DraftsmithError(f"A callback is a TrainerCallback or a function, not {type(wrong[0]).__name__}.")
+        for kind in map(type, made):
+            if kind.__module__.startswith("transformers.") and kind not in (TrainerCallback, PrinterCallback):
+                raise DraftsmithError(
+                    f"{kind.__name__} needs a Trainer's arguments. Write a TrainerCallback, or set train.trackers."
+                )
         self._objects = [each for each in made if isinstance(each, TrainerCallback)]
         self._functions = [each for each in made if not isinstance(each, TrainerCallback)]
         self._state = TrainerState(is_local_process_zero=is_main, is_world_process_zero=is_main)

@@ -20,6 +20,7 @@ from pydantic import (
 from draftsmith.data.source import Source
 from draftsmith.data.template import ChatOptions
 from draftsmith.distill.students import StudentOptions
+from draftsmith.errors import DraftsmithError
 from draftsmith.formats.support import FormatName, options_for
 from draftsmith.heads import HEADS, draft_model
 from draftsmith.models.adapters import Lora
@@ -30,7 +31,7 @@ from draftsmith.train.losses import LossName
 from draftsmith.train.recipe_file import read_recipe, with_override
 
 AUTO = "auto"
-LARGEST_STEP = 2**26  # tokens
+_LARGEST = {"minutes": 365 * 24 * 60, "train.epochs": 10_000, "train.steps": 10**8, "train.batch_tokens": 2**26}
 _SMALLEST_HEAD = 8  # of a new drafter: priming divides a head between matching tokens and finding positions
 SELF_WRITTEN_ROWS = 2000  # when neither data nor a time budget says how many
 
@@ -67,14 +68,14 @@ class Train(Schema):
     depth_decay: float = Field(default=0.8, gt=0, le=1)
     depth_weights: Literal["decay", "d_pace"] = "decay"
     on_policy: float = Field(default=0.0, ge=0, le=1)
-    epochs: float = Field(default=4, gt=0, le=10_000)
-    steps: int | None = Field(default=None, ge=0, le=10**8)
+    epochs: PositiveFloat = 4
+    steps: NonNegativeInt | None = None
     optimizer: Literal["adamw", "muon"] | None = None
     learning_rate: PositiveFloat | None = None
     warmup_steps: NonNegativeInt = 10
     weight_decay: NonNegativeFloat = 0.0
     max_grad_norm: PositiveFloat = 1.0
-    batch_tokens: int = Field(default=1024, gt=0, le=LARGEST_STEP)
+    batch_tokens: PositiveInt = 1024
     micro_batch_tokens: PositiveInt = 2048
     chunk_tokens: PositiveInt = 256
     precision: Literal["auto", "bf16", "fp32"] = "auto"
@@ -110,7 +111,7 @@ class Recipe(Schema):
 
     target: str = Field(min_length=1)
     method: str = "eagle3"
-    minutes: float | None = Field(default=None, gt=0, le=365 * 24 * 60)
+    minutes: PositiveFloat | None = None
     out: str | None = None
     seed: int = Field(default=0, ge=0, lt=2**32)
     init_from: str | None = None
@@ -147,6 +148,15 @@ class Recipe(Schema):
         """Set those of the dotted keys that are not set yet."""
         given = self.given()
         return self.with_keys({key: value for key, value in keys.items() if key not in given})
+
+    def check_limits(self) -> None:
+        """Refuse what can only be a typing error. This is for new runs: a stored recipe opens whatever it holds."""
+        given = self.given()
+        for key, most in _LARGEST.items():
+            if (given.get(key) or 0) > most:
+                raise DraftsmithError(f"Invalid recipe: {key} can be {most:,} at most.")
+        if isinstance(size := self.drafter.get("head_dim"), int) and size < _SMALLEST_HEAD and not self.init_from:
+            raise DraftsmithError(f"Invalid recipe: drafter.head_dim must be at least {_SMALLEST_HEAD}, such as 64.")
 
     def for_its_engine(self) -> Self:
         """With those defaults of a new head turned off that its engine, or the format to push, cannot run."""
@@ -190,8 +200,6 @@ class Recipe(Schema):
     def _consistent(self) -> Self:
         if unknown := [name for name in self.named_methods if name not in METHODS]:
             raise ValueError(f"unknown method {unknown[0]!r}. The methods are: {', '.join(METHODS)}, and {AUTO}")
-        if isinstance(size := self.drafter.get("head_dim"), int) and size < _SMALLEST_HEAD and not self.init_from:
-            raise ValueError(f"drafter.head_dim must be at least {_SMALLEST_HEAD}. Most models have 64 or 128")
         if self.compares:
             if self.init_from or self.target_adapter:
                 raise ValueError("init_from and target_adapter go with one method. Name it")

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from accelerate import PartialState
-from transformers import TrainerCallback
+from transformers import EarlyStoppingCallback, TrainerCallback
 
 from draftsmith import DraftsmithError, train_drafter
 from draftsmith.progress import progress_bar
@@ -38,6 +38,8 @@ def test_callbacks_hear_every_step_and_can_stop_the_run(llama, prompts, tmp_path
     assert [row | {"format_version": 1} for row in logs] == tiny.metrics(tmp_path / "run")
     with pytest.raises(DraftsmithError, match="not str"):
         train_drafter(recipe, callbacks=["wandb"])
+    with pytest.raises(DraftsmithError, match="needs a Trainer's arguments"):
+        train_drafter(recipe, callbacks=[EarlyStoppingCallback()])
 
 
 def test_training_leaves_the_callers_random_numbers_and_environment(llama, prompts, tmp_path, monkeypatch):

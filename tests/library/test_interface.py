@@ -1,11 +1,13 @@
 import ast
 import errno
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from datasets import Dataset
 from typer.main import get_command
 
@@ -105,3 +107,11 @@ def test_a_killed_export_leaves_nothing_behind(medusa, tmp_path):
     killed = subprocess.run([sys.executable, "-c", script, medusa, tmp_path / "exports" / "out"], capture_output=True)
     assert killed.returncode == -9 and int(killed.stdout) > 1
     assert not list((tmp_path / "exports").iterdir())  # the output's pipes stay open until the tidying is done
+
+
+def test_a_stored_recipe_beyond_the_limits_still_exports(medusa, tmp_path):
+    run = shutil.copytree(medusa, tmp_path / "run")
+    stored = yaml.safe_load((run / "recipe.yaml").read_text())
+    stored["train"]["epochs"] = 10**6
+    (run / "recipe.yaml").write_text(yaml.safe_dump(stored))
+    assert "epochs: 1000000" in (draftsmith.export_drafter(run, out=tmp_path / "out").folder / "README.md").read_text()

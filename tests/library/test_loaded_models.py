@@ -93,7 +93,7 @@ def test_a_dtype_converts_only_our_copy(llama):
 def test_a_decoder_notices_that_its_model_has_been_trained_since(llama):
     decoder = Decoder.from_pretrained(model := tiny.stock(llama), "ngram")
     model.requires_grad_()(torch.tensor([PROMPT])).logits.sum().backward()
-    torch.optim.SGD(model.parameters(), lr=0.1).step()
+    torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True).step()
     with pytest.raises(DraftsmithError, match="have changed"):
         decoder.generate(PROMPT)
 

@@ -29,6 +29,8 @@ _LARGEST_GAIN = 2.0  # of the learning rate on CPUs, over the one that was tuned
 
 def choose_defaults(recipe: Recipe, target: Target, ranks: int, stored: Mapping[str, Any] | None) -> dict[str, Any]:
     """Values by dotted key, for keys that the recipe leaves unset. `stored` are those of the run being resumed."""
+    if target.borrowed and target.borrowed.is_spread:  # planned as if it had been loaded so here
+        recipe = recipe.with_keys({"loading.device_map": "auto"})
     devices = len({weight.device for weight in target.lm.parameters()}) if recipe.loading.device_map else ranks
     shapes, hardware = (
         Shapes(recipe, target.loading, borrowed=target.borrowed),

@@ -10,7 +10,7 @@ from draftsmith.models.cards import Gpu, Hardware
 from draftsmith.pipeline.planning.memory import Footprint
 from draftsmith.pipeline.planning.shapes import PROMPT_TOKENS, Shapes, longest_example, usual_context
 from draftsmith.pipeline.planning.timing import PHASE_SHARE, estimate_rates
-from draftsmith.train.recipe import LARGEST_STEP, Data, Recipe, Train
+from draftsmith.train.recipe import Data, Recipe, Train
 
 _ANSWER_TOKENS, _REASONING_TOKENS = (1024, 512, 256), (4096, 2048)  # the longest first
 _ANSWERS_IN_TURN = 4  # that one place in the batch must be able to finish while writing lasts
@@ -163,7 +163,7 @@ class GpuDefaults:
 
     def _holds(self, recipe: Recipe, examples: int) -> bool:
         """Whether a row of that many of the longest examples fits, if need be by recomputing a model's layers."""
-        row = {"train.micro_batch_tokens": examples * self._longest(recipe), "train.batch_tokens": LARGEST_STEP}
+        row = {"train.micro_batch_tokens": examples * self._longest(recipe), "train.batch_tokens": 2**31}
         trial = recipe.with_unset(row | {"train.gradient_checkpointing": examples == 1})
         return self._footprint(trial).needed() <= (1 - _SPARE_MEMORY) * self.hardware.memory
 
