@@ -55,7 +55,8 @@ class _StockRope(Rope):
         self.rotary = target.lm.backbone.rotary_emb
 
     def at(self, positions: Tensor) -> Rotation:
-        return Rotation(*self.rotary(positions.float(), positions[None]))
+        axes = (3, 1) if hasattr(self.rotary, "mrope_section") else (1,)  # text has one position on all three
+        return Rotation(*self.rotary(positions.float(), positions.expand(*axes, -1)))
 
 
 class _StockAttention:

@@ -87,13 +87,14 @@ def test_export_then_import_keeps_logits_and_acceptance(method, name, target, tm
     torch.testing.assert_close(
         drafted_logits(export.folder, target), drafted_logits(source, target), atol=1e-4, rtol=1e-4
     )
-    few_candidates = (method, name) == ("dflash2", "llama.cpp")
-    length = {"max_new_tokens": 200, "ignore_eos": True} if few_candidates else {"max_new_tokens": 60}
     before, after = (
-        Decoder.from_pretrained(target.identity.id, each, tree_size=100, lookup=False).generate("x", **length)
+        Decoder.from_pretrained(target.identity.id, each, tree_size=100, lookup=False).generate("x", max_new_tokens=60)
         for each in (source, export.folder)
     )
-    assert before.stats.accepted_by_position == after.stats.accepted_by_position != ()
+    assert before.stats.drafted_by_position == after.stats.drafted_by_position != ()
+    assert before.stats.accepted_by_position == after.stats.accepted_by_position
+    # A random selector's five candidates, all that llama.cpp can hold at this width, are never right.
+    assert after.stats.accepted_by_position or (method, name) == ("dflash2", "llama.cpp")
 
 
 @pytest.mark.parametrize(("method", "name"), KEYS)

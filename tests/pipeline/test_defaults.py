@@ -151,3 +151,12 @@ def test_a_run_trains_with_its_choices_and_stores_them(llama, prompts, tmp_path,
     repeat = Recipe.load(tmp_path / "run" / "recipe.yaml").given()
     assert stored["drafter.unroll"] == 4 and stored.items() <= repeat.items()
     assert "validation/acceptance_4" in tiny.metrics(tmp_path / "run")[0]
+
+
+def test_a_brief_cpu_run_writes_fewer_prompts_to_hold_out(target):
+    def chosen(**keys):
+        return choose_defaults(Recipe.load(None, {"target": target.identity.id} | keys), target, 1, None)
+
+    assert chosen(minutes=3) == {"data.validation_prompts": 4, "data.test_prompts": 12}
+    assert chosen(**{"minutes": 3, "data.test_prompts": 30}) == {"data.validation_prompts": 4}
+    assert chosen(minutes=5) == {}

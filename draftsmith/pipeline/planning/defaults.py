@@ -24,6 +24,7 @@ from draftsmith.train.recipe import Data, Recipe, Train
 _FOLLOW_LOGS = "data.temperature", "data.max_new_tokens", "data.max_length"
 _COPIED_CODE, _SLOW_ROPE = 512, 1e7
 _FEW_ROWS, _SELF_WRITTEN = 10_000, 0.5
+_BRIEF_MINUTES, _FEW_HELD_OUT = 5, {"data.validation_prompts": 4, "data.test_prompts": 12}
 _LARGEST_GAIN = 2.0  # of the learning rate on CPUs, over the one that was tuned there
 
 
@@ -67,7 +68,7 @@ def defaults_for(
         gpus = GpuDefaults(shapes, hardware, hardware.card, traffic)
         sized = gpus.for_any_run(sized) if stored else gpus.for_new_run(sized)
     else:
-        sized = _logged_lengths(sized, traffic)
+        sized = _logged_lengths(sized if stored else _held_out_for_cpus(sized), traffic)
         if hardware.devices > 1:
             sized = _rows_for_cpus(sized if stored else _step_for_cpus(sized, hardware.devices))
     given = recipe.given()
@@ -123,6 +124,12 @@ def _mix(recipe: Recipe, traffic: Traffic) -> dict[str, float]:
         return {}
     counts = [estimate_records(source) for source in data.sources]
     return {"data.self_written": _SELF_WRITTEN} if all(counts) and sum(filter(None, counts)) < _FEW_ROWS else {}
+
+
+def _held_out_for_cpus(recipe: Recipe) -> Recipe:
+    """Writing the usual number of prompts would leave a brief run no time for its training data."""
+    is_brief = recipe.minutes and recipe.minutes < _BRIEF_MINUTES and not (recipe.data.sources or recipe.init_from)
+    return recipe.with_unset(_FEW_HELD_OUT) if is_brief else recipe
 
 
 def _logged_lengths(recipe: Recipe, traffic: Traffic) -> Recipe:
