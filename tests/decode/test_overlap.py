@@ -42,3 +42,10 @@ def test_an_abandoned_stream_costs_no_graph_and_leaves_no_sequence_running(llama
     assert captured and not len(engine)
     assert decoder.generate(PROMPT, max_new_tokens=8).token_ids == tiny.greedy(tiny.stock(llama), PROMPT, 8)
     assert decoder._idle == [engine] and engine.runner.capture_seconds == captured
+
+
+def test_the_rows_that_pad_a_captured_batch_never_advance(llama, near_copy):
+    decoder = Decoder.from_pretrained(llama, near_copy, execution="graph", tree_size=3)
+    decoder.generate_batch([PROMPT] * 3, batch_size=4, max_new_tokens=8)
+    (engine,) = decoder._idle
+    assert engine.state.progress[0, engine.state.idle] == 1

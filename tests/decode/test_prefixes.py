@@ -3,6 +3,7 @@ import torch
 
 from draftsmith import Decoder, DraftsmithError
 from draftsmith.decode import engine as engine_module
+from draftsmith.decode.batching.blocks import BlockManager, extend_hashes
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
 from draftsmith.models.model import Features
@@ -53,3 +54,21 @@ def test_a_later_turn_takes_over_the_earlier_one_with_its_features(target, prefi
     assert prefilled == [len(SHARED), len(SHARED) + 11 + 2 - 3 * PAGE]
     kept, fresh = Features.join(second.features), target.lm.forward_full([second.tokens[:-1]], [1]).to("cpu")
     torch.testing.assert_close((kept.hidden, kept.tapped), (fresh.hidden, fresh.tapped), atol=1e-4, rtol=1e-4)
+
+
+def test_a_page_is_named_by_all_tokens_before_it_and_by_the_one_after_it():
+    def changed(at):
+        other = extend_hashes([], [token + (index == at) for index, token in enumerate(SHARED)])
+        return [ours != theirs for ours, theirs in zip(extend_hashes([], SHARED), other, strict=True)]
+
+    assert changed(0) == [True, True]
+    assert changed(2 * PAGE) == [False, True]
+    assert changed(2 * PAGE + 1) == [False, False]
+
+
+def test_a_page_that_is_handed_out_again_loses_its_name():
+    blocks, hashes = BlockManager(pages=3), extend_hashes([], SHARED)
+    blocks.publish(pages := blocks.allocate(2), hashes, None)
+    blocks.release(pages)
+    assert blocks.allocate(1) == pages[1:]
+    assert blocks.find(hashes, with_features=False) == (pages[:1], [])

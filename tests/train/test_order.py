@@ -50,3 +50,8 @@ def test_whatever_the_clock_says_a_timed_run_is_the_run_of_its_final_length(affo
         steps = refit(len(rates), steps, most, affordable[len(rates) - 1])
     assert steps <= most
     assert rates == [rate_factor(step, steps, warmup=3) for step in range(steps)]
+
+
+def test_every_epoch_and_every_seed_has_an_order_of_its_own():
+    epochs = [batch for seed in range(2) for batch in islice(global_batches([1] * 20, 20, seed), 2)]
+    assert len(set(map(tuple, epochs))) == 4

@@ -182,3 +182,14 @@ def test_the_share_of_a_cards_peak_counts_the_products_of_the_drafter_and_the_ta
     head, layer = 2 * 2 * 32 * 32 + 3 * 2 * 32 * 100, 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48)
     expected = (answers * head + 3 * layer) * figures["tokens_per_second"] / 1e9
     assert figures["share_of_peak"] == pytest.approx(expected, rel=0.02)
+
+
+def test_a_step_follows_the_gradient_of_the_mean_loss_for_each_supervised_token(new_loop):
+    training, (example,) = new_loop(), examples(1)
+    trainee = training.trainee
+    features = Features.join(trainee.target.lm.features([example.tokens[:-1]], trainee.drafter.taps))
+    loss = trainee(Batch.pack([example], features, 1.0), POSITION.step) / sum(example.mask[1:])
+    norm = torch.nn.utils.get_total_norm(torch.autograd.grad(loss, list(trainee.trained().values())))
+
+    (figures,) = take(training, [0])
+    assert (figures["loss"], figures["grad_norm"]) == pytest.approx((loss.item(), norm.item()), rel=1e-3)
