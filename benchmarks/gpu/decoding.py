@@ -78,8 +78,8 @@ def writing(bench: Bench) -> Figure:
         texts = [target.tokenizer.decode(bench.tokens(size.prompt)) for _ in range(size.writers)]
         jobs = [generator.answer(Row(messages=({"role": "user", "content": text},))) for text in texts]
         answers, seconds = _without_capture(engine, lambda: list(run_jobs(engine, jobs)))
-        if generator.skipped:
-            raise DraftsmithError(", ".join(generator.skipped))
+        if skipped := generator.counts.skipped:
+            raise DraftsmithError(", ".join(skipped))
         return sum(sum(example.mask) for (example,) in answers) / seconds
 
     rate = harmonic_mean(bench.repeated(tokens_per_second))

@@ -24,7 +24,7 @@ class Packer:
     ) -> Self:
         """A padded row pays for all its anchors, so where most tokens are prompts it has room for fewer."""
         lengths, anchors = list(map(int, lengths)), [anchor_count(each, anchor_share) for each in supervised]
-        tokens = max(row_tokens, *lengths)
+        tokens = max([row_tokens, *lengths])
         if not padded:
             return cls(lengths, anchors, RowShape(tokens, tokens))
         usual = tokens * min(anchor_share, _SPARE_ANCHORS * sum(anchors) / sum(lengths))

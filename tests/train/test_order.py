@@ -55,3 +55,7 @@ def test_whatever_the_clock_says_a_timed_run_is_the_run_of_its_final_length(affo
 def test_every_epoch_and_every_seed_has_an_order_of_its_own():
     epochs = [batch for seed in range(2) for batch in islice(global_batches([1] * 20, 20, seed), 2)]
     assert len(set(map(tuple, epochs))) == 4
+
+
+def test_a_split_without_examples_has_rows_of_the_usual_size():
+    assert Packer.of([], [], 300, anchor_share=1.0, padded=False).shape.tokens == 300
