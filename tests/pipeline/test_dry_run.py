@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from transformers import AutoConfig
+from transformers import AutoConfig, FalconH1Config
 
 from draftsmith import Recipe, train_drafter
 from draftsmith.decode.batching import memory
@@ -159,7 +159,11 @@ def footprint_of(tmp_path, family, **keys):
 @pytest.mark.parametrize(
     ("family", "keys"),
     [
-        ("falcon_h1", {"loading.tensor_parallel_size": 4}),
+        pytest.param(
+            "falcon_h1",
+            {"loading.tensor_parallel_size": 4},
+            marks=pytest.mark.skipif(not FalconH1Config.base_model_tp_plan, reason="transformers has no plan for it"),
+        ),
         ("qwen3_next", {"loading.quantization": {"quant_method": "bitsandbytes", "load_in_4bit": True}}),
     ],
 )

@@ -167,8 +167,9 @@ def _check_split(recipe: Recipe, lm: CausalLM, devices: int) -> None:
     ranks, possible = recipe.loading.tensor_parallel_size, _splits(recipe, lm)
     if ranks not in possible:
         raise DraftsmithError(
-            f"loading.tensor_parallel_size is {ranks}. It must divide the target's key heads, and does not go with "
-            f"quantization, a device map, target_adapter or a cut student. Choose {' or '.join(map(str, possible))}."
+            f"loading.tensor_parallel_size is {ranks}. It must divide the target's key heads, needs a target that "
+            "transformers can shard, and does not go with quantization, a device map, target_adapter or a cut student. "
+            f"Choose {' or '.join(map(str, possible))}."
         )
     if devices % ranks:
         raise DraftsmithError(
