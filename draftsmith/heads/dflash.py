@@ -17,6 +17,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.heads.base import Head, LayerOptions, Prediction, choose_taps
 from draftsmith.heads.batch import Batch
 from draftsmith.heads.layers import Layer, Rope, Rotation, attend_in, rms_norm
+from draftsmith.heads.mask_token import named_mask_token
 from draftsmith.heads.masks import Mask, draft_mask
 from draftsmith.heads.priming.positional import prime_blocks
 from draftsmith.heads.priming.sample import Sample
@@ -70,12 +71,8 @@ class BlockHead(Head):
         self.first_slot = int(not options.sample_from_anchor)  # that guesses a token
         self.taps, self.max_depth = choose_taps(target, options.taps), options.block_size - self.first_slot
         self.kinds = [options.attention_of(layer) for layer in range(options.num_layers)]
-        self.block_size, tokenizer = options.block_size, target.tokenizer
-        self.mask_token = next(
-            each
-            for each in (options.mask_token_id, tokenizer.mask_token_id, tokenizer.pad_token_id, 0)
-            if each is not None
-        )
+        self.block_size = options.block_size
+        self.mask_token = named_mask_token(target) if options.mask_token_id is None else options.mask_token_id
         if self.mask_token >= self.vocab_size:
             raise DraftsmithError(
                 f"The mask token {self.mask_token} is outside the target's vocabulary. Choose a lower one."

@@ -11,6 +11,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import SIZE_OPTIONS, LayerOptions
 from draftsmith.heads.draft_model import DraftModel
+from draftsmith.heads.mask_token import choose_mask_token, named_mask_token
 from draftsmith.models.cards import Hardware
 from draftsmith.models.loading import Target
 from draftsmith.models.sizes import Sizes
@@ -39,6 +40,8 @@ def choose_defaults(recipe: Recipe, target: Target, ranks: int, stored: Mapping[
     )
     traffic = Traffic.sampled(recipe.data.sources) if stored is None else UNLOGGED
     chosen = defaults_for(recipe, shapes, hardware, stored, traffic)
+    if stored is None:
+        chosen |= _mask_token(recipe, target)
     if traffic != UNLOGGED and (followed := [f"{key}={chosen[key]}" for key in _FOLLOW_LOGS if key in chosen]):
         log(f"The logs show {traffic.describe()}. Unless you set them: {', '.join(followed)}.")
     if share := chosen.get("data.self_written"):
@@ -103,6 +106,14 @@ def _head_sizes(recipe: Recipe, shapes: Shapes) -> dict[str, Any]:
         for option, name in (SIZE_OPTIONS | {"rope_parameters": "rope"}).items()
         if getattr(servable, name) != getattr(own, name) and not (counts_given and option.endswith("_heads"))
     }
+
+
+def _mask_token(recipe: Recipe, target: Target) -> dict[str, int]:
+    """It is chosen from the target's weights, so a plan, which reads none, leaves it out."""
+    if recipe.init_from or "mask_token_id" in recipe.drafter or not hasattr(recipe.options, "mask_token_id"):
+        return {}
+    token = choose_mask_token(target)
+    return {} if token == named_mask_token(target) else {"drafter.mask_token_id": token}
 
 
 def _with_room_to_copy(sizes: Sizes) -> Sizes:
