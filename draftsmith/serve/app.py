@@ -5,6 +5,7 @@ import hmac
 import threading
 import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
@@ -15,13 +16,19 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from draftsmith.data.responses import ResponseReader
+from draftsmith.decode import sequence
 from draftsmith.options.server import ServerSettings
 from draftsmith.serve.intake import Intake
-from draftsmith.serve.protocol import ChatBody, CompletionBody, Refusal
+from draftsmith.serve.protocol import ChatBody, CompletionBody, Refusal, StreamOptions
 from draftsmith.serve.replies import FAILURES, Choice, Reply, failure_of
 from draftsmith.serve.worker import Progress, Submission, Worker
 
 B = TypeVar("B", ChatBody, CompletionBody)
+_Wanted = list[tuple[sequence.Request, ResponseReader]]
+
+# Parsing and tokenizing take up to some hundred times a body's size, so bodies above this many bytes take turns.
+_LARGE_BODY = 2**16
 
 
 class Server:
@@ -31,6 +38,8 @@ class Server:
         self.started = int(time.time())
         self._unfinished: set[Submission] = set()
         self._watchers: set[asyncio.Task[None]] = set()
+        self._large_bodies = ThreadPoolExecutor(1)
+        self._unread = 0  # requests whose body has arrived, and is still to be parsed
 
     def app(self) -> FastAPI:
         guarded = APIRouter(dependencies=[Depends(self._authorise)])
@@ -67,8 +76,9 @@ class Server:
 
     async def _answer(self, request: Request, kind: type[B]) -> Response:
         self._check_queue()
-        body = await run_in_threadpool(kind.read, await self._body(request))
-        wanted = await run_in_threadpool(self.intake.choices, body)
+        if isinstance(found := await self._read(await self._body(request), kind), Refusal):
+            return await _as_response(request, found)
+        stream_options, wanted = found
         self._check_queue(len(wanted))
 
         loop, changed = asyncio.get_running_loop(), asyncio.Event()
@@ -90,7 +100,7 @@ class Server:
                 job.cancelled = True
 
         jobs: list[Submission] = [
-            Submission(each, body.stream, lambda: loop.call_soon_threadsafe(wake)) for each, _ in wanted
+            Submission(each, stream_options is not None, lambda: loop.call_soon_threadsafe(wake)) for each, _ in wanted
         ]
         self._unfinished.update(jobs)
         self._watchers.add(watcher := asyncio.create_task(watch()))
@@ -100,18 +110,38 @@ class Server:
 
         tokenizer, chat = self.intake.pairing.target.tokenizer, kind is ChatBody
         reply = Reply(self.intake.name, [Choice(at, *each, tokenizer, chat) for at, each in enumerate(wanted)])
-        if body.stream:
-            events = reply.events(updates(), bool(body.stream_options.include_usage))
+        if stream_options:
+            events = reply.events(updates(), stream_options)
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
         async for answers in updates():
             if failure := failure_of(answers):
                 return await _as_response(request, failure)
         return JSONResponse(await run_in_threadpool(reply.whole, answers))
 
+    async def _read(self, raw: bytes, kind: type[B]) -> tuple[StreamOptions | None, _Wanted] | Refusal:
+        """The options of the stream, if one is asked for, and the answers to write. Until then it holds a place."""
+
+        def read() -> tuple[StreamOptions | None, _Wanted] | Refusal:
+            try:
+                body = kind.read(raw)
+                return body.stream_options if body.stream else None, self.intake.choices(body)
+            except Refusal as refusal:
+                # Its traceback would keep the parsed body in memory until the next garbage collection.
+                refusal.__context__ = None
+                return refusal.with_traceback(None)
+
+        self._check_queue()
+        self._unread += 1
+        try:
+            threads = self._large_bodies if len(raw) > _LARGE_BODY else None
+            return await asyncio.get_running_loop().run_in_executor(threads, read)
+        finally:
+            self._unread -= 1
+
     def _check_queue(self, sequences: int = 1) -> None:
         if sequences > (room := self.serving.batch_size + self.serving.max_queue):
             raise Refusal(400, f"n is {sequences}, and the batch and the queue hold {room}. Ask for fewer.", "n")
-        if len(self._unfinished) + sequences > room:
+        if len(self._unfinished) + self._unread + sequences > room:
             raise Refusal(429, "The queue is full. Try again shortly.", code="rate_limit_exceeded")
 
     async def _body(self, request: Request) -> bytes:
@@ -134,6 +164,7 @@ class Server:
         yield
         self.worker.inbox.put(None)
         await run_in_threadpool(self.thread.join)
+        self._large_bodies.shutdown(wait=False)
 
 
 async def _as_response(_: Request, error: Exception) -> Response:

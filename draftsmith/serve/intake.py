@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
+from draftsmith.data.chat import ChatFormat
 from draftsmith.data.logs import template_args
 from draftsmith.data.responses import ResponseReader, verbatim_reader
 from draftsmith.decode.pairing import Pairing
@@ -37,23 +38,29 @@ class Intake:
             raise Refusal(400, str(error), key) from None
         asked = getattr(body, "max_completion_tokens", None) or body.max_tokens
         if len(prompt) + (asked or 1) > self.context:
-            raise Refusal(
-                400,
-                f"The context holds {self.context:,} tokens, and this request needs {len(prompt):,} for its prompt "
-                f"and {asked or 1:,} for its answer. Shorten the prompt, or lower max_tokens.",
-                key,
-                "context_length_exceeded",
+            excess = (
+                "the prompt alone has more. Shorten it."
+                if len(prompt) > self.context
+                else f"this request needs {len(prompt):,} for its prompt and {asked or 1:,} for its answer. "
+                "Shorten the prompt, or lower max_tokens."
             )
+            cause = f"The context holds {self.context:,} tokens, and {excess}"
+            raise Refusal(400, cause, key, "context_length_exceeded")
         usual = self.defaults.get("max_new_tokens") or config.max_new_tokens
         length = min(asked or usual or (self.context if chat else _COMPLETION_TOKENS), self.context - len(prompt))
         sampling = Sampling.resolve(self.defaults | body.sampling() | {"max_new_tokens": length}, config)
         readers = enumerate(reader() for _ in range(body.n))
         return [(Request(prompt, sampling.for_sequence(at), spells_special=each.parses), each) for at, each in readers]
 
+    @cached_property
+    def _chat(self) -> ChatFormat:
+        """It stops tokenizing once the context is full, since a tokenizer takes hundreds of bytes for each token."""
+        return ChatFormat(self.pairing.target.tokenizer, self.pairing.chat.options, longest=self.context)
+
     def _tokens(self, body: ChatBody | CompletionBody) -> tuple[list[int], Callable[[], ResponseReader]]:
         if isinstance(body, CompletionBody):
-            prompt = self.pairing.target.tokenizer.encode(body.prompt) if isinstance(body.prompt, str) else body.prompt
+            prompt = self._chat.encode(body.prompt, special=True) if isinstance(body.prompt, str) else body.prompt
             return prompt, verbatim_reader
-        chat, given = self.pairing.chat, body.model_dump(include={"tools", "chat_template_kwargs", "reasoning_effort"})
+        chat, given = self._chat, body.model_dump(include={"tools", "chat_template_kwargs", "reasoning_effort"})
         prompt, tools = chat.request([each.plain() for each in body.messages], given["tools"], template_args(given))
         return prompt, partial(chat.responses.reader, prompt, tools, calls=body.tool_choice != "none")

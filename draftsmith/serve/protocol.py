@@ -1,6 +1,7 @@
 """OpenAI's requests and errors. An option is either obeyed or refused."""
 
-from typing import Annotated, Any, Literal, Self
+from itertools import islice
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator, model_validator
 from pydantic_core import from_json
@@ -12,18 +13,36 @@ _NEUTRAL: dict[str, Any] = {
     "n": 1,
     "best_of": 1,
     "top_logprobs": 0,
-    "tools": [],
     "logit_bias": {},
     "echo": False,
-    "store": False,
+    "suffix": "",
+    "modalities": ["text"],
+    "verbosity": "medium",
     "response_format": {"type": "text"},
+    # The rest are vLLM's.
+    "min_tokens": 0,
+    "length_penalty": 1,
+    "use_beam_search": False,
+    "skip_special_tokens": True,
+    "spaces_between_special_tokens": True,
+    "include_stop_str_in_output": False,
+    "add_generation_prompt": True,
+    "continue_final_message": False,
 }
-# These say who asks, or how a provider should route or bill, and change no answer.
-_IGNORED = {"user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier", "parallel_tool_calls"}
+# These change no answer, in whichever object of a request they stand.
+_IGNORED = {
+    *("user", "metadata", "safety_identifier", "request_id", "store"),  # who asks, and what a provider should record
+    *("service_tier", "priority", "prediction", "parallel_tool_calls", "include_obfuscation"),
+    *("cache_control", "cache_prompt", "prompt_cache_key", "prompt_cache_retention"),
+    *("prompt_cache_options", "prompt_cache_breakpoint"),
+    *("annotations", "parsed", "parsed_arguments", "provider_specific_fields"),  # which clients add to an answer
+}
 _CONSTRAINTS = "response_format", "structured_outputs", "guided_", "tool_choice"
 _MOST_CHOICES = 128
 
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
+_Item = TypeVar("_Item")
+_List = Annotated[list[_Item], Field(fail_fast=True)]  # an error for every wrong item would take a kilobyte each
 
 
 class Refusal(Exception):
@@ -37,9 +56,23 @@ class Refusal(Exception):
 class _Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _without_idle_fields(cls, values: Any) -> Any:
+        """Clients send an earlier answer back whole, with `refusal: null` and the like.
 
-class _StreamOptions(_Strict):
-    include_usage: bool | None = None
+        One unknown key is enough to refuse an object, so the others are dropped before each becomes an error.
+        """
+        if not isinstance(values, dict):
+            return values
+        asked = {key: value for key, value in values.items() if key not in _IGNORED and value not in (None, [])}
+        unknown = (key for key in asked if key not in cls.model_fields)
+        return {key: asked[key] for key in (*filter(asked.__contains__, cls.model_fields), *islice(unknown, 1))}
+
+
+class StreamOptions(_Strict):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False  # vLLM's: with `include_usage`, every chunk has the usage so far
 
 
 class _Part(_Strict):
@@ -66,11 +99,11 @@ class _Tool(_Strict):
 
 class _Message(_Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[_Part] | None = None
+    content: _List[_Part] | None = None
     name: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[_ToolCall] | None = None
+    tool_calls: _List[_ToolCall] | None = None
     tool_call_id: str | None = None
 
     @field_validator("content", mode="before")
@@ -100,11 +133,11 @@ class Body(_Strict):
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
     ignore_eos: bool | None = None
     n: int = Field(default=1, ge=1, le=_MOST_CHOICES)
-    stop: list[_Stop] | None = Field(default=None, max_length=16)
+    stop: _List[_Stop] | None = Field(default=None, max_length=16)
     seed: int | None = None
     tool_choice: Literal["auto", "none"] = "auto"
     stream: bool = False
-    stream_options: _StreamOptions = _StreamOptions()
+    stream_options: StreamOptions = StreamOptions()
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -122,8 +155,7 @@ class Body(_Strict):
         asked = {
             key: value
             for key, value in values.items()
-            if not (value is None or key in _IGNORED or _NEUTRAL.get(key) == value)
-            and not (key == "logprobs" and value is False)
+            if not (value is None or _NEUTRAL.get(key) == value or (key == "logprobs" and value is False))
         }
         for key, value in asked.items():
             if key.startswith(_CONSTRAINTS) and not (key == "tool_choice" and value in ("none", "auto")):
@@ -145,9 +177,9 @@ class Body(_Strict):
 
 
 class ChatBody(Body):
-    messages: list[_Message] = Field(min_length=1)
+    messages: _List[_Message]
     max_completion_tokens: int | None = Field(default=None, ge=1)
-    tools: list[_Tool] = Field(default_factory=list)
+    tools: _List[_Tool] = Field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     reasoning_effort: str | None = None
     logprobs: bool = False
@@ -163,15 +195,9 @@ class ChatBody(Body):
     def sampling(self) -> dict[str, Any]:
         return super().sampling() | {"logprobs": self.top_logprobs if self.logprobs else None}
 
-    @field_validator("messages", mode="before")
-    @classmethod
-    def _without_empty_fields(cls, messages: Any) -> Any:
-        """Clients send an earlier answer back whole, with `refusal: null` and the like."""
-        return _pruned(messages)
-
 
 class CompletionBody(Body):
-    prompt: str | list[int]
+    prompt: str | _List[int]
     logprobs: int | None = Field(default=None, ge=0, le=MOST_LOGPROBS)
 
     @field_validator("prompt", mode="before")
@@ -182,12 +208,3 @@ class CompletionBody(Body):
                 raise ValueError("several prompts in one request are not supported. Send a request for each")
             return prompt[0]
         return prompt
-
-
-def _pruned(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(_pruned, value))
-    if not isinstance(value, dict):
-        return value
-    kept = {key: each for key, each in value.items() if each not in (None, []) and key != "parsed_arguments"}
-    return {key: each if key == "arguments" else _pruned(each) for key, each in kept.items()}

@@ -14,7 +14,7 @@ from draftsmith.data.messages import on_the_wire
 from draftsmith.data.responses import Delta, ResponseReader
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.stats import Stats
-from draftsmith.serve.protocol import Refusal
+from draftsmith.serve.protocol import Refusal, StreamOptions
 from draftsmith.serve.worker import Progress
 
 FAILURES = {
@@ -112,16 +112,17 @@ class Reply:
         kind = "chat.completion" if self.chat else "text_completion"
         return {**self.head, "object": kind, "choices": choices, "usage": self._usage(answers)}
 
-    async def events(self, updates: AsyncIterator[Sequence[Progress]], with_usage: bool) -> AsyncIterator[str]:
+    async def events(self, updates: AsyncIterator[Sequence[Progress]], options: StreamOptions) -> AsyncIterator[str]:
         head = {**self.head, "object": "chat.completion.chunk" if self.chat else "text_completion"}
+        running = options.include_usage and options.continuous_usage_stats
         async for answers in updates:
             if failure := failure_of(answers):
                 yield _event(failure.body)
                 return
             for choice, answer in zip(self.choices, answers, strict=True):
                 if delta := choice.delta(answer):
-                    yield _event({**head, "choices": [delta]})
-        if with_usage:
+                    yield _event({**head, "choices": [delta], **({"usage": self._usage(answers)} if running else {})})
+        if options.include_usage:
             yield _event({**head, "choices": [], "usage": self._usage(answers)})
         yield "data: [DONE]\n\n"
 

@@ -72,6 +72,9 @@ def test_options_that_ask_for_nothing_are_accepted(client):
     idle = {"n": 1, "logprobs": False, "presence_penalty": 0.0, "tools": None, "top_k": -1, "top_p": 1e-300}
     idle |= {"metadata": {"a": "b"}, "safety_identifier": "c", "prompt_cache_key": "d", "service_tier": "auto"}
     idle |= {"parallel_tool_calls": False, "response_format": {"type": "text"}, "tool_choice": "none"}
+    cached = {"cache_control": {"type": "ephemeral"}}
+    idle |= {"store": True, "prompt_cache_retention": "24h", "modalities": ["text"], "stop_token_ids": [], **cached}
+    idle |= {"messages": [{"role": "user", "content": [{"type": "text", "text": "Hello", **cached}], **cached}]}
     answers = [client.post(CHAT, json=HELLO | extra).json()["choices"] for extra in ({}, idle | {"temperature": 1})]
     assert answers[0] == answers[1]
 
@@ -79,6 +82,13 @@ def test_options_that_ask_for_nothing_are_accepted(client):
 def streamed(client, route, body):
     lines = client.post(route, json=body | {"stream": True}).text.split("\n\n")[:-2]
     return [choice for line in lines for choice in json.loads(line.removeprefix("data: "))["choices"]]
+
+
+def test_a_stream_reports_its_usage_so_far_if_asked_to(client):
+    options = {"include_usage": True, "continuous_usage_stats": True, "include_obfuscation": False}
+    lines = client.post(CHAT, json=HELLO | {"stream": True, "stream_options": options}).text.split("\n\n")[:-2]
+    counts = [json.loads(line.removeprefix("data: "))["usage"]["completion_tokens"] for line in lines]
+    assert counts == sorted(counts) and counts[-2:] == [4, 4]
 
 
 def test_n_answers_are_those_of_consecutive_seeds_whole_or_streamed(client):
