@@ -90,7 +90,7 @@ def remarks(results: Evaluation) -> list[str]:
     found += _on_acceptance(results)
     if results.seen_in_training:
         found.append(f"{results.seen_in_training} of the prompts were in the drafter's training data.")
-    return found + _on_training(results)
+    return [*found, *_on_training(results), *_on_continuation(results)]
 
 
 def _on_divergences(divergences: list[dict[str, Any]]) -> Iterator[str]:
@@ -127,7 +127,7 @@ def _on_acceptance(results: Evaluation) -> Iterator[str]:
 
 
 def _on_training(results: Evaluation) -> list[str]:
-    if not (run := results.training):
+    if not (run := results.training) or "rows" not in run:  # the first release recorded none of this
         return []
     own = run["rows"] - run["self_written_rows"]
     of = f" of about {run['available_rows']:,}" if (run["available_rows"] or 0) > own else ""
@@ -142,12 +142,15 @@ def _on_training(results: Evaluation) -> list[str]:
     if run["growth"] is not None and (chain := results.credited["chain"]):
         forecast = 1 + (chain["mean_accepted_length"] - 1) * (1 + run["growth"])
         found.append(f"By its learning curve, twice the time would bring that chain to about {forecast:.2f}.")
-    if longer := run.get("continued"):
+    return found
+
+
+def _on_continuation(results: Evaluation) -> Iterator[str]:
+    if longer := (results.training or {}).get("continued"):
         shorter, minutes = longer["minutes"]
         outcome = "so it replaces the earlier one" if longer["replaced"] else "so the earlier one stays"
-        found.append(
+        yield (
             f"Going from {shorter:g} to {minutes:g} minutes took a chain of {longer['length']} from "
             f"{longer['before']:.2f} to {longer['after']:.2f} tokens per round on the same {longer['prompts']} "
             f"prompts, a change of {with_interval(longer['after'] - longer['before'], longer['interval'])}, {outcome}."
         )
-    return found

@@ -1,0 +1,81 @@
+target: target
+method: eagle3
+minutes: null
+out: null
+seed: 0
+init_from: null
+engine: null
+loading:
+  device: auto
+  dtype: auto
+  device_map: null
+  tensor_parallel_size: 1
+  quantization: null
+  trust_remote_code: false
+  execution: auto
+chat:
+  system_prompt: null
+  tools: []
+  template_args: {}
+data:
+  sources:
+  - path: rows.jsonl
+    split: null
+    config: null
+    encoding: null
+    columns:
+      messages: null
+      turns: null
+      prompt: null
+      context: null
+      response: null
+      history: null
+      system: null
+      tools: null
+      text: null
+      input_ids: null
+      loss_mask: null
+      category: null
+    roles: {}
+    weight: 1.0
+  rows: 16
+  self_written: 0.5
+  steer_prompts: true
+  answers: target
+  temperature: 0.0
+  max_new_tokens: 6
+  max_length: 100
+  batch_size: 64
+  validation_prompts: 1
+  test_prompts: 1
+  features: auto
+  cache_dir: cache
+drafter: {}
+train:
+  loss: kl
+  teacher_temperature: null
+  vocab_share: 0.5
+  depth_decay: 0.8
+  depth_weights: decay
+  on_policy: 0.0
+  epochs: 4.0
+  steps: 16
+  optimizer: null
+  learning_rate: null
+  warmup_steps: 10
+  weight_decay: 0.0
+  max_grad_norm: 1.0
+  batch_tokens: 48
+  micro_batch_tokens: 2048
+  chunk_tokens: 256
+  precision: auto
+  compile: auto
+  gradient_checkpointing: false
+  sharding: auto
+  validate_every: 100
+  checkpoint_minutes: 5.0
+  keep_checkpoints: 2
+  publish: last
+  trackers: []
+target_adapter: null
+push: null
