@@ -2,10 +2,12 @@ PYTHON ?= python3
 BIN := .venv/bin
 SPECULATORS := .venv/speculators
 OLDEST := .venv/oldest-transformers
+OLDEST_TORCH := .venv/oldest-torch
+SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 # One thread for each test process: tiny models gain nothing from more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 
-.PHONY: install quickstart test test-slow test-gpu test-oldest test-speculators test-engines lint
+.PHONY: install quickstart test test-slow test-gpu test-oldest test-oldest-torch test-speculators test-engines lint
 
 install: .venv/installed
 
@@ -32,7 +34,26 @@ $(OLDEST): .venv/installed
 	rm -rf $@
 	$(BIN)/pip install --quiet --no-deps --target $@ "transformers==5.17.0" "huggingface_hub<2"
 
-test-oldest: $(OLDEST)
+# The oldest supported torch gets an interpreter of its own, which finds every other package in the main environment.
+# conda-forge's CPU build is a download of 180 MB. Without micromamba pip fetches it, on Linux with several GB of CUDA.
+$(OLDEST_TORCH)/installed: .venv/installed
+	rm -rf $(OLDEST_TORCH)
+ifneq ($(shell command -v micromamba),)
+	micromamba create --quiet --yes --prefix $(abspath $(OLDEST_TORCH)) --override-channels --channel conda-forge \
+		"python=$$($(BIN)/python -c 'import sysconfig as s; print(s.get_python_version())')" "pytorch=2.9.1=cpu_generic*"
+else
+	$(BIN)/python -m venv $(OLDEST_TORCH)
+	$(OLDEST_TORCH)/bin/pip install --quiet "torch==2.9.1"
+endif
+	$(BIN)/python -c "$(SITE)" > "$$($(OLDEST_TORCH)/bin/python -c "$(SITE)")/draftsmith.pth"
+	touch $@
+
+# What torch.compile can trace differs between versions.
+test-oldest-torch: $(OLDEST_TORCH)/installed
+	$(OLDEST_TORCH)/bin/python -c "import torch; assert torch.__version__.startswith('2.9.')"
+	OMP_NUM_THREADS=1 $(OLDEST_TORCH)/bin/python -m pytest -n 2 tests/train/test_step.py -k "compile_once or compiles_once"
+
+test-oldest: $(OLDEST) test-oldest-torch
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c "import transformers as t; assert t.__version__ == '5.17.0'"
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m "not slow"
 

@@ -11,6 +11,8 @@ from draftsmith.models.capture import waits_for_the_device
 class Operators(TorchDispatchMode):
     """The operators called, those of them that wait for a value, and the most elements of any result."""
 
+    supports_higher_order_operators = True  # FlexAttention is one, and counts as one call
+
     def __init__(self):
         super().__init__()
         self.calls = self.waits = self.largest = 0
@@ -18,7 +20,7 @@ class Operators(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = operator(*args, **(kwargs or {}))
         self.calls += 1
-        self.waits += waits_for_the_device(operator, args)
+        self.waits += isinstance(operator, torch._ops.OpOverload) and waits_for_the_device(operator, args)
         self.largest = max([self.largest, *(each.numel() for each in tree_leaves(result) if torch.is_tensor(each))])
         return result
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from draftsmith.data.rows import Example
 from draftsmith.models.model import Features
@@ -98,7 +98,9 @@ class Batch:
 
 
 def padded(features: Features, rows: int) -> Features:
-    return Features(*(pad(each, (0, 0, 0, rows - len(each))) for each in (features.hidden, features.tapped)))
+    """A drafter without taps has features of no width, which `pad` refuses in torch 2.9."""
+    parts = features.hidden, features.tapped
+    return Features(*(torch.cat([each, each.new_zeros(rows - len(each), each.shape[1])]) for each in parts))
 
 
 def anchor_count(supervised: int, share: float) -> int:

@@ -1,7 +1,6 @@
 """The blocks that heads are built from, with the tensor names that serving engines expect."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import count
 
 import torch
@@ -46,10 +45,12 @@ def rms_norm(sizes: Sizes, gain: Tensor | None = None) -> nn.RMSNorm:
     return norm
 
 
-@dataclass(frozen=True, slots=True)
 class Rotation:
-    cos: Tensor  # [tokens, 1, head size]
-    sin: Tensor  # negated in its first half, so that rotating by half a head needs no negation
+    """Not a dataclass: up to version 2.11, torch.compile loses the fields of a slotted one that it sees being made."""
+
+    def __init__(self, cos: Tensor, sin: Tensor) -> None:
+        self.cos = cos  # [tokens, 1, head size]
+        self.sin = sin  # negated in its first half, so that rotating by half a head needs no negation
 
     def __call__(self, heads: Tensor) -> Tensor:
         return torch.addcmul(heads * self.cos, heads.roll(heads.shape[-1] // 2, -1), self.sin).to(heads.dtype)

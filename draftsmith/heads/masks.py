@@ -12,13 +12,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from draftsmith.heads.batch import Batch
 from draftsmith.models.packing import upload
 
 TILE = 128  # FlexAttention's, in queries and in keys. A padded row's tokens and anchors are multiples of it
+_SMALLEST_FLEX_HEAD = 16
 _QUERIES_AT_ONCE = 256
 _MOST_KEYS_KEPT = 1024  # a wider dense mask is built again for the backward pass, so memory is linear in the context
 
@@ -98,10 +99,16 @@ class _FlexMask:
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         # Repeated for each query head, since the kernel's backward pass is reported to be far slower on grouped ones.
         keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], dim=1) for each in (keys, values))
-        query, key, value = (each.transpose(0, 1)[None] for each in (queries, keys, values))
-        output = flex_attention(query, key, value, block_mask=self.blocks)
+        query, key, value = (_widened(each).transpose(0, 1)[None] for each in (queries, keys, values))
+        output = flex_attention(query, key, value, block_mask=self.blocks, scale=queries.shape[2] ** -0.5)
         assert isinstance(output, Tensor)
-        return output[0].transpose(0, 1)
+        return output[0, ..., : values.shape[2]].transpose(0, 1)
+
+
+def _widened(heads: Tensor) -> Tensor:
+    """FlexAttention's CUDA kernel refuses small heads. Zeros at their end change no score."""
+    missing = _SMALLEST_FLEX_HEAD - heads.shape[2]
+    return pad(heads, (0, missing)) if missing > 0 else heads
 
 
 def _block_mask(sees: MaskFunction, first: Tensor, last: Tensor, layout: _Layout) -> BlockMask:

@@ -87,7 +87,7 @@ def take(training, *batches):
 @pytest.mark.exhaustive
 def test_varied_batches_compile_once_read_the_device_once_and_train_as_unpadded_ones(settings, new_loop, graphs):
     if settings.get("method") in ("eagle", "eagle3", "mtp"):
-        settings = settings | {"drafter__head_dim": 16, "drafter__unroll": 3}  # FlexAttention's smallest
+        settings = settings | {"drafter__unroll": 3}
     plain, fixed = (new_loop(train__compile=each, train__precision="fp32", **settings) for each in (False, True))
     batches, at_the_start = (range(7), [8], range(9, 12)), len(graphs)
     assert fixed.feed.padded and at_the_start >= 2
@@ -103,18 +103,26 @@ def test_varied_batches_compile_once_read_the_device_once_and_train_as_unpadded_
 
 
 @pytest.mark.parametrize("method", ["eagle3", "dflash"])
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.exhaustive
 def test_with_flex_attention_too_the_step_compiles_once_and_has_the_same_gradient(
     method, new_loop, graphs, monkeypatch
 ):
     """Only its CPU kernel lacks a backward pass. Traced and not lowered, it runs torch's slow reference."""
+
+    def as_on_cuda(query, key, value):
+        assert min(query.shape[-1], value.shape[-1]) >= 16
+
     monkeypatch.setattr(masks, "uses_flex", lambda batch: batch.is_padded)
-    monkeypatch.setattr(flex_attention, "_validate_device", lambda *_: None)
+    monkeypatch.setattr(flex_attention, "_validate_device", as_on_cuda)
     plain, fixed = (new_loop(train__compile=each, method=method) for each in (False, True))
     at_the_start, batches = len(graphs), ([8], range(7))
 
     norms = [[figures["grad_norm"] for figures in take(each, *batches)] for each in (fixed, plain)]
+    with torch.compiler.set_stance("force_eager"), Copies() as copies, Operators() as operators:
+        take(fixed, [8])
 
+    assert fixed.trainee.drafter.sizes.head_size == 8 and copies.count + operators.waits == 1
     assert fixed.feed.padded and "flex_attention" in graphs[0].code and len(graphs) == at_the_start
     assert norms[0] == pytest.approx(norms[1], rel=2e-3)
 
