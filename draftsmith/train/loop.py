@@ -20,7 +20,7 @@ from draftsmith.train.corpus import Corpus, Examples
 from draftsmith.train.curve import CURVE, is_on_curve
 from draftsmith.train.feed import Feed, PackedRow, Step
 from draftsmith.train.interrupts import Interrupted, deferred_signals
-from draftsmith.train.metrics import MetricsLog
+from draftsmith.train.metrics import Log, metrics_log
 from draftsmith.train.on_policy import with_student_answers
 from draftsmith.train.optimizer import Optimizer
 from draftsmith.train.order import global_batches, rate_factor, refit, steps_for
@@ -57,14 +57,13 @@ class Loop:
         self.arithmetic = self.card and Arithmetic.of(trainee, sum(training.supervised) / sum(training.lengths))
         self.model = ranks.prepare(trainee)
         self.optimizer = Optimizer(trainee.parameter_groups(), self.settings.weight_decay, ranks)
-        self.metrics: MetricsLog | None = None
+        self.metrics: Log | None = None
 
     def run(self, deadline: float | None = None) -> Position:
         """Train from the last checkpoint to the end. A fresh run sizes itself to end by `deadline`, if there is one."""
         position = self._resume()
-        if self.ranks.is_main:
-            self.metrics = MetricsLog(self.folder, self.recipe, position.step)
-        with closing(self.metrics) if self.metrics else nullcontext():
+        metrics = metrics_log(self.folder, self.recipe, position.step) if self.ranks.is_main else nullcontext()
+        with metrics as self.metrics:
             self.callbacks.begin(self.recipe, position, model=self.trainee.drafter, optimizer=self.optimizer)
             if position.step == 0:
                 position = self._validate(position)
@@ -189,7 +188,7 @@ class Loop:
 
     def _log(self, position: Position, values: dict[str, float]) -> None:
         if self.metrics:
-            self.metrics.log(position.step, values)
+            self.metrics(position.step, values)
         self.callbacks.log(position, values)
 
 

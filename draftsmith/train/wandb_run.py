@@ -1,0 +1,62 @@
+"""The run in Weights & Biases that figures go to: the caller's if one is active, or else one of our own."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from draftsmith.errors import DraftsmithError, first_line
+
+_FAILED, _KILLED = 1, 255  # exit codes, as W&B reads them
+
+
+def check_login() -> None:
+    import wandb
+
+    if _active_run() or wandb.setup().settings.mode in ("offline", "dryrun", "disabled"):
+        return
+    try:
+        wandb.login()
+    except wandb.Error as error:
+        raise DraftsmithError(f"Weights & Biases: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
+
+
+@contextmanager
+def wandb_run(job: str, config: dict[str, Any], folder: Path | None, run_id: str | None = None) -> Iterator[Any]:
+    """A `run_id` that W&B knows is continued. The caller's run is left open, and its own settings as they are."""
+    import wandb
+
+    if run := _active_run():
+        run.config.update({f"draftsmith_{job}": config}, allow_val_change=True)
+        yield run
+        return
+    # An argument would win over its variable.
+    try:
+        run = wandb.init(
+            project=os.environ.get("WANDB_PROJECT") or "draftsmith",
+            group=os.environ.get("WANDB_RUN_GROUP") or (folder.resolve().name if folder else None),
+            job_type=os.environ.get("WANDB_JOB_TYPE") or job,
+            dir=os.environ.get("WANDB_DIR") or folder,
+            id=os.environ.get("WANDB_RUN_ID") or run_id,
+            resume="allow",
+            config=config,
+        )
+    except wandb.Error as error:
+        raise DraftsmithError(
+            f"Weights & Biases could not start a run: {first_line(error)}. Set WANDB_MODE=offline, or if the run was "
+            "deleted there, set WANDB_RUN_ID to a new id."
+        ) from error
+    try:  # the run's own context manager would print a traceback
+        yield run
+    except BaseException as error:
+        run.finish(_KILLED if isinstance(error, KeyboardInterrupt) else _FAILED)
+        raise
+    run.finish()
+
+
+def _active_run() -> Any:
+    """One that was started with `reinit="create_new"` is not `wandb.run`, and `wandb.init` would still return it."""
+    import wandb
+
+    return wandb.run or wandb.setup().most_recent_active_run
