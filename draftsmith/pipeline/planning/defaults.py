@@ -11,7 +11,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import SIZE_OPTIONS, LayerOptions
 from draftsmith.heads.draft_model import DraftModel
-from draftsmith.heads.mask_token import choose_mask_token, named_mask_token
+from draftsmith.heads.mask_token import choose_mask_token
 from draftsmith.models.cards import Hardware
 from draftsmith.models.loading import Target
 from draftsmith.models.sizes import Sizes
@@ -109,11 +109,10 @@ def _head_sizes(recipe: Recipe, shapes: Shapes) -> dict[str, Any]:
 
 
 def _mask_token(recipe: Recipe, target: Target) -> dict[str, int]:
-    """It is chosen from the target's weights, so a plan, which reads none, leaves it out."""
+    """Always recorded, since a fine-tune of the target may pad with another token."""
     if recipe.init_from or "mask_token_id" in recipe.drafter or not hasattr(recipe.options, "mask_token_id"):
         return {}
-    token = choose_mask_token(target)
-    return {} if token == named_mask_token(target) else {"drafter.mask_token_id": token}
+    return {"drafter.mask_token_id": choose_mask_token(target)}
 
 
 def _with_room_to_copy(sizes: Sizes) -> Sizes:
