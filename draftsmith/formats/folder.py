@@ -23,7 +23,7 @@ from draftsmith.heads.base import Drafter, Head
 from draftsmith.heads.draft_model import DraftModel
 from draftsmith.heads.native_mtp import METHOD as NATIVE_MTP
 from draftsmith.models.checkpoint import MissingRevision, hub_parts, lineage, load_config, load_tokenizer
-from draftsmith.models.identity import Identity, require_same_tokens, tokenizer_digest
+from draftsmith.models.identity import Identity, require_same_tokens, shares_tokens
 from draftsmith.models.loading import Target, load_model
 from draftsmith.models.support import adopt
 from draftsmith.options.loading import Loading, dtype_name
@@ -186,7 +186,7 @@ class DrafterFolder:
             for key in ("hidden_size", "num_layers", "vocab_size")
             if getattr(target.identity, key) != getattr(trained_for, key)
         ]
-        if tokenizer_digest(target.tokenizer) != trained_for.tokenizer:
+        if not shares_tokens(trained_for, target.tokenizer, target.loading.trust_remote_code):
             differences.append("another tokenizer")
         if differences:
             raise DraftsmithError(

@@ -1,19 +1,29 @@
 """LoRA adapters, through peft. It is slow to import, so that happens only when an adapter is used."""
 
+import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
+from safetensors import SafetensorError
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from draftsmith.errors import DraftsmithError, first_line
 from draftsmith.models.multimodal import backbone_name, beside_the_language_model
+from draftsmith.models.weights import in_language_model
 from draftsmith.schema import Schema
 
 # Where an adapter has the layers of a multimodal checkpoint, which depends on the class that it was trained with.
 _LANGUAGE_MODEL = r"^(model\.language_model|language_model\.model|model)\.(?=layers\.|embed_tokens)"
+# After the name of the embedding or the output layer: the whole matrix in any of peft's wrappers, or a LoRA factor.
+_ROW_FOR_EACH_TOKEN = (
+    r"(\.(base_layer|modules_to_save|original_module|token_adapter|lora_B))*\.(weight|lora_embedding_A)$"
+)
 
 
 class Lora(Schema):
@@ -67,21 +77,62 @@ def merge_layers(model: Any) -> None:
     vars(model).pop("_hf_peft_config_loaded", None)
 
 
+def resize_for_adapter(model: Any, folder: Path) -> None:
+    """Give the embedding and the output layer the rows that they had when the adapter was trained.
+
+    Its own tensors say how many. Its tokenizer does not, since fine-tunes pad the embedding, or trim its padding.
+    """
+    from peft import PeftConfig, load_peft_weights
+
+    with _merging(folder):
+        tensors = load_peft_weights(str(folder), device="cpu")
+        trained = getattr(PeftConfig.from_pretrained(str(folder)), "trainable_token_indices", None) or []
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    names = "|".join(name.rpartition(".")[2] for name, part in model.named_modules() if part in layers)
+    saved = [
+        tensor.shape[-1 if key.endswith("lora_embedding_A") else 0]
+        for key, tensor in tensors.items()
+        if re.search(rf"\.({names}){_ROW_FOR_EACH_TOKEN}", key)
+    ]
+    tokens = chain(*trained.values()) if isinstance(trained, dict) else trained
+    before = len(layers[0].weight)
+    if (rows := max(saved or [before, *(token + 1 for token in tokens)])) != before:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+        # Rows that the adapter does not bring must be the same at every load. peft's are the mean, but for some noise.
+        for layer in model.get_input_embeddings(), model.get_output_embeddings():
+            layer.weight.data[before:] = layer.weight.data[:before].mean(dim=0)
+
+
 def merge_adapter(model: Any, folder: Path) -> Any:
     from peft import PeftModel
 
     multimodal = model.config.get_text_config() is not model.config
     renamed = {_LANGUAGE_MODEL: f"{backbone_name(model)}."} if multimodal else None
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "(?s).*unexpected adapter keys")  # those of a tower that is not held
-            warnings.filterwarnings("error", "(?s).*missing adapter keys")
-            return PeftModel.from_pretrained(model, str(folder), key_mapping=renamed).merge_and_unload()
-    except UserWarning as error:
+    with _merging(folder), warnings.catch_warnings(record=True, action="always") as caught:
+        merged = PeftModel.from_pretrained(model, str(folder), key_mapping=renamed).merge_and_unload()
+    # peft tells of the keys that do not match only in a warning.
+    said = "\n".join(str(warning.message) for warning in caught)
+    if "missing adapter keys" in said:
         raise DraftsmithError(
             f"The adapter in {folder} lacks weights for layers that its config names. Check that it is complete, and "
             "that it was trained on this base model."
-        ) from error
-    except (OSError, ValueError, RuntimeError, AttributeError) as error:
-        cause = first_line(error)
-        raise DraftsmithError(f"The adapter in {folder} cannot be merged into its base model: {cause}") from error
+        )
+    if unused := in_language_model(merged, re.findall(r"'base_model\.model\.([^']*\.lora_[^']*)'", said)):
+        raise DraftsmithError(
+            f"The adapter in {folder} has {len(unused):,} weights that would be left out, such as {unused[0]}. Check "
+            "its adapter_config.json, and that it was trained on this base model."
+        )
+    for warning in caught:
+        if "unexpected adapter keys" not in str(warning.message):  # those of a tower that is not held
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+    return merged
+
+
+@contextmanager
+def _merging(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, AttributeError, SafetensorError) as error:
+        # torch heads its list of tensors of the wrong shape with a line that names none.
+        cause = next(iter(re.findall(r"size mismatch.*[^.\n]", str(error))), first_line(error))
+        raise DraftsmithError(f"The adapter in {folder} cannot be merged into its base model: {cause}.") from error

@@ -49,7 +49,7 @@ def lineage(name: str) -> list[Checkpoint]:
     """The base model, and then the adapter if `name` is one."""
     repo, revision = hub_parts(name)
     with fetching(name):
-        if config := _find(repo, revision, "config.json"):
+        if (config := _find(repo, revision, "config.json")) and not _holds_only_an_adapter(Path(repo)):
             return [Checkpoint(repo, revision, config.parent)]
         if not (file := _find(repo, revision, "adapter_config.json")):
             if not Path(repo).is_dir():  # transformers keeps to itself why it found nothing
@@ -59,6 +59,12 @@ def lineage(name: str) -> list[Checkpoint]:
         _ = adapter.has("adapter_model.safetensors") or adapter.has("adapter_model.bin")  # which fetches it
     base, base_revision = settings["base_model_name_or_path"], settings.get("revision")
     return [*lineage(f"{base}@{base_revision}" if base_revision and not Path(base).is_dir() else base), adapter]
+
+
+def _holds_only_an_adapter(folder: Path) -> bool:
+    """Some trainers save the base model's config beside it."""
+    weights = [*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]
+    return (folder / "adapter_config.json").is_file() and not weights
 
 
 def load_config(name: str, trust_remote_code: bool = False) -> Any:

@@ -12,6 +12,7 @@ import xxhash
 
 from draftsmith.data.digests import sha256_of_files
 from draftsmith.errors import DraftsmithError
+from draftsmith.models.checkpoint import load_tokenizer
 from draftsmith.models.multimodal import backbone_of
 from draftsmith.schema import Schema
 
@@ -19,6 +20,7 @@ _DEFINING_FILES = "config.json", "model*.safetensors", "pytorch_model*.bin", "ad
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
 _INCIDENTAL = "transformers_version", "use_cache"  # in a config
 _SKETCHED = 256
+_FEW_ADDED_TOKENS = 64
 
 
 class Identity(Schema):
@@ -70,14 +72,43 @@ def sketch(model: Any) -> str:
     return digest([weight[len(weight) // 2, :_SKETCHED].float().signbit().tolist() for weight in matrices])[:16]
 
 
+def shares_tokens(recorded: Identity, tokenizer: Any, trust_remote_code: bool) -> bool:
+    """Whether `tokenizer` is the recorded one, but for added tokens.
+
+    Only a digest is recorded. Taking off a few tokens at the end usually restores it, and spares loading the other.
+    """
+    tokens, added = dict(sorted(tokenizer.get_vocab().items())), tokenizer.get_added_vocab()
+    for token in sorted(added, key=added.get, reverse=True)[:_FEW_ADDED_TOKENS]:
+        if digest(tokens) == recorded.tokenizer:
+            return True
+        del tokens[token]
+    if digest(tokens) == recorded.tokenizer:
+        return True
+    try:
+        original = load_tokenizer(recorded.pinned, trust_remote_code)
+    except DraftsmithError:
+        return False
+    return tokenizer_digest(original) == recorded.tokenizer and not _conflicts(original, tokenizer)
+
+
 def require_same_tokens(name: str, tokenizer: Any, target_name: str, target_tokenizer: Any) -> None:
     """Compare token maps, not embedding sizes, which differ by their padding within one family."""
-    ours, theirs = ({i: token for token, i in each.get_vocab().items()} for each in (tokenizer, target_tokenizer))
-    if differing := sorted(i for i in ours.keys() | theirs.keys() if ours.get(i) != theirs.get(i)):
-        first = differing[0]
+    if differing := _conflicts(tokenizer, target_tokenizer):
+        first, ours, theirs = differing[0], _by_id(tokenizer), _by_id(target_tokenizer)
         here, there = (repr(tokens[first]) if first in tokens else "missing" for tokens in (ours, theirs))
         raise DraftsmithError(
             f"{name} and {target_name} have different tokenizers: {len(ours):,} tokens against {len(theirs):,}, and "
             f"{len(differing):,} ids differ (id {first} is {here} in the one and {there} in the other). Choose a draft "
             "model of the target's family, or train one with `draftsmith train --method draft-model`."
         )
+
+
+def _conflicts(one: Any, other: Any) -> list[int]:
+    """The ids that differ, except where a fine-tune has put an added token in a spare row or for a reserved one."""
+    ours, theirs = _by_id(one), _by_id(other)
+    ordinary = (ours.keys() - one.added_tokens_decoder.keys()) | (theirs.keys() - other.added_tokens_decoder.keys())
+    return sorted(i for i in ordinary if ours.get(i) != theirs.get(i))
+
+
+def _by_id(tokenizer: Any) -> dict[int, str]:
+    return {i: token for token, i in tokenizer.get_vocab().items()}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.adapters import merge_adapter
+from draftsmith.models.adapters import merge_adapter, resize_for_adapter
 from draftsmith.models.borrowing import Borrowed
 from draftsmith.models.checkpoint import fetching, lineage, load_config, load_tokenizer
 from draftsmith.models.contrast import Contrast
@@ -16,6 +16,7 @@ from draftsmith.models.model import CausalLM
 from draftsmith.models.multimodal import auto_class, drop_towers, skeleton, text_only_class
 from draftsmith.models.parallel import ShardedLM, check_split, load_split
 from draftsmith.models.support import adopt, check_architecture, speed_up
+from draftsmith.models.weights import check_quantizer, loading_weights, require_all_loaded
 from draftsmith.options.loading import Loading
 
 _PLACEMENTS = {None, "auto", "balanced", "balanced_low_0", "sequential", "disk"}  # in a device map, but not devices
@@ -119,6 +120,7 @@ def _from_memory(source: Borrowed, loading: Loading, adapted: bool) -> tuple[Any
     known = {"id": source.name, "revision": source.revision, "fingerprint": ""}
     if loading.device == "meta":
         return drop_towers(skeleton(source.model.config, loading.torch_dtype(), trust_remote_code=True)), known
+    check_quantizer(source.name, source.model.config)
     model = source.copy(loading, own_weights=adapted)
     return model, known | {"fingerprint": fingerprint_in_memory(model, source.tokenizer)}
 
@@ -140,16 +142,20 @@ def load_model(name: str, loading: Loading, replicas: int = 1, towers: bool = Tr
     places = loading.device_map.values() if isinstance(loading.device_map, dict) else [loading.device_map]
     for place in set(places) - _PLACEMENTS if device.type != "meta" else ():
         Loading(device=f"cuda:{place}" if isinstance(place, int) else str(place)).torch_device()
-    with fetching(base.name):
-        if device.type == "meta":
+    if device.type == "meta":
+        with fetching(base.name):
             model = skeleton(config, loading.torch_dtype(), trusted)
-            return model if towers else drop_towers(model)
+        for adapter in adapters:
+            resize_for_adapter(model, adapter.folder)
+        return model if towers else drop_towers(model)
+    with fetching(base.name), loading_weights(name, config, loading.quantization):
         load = partial(
             (auto_class(config) if towers else text_only_class(config, trusted)).from_pretrained,
             base.name,
             revision=base.revision,
             dtype=loading.torch_dtype(),
             output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that the report names them
             trust_remote_code=trusted,
             **_quantization(loading),
         )
@@ -158,16 +164,13 @@ def load_model(name: str, loading: Loading, replicas: int = 1, towers: bool = Tr
             model, report = load_split(load, device.type, ranks, replicas)
         else:
             model, report = load(device_map=loading.device_map or (None if device.type == "cpu" else device))
-    if missing := sorted(report["missing_keys"]):
-        raise DraftsmithError(
-            f"{name} lacks {len(missing)} of a causal language model's weights, such as {missing[0]}. "
-            "Choose a complete checkpoint."
-        )
+    require_all_loaded(name, model, report, base.folder)
     if any(weight.is_meta for weight in model.parameters()):
         raise DraftsmithError(
             f"The device map offloads part of {name}, which must stay on its devices. Add devices, or quantize it."
         )
     for adapter in adapters:
+        resize_for_adapter(model, adapter.folder)
         model = merge_adapter(model, adapter.folder)
     return model
 

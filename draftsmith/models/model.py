@@ -202,7 +202,14 @@ def _context_length(config: Any) -> int | None:
     if rope.get("rope_type") == "longrope":
         # Beyond this length it rotates every position differently, which would spoil the cache and the whole batch.
         return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
-    return getattr(config, "max_position_embeddings", None)
+    # A user who adds RoPE scaling to a config usually leaves this key as it was. Dynamic scaling extends nothing
+    # here, since it too would change the rotation of every position.
+    stated, rope = getattr(config, "max_position_embeddings", None), rope.get("full_attention", rope) or {}
+    if stated and rope.get("rope_type") == "yarn":
+        return max(stated, int((rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)))
+    if stated and rope.get("rope_type") == "linear" and rope is config.rope_parameters:  # Gemma 3's is scaled already
+        return max(stated, int(stated * rope["factor"]))
+    return stated
 
 
 class _ShapeProbe(Attention):

@@ -52,7 +52,8 @@ class Sizes:
             head_size=getattr(config, "head_dim", None) or lm.width // heads,
             epsilon=getattr(config, "rms_norm_eps", None) or 1e-6,
             rope=_rope(config),
-            positions=lm.context_length or 2**20,
+            # Before RoPE scaling, which an engine applies to an exported head's as it does to the target's.
+            positions=min(lm.context_length, lm.config.max_position_embeddings) if lm.context_length else 2**20,
         )
 
     @classmethod
