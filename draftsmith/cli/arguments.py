@@ -31,6 +31,9 @@ Limit = Annotated[int | None, typer.Option(min=1, help="Take this many evenly sp
 AcceptanceOnly = Annotated[
     bool, typer.Option("--acceptance-only", help="Replay recorded answers instead of timing, which is far faster.")
 ]
+FileType = Annotated[
+    str | None, typer.Option(help="The target's GGUF type in llama.cpp, such as Q8_0. By default the last measured.")
+]
 Hardware = Annotated[
     str | None,
     typer.Option(help="Predict for a card such as h100, for 4xh100, or for bytes and FLOPs a second: 3.35e12,989e12."),

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from draftsmith.cli.arguments import Concurrency, Hardware, numbers
+from draftsmith.cli.arguments import Concurrency, FileType, Hardware, numbers
 from draftsmith.cli.summary import print_table, say
 
 _ACCEPTANCES = 0.2, 0.4, 0.6, 0.8, 0.9
@@ -22,6 +22,8 @@ def estimate(
         list[str] | None,
         typer.Option(metavar="LIST", help="Passes over 1, 2, 3, ... tokens, in steps of the target. By default all 1."),
     ] = None,
+    engine: Annotated[str | None, typer.Option(help="vllm, sglang or llama.cpp: use its measured costs.")] = None,
+    file_type: FileType = None,
     hardware: Hardware = None,
     batch_size: Concurrency = None,
     num_speculative_tokens: Annotated[int | None, typer.Option(min=1, max=256, help="Predict this chain too.")] = None,
@@ -39,6 +41,8 @@ def estimate(
         hardware=hardware,
         batch_size=batch_size,
         trust_remote_code=trust_remote_code,
+        engine=engine,
+        file_type=file_type,
     )
     own, lengths = "as measured" if acceptance is None else f"{acceptance:g} (given)", list(found.speedups)
     estimates = {own: found} | {f"{value:g}": found.at_acceptance(value) for value in _ACCEPTANCES}
@@ -48,13 +52,19 @@ def estimate(
 
     tokens, gain, even = found.mean_accepted_length(), found.speedup(), found.break_even
     say(f"Best K: {found.best_length}, with {tokens:.2f} tokens per round and a speedup of {gain:.2f}×.")
+    if found.min_probability:
+        say(f"That chain stops where the drafter is unsure: --spec-draft-p-min {found.min_probability:g}.")
     say("No acceptance breaks even at these costs." if even is None else f"Break-even acceptance: {even:.2f}.")
     if length := num_speculative_tokens:
         say(f"K={length}: {found.mean_accepted_length(length):.2f} tokens per round, and {found.speedup(length):.2f}×.")
     if found.deployment:
         say(f"\nThese are predictions, by {found.deployment['basis']}. With the measured acceptance:", "bold")
         print_table(predicted(found.deployment))
+        if warning := found.deployment["warning"]:
+            say(warning, "bold")
     elif found.measured and (speedup := found.measured.credited["by_proposer"]["drafter"]["speedup"]):
+        where = found.measured.environment["hardware"]
+        say(f"The costs were timed on {where} in Draftsmith's decoder, not in an engine.")
         length = found.measured.settings["num_speculative_tokens"]
         if length in lengths:
             say(f"At K={length}: predicted {found.speedup(length):.2f}×, measured {speedup:.2f}×.")

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from draftsmith.cli.arguments import Concurrency, Drafter, Hardware, with_flags
+from draftsmith.cli.arguments import Concurrency, Drafter, FileType, Hardware, with_flags
 from draftsmith.options.loading import Loading
 from draftsmith.progress import log, printable
 
@@ -26,6 +26,8 @@ def export(
     num_speculative_tokens: Annotated[int | None, typer.Option(help="The chain to print; by default the best.")] = None,
     hardware: Hardware = None,
     batch_size: Concurrency = None,
+    file_type: FileType = None,
+    drafter_file_type: Annotated[str | None, typer.Option(help="The drafter's GGUF type. By default Q8_0.")] = None,
     **flags: Any,
 ) -> None:
     """Write a drafter for a serving engine or the Hub, check it, and print the command that runs it."""
@@ -42,6 +44,8 @@ def export(
         num_speculative_tokens=num_speculative_tokens,
         hardware=hardware,
         batch_size=batch_size,
+        file_type=file_type,
+        drafter_file_type=drafter_file_type,
         **flags,
     )
     if done.folder:

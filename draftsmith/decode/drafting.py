@@ -1,7 +1,7 @@
 """Driving a drafter: feeding it what the target accepted, and stepping it along a beam."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -23,6 +23,8 @@ class Drafting:
     triton: bool
     state: DeviceState
     min_confidence: float | None
+    # A hook is shown the rows, the depth from 0 and the logits there. It runs inside the round, and may be captured.
+    logits_hooks: list[Callable[[Rows, int, Tensor], None]] = field(default_factory=list)
 
     def feed(self, rows: Rows, packing: Packing) -> tuple[Tensor, Tensor]:
         """Give it the start of each sequence's backlog. Returns its packed results, and the newest position's place."""
@@ -42,6 +44,8 @@ class Drafting:
         fed, newest = self.feed(rows, Packing(backlogs, device))
         cache = self._cache(rows, lengths, rows.context.host_lengths)
         logits, states = drafter.first(fed[newest], rows.roots, cache)
+        for hook in self.logits_hooks:
+            hook(rows, 0, logits)
 
         reach = rows.room - 1  # the last token of a round is the target's own
         if drafter.context_length:
@@ -59,6 +63,8 @@ class Drafting:
             depths = pad(depths, (0, width), value=beam.depth - 1)
             parents = _inherited(states, frontier.origins)
             logits, states = drafter.extend(parents, frontier.tokens, beam.depth, cache.tree(visible, depths))
+            for hook in self.logits_hooks:
+                hook(rows, beam.depth, logits)
             allowed = reach > beam.depth
             if self.min_confidence:
                 allowed &= frontier.scores.exp().sum(dim=1) >= self.min_confidence

@@ -40,6 +40,7 @@ class Endpoint:
         path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
         self._address, self._path = address, path
         self.name = str(address.copy_with(userinfo=b"", query=None))  # either may hold a secret
+        self.is_local = address.host in ("localhost", "::1") or address.host.startswith("127.")
         self.model, self.chat = model, chat
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
@@ -82,11 +83,14 @@ class Endpoint:
         """Have the server continue these tokens. Returns how many it wrote."""
         settings = sampling.model_dump(include={"temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop"})
         settings |= sampling.model_dump(exclude_defaults=True, exclude={"max_new_tokens"})
-        body = {"model": self.model, "prompt": list(prompt), "max_tokens": sampling.max_new_tokens, **settings}
         try:
-            return int(self._send(f"{self._path}/completions", body).json()["usage"]["completion_tokens"])
+            return int(self.completion(prompt, sampling.max_new_tokens, settings).json()["usage"]["completion_tokens"])
         except (ValueError, LookupError, TypeError):
             raise DraftsmithError(f"{self.name} did not say how many tokens it wrote. Check the URL.") from None
+
+    def completion(self, prompt: Sequence[int], tokens: int, settings: Mapping[str, Any]) -> httpx.Response:
+        body = {"model": self.model, "prompt": list(prompt), "max_tokens": tokens, **settings}
+        return self._send(f"{self._path}/completions", body)
 
     def served_model(self, adapted: bool) -> str:
         """The first that it lists, or for an `adapted` target the adapter, where requests must ask for that."""
@@ -102,6 +106,10 @@ class Endpoint:
 
     def metrics(self) -> str:
         return self._send(f"{self._path.removesuffix('/v1')}/metrics").text
+
+    def properties(self) -> dict[str, Any]:
+        """llama-server's."""
+        return dict(self._send(f"{self._path.removesuffix('/v1')}/props").json())
 
     def _send(self, path: str, body: dict[str, Any] | None = None) -> httpx.Response:
         for attempt in range(ATTEMPTS):

@@ -1,6 +1,6 @@
 """What a serving engine would make of a drafter: the best chain and its predicted speedup, by concurrency."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,14 @@ import torch
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cost_model import LONGEST, CostModel
+from draftsmith.evaluate.engine_costs import (
+    WORTHWHILE,
+    DrafterShape,
+    EngineCosts,
+    costs_for,
+    stored_costs,
+    why_no_drafter_helps,
+)
 from draftsmith.evaluate.figures import FEWEST_PROMPTS
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.roofline import Machine, Roofline
@@ -28,6 +36,7 @@ class Serving:
     engine: str | None = None
     hardware: str | None = None
     batch_size: int | None = None
+    file_type: str | None = None  # of the target's GGUF
 
     def __post_init__(self) -> None:
         if self.engine is not None and self.engine not in ENGINES:
@@ -36,12 +45,25 @@ class Serving:
             raise DraftsmithError(f"--batch-size takes 1 to {_LARGEST_BATCH:,} concurrent requests.")
         if self.hardware is not None:
             Machine.parse(self.hardware)
+        if self.file_type is not None and self.engine != LLAMA_CPP:
+            raise DraftsmithError("--file-type is the type of a GGUF file, and so goes only with llama.cpp.")
+
+    def costs(self, target: str | None) -> list[EngineCosts]:
+        """Those that were measured in this engine, for the target with this fingerprint."""
+        return stored_costs(target, self.engine, self.hardware, self.file_type) if self.engine else []
 
 
 def can_predict(results: Evaluation) -> bool:
     """Whether the chain was measured on enough prompts for a speedup to be stated."""
-    chain = results.credited["chain"]
-    return bool(chain) and chain.get("prompts", results.prompts) >= FEWEST_PROMPTS
+    return not why_no_prediction(results)
+
+
+def why_no_prediction(results: Evaluation) -> str | None:
+    if not (chain := results.credited["chain"]):
+        return "it takes a drafter, and this is lookup or plain decoding alone"
+    if (prompts := chain.get("prompts", results.prompts)) < FEWEST_PROMPTS:
+        return f"it takes {FEWEST_PROMPTS} prompts whose answers do not loop, and there were {prompts}"
+    return None
 
 
 def usual_hardware(engine: str | None, device: torch.device, cards: int) -> str | None:
@@ -51,63 +73,107 @@ def usual_hardware(engine: str | None, device: torch.device, cards: int) -> str 
     return "h100" if engine not in (None, LLAMA_CPP) and device.type == "cpu" else None
 
 
+def under_its_rule(engine: str | None, model: CostModel, chain: Mapping[str, Any]) -> CostModel:
+    """llama.cpp can stop a draft where the drafter is unsure. The others always draft the whole chain."""
+    return model.with_best_stopping(chain) if engine == LLAMA_CPP else model
+
+
 @dataclass(frozen=True)
 class Predictor:
-    """Cost models for a drafter's results: by the roofline if there is hardware, and else by the measured costs."""
+    """Cost models for a drafter's results.
+
+    They go by the engine's own costs where those were measured, else by the roofline if there is hardware, and else by
+    the costs timed in our decoder.
+    """
 
     results: Evaluation
+    engine: str | None
     hardware: str | None
-    roofline: Roofline | None
+    roofline: Roofline | None = None
+    stored: Sequence[EngineCosts] = ()
+    shape: DrafterShape | None = None
 
     @classmethod
     def of(
         cls,
         results: Evaluation,
         folder: DrafterFolder | None,
-        hardware: str | None,
+        serving: Serving,
         trust_remote_code: bool = False,
         borrowed: Borrowed | None = None,
+        usual: str | None = None,
     ) -> "Predictor":
-        hardware = hardware or (results.deployment or {}).get("hardware")
-        if not hardware:
-            return cls(results, None, None)
+        """`usual` is the hardware to assume if none is named. By default it is that of the results' own prediction."""
+        on_its_cpu = serving.engine == LLAMA_CPP and results.costs and results.environment["device"] == "cpu"
+        hardware = serving.hardware or usual or (None if on_its_cpu else (results.deployment or {}).get("hardware"))
         if not (folder and results.chain):
-            raise DraftsmithError("--hardware needs the results of a drafter, and these are of lookup alone.")
-        return cls(results, hardware, Roofline.of(folder, borrowed or results.target, trust_remote_code))
+            if hardware:
+                raise DraftsmithError("--hardware needs the results of a drafter, and these are of lookup alone.")
+            return cls(results, serving.engine, None)
+        stored = serving.costs(results.target_fingerprint or (folder.card.target.fingerprint if folder.card else None))
+        if not (hardware or stored):
+            return cls(results, serving.engine, None)
+        roofline = Roofline.of(folder, borrowed or results.target, trust_remote_code)
+        return cls(results, serving.engine, hardware, roofline, stored, DrafterShape.of(folder.method, roofline))
 
     @property
     def machine(self) -> Machine | None:
         return Machine.parse(self.hardware).holding(self.roofline.target) if self.hardware and self.roofline else None
 
+    def has_costs(self, batch_size: int | None = None) -> bool:
+        return bool(self.results.chain and (self.machine or self.results.costs or self._in_engine(batch_size)))
+
     def model(self, batch_size: int | None = None) -> CostModel:
-        chain, timed = self.results.credited["chain"], self.results.settings["batch_size"]
-        if self.roofline and self.machine:
-            context, longest = chain.get("context", _USUAL_CONTEXT), max(LONGEST, chain["longest"] or 0)
-            return CostModel.of(chain, self.roofline.costs(self.machine, batch_size or 1, context, longest))
-        if self.results.costs and batch_size not in (None, timed):
+        return under_its_rule(self.engine, self.fixed_chain(batch_size), self.results.credited["chain"])
+
+    def fixed_chain(self, batch_size: int | None = None) -> CostModel:
+        if found := self._in_engine(batch_size):
+            return CostModel.of(self.results.credited["chain"], found[0])
+        if costs := self._by_roofline(batch_size):
+            return CostModel.of(self.results.credited["chain"], costs)
+        if self.results.costs and batch_size not in (None, timed := self.results.settings["batch_size"]):
             raise DraftsmithError(f"These costs were timed in a batch of {timed}. For another, add --hardware.")
         return CostModel.measured(self.results)
 
-    def deployment(self, engine: str | None, batch_size: int | None = None) -> dict[str, Any]:
-        """Its first row is the one for `batch_size`."""
-        sizes = (
-            [batch_size or 1, *_CONCURRENCIES] if self.machine else [batch_size or self.results.settings["batch_size"]]
-        )
+    def deployment(self, batch_size: int | None = None) -> dict[str, Any]:
+        """Its first row is the one for `batch_size`. All of its rows rest on the same kind of costs."""
+        if in_engine := self._in_engine(batch_size):
+            sizes = [batch_size or 1, *sorted(filter(self._in_engine, (each.batch_size for each in self.stored)))]
+            basis = in_engine[1]
+        elif self.machine:
+            sizes, basis = [batch_size or 1, *_CONCURRENCIES], f"the roofline of {self.machine.name}"
+        else:
+            sizes = [batch_size or self.results.settings["batch_size"]]
+            basis = f"costs timed on {self.results.environment['hardware']} in Draftsmith's decoder, not in the engine"
+        rows = [{"batch_size": size, **_best_chain(self.model(size))} for size in dict.fromkeys(sizes)]
+        helps = in_engine and rows[0]["predicted_speedup"] >= WORTHWHILE
         return {
-            "engine": engine,
+            "engine": self.engine,
             "hardware": self.hardware,
             "cards": self.machine.count if self.machine else 1,
-            "basis": f"the roofline of {self.machine.name}"
-            if self.machine
-            else f"costs timed on {self.results.environment['hardware']}",
-            "by_concurrency": [{"batch_size": size, **_best_chain(self.model(size))} for size in dict.fromkeys(sizes)],
+            "basis": basis,
+            "file_type": self.stored[0].file_type if in_engine else None,
+            "warning": None if helps else why_no_drafter_helps(self.stored),
+            "by_concurrency": rows,
         }
+
+    def _by_roofline(self, batch_size: int | None) -> dict[str, Any] | None:
+        if not (self.roofline and self.machine):
+            return None
+        chain = self.results.credited["chain"]
+        context, longest = chain.get("context", _USUAL_CONTEXT), max(LONGEST, chain["longest"] or 0)
+        return self.roofline.costs(self.machine, batch_size or 1, context, longest)
+
+    def _in_engine(self, batch_size: int | None) -> tuple[Mapping[str, Any], str] | None:
+        otherwise = self._by_roofline(batch_size) or self.results.costs
+        return costs_for(self.stored, self.shape, batch_size or 1, otherwise) if self.shape else None
 
 
 def _best_chain(model: CostModel) -> Mapping[str, Any]:
     length = model.best_length()
     return {
         "num_speculative_tokens": length,
+        "min_probability": model.min_probability,
         "mean_accepted_length": model.tokens(length),
         "predicted_speedup": 1 / model.time_per_token(length),
     }

@@ -1,10 +1,12 @@
 """The figures that a verdict rests on. Answers that loop are easy to draft, and so are left out of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from draftsmith.decode.sequence import Generation
 from draftsmith.decode.stats import Stats
 from draftsmith.evaluate.figures import FEWEST_PROMPTS, bootstrap, counts, figures, interval, loops, ratio
+from draftsmith.evaluate.stopping import Drafts, by_min_probability
 from draftsmith.evaluate.trial import CHAIN, PLAIN, Trial
 
 
@@ -45,10 +47,26 @@ def chain_figures(trial: Trial, indices: Sequence[int]) -> dict[str, Any] | None
     answers, rows = [trial.answers[CHAIN][at] for at in indices], [trial.cases[at].row for at in indices]
     lengths = bootstrap(rows, [(each.stats.tokens, each.stats.rounds) for each in answers])
     return {
-        "length": chain.speculation.tree_size,
-        "longest": chain.longest,
+        **chain_counts(answers, trial.drafts, chain.speculation.tree_size or 0, chain.longest),
         "prompts": len(set(rows)),
         "context": sum(len(each.tokens) + len(each.request.prompt) for each in answers) / (2 * len(answers)),
-        **counts(sum((each.stats for each in answers), Stats())),
         "intervals": {"mean_accepted_length": interval(ratio(*lengths))},
+    }
+
+
+def chain_counts(
+    answers: Sequence[Generation], drafts: Mapping[Generation, Drafts], length: int, longest: int | None
+) -> dict[str, Any]:
+    """What the cost model needs of a replayed chain."""
+    total = sum((each.stats for each in answers), Stats())
+    accepted, rejected = ((*each, *[0] * length) for each in (total.accepted_by_position, total.rejected_by_position))
+    reached = total.rounds, *accepted
+    # The rounds that came to a position and had no verdict there were cut short by the answer's end.
+    room = [(accepted[at] + rejected[at]) / reached[at] if reached[at] else 1.0 for at in range(length)]
+    return {
+        "length": length,
+        "longest": longest,
+        **counts(total),
+        "room_by_position": room,
+        "by_min_probability": by_min_probability([drafts[each] for each in answers if each in drafts]),
     }

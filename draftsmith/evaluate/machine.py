@@ -13,12 +13,16 @@ from draftsmith.options.loading import dtype_name
 from draftsmith.version import __version__
 
 
+def device_name(device: torch.device) -> str:
+    processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else processor
+
+
 def environment(target: Target, execution: str) -> dict[str, Any]:
     device = target.lm.device
-    processor = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
     return {
         "device": str(device),
-        "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else processor,
+        "hardware": device_name(device),
         "tensor_parallel_size": target.ranks,
         "threads": torch.get_num_threads(),
         "dtype": dtype_name(target.lm.dtype),

@@ -11,7 +11,7 @@ from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import Pairing
 from draftsmith.evaluate.cases import Case, Cases
 from draftsmith.evaluate.costs import step_costs
-from draftsmith.evaluate.deployment import Predictor, Serving, can_predict, usual_hardware
+from draftsmith.evaluate.deployment import Predictor, Serving, usual_hardware, why_no_prediction
 from draftsmith.evaluate.figures import FEWEST_PROMPTS, figures
 from draftsmith.evaluate.headline import chain_figures, headline
 from draftsmith.evaluate.machine import environment, peak_memory
@@ -123,13 +123,16 @@ def asked_for(trial: Trial) -> str:
 
 def evaluation_of(measured: Measured, pairing: Pairing, name: str) -> Evaluation:
     results, serving, target = _results(measured, pairing, name), measured.method.serving, pairing.target
-    if not ((serving.engine or serving.hardware) and can_predict(results)):
+    if not (serving.engine or serving.hardware):
         return results
-    hardware = serving.hardware or usual_hardware(serving.engine, target.lm.device, target.ranks)
-    if not (hardware or results.costs):
-        return results
-    predictor = Predictor.of(results, pairing.folder, hardware, target.loading.trust_remote_code, target.borrowed)
-    return replace(results, deployment=predictor.deployment(serving.engine))
+    if reason := why_no_prediction(results):
+        return replace(results, no_prediction=reason)
+    usual = usual_hardware(serving.engine, target.lm.device, target.ranks)
+    predictor = Predictor.of(results, pairing.folder, serving, target.loading.trust_remote_code, target.borrowed, usual)
+    if not predictor.has_costs():
+        reason = "no round was timed. `eval --endpoint` measures the engine's costs, and --hardware estimates a GPU's"
+        return replace(results, no_prediction=reason)
+    return replace(results, deployment=predictor.deployment())
 
 
 def _results(measured: Measured, pairing: Pairing, name: str) -> Evaluation:
@@ -159,6 +162,7 @@ def _results(measured: Measured, pairing: Pairing, name: str) -> Evaluation:
     adapted = pairing.folder and pairing.folder.adapter
     return Evaluation(
         target=target.identity.id,
+        target_fingerprint=target.identity.fingerprint,
         drafter=name,
         settings=sampling.model_dump(mode="json")
         | asked.speculation.model_dump()

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Generation, Request
+from draftsmith.decode.state import Rows
 from draftsmith.decode.verifier import Verifier
+from draftsmith.evaluate.stopping import Drafts, top_probability
 from draftsmith.heads.base import Drafter
 from draftsmith.models.loading import Target
 from draftsmith.models.metadata import AttentionMetadata
@@ -78,7 +80,8 @@ class _RecordedVerifier(Verifier):
     def load(self, recordings: Sequence[Recording], slots: int) -> None:
         self.features = Features.join([each.features_for(self.taps) for each in recordings]).to(self.device)
         self.following = torch.tensor([token for each in recordings for token in each.tokens[1:]], device=self.device)
-        self.starts = torch.zeros(slots + 1, dtype=torch.long, device=self.device)  # of each slot's recording
+        # Where each slot's recording starts. That of the idle slot lies beyond them all.
+        self.starts = torch.full([slots + 1], len(self.following), device=self.device)
 
     def __call__(
         self,
@@ -92,23 +95,61 @@ class _RecordedVerifier(Verifier):
         return self.features[rows], self.following[rows[scored]]
 
 
+class _DraftLog:
+    """How sure the drafter was of each token of a chain, and whether it was right, by the round's position."""
+
+    def __init__(self, recorded: _RecordedVerifier, drafter: Drafter, length: int) -> None:
+        self.recorded, self.drafter, self.length = recorded, drafter, length
+
+    def clear(self) -> None:
+        following = self.recorded.following
+        self.entries = torch.zeros(len(following) + 1, self.length, 2, device=following.device)
+
+    def __call__(self, rows: Rows, depth: int, logits: Tensor) -> None:
+        following = self.recorded.following
+        places = (self.recorded.starts[rows.slots] + rows.context.lengths).clamp_max(len(following))
+        probability, columns = top_probability(logits[:, 0])
+        right = self.drafter.vocabulary[columns] == following[(places + depth).clamp_max(len(following) - 1)]
+        self.entries[:, depth].index_copy_(0, places, torch.stack([probability, right.float()], dim=1))
+
+    def drafts(self, start: int, recording: Recording) -> Drafts:
+        entries = self.entries[start + len(recording.request.prompt) : start + len(recording.features)].cpu()
+        # An answer's last token is the target's own, so a draft has room only for those before it.
+        has_room = torch.arange(self.length) < torch.arange(len(entries)).flip(0)[:, None]
+        probability, right = (entries * has_room[:, :, None])[entries[:, 0, 0] > 0].numpy().transpose(2, 0, 1)
+        return Drafts(probability, right > 0)
+
+
 class Replayer(Engine):
+    """Of a `greedy_chain` that is drafted token by token, it keeps the `drafts` of the answers last replayed."""
+
     def __init__(self, target: Target, drafter: Drafter | None, speculation: Speculation, slots: int) -> None:
         self.recorded = _RecordedVerifier(target, drafter.taps if drafter else ())
         super().__init__(target, drafter, speculation, slots, verifier=lambda *_: self.recorded)
         self._starts: dict[Generation, int] = {}
+        self.drafts: dict[Generation, Drafts] = {}
+        self._log, drafting, length = None, self.round.drafting, speculation.tree_size
+        if drafting and not drafting.drafter.block_size and length and speculation == greedy_chain(length):
+            self._log = _DraftLog(self.recorded, drafting.drafter, length)
+            drafting.logits_hooks.append(self._log)
 
     def replay(self, recordings: Sequence[Recording]) -> list[Generation]:
+        self.drafts = {}
         groups = packed(recordings, lambda each: len(each.tokens), TOKENS_AT_ONCE)
         return [answer for group in groups for answer in self._replay(group)]
 
     def _replay(self, recordings: Sequence[Recording]) -> list[Generation]:
         self.recorded.load(recordings, self.slots)
+        if self._log:
+            self._log.clear()
         self.runner.forget_graphs()
         starts = accumulate((len(each.features) for each in recordings), initial=0)
         self._starts = {self.add(each.request): start for each, start in zip(recordings, starts, strict=False)}
         while len(self):
             self.step()
+        if self._log:
+            for (answer, start), recording in zip(self._starts.items(), recordings, strict=True):
+                self.drafts[answer] = self._log.drafts(start, recording)
         return list(self._starts)
 
     def _prefill(self, started: float) -> list[Generation]:

@@ -1,17 +1,19 @@
 """What an evaluation found. docs/metrics.md defines each figure."""
 
 from dataclasses import asdict, dataclass, fields
+from html import escape
 from pathlib import Path
 from typing import Any, Self
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import read_versioned, write_json
+from draftsmith.progress import printable, with_interval
 
 FORMAT_VERSION = 1
 RESULTS = "results.json"
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Evaluation:
     """The keys of `results.json`, as attributes. The figures at the top are those of the settings asked for.
 
@@ -59,6 +61,30 @@ class Evaluation:
     training: dict[str, Any] | None = None  # of a run's own results
     headline: dict[str, Any] | None = None  # `by_proposer` and `chain` without the answers that loop
     deployment: dict[str, Any] | None = None  # the predictions for an engine or a card, if one was named
+    no_prediction: str | None = None  # why there is no `deployment`, although one was named
+    target_fingerprint: str | None = None
+
+    def __repr__(self) -> str:
+        return "\n".join(["Evaluation", *(f"  {name}: {value}" for name, value in self._overview().items())])
+
+    def _repr_html_(self) -> str:
+        rows = (f"<tr><th>{escape(name)}</th><td>{escape(value)}</td></tr>" for name, value in self._overview().items())
+        return f"<table>{''.join(rows)}</table>"
+
+    def _overview(self) -> dict[str, str]:
+        rows = {"drafter": self.drafter, "target": self.target, "prompts": str(self.prompts)}
+        for name, group in self.credited["by_proposer"].items():
+            tokens, speedup = ((group[key], group["intervals"][key]) for key in ("mean_accepted_length", "speedup"))
+            rows[f"tokens per round, {name}"] = with_interval(*tokens)
+            rows |= {f"speedup, {name}": with_interval(*speedup, "×")} if group["speedup"] else {}
+        if chain := self.credited["chain"]:
+            rows[f"tokens per round, chain of {chain['length']}"] = f"{chain['mean_accepted_length']:.2f}"
+        if self.served:
+            rows["tokens per round in the engine"] = f"{self.served['mean_accepted_length']:.2f}"
+        if self.deployment:
+            speedup = self.deployment["by_concurrency"][0]["predicted_speedup"]
+            rows["predicted speedup"] = f"{speedup:.2f}×, by {self.deployment['basis']}"
+        return {name: printable(value) for name, value in rows.items()}
 
     @property
     def credited(self) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from torch import Tensor
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads import HEADS
-from draftsmith.heads.base import Head
+from draftsmith.heads.base import Drafter, Head
+from draftsmith.heads.draft_model import DraftModel
 from draftsmith.models.borrowing import Borrowed
 from draftsmith.models.cards import CARDS, Gpu
 from draftsmith.models.footprint import kv_bytes, state_bytes
@@ -144,7 +145,14 @@ class Roofline:
         options, size = kind.Options.parse(folder.options, f"options in {folder.name}"), folder.draft_vocab_size()
         with torch.device("meta"):
             head = kind(target, options, torch.arange(size or target.lm.vocab_size))
-        return cls(Work.of_model(target.lm), Work.of_head(head, target.lm), head.block_size)
+        return cls.of_loaded(head, target.lm)
+
+    @classmethod
+    def of_loaded(cls, drafter: Drafter, lm: CausalLM) -> Self:
+        if isinstance(drafter, DraftModel):
+            return cls(Work.of_model(lm), Work.of_model(drafter.lm))
+        assert isinstance(drafter, Head)
+        return cls(Work.of_model(lm), Work.of_head(drafter, lm), drafter.block_size)
 
     def costs(self, machine: Machine, sequences: int, context: float, longest: int) -> dict[str, Any]:
         """Under the keys of measured ones, in plain steps."""

@@ -1,4 +1,4 @@
-"""A drafter in a running engine: its acceptance from the engine's counters, and its speed beside a plain server."""
+"""A drafter in a running engine: its acceptance from the engine's counters, and its speed, and what a round costs."""
 
 import re
 import time
@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from itertools import cycle, islice
 from typing import Any, Self
 
@@ -14,8 +14,11 @@ from draftsmith.data.template import ChatOptions
 from draftsmith.decode.sequence import Request
 from draftsmith.distill.endpoint import Endpoint, RowRefused
 from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate import llama_server
+from draftsmith.evaluate.engine_costs import DrafterShape, EngineCosts
 from draftsmith.evaluate.figures import bootstrap, interval, ratio
-from draftsmith.progress import progress_bar
+from draftsmith.formats.support import LLAMA_CPP
+from draftsmith.progress import log, progress_bar, warn
 
 _SAMPLE = re.compile(
     r"^(vllm|sglang|llamacpp):(spec_\w+?)(?:_total)?(?:\{(.*)\})? +([\d.e+]+)(?: +\d+)?$", re.MULTILINE
@@ -47,6 +50,20 @@ class _Counters:
 
 
 @dataclass(frozen=True)
+class Subject:
+    """What the measured costs are stored under."""
+
+    target: str  # its fingerprint
+    drafter: DrafterShape
+    named_hardware: str | None
+    local_hardware: str
+
+    def hardware(self, endpoint: Endpoint) -> str:
+        """A server's address is left out, since predictions are published in model cards."""
+        return self.named_hardware or (self.local_hardware if endpoint.is_local else "another machine")
+
+
+@dataclass(frozen=True)
 class Servers:
     """The prompts go as token ids, so that no server's chat template can change them."""
 
@@ -62,16 +79,54 @@ class Servers:
             raise DraftsmithError(f"--concurrency takes numbers from 1 to {_MOST_AT_ONCE:,}.")
         return None if endpoint is None else cls(endpoint, baseline, concurrencies or _CONCURRENCIES)
 
-    def measure(self, requests: Sequence[Request], adapted: bool) -> dict[str, Any]:
-        """`adapted` says that the target is a LoRA adapter."""
+    def measure(self, requests: Sequence[Request], adapted: bool, subject: Subject | None) -> dict[str, Any]:
+        """`adapted` says that the target is a LoRA adapter. With a `subject`, the rounds' costs are stored."""
         with ExitStack() as stack:
             urls = [url for url in (self.speculative, self.baseline) if url is not None]
             endpoints = [stack.enter_context(_opened(url, max(self.concurrencies), adapted)) for url in urls]
             found = _acceptance(endpoints[0], requests)
-            if self.baseline is None:
-                return found
-            _ask_each(endpoints[1], requests)  # so that both are warm, and have cached the same prefixes
-            return found | {"by_concurrency": [_race(endpoints, requests, each) for each in self.concurrencies]}
+            if self.baseline is not None:
+                _ask_each(endpoints[1], requests)  # so that both are warm, and have cached the same prefixes
+                found["by_concurrency"] = [_race(endpoints, requests, each) for each in self.concurrencies]
+            return found | (_stored_costs(endpoints, requests, found, subject) if subject else {})
+
+
+def _stored_costs(
+    endpoints: Sequence[Endpoint], requests: Sequence[Request], found: dict[str, Any], subject: Subject
+) -> dict[str, Any]:
+    """The keys that they add to what was `found`."""
+    server, length, more = endpoints[0], found["num_speculative_tokens"], {}
+    known = {"engine": found["engine"], "hardware": subject.hardware(server), "num_speculative_tokens": length}
+    if found["engine"] == LLAMA_CPP:
+        typical = sorted((each.prompt for each in requests), key=len)[len(requests) // 2]
+        try:
+            sweeps = llama_server.time_rounds(server, next(iter(endpoints[1:]), None), typical, length)
+            known["file_type"] = llama_server.file_type(server)
+        except (DraftsmithError, RowRefused) as reason:
+            warn(f"The cost of a round was not measured: {reason}")
+            return {}
+        parts = [llama_server.costs_of(sweeps, length, bool(subject.drafter.block_size))]
+        more["stops_early"] = any(drafted < length for each in sweeps for drafted, _ in each.rounds)
+    elif "by_concurrency" in found:
+        parts = [_whole_round(found, race, bool(subject.drafter.block_size)) for race in found["by_concurrency"]]
+    else:
+        log("The cost of a round was not measured: for this engine, that takes --baseline-endpoint too.")
+        return {}
+    costs = [EngineCosts(drafter=subject.drafter, **known, **each) for each in parts]
+    for each in costs:
+        each.save(subject.target)
+    return more | {"costs": [asdict(each) for each in costs]}
+
+
+def _whole_round(found: dict[str, Any], race: dict[str, Any], drafts_blocks: bool) -> dict[str, Any]:
+    """What it costs beyond a plain step is shared evenly among the drafter's steps."""
+    beyond = max(0.0, found["mean_accepted_length"] / race["speedup"] - 1)
+    step = beyond if drafts_blocks else beyond / found["num_speculative_tokens"]
+    return {
+        "batch_size": race["batch_size"],
+        "first_draft_step": step,
+        "further_draft_step": step * (not drafts_blocks),
+    }
 
 
 @contextmanager

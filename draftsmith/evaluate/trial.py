@@ -12,6 +12,7 @@ from draftsmith.decode.sequence import Generation, Request
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Case, Cases
 from draftsmith.evaluate.replay import Recording, Replayer
+from draftsmith.evaluate.stopping import Drafts
 from draftsmith.options.decoding import Speculation
 from draftsmith.progress import progress_bar
 
@@ -44,6 +45,7 @@ class Trial:
     setups: dict[str, Setup] = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
     answers: defaultdict[str, list[Generation]] = field(default_factory=lambda: defaultdict(list))
+    drafts: dict[Generation, Drafts] = field(default_factory=dict)  # of the replayed chains
 
     def run(self, cases: Cases, batch_size: int, deadline: float | None = None) -> None:
         """Decode all the cases, or as many as fit before `deadline`. Then let go of the engines and their KV pools."""
@@ -102,6 +104,8 @@ class Trial:
             recordings = [Recording.of(each, self.engines[self.recorder].taps) for each in answers[self.recorder]]
             replayed = {each: each.replay(recordings) for each in set(replayers.values())}  # one may have two names
             answers |= {name: replayed[replayer] for name, replayer in replayers.items()}
+            for replayer in replayed:
+                self.drafts |= replayer.drafts
             for generation in answers[self.recorder]:
                 generation.features = []
         return kept, answers

@@ -1,6 +1,7 @@
 """Which format can hold which drafter. This is known from a recipe alone, so it can be said before training."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -62,6 +63,13 @@ _UNTAPPED = {
     "sglang": _NEVER_TAPPED | _OLDER | {"granite"},
     LLAMA_CPP: (_NEVER_TAPPED - {"mixtral"}) | _OLDER | _EAGLE3_ALONE | {"deepseek_v3", "gpt_neox", "phi3"},
 }
+
+
+def gguf_type(name: str) -> str:
+    """A GGUF file's type, as llama-quantize spells it."""
+    if not re.fullmatch(r"B?F16|F32|[IT]?Q\d_[0-9A-Z_]+|F8_E4M3|[MN][XV]FP4\w*", name.upper()):
+        raise DraftsmithError(f"There is no GGUF file type {name!r}. Give one such as BF16, Q8_0 or Q4_K_M.")
+    return name.upper()
 
 
 def options_for(name: str | None, method: str) -> dict[str, bool]:

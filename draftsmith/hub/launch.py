@@ -11,6 +11,7 @@ from draftsmith.formats.support import BLOCK_METHODS, LLAMA_CPP, NATIVE_MTP
 _VLLM_METHODS = {"draft-model": "draft_model", "dflash2": "dflash"}
 _VLLM_LORA_RANKS = 8, 16, 32, 64, 128, 256, 320, 512  # that `--max-lora-rank` takes
 _SGLANG_ALGORITHMS = {"draft-model": "STANDALONE", "dflash2": "DFLASH", NATIVE_MTP: "NEXTN"}  # or else in capitals
+_CONVERTED_TYPES = "F32", "F16", "BF16", "Q8_0"  # that llama.cpp's converter writes itself
 _ADAPTER = "adapted"  # the model that requests ask for
 
 
@@ -26,6 +27,9 @@ class Launch:
     adapter: str | None = None  # of a LoRA target
     lora_rank: int = 0
     cards: int = 1  # that the target is split over
+    min_probability: float = 0.0  # below which llama.cpp stops a draft
+    file_type: str | None = None  # of the target's GGUF
+    drafter_file_type: str | None = None
 
     def command(self, name: str) -> str:
         match name:
@@ -85,17 +89,30 @@ class Launch:
             lines.append(["hf", "download", name, "--local-dir", otherwise])
             return otherwise
 
-        def convert(script: str, source: str, file: str, *flags: str) -> None:
-            lines.append(["python", script, source, *flags, "--outtype", "bf16", "--outfile", file])
+        def convert(script: str, source: str, name: str, kind: str, *flags: str) -> None:
+            first, file = (kind, f"{name}.gguf") if kind in _CONVERTED_TYPES else ("BF16", f"{name}-bf16.gguf")
+            lines.append(["python", script, source, *flags, "--outtype", first.lower(), "--outfile", file])
+            if first != kind:
+                lines.append(["llama-quantize", file, f"{name}.gguf", kind])
 
         target = folder(self.target, Path(self.target).is_dir(), "target")
-        convert("convert_hf_to_gguf.py", target, "target.gguf")
+        # On a CPU, BF16 has the cheapest passes over several tokens. The drafter's precision cannot change the output.
+        convert("convert_hf_to_gguf.py", target, "target", self.file_type or "BF16")
         is_head, kind = self.method != "draft-model", self.method.replace("draft-model", "simple")
         drafter = folder(self.place, not self.on_hub, "drafter")
-        convert("convert_hf_to_gguf.py", drafter, "drafter.gguf", *["--target-model-dir", target] * is_head)
+        flags = ["--target-model-dir", target] * is_head
+        convert("convert_hf_to_gguf.py", drafter, "drafter", self.drafter_file_type or "Q8_0", *flags)
         serve = ["llama-server", "-m", "target.gguf", "-md", "drafter.gguf", "--spec-type", f"draft-{kind}"]
         if self.adapter:
             adapter = folder(self.adapter, Path(self.adapter).is_dir(), "adapter")
-            convert("convert_lora_to_gguf.py", adapter, "adapter.gguf", "--base", target)
+            convert("convert_lora_to_gguf.py", adapter, "adapter", "BF16", "--base", target)
             serve += ["--lora", "adapter.gguf"]
-        return "\n".join(map(shlex.join, [*lines, [*serve, "--spec-draft-n-max", str(self.length), "--metrics"]]))
+        # The threshold is given even where it is 0, since builds differ in their default.
+        serve += [
+            "--spec-draft-n-max",
+            str(self.length),
+            "--spec-draft-p-min",
+            f"{self.min_probability:g}",
+            "--metrics",
+        ]
+        return "\n".join(map(shlex.join, [*lines, serve]))

@@ -10,8 +10,11 @@ from typing import Any
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cost_model import CostModel
 from draftsmith.evaluate.deployment import Predictor, Serving
+from draftsmith.evaluate.engine_costs import stored_costs
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.formats.folder import CONFIG, DrafterFolder
+from draftsmith.formats.support import LLAMA_CPP, gguf_type
+from draftsmith.progress import warn
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,7 @@ class Estimate:
 
     _model: CostModel = field(repr=False)
     measured: Evaluation | None = field(default=None, repr=False)  # the results that it was made from
-    deployment: dict[str, Any] | None = None  # with hardware: the best chain at each concurrency, as in results.json
+    deployment: dict[str, Any] | None = None  # the best chain at each concurrency, as in results.json
 
     @property
     def speedups(self) -> dict[int, float]:
@@ -30,6 +33,11 @@ class Estimate:
     @property
     def best_length(self) -> int:
         return self._model.best_length()
+
+    @property
+    def min_probability(self) -> float:
+        """Below which llama.cpp should stop a draft, or 0 for whole chains."""
+        return self._model.min_probability
 
     @property
     def break_even(self) -> float | None:
@@ -57,11 +65,14 @@ def estimate_speedup(
     hardware: str | None = None,
     batch_size: int | None = None,
     trust_remote_code: bool = False,
+    engine: str | None = None,
+    file_type: str | None = None,
 ) -> Estimate:
     """Predict the speedup of a chain of each length, as `draftsmith estimate` does.
 
     `results` is an evaluation, a results.json or its folder. `acceptance`, `cost_ratio` (one drafting step) and
     `verify_cost` (passes over 1, 2, 3, ... tokens) replace what it measured. Costs are in steps of the target.
+    Where `eval --endpoint` has measured them in the `engine` for this target and `file_type`, those are used.
     """
     if not (
         0 <= (acceptance or 0) <= 1 and 0 <= (cost_ratio or 0) < math.inf and all(0 < v < math.inf for v in verify_cost)
@@ -71,19 +82,43 @@ def estimate_speedup(
         )
     if not results and (acceptance is None or cost_ratio is None):
         raise DraftsmithError("Give both --acceptance and --cost-ratio, or a results.json.")
-    if Serving(None, hardware, batch_size) != Serving() and not results:
-        raise DraftsmithError("--hardware and --batch-size need a drafter's shape. Give its folder or results.json.")
+    serving = Serving(engine or (file_type and LLAMA_CPP), hardware, batch_size, file_type and gguf_type(file_type))
+    if serving != Serving() and not results:
+        raise DraftsmithError(
+            "--hardware and --batch-size need a drafter's shape, as --engine does. Give its folder or results.json."
+        )
     model, measured, deployment = CostModel([], 0, 0), None, None
     if results:
         measured, drafter = _with_its_drafter(results)
-        needs_shapes = measured.chain and (hardware or measured.deployment)
-        folder = DrafterFolder.open(drafter, trust_remote_code) if needs_shapes else None
-        predictor = Predictor.of(measured, folder, hardware, trust_remote_code)
+        predictor = _predictor(measured, drafter, serving, trust_remote_code)
         model = predictor.model(batch_size)
-        deployment = predictor.deployment(None, batch_size) if predictor.hardware else None
+        deployment = predictor.deployment(batch_size) if predictor.hardware or predictor.engine else None
     model = model if acceptance is None else model.at_acceptance(acceptance)
-    model = model if cost_ratio is None else replace(model, first_step=cost_ratio, further_step=cost_ratio)
+    if cost_ratio is not None:
+        model = replace(model, first_step=cost_ratio, further_step=cost_ratio, catch_up=0.0)
     return Estimate(replace(model, verify=list(verify_cost) or model.verify), measured, deployment)
+
+
+def _predictor(measured: Evaluation, drafter: str, serving: Serving, trust_remote_code: bool) -> Predictor:
+    """Without an engine it is that of the results, or else the one that was last measured for their target."""
+    engine = serving.engine or (measured.deployment or {}).get("engine") or (measured.served or {}).get("engine")
+    if not engine and (stored := stored_costs(measured.target_fingerprint, None, serving.hardware)):
+        engine = stored[0].engine
+    serving, folder = replace(serving, engine=engine), None
+    if measured.chain and (serving.hardware or serving.engine or measured.deployment):
+        try:
+            folder = DrafterFolder.open(drafter, trust_remote_code)
+        except DraftsmithError as reason:
+            if serving.hardware or measured.deployment or not measured.costs:
+                raise
+            warn(f"The engine's own costs are left out, since they go by the drafter's shape: {reason}")
+    predictor = Predictor.of(measured, folder, serving, trust_remote_code)
+    if serving.file_type and not predictor.stored:
+        raise DraftsmithError(
+            f"No costs were measured with a {serving.file_type} file of this target. Serve one with a drafter, and run "
+            "`draftsmith eval --endpoint`."
+        )
+    return predictor
 
 
 def _with_its_drafter(results: str | PathLike[str] | Evaluation) -> tuple[Evaluation, str]:

@@ -1,5 +1,6 @@
 """The entry point of evaluation."""
 
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,11 +18,14 @@ from draftsmith.distill.heldout import invent_rows
 from draftsmith.distill.store import Store
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Cases
-from draftsmith.evaluate.deployment import Serving
+from draftsmith.evaluate.deployment import Serving, usual_hardware
+from draftsmith.evaluate.engine_costs import DrafterShape, hardware_name
+from draftsmith.evaluate.machine import device_name
 from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE, Method, evaluation_of, run_trials
 from draftsmith.evaluate.replay import greedy_chain
 from draftsmith.evaluate.results import RESULTS, Evaluation
-from draftsmith.evaluate.served import Servers
+from draftsmith.evaluate.roofline import Roofline
+from draftsmith.evaluate.served import Servers, Subject
 from draftsmith.files import output_path, writing
 from draftsmith.formats.folder import HELD_OUT
 from draftsmith.formats.support import Design
@@ -114,7 +118,8 @@ def _evaluate(
     if servers:
         # Ours then drafts as the engine did, for comparison.
         requests = [case.request for case in Cases(pairing.target, pairing.chat, rows, sampling, 1).pending]
-        served = servers.measure(requests, adapted=len(lineage(pairing.target.identity.pinned)) > 1)
+        adapted = len(lineage(pairing.target.identity.pinned)) > 1
+        served = servers.measure(requests, adapted, _subject(pairing, method.serving.hardware))
         pairing = replace(
             pairing, speculation=greedy_chain(served["num_speculative_tokens"], lookup=not pairing.drafter)
         )
@@ -122,6 +127,17 @@ def _evaluate(
     elif quick:
         method = replace(method, deadline=time.monotonic() + _QUICK_SECONDS)
     return measure(pairing, name, rows, sampling, method, folder, wandb)
+
+
+def _subject(pairing: Pairing, hardware: str | None) -> Subject | None:
+    if not (pairing.folder and pairing.drafter):
+        return None
+    target, device = pairing.target, pairing.target.lm.device
+    cores = f" with {os.cpu_count()} CPUs" if device.type == "cpu" else ""
+    local = usual_hardware(None, device, 1) or device_name(device) + cores
+    roofline = Roofline.of(pairing.folder, target.borrowed or target.identity.pinned, target.loading.trust_remote_code)
+    shape = DrafterShape.of(pairing.folder.method, roofline)
+    return Subject(target.identity.fingerprint, shape, hardware and hardware_name(hardware), local)
 
 
 def measure(

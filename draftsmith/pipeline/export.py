@@ -13,7 +13,8 @@ from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from draftsmith.data.template import ChatOptions
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.deployment import Predictor, Serving, can_predict
+from draftsmith.evaluate.deployment import Predictor, Serving, why_no_prediction
+from draftsmith.evaluate.engine_costs import why_no_drafter_helps
 from draftsmith.evaluate.replay import chain_length
 from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.files import atomic, output_path, read_json, removed_if_killed, share_like, write_json, write_text
@@ -21,7 +22,7 @@ from draftsmith.formats.blocks import served_as
 from draftsmith.formats.folder import ADAPTER, SIDECAR, Card, DrafterFolder, forget_card
 from draftsmith.formats.foreign import TOKEN_MAP
 from draftsmith.formats.portable import trained_tensors
-from draftsmith.formats.support import ENGINES, LLAMA_CPP, NATIVE, Design, FormatName
+from draftsmith.formats.support import ENGINES, LLAMA_CPP, NATIVE, Design, FormatName, gguf_type
 from draftsmith.formats.writing import write_drafter
 from draftsmith.heads.base import Drafter, Head
 from draftsmith.heads.chain import chain_logits
@@ -67,17 +68,25 @@ def export_drafter(
     num_speculative_tokens: int | None = None,
     hardware: str | None = None,
     batch_size: int | None = None,
+    file_type: str | None = None,
+    drafter_file_type: str | None = None,
     **loading: Any,
 ) -> Export:
     """Write a drafter in a serving engine's format, to a folder, to the Hub or to both, as `draftsmith export` does.
 
     The printed command drafts `num_speculative_tokens`, or else the best chain for `batch_size` concurrent requests on
-    `hardware`. `loading` takes the options for loading that `Decoder.from_pretrained` does.
+    `hardware`. For llama.cpp, `file_type` and `drafter_file_type` are those of the two GGUF files. `loading` takes the
+    options for loading that `Decoder.from_pretrained` does.
     """
     if format not in get_args(FormatName):
         raise DraftsmithError(f"There is no format {format!r}. The formats are: {', '.join(get_args(FormatName))}.")
     Speculation.parse({"num_speculative_tokens": num_speculative_tokens}, "settings")
-    serving = Serving(_ENGINE_OF.get(format), hardware, batch_size)
+    file_type, drafter_file_type = (
+        None if each is None else gguf_type(each) for each in (file_type, drafter_file_type)
+    )
+    serving = Serving(_ENGINE_OF.get(format), hardware, batch_size, file_type)
+    if drafter_file_type and format != LLAMA_CPP:
+        raise DraftsmithError("--drafter-file-type is the type of a GGUF file, and so goes only with llama.cpp.")
     settings = Loading.parse(loading, "loading settings")
     source = DrafterFolder.open(fspath(drafter), settings.trust_remote_code)
     name = fspath(target) if target else source.own_target()
@@ -96,7 +105,9 @@ def export_drafter(
     check_base_model(name, base_model, pushing=push is not None)
     repo = None if push is None else claim_repo(push, public)
     loaded = load_target(name, settings)
-    return export_loaded(source, loaded, format, folder, repo, base_model, serving, num_speculative_tokens)
+    return export_loaded(
+        source, loaded, format, folder, repo, base_model, serving, num_speculative_tokens, drafter_file_type
+    )
 
 
 def check_base_model(target: str, base_model: str | None, pushing: bool) -> None:
@@ -120,6 +131,7 @@ def export_loaded(
     base_model: str | None,
     serving: Serving | None = None,
     length: int | None = None,
+    drafter_file_type: str | None = None,
 ) -> Export:
     Design.of(source, target).require(name)
     drafter, card = source.load(target, torch.float32), _card(source, target, base_model)
@@ -131,7 +143,14 @@ def export_loaded(
     own = source.path if source.card else None  # other tools write files of these names too
     results = _results(source)
     recipe = Recipe.load(own / RECIPE) if own and (own / RECIPE).is_file() else None
-    deployment = _deployment(source, target, results, serving or Serving(_ENGINE_OF.get(name)))
+    serving = serving or Serving(_ENGINE_OF.get(name))
+    deployment, stored = _deployment(source, target, results, serving), serving.costs(target.identity.fingerprint)
+    predicts = _says_prediction(results, deployment, serving)
+    if warning := deployment["warning"] if deployment else why_no_drafter_helps(stored):
+        warn(warning)
+    # The threshold was chosen together with the length, so a length that is given is drafted whole.
+    threshold = deployment["by_concurrency"][0]["min_probability"] if deployment and predicts and not length else 0.0
+    file_types = serving.file_type or (stored[0].file_type if stored else None), drafter_file_type
     length, place = _draft_length(drafter, deployment, length), repo or str(folder)
     base, adapter, rank = _base_and_adapter(target, card.target.id, is_public=repo is not None)
 
@@ -152,17 +171,19 @@ def export_loaded(
             _check(staging, drafter, expected, target)
             + ["Its adapter changes the target's output."] * card.adapts_target
         )
-        if deployment and deployment["engine"] and results and can_predict(results):
-            table = predicted(deployment)
+        if deployment and predicts:
+            table, best = predicted(deployment), deployment["by_concurrency"][0]
             given = f" The command below drafts {length}." * (
-                length != deployment["by_concurrency"][0]["num_speculative_tokens"]
+                (length, threshold) != (best["num_speculative_tokens"], best["min_probability"])
             )
             notes[:0] = prediction(deployment) + given, markdown_table(table.headings, table.rows)
         method, mapped = served_as(source.method, getattr(drafter, "options", None)), (staging / TOKEN_MAP).exists()
         own_class = auto_class(drafter.lm.model.config).__name__ if isinstance(drafter, DraftModel) else "AutoModel"
         classes = auto_class(target.lm.model.config).__name__, own_class
         cards = deployment["cards"] if deployment else 1
-        command = Launch(method, base, place, length, mapped, classes, bool(repo), adapter, rank, cards).command(name)
+        command = Launch(
+            method, base, place, length, mapped, classes, bool(repo), adapter, rank, cards, threshold, *file_types
+        ).command(name)
         header = {} if Path(card.target.id).is_dir() else {"base_model": card.target.id}
         header |= licence_of(lineage(target.identity.pinned)[0])
         published = publishable_recipe(recipe, card.target.id) if recipe else None
@@ -203,14 +224,23 @@ def _card(source: DrafterFolder, target: Target, base_model: str | None) -> Card
 def _deployment(
     source: DrafterFolder, target: Target, results: Evaluation | None, serving: Serving
 ) -> dict[str, Any] | None:
-    """For the hardware that is named, or else that for which the run predicted, or else as it was measured."""
-    if not (results and results.chain and (results.costs or results.deployment or serving.hardware)):
+    if not (results and results.chain):
         return None
-    known = replace(results, target=target.identity.pinned)
-    if serving.engine == LLAMA_CPP and results.costs and results.environment["device"] == "cpu":
-        known = replace(known, deployment=None)  # which was for a card that was only assumed
-    predictor = Predictor.of(known, source, serving.hardware, target.loading.trust_remote_code)
-    return predictor.deployment(serving.engine, serving.batch_size)
+    known = replace(results, target=target.identity.pinned, target_fingerprint=target.identity.fingerprint)
+    predictor = Predictor.of(known, source, serving, target.loading.trust_remote_code)
+    return predictor.deployment(serving.batch_size) if predictor.has_costs(serving.batch_size) else None
+
+
+def _says_prediction(results: Evaluation | None, deployment: dict[str, Any] | None, serving: Serving) -> bool:
+    """Logs the prediction for the engine, or why there is none."""
+    if not serving.engine:
+        return False
+    reason = why_no_prediction(results) if results else "the drafter has no results of its own"
+    if deployment and not reason:
+        log(prediction(deployment))
+        return True
+    log(f"There is no predicted speedup: {reason or 'no round was timed, which `eval --endpoint` does'}.")
+    return False
 
 
 def _draft_length(drafter: Drafter, deployment: dict[str, Any] | None, asked: int | None) -> int:

@@ -54,7 +54,7 @@ def predicted(deployment: Mapping[str, Any]) -> Table:
     rows = [
         [
             str(each["batch_size"]),
-            str(each["num_speculative_tokens"]),
+            str(each["num_speculative_tokens"]) + (f", p-min {p:g}" if (p := each.get("min_probability")) else ""),
             f"{each['mean_accepted_length']:.2f}",
             f"{each['predicted_speedup']:.2f}×",
         ]

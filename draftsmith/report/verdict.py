@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from draftsmith.evaluate.engine_costs import EngineCosts, why_no_drafter_helps
 from draftsmith.evaluate.figures import FEWEST_PROMPTS
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.formats.support import ENGINES
@@ -18,6 +19,8 @@ def verdict(results: Evaluation) -> str:
             f"{ENGINES.get(served.get('engine', ''), 'The engine')} makes {served['mean_accepted_length']:.2f} tokens "
             f"per round with a chain of {served['num_speculative_tokens']}, in {served['rounds']:,} rounds. "
             f"Draftsmith's decoder makes {results.mean_accepted_length:.2f}, in {results.rounds:,}."
+            + " The engine stops a draft where the drafter is unsure, and so makes fewer."
+            * served.get("stops_early", 0)
         )
     return prediction(results.deployment) if results.deployment else _measured(results)
 
@@ -25,9 +28,10 @@ def verdict(results: Evaluation) -> str:
 def prediction(deployment: Mapping[str, Any]) -> str:
     first = deployment["by_concurrency"][0]
     load = "one request" if first["batch_size"] == 1 else f"{first['batch_size']} requests"
+    stops = f" that stops below a probability of {p:g}" if (p := first.get("min_probability")) else ""
     return (
         f"Predicted for {ENGINES.get(deployment['engine'], 'a serving engine')}, with {load} at a time: a chain of "
-        f"{first['num_speculative_tokens']} makes {first['mean_accepted_length']:.2f} tokens per round, at "
+        f"{first['num_speculative_tokens']}{stops} makes {first['mean_accepted_length']:.2f} tokens per round, at "
         f"{first['predicted_speedup']:.2f}× the speed of plain decoding, by {deployment['basis']}."
     )
 
@@ -87,7 +91,7 @@ def remarks(results: Evaluation) -> list[str]:
             f"The adapter changes the target: KL {drift['kl']:.4f} per token, and perplexity "
             f"{drift['adapted_perplexity']:.3f} against the original's {drift['original_perplexity']:.3f}."
         )
-    found += _on_acceptance(results)
+    found += [*_on_acceptance(results), *_on_the_engine(results)]
     if results.seen_in_training:
         found.append(f"{results.seen_in_training} of the prompts were in the drafter's training data.")
     return [*found, *_on_training(results), *_on_continuation(results)]
@@ -126,6 +130,22 @@ def _on_acceptance(results: Evaluation) -> Iterator[str]:
         yield f"{credited['looping']} of {credited['answers']} answers loop, and are left out of these figures."
 
 
+def _on_the_engine(results: Evaluation) -> Iterator[str]:
+    measured = [EngineCosts.from_dict(each) for each in (results.served or {}).get("costs", ())]
+    for costs in measured:
+        longest = max(costs.num_speculative_tokens, len(costs.verify) - 1)
+        lengths = range(1, longest + 1) if costs.verify else [longest]
+        figures = ", ".join(f"{costs.round_cost(length):.2f} for {length}" for length in lengths)
+        load = f", at {costs.batch_size} requests" if costs.batch_size > 1 else ""
+        yield f"A round's cost in plain steps {costs.description}{load}, by draft tokens: {figures}."
+    if measured:
+        yield "From now on, predictions for this target and engine use these costs."
+    if warning := results.deployment.get("warning") if results.deployment else why_no_drafter_helps(measured):
+        yield warning
+    if results.no_prediction:
+        yield f"There is no predicted speedup: {results.no_prediction}."
+
+
 def _on_training(results: Evaluation) -> list[str]:
     if not (run := results.training) or "rows" not in run:  # the first release recorded none of this
         return []
@@ -142,6 +162,8 @@ def _on_training(results: Evaluation) -> list[str]:
     if run["growth"] is not None and (chain := results.credited["chain"]):
         forecast = 1 + (chain["mean_accepted_length"] - 1) * (1 + run["growth"])
         found.append(f"By its learning curve, twice the time would bring that chain to about {forecast:.2f}.")
+    else:
+        found.append("There is no forecast for twice the time: the run was too short to show a learning curve.")
     return found
 
 

@@ -48,7 +48,10 @@ def exported(tmp_path_factory):
                 Recipe.load(None, data | {"target": own, "method": method, "engine": engine, "out": str(run)})
             )
         source = target if method == "draft-model" else run
-        return own, export_drafter(source, target=own, format=engine, out=f"{run}-export", num_speculative_tokens=4)
+        types = {"file_type": "F32", "drafter_file_type": "F32"} if engine == "llama.cpp" else {}
+        return own, export_drafter(
+            source, target=own, format=engine, out=f"{run}-export", num_speculative_tokens=4, **types
+        )
 
     return export
 
@@ -98,7 +101,7 @@ def test_vllm_takes_as_many_rounds_as_we_do(method, with_lora, exported, tmp_pat
 @pytest.mark.parametrize("method", ["eagle3", "dflash", "dspark", "dflash2", "draft-model"])
 def test_llama_cpp_takes_as_many_rounds_as_we_do(method, exported, tmp_path):
     target, export = exported(method, "llama.cpp")
-    *conversions, serve = map(shlex.split, export.command.replace("--outtype bf16", "--outtype f32").splitlines())
+    *conversions, serve = map(shlex.split, export.command.splitlines())
     for _, script, *arguments in conversions:
         subprocess.run([sys.executable, Path(LLAMA_CPP) / script, *arguments], cwd=tmp_path, check=True)
     exact = [word for flag in ("-ctk", "-ctv", "-ctkd", "-ctvd") for word in (flag, "f32")]

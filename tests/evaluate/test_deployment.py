@@ -81,11 +81,23 @@ def test_with_an_engine_the_summary_the_report_and_the_card_lead_with_its_chain(
     assert f"<h1>{leading} {first['num_speculative_tokens']}" in (trained / "report.html").read_text()
     printed = run("eval", trained, "--engine", "vllm", "--acceptance-only")[1]
     assert leading in printed and printed.index("predicted speedup") < printed.index("drafter alone")
-    assert "×" not in run("eval", trained, "--engine", "vllm", "--acceptance-only", "--limit", 2)[1]
+    printed = run("eval", trained, "--engine", "vllm", "--acceptance-only", "--limit", 2)[1]
+    assert "×" not in printed and "There is no predicted speedup: it takes 5 prompts" in printed
 
     export = export_drafter(trained, format="vllm", out=tmp_path / "out")
     card = (export.folder / "README.md").read_text()
     assert card.index(leading) < card.index("## Use") and length_of(export) == first["num_speculative_tokens"]
+
+
+def test_a_run_too_short_for_a_forecast_says_so(trained):
+    assert "There is no forecast for twice the time" in (trained / "report.html").read_text()
+
+
+def test_results_display_as_a_short_table_in_which_names_stay_text(trained):
+    results = replace(Evaluation.load(trained), drafter="<b>\x1b[2J")
+    html, text = results._repr_html_(), repr(results)
+    assert "<th>drafter</th><td>&lt;b&gt;" in html and html.count("<tr>") == text.count("\n") < 14
+    assert f"chain of 4: {results.credited['chain']['mean_accepted_length']:.2f}" in text and "\x1b" not in text
 
 
 def test_the_hardware_and_the_load_choose_the_length_unless_one_is_given(run, trained, tmp_path):
