@@ -75,6 +75,7 @@ REFUSED = {
     "legacy.csv": ("prompt\nok\ncafé\n".encode("cp1252"), "line 3: byte 0xE9 .*encoding=cp1252"),
     "open-quote.csv": ('prompt,response\n"a\nb",c\n"d,e\nf,g\n', "line 4: a quoted cell is cut off"),
     "unquoted.csv": ("prompt,response\na, b,c\n", "line 2: the row has 3 cells and the header 2"),
+    "spilled.csv": ("prompt,\nYes, or no?,\n", "line 2: the row has 3 cells and the header 2"),
     "twice.csv": ("prompt,prompt\na,b\n", "line 1: two columns are named 'prompt'"),
     "unknown.csv": ("Title\na;b\nc;d\n", "unknown columns 'a', 'b'"),
     "unknown-with-a-known-word.csv": ("a,b\nc,d\ne,question\nf,g\n", "unknown columns 'a', 'b'"),
@@ -250,3 +251,19 @@ def test_a_hub_dataset_is_known_by_its_data_files_ids_and_counted_by_its_card(hu
 def test_a_source_that_cannot_be_found_says_what_there_is(hub, source, cause):
     with pytest.raises(DraftsmithError, match=cause):
         conversations(source)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'prompt,\n"Yes, or no?",\nWhy,\n',
+        '"prompt",,\r\n"Yes, or no?",,\r\n"Why",,\r\n,,\r\n',
+        "prompt;\nYes, or no?;\nWhy;\n",
+        "prompt\t\nYes, or no?\t\nWhy\t\n",
+        ',prompt\n0,"Yes, or no?"\n1,Why\n',  # with pandas' index
+        'Questions of May,\n,\nprompt,\n"Yes, or no?",a note\nWhy\n',
+        "prompt\nYes, or no?\nWhy\n",
+    ],
+)
+def test_columns_without_a_name_beside_the_only_one_change_nothing(tmp_path, text):
+    assert conversations(saved(tmp_path, "a.csv", text)) == [[user("Yes, or no?")], [user("Why")]]

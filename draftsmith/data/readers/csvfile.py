@@ -23,7 +23,10 @@ class Header:
 
 
 def find_header(preview: str, columns: Columns) -> Header:
-    """The line and delimiter that reveal the most known columns. Failing any, the first line with several cells."""
+    """The line and delimiter that reveal the most known columns. Failing any, the first line with several cells.
+
+    Punctuation in a name is ignored, so `prompt,` is known even when it is not split. The most cells break that tie.
+    """
     candidates = []
     for delimiter in _DELIMITERS:
         width_above = 0
@@ -33,7 +36,8 @@ def find_header(preview: str, columns: Columns) -> Header:
             # One known word, straight below a line as wide, is data under an unknown header.
             is_data = len(found) == 1 and 1 < width == width_above
             known = len(found) if has_shape(found) and not is_data else 0
-            candidates.append(((known, 0 if known else min(width, 2), -number), Header(number, delimiter, cells)))
+            rank = known, 0 if known else min(width, 2), -number, len(cells) if known else 0
+            candidates.append((rank, Header(number, delimiter, cells)))
             width_above = width
     return max(candidates, key=lambda candidate: candidate[0])[1]
 
@@ -45,10 +49,11 @@ def csv_records(file: TextFile, header: Header, columns: Columns) -> Iterator[Re
     known = columns.match(names).values()
     if repeated := [name for name in known if names.count(name) > 1]:
         raise file.error(header.line, f"two columns are named {repeated[0]!r}. Rename one")
+    named = max((place for place, name in enumerate(names, 1) if name.strip()), default=0)
     for line, cells in rows:
         if cells == names or "".join(cells).strip() in ("", _FENCE):
             continue
-        if "".join(cells[len(names) :]).strip():
+        if len(cells) > len(names) and "".join(cells[named:]).strip():
             raise file.error(
                 line,
                 f"the row has {len(cells)} cells and the header {len(names)}. "
