@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import timedelta
 from importlib import import_module
 from typing import Any
@@ -28,7 +29,25 @@ def log(message: str) -> None:
     console.print(printable(message))
 
 
+_warned: ContextVar[set[str] | None] = ContextVar("warned", default=None)
+
+
+@contextmanager
+def warning_once() -> Iterator[None]:
+    """Around a command's work, whose phases may load the same drafter or read the same rows several times."""
+    outer = _warned.get()
+    token = _warned.set(set() if outer is None else outer)
+    try:
+        yield
+    finally:
+        _warned.reset(token)
+
+
 def warn(message: str) -> None:
+    if (warned := _warned.get()) is not None:
+        if message in warned:
+            return
+        warned.add(message)
     console.print(printable(f"Warning: {message}"), style="yellow")
 
 

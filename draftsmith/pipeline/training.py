@@ -17,7 +17,7 @@ from draftsmith.files import default_cache
 from draftsmith.models.borrowing import Borrowed, target_source
 from draftsmith.pipeline.planning.timing import on_idle_cores
 from draftsmith.pipeline.run import check_layout, run
-from draftsmith.progress import console
+from draftsmith.progress import console, warning_once
 from draftsmith.train.callbacks import Callbacks
 from draftsmith.train.ranks import Ranks, own_sharding
 from draftsmith.train.recipe import Recipe
@@ -57,6 +57,7 @@ def train_drafter(
     return run_recipe(checked, started, source if isinstance(source, Borrowed) else None, callbacks or ())
 
 
+@warning_once()
 def run_recipe(
     recipe: Recipe, started: float, borrowed: Borrowed | None = None, callbacks: Sequence[Any] = ()
 ) -> Evaluation | None:
