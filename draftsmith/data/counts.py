@@ -2,7 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, fields
-from typing import Self
+from typing import Any, Self
 
 from draftsmith.progress import log, warn
 
@@ -41,3 +41,9 @@ class Counts:
 
 def listed(counts: Counter[str]) -> str:
     return "; ".join(f"{name.rstrip('.')}: {count:,}" for name, count in counts.most_common())
+
+
+def skipped_rows(stage: str, rows: int, reasons: Counter[str]) -> dict[str, Any]:
+    """An entry for the `skipped` of results, or none. A reason may quote a row, so it is no key: trackers get those."""
+    by_reason = [{"reason": reason, "rows": count} for reason, count in reasons.most_common()]
+    return {stage: {"rows": reasons.total(), "of": rows, "reasons": by_reason}} if reasons else {}

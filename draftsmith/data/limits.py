@@ -1,5 +1,6 @@
 """How large a row may be, and the two ways in which a row is turned away."""
 
+from collections.abc import Sequence
 from typing import Any
 
 MAX_ROW_CHARACTERS = 32_000_000  # about eight million tokens
@@ -26,3 +27,10 @@ def check_depth(value: Any) -> None:
             return
         level = [child for parent in parents for child in parent]
     raise BrokenRow(TOO_DEEP)
+
+
+def why_unreadable(tokens: Sequence[int], embedded: int | None) -> str | None:
+    """Why a model that embeds so many tokens cannot read these, if it cannot. Its tokenizer may have more."""
+    if not tokens:
+        return "empty prompt"
+    return "a token that the target has no embedding for" if embedded and max(tokens) >= embedded else None

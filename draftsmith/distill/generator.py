@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from draftsmith.data.chat import ChatFormat
 from draftsmith.data.counts import Counts
+from draftsmith.data.limits import why_unreadable
 from draftsmith.data.rows import CUT_OFF, NO_TURNS, Example, Message, Row
 from draftsmith.data.template import TemplateRefusal
 from draftsmith.data.turns import Turns, answer_turns
-from draftsmith.decode.sequence import Request, fits
+from draftsmith.decode.sequence import Request
 from draftsmith.distill.jobs import Job
 from draftsmith.distill.steering import UNSTEERED, choose_opening
 from draftsmith.distill.store import Store
@@ -81,7 +82,7 @@ class DataGenerator:
             self.counts.skip(refusal.reason)
             return []
         self.counts += Counts(dropped=turns.counts.dropped + self.chat.unprinted(row))
-        return self._within_length(turns.examples())
+        return self._readable(self._within_length(turns.examples()))
 
     def copy(self, row: Row) -> list[Example]:
         """The row's own answers, as they are."""
@@ -90,7 +91,7 @@ class DataGenerator:
         if not ((examples := self._within_length(whole)) or counts.skipped):
             answered = not row.messages or answer_turns(row.messages)
             self.counts.skip("no answer within data.max_length" if answered else "no answer")
-        return examples
+        return self._readable(examples)
 
     def _converse(self, row: Row, turns: Turns, keeps_calls: bool) -> Job[None]:
         history: list[Message] = []
@@ -125,9 +126,19 @@ class DataGenerator:
         cut = (Example(each.tokens[: self.max_length], each.mask[: self.max_length]) for each in examples)
         return [example for example in cut if any(example.mask[1:])]
 
+    def _readable(self, examples: list[Example]) -> list[Example]:
+        return [example for example in examples if self._can_read(example.tokens)]
+
+    def _can_read(self, tokens: Sequence[int]) -> bool:
+        if reason := why_unreadable(tokens, self.target.lm.vocab_size):
+            self.counts.skip(reason)
+        return not reason
+
     def _request(self, prompt: list[int]) -> Request | None:
-        if len(prompt) >= self.max_length or not fits(prompt, self.target):
+        if len(prompt) >= min(self.max_length, self.target.context_length or self.max_length):
             self.counts.skip(f"prompt of {self.max_length:,} tokens or more")
+            return None
+        if not self._can_read(prompt):
             return None
         length = min(self.sampling.max_new_tokens, self.max_length - len(prompt))
         seed = 0 if self.sampling.greedy else int(digest(self.sampling.seed, prompt), 16)

@@ -6,6 +6,7 @@ from itertools import count
 
 from draftsmith.data.chat import ChatFormat
 from draftsmith.data.counts import Counts, listed
+from draftsmith.data.limits import why_unreadable
 from draftsmith.data.rows import Row
 from draftsmith.data.template import TemplateRefusal
 from draftsmith.decode.engine import Engine
@@ -27,7 +28,9 @@ class HeldOut:
         return frozenset(chat.prompt_key(row) for row in (*self.validation, *self.test))
 
 
-def split_rows(rows: Iterable[Row], validation: int, test: int, chat: ChatFormat, max_length: int) -> HeldOut:
+def split_rows(
+    rows: Iterable[Row], validation: int, test: int, chat: ChatFormat, max_length: int, vocab_size: int | None = None
+) -> HeldOut:
     """Hold out the prompts with the lowest digests: the same ones in any order, and mostly so as data grows."""
     wanted = validation + test
     enough = round(wanted / _LARGEST_SHARE)
@@ -37,10 +40,13 @@ def split_rows(rows: Iterable[Row], validation: int, test: int, chat: ChatFormat
 
     def is_usable(row: Row) -> bool:
         try:
-            return 0 < len(asked_first(chat, row)) < max_length
+            prompt = asked_first(chat, row)
         except TemplateRefusal as refusal:
             refusals.skip(refusal.reason)
             return False
+        if reason := why_unreadable(prompt, vocab_size):
+            refusals.skip(reason)
+        return not reason and len(prompt) < max_length
 
     for row in rows:
         if (key := chat.prompt_key(row)) < bound and key not in lowest and is_usable(row):

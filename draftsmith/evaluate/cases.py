@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from draftsmith.data.chat import ChatFormat
-from draftsmith.data.counts import Counts, listed
+from draftsmith.data.counts import Counts, listed, skipped_rows
+from draftsmith.data.limits import why_unreadable
 from draftsmith.data.rows import Message, Row
 from draftsmith.data.template import TemplateRefusal
 from draftsmith.decode.sequence import Request, fits, room_after
@@ -39,6 +40,7 @@ class Cases:
         self.pending = [case for conversation in self._conversations for case in islice(conversation, 1)]
         if not self.pending:
             raise DraftsmithError(f"No prompt can be measured ({listed(self._refused.skipped)}). Give other data.")
+        self.skipped = skipped_rows("measuring", len(rows), self._refused.skipped)
         if self._refused.skipped:
             warn(f"Skipped {self._refused.skipped.total():,} ({listed(self._refused.skipped)}).")
 
@@ -61,10 +63,13 @@ class Cases:
         for turn, _ in enumerate(islice(turns_to_answer(row.messages, history), self.turns) if row.messages else [0]):
             try:
                 prompt = self.chat.row_prompt(row, history) if row.messages else self.chat.first_prompt(row)
+                reason = why_unreadable(prompt, self.target.lm.vocab_size)
             except TemplateRefusal as refusal:
-                self._refused.skip(refusal.reason)
+                reason = refusal.reason
+            if reason:
+                self._refused.skip(reason)
                 if turn:
-                    warn(f"{row.origin}: turn {turn + 1} and those after it are left out, since {refusal.reason}.")
+                    warn(f"{row.origin}: turn {turn + 1} and those after it are left out: {reason}.")
                 return
             if turn and not fits(prompt, self.target):
                 warn(f"{row.origin}: turn {turn + 1} and those after it do not fit the context, and are left out.")

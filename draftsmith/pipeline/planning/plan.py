@@ -69,7 +69,7 @@ def check_sources(recipe: Recipe) -> None:
         raise DraftsmithError("data.answers: dataset needs data.sources. Name the data with --data.")
 
 
-def survey_data(recipe: Recipe, chat: ChatFormat, context_length: int | None) -> Survey:
+def survey_data(recipe: Recipe, chat: ChatFormat, context_length: int | None, vocab_size: int | None = None) -> Survey:
     check_sources(recipe)
     data = recipe.data
     longest = min(data.max_length, context_length or data.max_length)
@@ -93,7 +93,7 @@ def survey_data(recipe: Recipe, chat: ChatFormat, context_length: int | None) ->
                 return
         ended = True
 
-    held_out = split_rows(first_rows(), data.validation_prompts, data.test_prompts, chat, longest)
+    held_out = split_rows(first_rows(), data.validation_prompts, data.test_prompts, chat, longest, vocab_size)
     for reader in readers:
         if skipped := reader.describe_skipped():
             warn(f"{reader.source.path}: {skipped}")
