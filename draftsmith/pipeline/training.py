@@ -15,6 +15,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.files import default_cache
 from draftsmith.models.borrowing import Borrowed, target_source
+from draftsmith.pipeline.planning.plan import with_starting_method
 from draftsmith.pipeline.planning.timing import on_idle_cores
 from draftsmith.pipeline.run import check_layout, run
 from draftsmith.progress import console, warning_once
@@ -62,6 +63,7 @@ def run_recipe(
     recipe: Recipe, started: float, borrowed: Borrowed | None = None, callbacks: Sequence[Any] = ()
 ) -> Evaluation | None:
     """`started` is when the user's wait began, on the monotonic clock."""
+    recipe = with_starting_method(recipe)
     with ExitStack() as stack:
         stack.enter_context(restoring_random_state(torch.device("cpu")))
         ranks = Ranks(stack.enter_context(own_sharding(recipe.train.sharding)), recipe.loading.tensor_parallel_size)

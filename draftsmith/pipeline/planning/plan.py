@@ -20,7 +20,7 @@ from draftsmith.models.identity import digest
 from draftsmith.models.loading import Target
 from draftsmith.pipeline.planning.timing import Rates
 from draftsmith.progress import warn
-from draftsmith.train.recipe import SELF_WRITTEN_ROWS, Data, Recipe
+from draftsmith.train.recipe import AUTO, SELF_WRITTEN_ROWS, Data, Recipe
 from draftsmith.train.trainee import Trainee
 
 # Held-out prompts come from the first rows, so that a start takes seconds however much data there is.
@@ -41,6 +41,13 @@ class Survey:
     tokens_per_row: float  # at most, if the target writes the answers
     content: str | None = None  # a digest of all of the data's files
     available: int | None = None  # the data's own rows to train on
+
+
+def with_starting_method(recipe: Recipe) -> Recipe:
+    """A recipe that leaves its method open takes that of the drafter in `init_from`."""
+    if not recipe.init_from or ("method" in recipe.given() and recipe.method != AUTO):
+        return recipe
+    return recipe.with_keys({"method": DrafterFolder.open(recipe.init_from, recipe.loading.trust_remote_code).method})
 
 
 def check_serving(recipe: Recipe, target: Target | None) -> str:
