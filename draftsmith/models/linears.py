@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from draftsmith.models.arithmetic import cpu_has_bfloat16
+
 Kernel = Callable[[Tensor], Tensor]
 Packer = Callable[[Tensor, Tensor | None], Kernel]
 
@@ -40,7 +42,8 @@ def _fbgemm_fp16(weight: Tensor, bias: Tensor | None) -> Kernel:
     return lambda inputs: multiply(inputs, packed)
 
 
-def _onednn_fp32(weight: Tensor, bias: Tensor | None) -> Kernel:
+def _onednn(weight: Tensor, bias: Tensor | None) -> Kernel:
+    """Arithmetic in the weight's own type."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
     multiply = torch.ops.mkldnn._linear_pointwise.default
     return lambda inputs: multiply(inputs, packed, bias, "none", [], "")
@@ -56,8 +59,8 @@ def _int8(weight: Tensor, bias: Tensor | None) -> Kernel:
 
 
 @cache
-def _works(packer: Packer) -> bool:
-    weight, inputs = torch.eye(32), torch.linspace(0, 1, 64).view(2, 32)
+def _works(packer: Packer, dtype: torch.dtype = torch.float32) -> bool:
+    weight, inputs = torch.eye(32, dtype=dtype), torch.linspace(0, 1, 64, dtype=dtype).view(2, 32)
     try:
         return torch.allclose(packer(weight, None)(inputs), inputs, atol=0.02)
     except (AttributeError, RuntimeError):
@@ -85,7 +88,7 @@ class PackedLinear(nn.Module):
         return self.stock.bias
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.requires_grad or inputs.dtype != torch.float32:
+        if inputs.requires_grad or inputs.dtype != self.stock.weight.dtype:
             return self.stock(inputs)
         return self.kernel(inputs)
 
@@ -95,7 +98,7 @@ class PackedLinear(nn.Module):
 
 
 def pack_linears(model: nn.Module, precision: Precision = "exact", skipped: nn.Module | None = None) -> None:
-    """Replace every fp32 linear layer of `model` that is on the CPU by the fastest kernel that `precision` allows."""
+    """Replace the linear layers of `model` that are on the CPU by the fastest kernel that `precision` allows."""
     for name, layer in model.named_children():
         if type(layer) in (nn.Linear, Conv1D):
             weight = layer.weight.T if isinstance(layer, Conv1D) else layer.weight
@@ -126,17 +129,19 @@ def joined_kernel(layers: Sequence[nn.Linear], precision: Precision) -> Product:
 
 
 def _is_packable(weight: Tensor) -> bool:
-    return weight.is_cpu and weight.dtype == torch.float32
+    return weight.is_cpu and (weight.dtype == torch.float32 or (weight.dtype == torch.bfloat16 and cpu_has_bfloat16()))
 
 
 def _pack(weight: Any, bias: Any, precision: Precision) -> Product | None:
     if not _is_packable(weight):
         return None
     weight, bias = weight.detach().contiguous(), None if bias is None else bias.detach()
+    if weight.dtype == torch.bfloat16:
+        return Product(_onednn(weight, bias), "onednn-bf16") if _works(_onednn, weight.dtype) else None
     choices: list[tuple[str, Packer, bool]] = [
         ("int8", _int8, precision == "int8"),
         ("fbgemm-fp16", _fbgemm_fp16, precision != "exact" or fits_fp16(weight)),
-        ("onednn-fp32", _onednn_fp32, True),
+        ("onednn-fp32", _onednn, True),
     ]
     for kind, packer, allowed in choices:
         if allowed and _works(packer):

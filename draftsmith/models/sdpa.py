@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from draftsmith.models.metadata import AttentionMetadata, AttentionOptions
 from draftsmith.models.packing import Packing
 from draftsmith.models.pool import PAGE, pages_for
+from draftsmith.models.single_queries import SingleQueries, has_single_queries, is_plain
 
 QUERY_BLOCK = 272  # holds the largest tree
 # A layer's keys of one sequence are worth a call of their own from this many bytes. The second is an estimate.
@@ -28,12 +29,15 @@ class SdpaBackend:
         call_bytes = _CPU_CALL_BYTES if keys.is_cpu else _DEVICE_CALL_BYTES
         self.groups = list(_groups(metadata, call_bytes // (keys.shape[1] * keys.shape[3] * keys.element_size())))
         self.sizes = [sum(group.packing.counts) for group in self.groups]
+        self.single = SingleQueries(metadata) if has_single_queries(metadata, keys) else None
 
     def store(self, cache: tuple[Tensor, Tensor], key: Tensor, value: Tensor) -> None:
         cache[0].index_copy_(2, self.metadata.entries, key)
         cache[1].index_copy_(2, self.metadata.entries, value)
 
     def attend(self, query: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
+        if self.single and is_plain(options):
+            return self.single.attend(query, keys, values, options.scale)
         if len(self.groups) == 1:
             return self.groups[0].attend(query, keys, values, options).transpose(1, 2)
         parts = zip(self.groups, query.split_with_sizes(self.sizes, 2), strict=True)

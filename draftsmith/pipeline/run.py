@@ -24,7 +24,7 @@ from draftsmith.formats.folder import DrafterFolder
 from draftsmith.hub.upload import claim_repo
 from draftsmith.models.borrowing import Borrowed
 from draftsmith.models.checkpoint import lineage
-from draftsmith.models.loading import Target, load_target
+from draftsmith.models.loading import Target
 from draftsmith.options.decoding import Speculation
 from draftsmith.pipeline.choosing import candidates, compare
 from draftsmith.pipeline.corpus import CorpusWriter
@@ -46,6 +46,7 @@ from draftsmith.pipeline.planning.plan import (
     survey_data,
 )
 from draftsmith.pipeline.planning.timing import TimeBudget, time_rates
+from draftsmith.pipeline.targets import Targets, teaching_defaults
 from draftsmith.progress import log
 from draftsmith.train.callbacks import Callbacks
 from draftsmith.train.corpus import Corpus
@@ -66,31 +67,53 @@ def run(recipe: Recipe, ranks: Ranks, started: float, borrowed: Borrowed | None,
     if borrowed:
         _check_borrowed(recipe, borrowed)
     repo = ranks.on_main(lambda: _check_before_loading(recipe, folder, goes_on=earlier is not None))
-    target = _load(recipe, ranks, borrowed)
-    with restoring_random_state(target.lm.device):
+    stored = ranks.on_main(folder.defaults if earlier is None else folder.stored_defaults)
+    targets = Targets(recipe, ranks, borrowed, ranks.on_main(lambda: teaching_defaults(recipe, borrowed, stored)))
+    with restoring_random_state(targets.teacher().lm.device):
         if earlier is None:
-            evaluation = _train_and_measure(folder, target, ranks, started, callbacks)
+            evaluation = _train_and_measure(folder, targets, ranks, started, callbacks)
         else:
-            evaluation = _train_longer(folder, earlier, target, ranks, started, callbacks)
-        _leading(target, ranks, lambda: _push(target, folder, repo))
+            evaluation = _train_longer(folder, earlier, targets, ranks, started, callbacks)
+        if repo:
+            target = targets.measured()
+            _leading(target, ranks, lambda: _push(target, folder, repo))
     return evaluation
 
 
 def _train_and_measure(
     folder: RunFolder,
-    target: Target,
+    targets: Targets,
     ranks: Ranks,
     started: float,
     callbacks: Callbacks,
     earlier: RunFolder | None = None,
 ) -> Evaluation:
     """`earlier` is the run that this one continues."""
+    with ExitStack() as claim:
+        trained = _train(folder, targets, ranks, started, callbacks, earlier, claim)
+        if isinstance(trained, Evaluation):
+            return trained
+        target = targets.measured()
+        return _leading(target, ranks, lambda: _measure(target, folder, *trained))
+
+
+def _train(
+    folder: RunFolder,
+    targets: Targets,
+    ranks: Ranks,
+    started: float,
+    callbacks: Callbacks,
+    earlier: RunFolder | None,
+    claim: ExitStack,
+) -> Evaluation | tuple[Survey, TimeBudget | None]:
+    """Returns the result if the run has finished before. Otherwise the folder stays claimed, for measuring."""
+    target = targets.teacher()
     stored, rivals = ranks.on_main(folder.defaults), _rivals(folder.recipe, target, ranks)
     # Until one wins, the data is written for one that reads inner layers, whose features serve them all.
     stand_in = next((each for each in rivals if hasattr(each.options, "taps")), rivals[0])
     given = next((each for each in rivals if each.method == (stored or {}).get("method")), stand_in)
     log(check_serving(given, target))
-    chosen = _leading(target, ranks, lambda: choose_defaults(given, target, ranks.size, stored))
+    chosen = _leading(target, ranks, lambda: choose_defaults(given, target, ranks.size, stored)) | targets.defaults
     recipe = with_defaults(given, chosen)
     chat = ChatFormat(target.tokenizer, recipe.chat, recipe.data.max_length)
     survey = ranks.on_main(lambda: survey_data(recipe, chat, target.lm.context_length))
@@ -100,21 +123,20 @@ def _train_and_measure(
     if evaluation := ranks.on_main(lambda: _earlier_result(folder, digests)):
         return evaluation
 
-    with ExitStack() as claim:
-        generator, budget = _prepare(recipe, target, survey, ranks, started)
-        ranks.on_main(lambda: claim.enter_context(folder.claimed(digests, _as_stored(recipe, folder, chosen))))
-        published, written = ranks.on_main(folder.progress)
-        if not (published or written):
-            held_out = survey.held_out or _leading(target, ranks, lambda: _invent_held_out(recipe, generator))
-            known = ranks.on_main(lambda: earlier.rows() if earlier else 0) or 0
-            CorpusWriter(recipe, generator, survey, held_out, folder, ranks, budget, known).write()
-        if not published:
-            _release_memory(target)
-            if len(rivals) > 1 and "method" not in (stored or {}):
-                recipe = _choose(rivals, chosen, generator.store, folder, ranks, budget)
-            train_on_corpus(recipe, generator.store, folder, ranks, budget.training_ends if budget else None, callbacks)
-            _release_memory(target)
-        return _leading(target, ranks, lambda: _measure(target, folder, survey, budget))
+    generator, budget = _prepare(recipe, target, survey, ranks, started)
+    ranks.on_main(lambda: claim.enter_context(folder.claimed(digests, _as_stored(recipe, folder, chosen))))
+    published, written = ranks.on_main(folder.progress)
+    if not (published or written):
+        held_out = survey.held_out or _leading(target, ranks, lambda: _invent_held_out(recipe, generator))
+        known = ranks.on_main(lambda: earlier.rows() if earlier else 0) or 0
+        CorpusWriter(recipe, generator, survey, held_out, folder, ranks, budget, known).write()
+    if not published:
+        _release_memory(target)
+        if len(rivals) > 1 and "method" not in (stored or {}):
+            recipe = _choose(rivals, chosen, generator.store, folder, ranks, budget)
+        train_on_corpus(recipe, generator.store, folder, ranks, budget.training_ends if budget else None, callbacks)
+        _release_memory(target)
+    return survey, budget
 
 
 def _rivals(recipe: Recipe, target: Target, ranks: Ranks) -> list[Recipe]:
@@ -151,14 +173,15 @@ def _choose(
 
 
 def _train_longer(
-    folder: RunFolder, earlier: float, target: Target, ranks: Ranks, started: float, callbacks: Callbacks
+    folder: RunFolder, earlier: float, targets: Targets, ranks: Ranks, started: float, callbacks: Callbacks
 ) -> Evaluation:
     log(f"{folder.path} has had {earlier:g} minutes, and training goes on from its drafter.")
     with ExitStack() as claim:
         ranks.on_main(lambda: claim.enter_context(folder.held()))
         further = RunFolder(ranks.on_main(lambda: further_recipe(folder, earlier)))
         ranks.on_main(lambda: keep_a_copy(folder.path, earlier))
-        _train_and_measure(further, target, ranks, started, callbacks, folder)
+        _train_and_measure(further, targets, ranks, started, callbacks, folder)
+        target = targets.measured()
         return _leading(target, ranks, lambda: settle(target, folder, further, earlier))
 
 
@@ -211,19 +234,6 @@ def _check_borrowed(recipe: Recipe, borrowed: Borrowed) -> None:
             raise DraftsmithError(
                 f"The pushed drafter would name {borrowed.name}, without your adapter. Save it, and set `target`."
             )
-
-
-def _load(recipe: Recipe, ranks: Ranks, borrowed: Borrowed | None) -> Target:
-    loading = recipe.loading
-    if ranks.size > 1 and loading.device == "auto":
-        loading = loading.model_copy(update={"device": ranks.device})
-    if borrowed:
-        log(
-            f"The drafter will record {borrowed.name} as its target. If yours is saved elsewhere, set `target` to that."
-        )
-    else:
-        log(f"Loading {recipe.target}.")
-    return load_target(borrowed or recipe.target, loading, replicas=ranks.replicas)
 
 
 def _earlier_result(folder: RunFolder, digests: Mapping[str, str | None]) -> Evaluation | None:
@@ -298,8 +308,8 @@ def _account(folder: RunFolder, survey: Survey) -> dict[str, Any] | None:
     }
 
 
-def _push(target: Target, folder: RunFolder, repo: str | None) -> None:
-    if repo and (push := folder.recipe.push):
+def _push(target: Target, folder: RunFolder, repo: str) -> None:
+    if push := folder.recipe.push:
         done = export_loaded(DrafterFolder.open(str(folder.path)), target, push.format, None, repo, push.base_model)
         log(f"Pushed {repo}@{done.commit}. To run it:\n{done.command}")
 

@@ -46,6 +46,7 @@ class Data(Schema):
     self_written: float = Field(default=0.0, ge=0, lt=1)  # the share of training prompts that the target adds to those
     steer_prompts: bool = True
     answers: Literal["target", "dataset"] = "target"
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None  # of the target as it teaches, if not `loading`'s
     temperature: NonNegativeFloat = 0.0
     max_new_tokens: PositiveInt = 256
     max_length: int = Field(default=2048, ge=4)

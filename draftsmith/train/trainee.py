@@ -19,6 +19,7 @@ from draftsmith.heads.base import Drafter, Head, Prediction, default_vocab_size,
 from draftsmith.heads.batch import Batch, padded
 from draftsmith.heads.draft_model import DraftModel
 from draftsmith.models.adapters import add_adapter
+from draftsmith.models.arithmetic import prefers_bfloat16
 from draftsmith.models.loading import Target
 from draftsmith.models.model import CausalLM
 from draftsmith.models.multimodal import beside_the_language_model
@@ -83,9 +84,13 @@ class Trainee(nn.Module):
         )
 
     def autocast(self) -> torch.autocast:
-        device, precision = self.target.lm.device.type, self.recipe.train.precision
-        native = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.autocast(device, torch.bfloat16, enabled=precision == "bf16" or (precision == "auto" and native))
+        return torch.autocast(self.target.lm.device.type, torch.bfloat16, enabled=self.in_bfloat16)
+
+    @property
+    def in_bfloat16(self) -> bool:
+        """Whether its matrix products are. Its weights and their updates never are."""
+        lm, precision = self.target.lm, self.recipe.train.precision
+        return precision == "bf16" or (precision == "auto" and prefers_bfloat16(lm.device, lm.width))
 
     def language_models(self) -> list[CausalLM]:
         return [part for part in self.modules() if isinstance(part, CausalLM)]
