@@ -23,7 +23,9 @@ def sweep(
     wandb: Wandb = False,
     num_speculative_tokens: Annotated[list[str] | None, _axis("Chain lengths; without a tree size, 1 to 4.")] = None,
     tree_size: Annotated[list[str] | None, _axis("Tree sizes.")] = None,
-    temperature: Annotated[list[str] | None, _axis("Temperatures; by default 0.")] = None,
+    temperature: Annotated[
+        list[str] | None, _axis("Temperatures; by default those that the drafters were trained for.")
+    ] = None,
     top_p: Annotated[list[str] | None, _axis("Values of top-p.")] = None,
     batch_size: Annotated[list[str] | None, _axis("Batch sizes; by default 1.")] = None,
     **flags: Any,

@@ -47,7 +47,7 @@ def cells(
     sizes = [{"num_speculative_tokens": length} for length in chains or (() if trees else _DEFAULT_CHAINS)]
     sizes += [{"tree_size": size} for size in trees]
     nuclei: Sequence[float | None] = [*top_ps] or [None]
-    axes = product(temperatures or [0.0], nuclei, batch_sizes or [1], drafters, sizes)
+    axes = product(temperatures, nuclei, batch_sizes or [1], drafters, sizes)
     found = (
         Cell.parse(
             {"temperature": temperature, "top_p": top_p, "batch_size": batch, "drafter": drafter, **size}, "sweep"

@@ -27,7 +27,7 @@ from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.evaluate.roofline import Roofline
 from draftsmith.evaluate.served import Servers, Subject
 from draftsmith.files import output_path, writing
-from draftsmith.formats.folder import HELD_OUT
+from draftsmith.formats.folder import HELD_OUT, DrafterFolder
 from draftsmith.formats.support import Design
 from draftsmith.models.borrowing import either, target_source
 from draftsmith.models.checkpoint import lineage
@@ -167,12 +167,14 @@ def read_rows(reader: Reader, limit: int | None) -> list[Row]:
     return rows
 
 
-def evaluation_sampling(pairing: Pairing, given: dict[str, Any]) -> Sampling:
-    """Greedy, unless the caller or the drafter's record of its traffic says otherwise."""
+def recorded_sampling(folder: DrafterFolder | None) -> dict[str, Any]:
+    """Greedy, unless the drafter's record of its traffic says otherwise."""
     defaults: dict[str, Any] = {"temperature": 0.0, "seed": 0, "max_new_tokens": _UNRECORDED_NEW_TOKENS}
-    if pairing.folder and pairing.folder.card and pairing.folder.card.answers:
-        defaults |= pairing.folder.card.answers.model_dump()
-    return Sampling.resolve(defaults | given, pairing.target.generation_config)
+    return defaults | (folder.card.answers.model_dump() if folder and folder.card and folder.card.answers else {})
+
+
+def evaluation_sampling(pairing: Pairing, given: dict[str, Any]) -> Sampling:
+    return Sampling.resolve(recorded_sampling(pairing.folder) | given, pairing.target.generation_config)
 
 
 def self_written(pairing: Pairing, count: int) -> list[Row]:

@@ -10,7 +10,7 @@ from typing import Any
 from draftsmith.data.rows import Row
 from draftsmith.data.source import reader_of
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.pairing import Pairing, drafter_name, load_pairing
+from draftsmith.decode.pairing import NGRAM, NONE, Pairing, drafter_name, load_pairing
 from draftsmith.decode.sequence import Generation
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.stopwatch import Stopwatch
@@ -26,12 +26,13 @@ from draftsmith.evaluate.replay import Recording, Replayer, can_replay, record
 from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.evaluate.trial import PLAIN, Trial
 from draftsmith.files import exclusive, output_path
+from draftsmith.formats.folder import DrafterFolder
 from draftsmith.formats.seen import seen_in_training
 from draftsmith.models.identity import digest
 from draftsmith.models.loading import Target
 from draftsmith.options import Options
 from draftsmith.options.decoding import Arrangement, Sampling, without_none
-from draftsmith.pipeline.evaluation import evaluation_sampling, read_rows
+from draftsmith.pipeline.evaluation import evaluation_sampling, read_rows, recorded_sampling
 from draftsmith.progress import log, warn
 from draftsmith.report.page import write_sweep_report
 from draftsmith.report.spreadsheet import write_csv
@@ -68,13 +69,20 @@ def sweep_drafters(
     if not isinstance(target, str | PathLike | None):
         raise DraftsmithError("A sweep resumes by its target's name. Give a Hub id or a folder.")
     names = [drafter_name(each) for each in _listed(drafters)]
-    grid = cells(names, *map(_listed, (num_speculative_tokens, tree_size, temperature, top_p, batch_size)))
+    temperatures = _listed(temperature) or [_own_temperature(name, options) for name in names]
+    grid = cells(names, *map(_listed, (num_speculative_tokens, tree_size, temperatures, top_p, batch_size)))
     folder, flags = output_path(out), without_none({"target": target and fspath(target), **options})
     check_trackers(["wandb"] if wandb else [])
     sweep = run_sweep(grid, data, folder, limit, not acceptance_only, flags)
     if wandb:
         send_results("sweep", sweep.fixed, sweep.results, folder)
     return sweep
+
+
+def _own_temperature(drafter: str, options: dict[str, Any]) -> float:
+    """That at which `eval` measures it."""
+    folder = None if drafter in (NONE, NGRAM) else DrafterFolder.open(drafter, bool(options.get("trust_remote_code")))
+    return float(recorded_sampling(folder)["temperature"])
 
 
 def _listed(values: Any) -> list[Any]:

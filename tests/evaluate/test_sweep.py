@@ -1,6 +1,7 @@
 import csv
 import json
 import shlex
+import shutil
 
 import pytest
 
@@ -94,3 +95,13 @@ def test_the_fastest_setting_is_recommended_for_each_temperature_or_else_plain_d
         "'my run' --no-lookup --temperature 0.0 --batch-size 1 --num-speculative-tokens 2 --target t",
         "none --temperature 1.0 --batch-size 1 --target t",
     ]
+
+
+def test_the_default_temperature_is_that_of_eval(run, medusa, prompts, tmp_path):
+    config = json.loads(((warm := shutil.copytree(medusa, tmp_path / "warm")) / "config.json").read_text())
+    (warm / "config.json").write_text(json.dumps(config | {"answers": {"temperature": 0.7, "max_new_tokens": 6}}))
+    run(
+        "sweep", warm, "--data", prompts, "--limit", 1, "--tree-size", 2, "--acceptance-only", "--out", tmp_path / "out"
+    )
+    evaluated = evaluate_drafter(warm, data=prompts, limit=1, acceptance_only=True)
+    assert [cell["temperature"] for cell in stored(tmp_path)["results"]] == [evaluated.settings["temperature"]] == [0.7]
