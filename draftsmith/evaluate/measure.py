@@ -43,6 +43,7 @@ class Method:
     served: dict[str, Any] | None = None  # what an engine counted on the same prompts
     training: dict[str, Any] | None = None  # what the run that is measured says of itself
     serving: Serving = Serving()  # noqa: RUF009  # it is frozen
+    skipped: dict[str, Any] | None = None  # the rows that were left out before it, as in results
 
 
 @dataclass(frozen=True)
@@ -180,6 +181,7 @@ def _results(measured: Measured, pairing: Pairing, name: str) -> Evaluation:
         costs=measured.costs,
         served=method.served,
         training=method.training,
+        skipped=(method.skipped or {}) | trial.skipped,
         peak_memory_bytes=memory,
         seen_in_training=seen,
         perplexity=None

@@ -61,6 +61,7 @@ class Evaluation:
     training: dict[str, Any] | None = None  # of a run's own results
     headline: dict[str, Any] | None = None  # `by_proposer` and `chain` without the answers that loop
     deployment: dict[str, Any] | None = None  # the predictions for an engine or a card, if one was named
+    skipped: dict[str, Any] | None = None  # the rows that were left out in reading, training and measuring
     no_prediction: str | None = None  # why there is no `deployment`, although one was named
     target_fingerprint: str | None = None
 

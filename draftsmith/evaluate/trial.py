@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 from draftsmith.decode.engine import Engine, share_memory
 from draftsmith.decode.sequence import Generation, Request
@@ -45,12 +45,13 @@ class Trial:
     setups: dict[str, Setup] = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
     answers: defaultdict[str, list[Generation]] = field(default_factory=lambda: defaultdict(list))
+    skipped: dict[str, Any] = field(default_factory=dict)  # as in results
     drafts: dict[Generation, Drafts] = field(default_factory=dict)  # of the replayed chains
 
     def run(self, cases: Cases, batch_size: int, deadline: float | None = None) -> None:
         """Decode all the cases, or as many as fit before `deadline`. Then let go of the engines and their KV pools."""
         share_memory(self.engines.values())
-        first = cases.pending[0]
+        first, self.skipped = cases.pending[0], cases.skipped
         brief = first.request.sampling.model_copy(update={"max_new_tokens": _WARM_UP_TOKENS})
         self._answer([replace(first.request, prompt=first.request.prompt[-16:], sampling=brief)], 0, None)
 

@@ -38,7 +38,7 @@ from draftsmith.options.decoding import Speculation
 from draftsmith.options.loading import Loading
 from draftsmith.pipeline.folder import RECIPE
 from draftsmith.pipeline.publishable import publishable_card, publishable_recipe
-from draftsmith.progress import log, warn
+from draftsmith.progress import log, warn, warning_once
 from draftsmith.report.tables import predicted
 from draftsmith.report.verdict import prediction
 from draftsmith.train.recipe import Recipe
@@ -56,6 +56,7 @@ class Export:
     command: str  # that runs the drafter
 
 
+@warning_once()
 def export_drafter(
     drafter: str | PathLike[str],
     *,

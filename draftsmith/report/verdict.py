@@ -1,8 +1,10 @@
 """An evaluation's answer in plain sentences, for the terminal and the report alike."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from draftsmith.data.counts import listed
 from draftsmith.evaluate.engine_costs import EngineCosts, why_no_drafter_helps
 from draftsmith.evaluate.figures import FEWEST_PROMPTS
 from draftsmith.evaluate.results import Evaluation
@@ -94,7 +96,7 @@ def remarks(results: Evaluation) -> list[str]:
     found += [*_on_acceptance(results), *_on_the_engine(results)]
     if results.seen_in_training:
         found.append(f"{results.seen_in_training} of the prompts were in the drafter's training data.")
-    return [*found, *_on_training(results), *_on_continuation(results)]
+    return [*found, *_on_skipped(results), *_on_training(results), *_on_continuation(results)]
 
 
 def _on_divergences(divergences: list[dict[str, Any]]) -> Iterator[str]:
@@ -146,10 +148,17 @@ def _on_the_engine(results: Evaluation) -> Iterator[str]:
         yield f"There is no predicted speedup: {results.no_prediction}."
 
 
+def _on_skipped(results: Evaluation) -> Iterator[str]:
+    for stage, found in (results.skipped or {}).items():
+        reasons = listed(Counter({each["reason"]: each["rows"] for each in found["reasons"]}))
+        which = "that were read" if stage == "reading" else f"taken for {stage}"
+        yield f"Skipped {found['rows']:,} of the {found['of']:,} rows {which} ({reasons})."
+
+
 def _on_training(results: Evaluation) -> list[str]:
     if not (run := results.training) or "rows" not in run:  # the first release recorded none of this
         return []
-    own = run["rows"] - run["self_written_rows"]
+    own = run["rows"] - run["self_written_rows"] - (results.skipped or {}).get("training", {}).get("rows", 0)
     of = f" of about {run['available_rows']:,}" if (run["available_rows"] or 0) > own else ""
     kinds = {
         f"{own:,}{of} rows of your data": own,
@@ -157,7 +166,9 @@ def _on_training(results: Evaluation) -> list[str]:
     }
     used = " and ".join(filter(kinds.get, kinds))
     found = [f"It trained on {used}: {run['tokens']:,} tokens, in {run['epochs']:.1f} passes."]
-    if run["sources"]:
+    if run["sources"] and results.skipped:
+        found.append("The held-out prompts are from the rows that remain, so these figures say nothing of the others.")
+    elif run["sources"]:
         found.append("The held-out prompts are from your data, so these figures speak for traffic like it alone.")
     if run["growth"] is not None and (chain := results.credited["chain"]):
         forecast = 1 + (chain["mean_accepted_length"] - 1) * (1 + run["growth"])
