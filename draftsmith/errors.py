@@ -9,6 +9,10 @@ class RankLost(DraftsmithError):
     """Another process of the job has ended. It is no mistake in the command, which may simply be run again."""
 
 
+class WrongResult(DraftsmithError):
+    """A computation that has no slower way round it differs from its reference on this device."""
+
+
 def first_line(error: BaseException) -> str:
     """Of another library's error, for use inside a sentence."""
     return str(error).strip().partition("\n")[0].rstrip(". ") or type(error).__name__

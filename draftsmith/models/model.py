@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from draftsmith.models.attention import IMPLEMENTATION, Attention, take_over_query_scaling
+from draftsmith.models.checks import Check
 from draftsmith.models.fused import FusedBackbone, fits_fused
 from draftsmith.models.linears import Precision, kernels_in_use, pack_linears
 from draftsmith.models.metadata import AttentionMetadata
@@ -73,6 +74,7 @@ class CausalLM(nn.Module):
         self.capturable: bool | None = None
         self.stock_logits: Tensor | None = None
         self.tolerance = 0.0
+        self.checks: list[Check] = []
 
     def tune(self, precision: Precision) -> None:
         """Make a frozen model fast: fused layers if it is of a kind that they fit, and prepacked linear ones."""

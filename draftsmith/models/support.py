@@ -1,6 +1,7 @@
 """Decides by trial what a model supports: paged tree attention at all, then each faster way through it.
 
-Every trial must reproduce the logits of the model's own forward pass, on the device where it will run.
+Every trial must reproduce the logits of the model's own forward pass, on the device where it will run. In half
+precision that catches only gross faults, so the kernels and the graphs have sharper trials too (`trials.py`).
 """
 
 from collections.abc import Callable, Iterator
@@ -10,21 +11,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from draftsmith.errors import DraftsmithError, first_line
-from draftsmith.models import attention
-from draftsmith.models.capture import Capturer
+from draftsmith.errors import DraftsmithError, WrongResult, first_line
+from draftsmith.models import attention, trials
+from draftsmith.models.cards import compute_capability
+from draftsmith.models.checks import Check
 from draftsmith.models.linears import Precision, pack_linears
-from draftsmith.models.metadata import Context
 from draftsmith.models.model import CausalLM
 from draftsmith.models.multimodal import backbone_of
-from draftsmith.models.packing import Packing
-from draftsmith.models.pool import pages_for
 from draftsmith.models.sizes import RECURRENT_TYPES, layer_configs
 from draftsmith.progress import warn
 
-_TOKENS = [3, 1, 4, 1, 5, 2]
-_CONTEXT_FOR_TRITON = 140  # tokens before them, so that the kernel meets several pages, whole blocks and split keys
+TRITON, FUSED, CAPTURED = "The Triton attention kernel", "The fused path through the layers", "A captured pass"
+
+_CONTEXT_FOR_TRITON = trials.LONG_CONTEXT
 _EXACT, _ROUNDED = 1e-3, 0.2  # relative errors of the logits
+_REPLAYED = 0.01  # from the logits of the same pass without a graph, which runs the same kernels
+_OTHER_LOGITS, _OTHER_ATTENTION = "gives other logits than the stock forward pass", "differs from dense attention"
 _LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention", *RECURRENT_TYPES, "hybrid", "mlp", "moe"}
 _STATEFUL = "carries state from token to token in a way that cannot be rolled back"
 _KNOWN_STATEFUL = {"jamba", "minimax", "recurrent_gemma", "zaya"}  # for where the trial that finds this cannot run
@@ -66,7 +68,7 @@ def adopt(name: str, model: Any, kind: Callable[[Any], CausalLM] = CausalLM) -> 
 
     model.set_attn_implementation("eager")  # the only one that applies every family's soft cap and sinks
     with _refused_if_failing(name, config, "cannot run on text alone"):
-        tokens = torch.tensor([_trial_tokens(model)], device=model.device)
+        tokens = trials.ordinary(torch.tensor([_trial_tokens(model)], device=model.device), model)
         expected = model(input_ids=tokens, use_cache=False).logits[0, -3:].float()
     if not expected.isfinite().all():
         raise DraftsmithError(non_finite_logits(name, model.dtype))
@@ -77,16 +79,22 @@ def adopt(name: str, model: Any, kind: Callable[[Any], CausalLM] = CausalLM) -> 
             raise _refusal(name, config, "has no layer that uses transformers' attention interface")
         if not (quantized or _keeps_sequences_apart(lm)):  # a quantizer may scale all tokens by the largest
             raise _refusal(name, config, _STATEFUL)
-        if not _matches(lm, lm.output(lm.forward_full([_trial_tokens(model)]).hidden[-3:])):
+        if not _matches(lm, lm.output(lm.forward_full(tokens.tolist()).hidden[-3:])):
             raise _refusal(
                 name, config, "has a mask, a bias or an output transform of its own, which changes its logits"
             )
-        if not _agrees(lm):
-            raise _refusal(name, config, "gives other logits after a tree and a commit than in its own forward pass")
+        if not (_matches(lm, _logits(lm)) and (lm.tolerance == _EXACT or trials.states_agree(lm))):
+            reason = "gives other logits after a tree and a commit than in its own forward pass"
+            raise WrongResult(*_refusal(name, config, reason).args)
+        if lm.tolerance != _EXACT and not trials.attention_agrees(lm, triton=False):
+            raise WrongResult(
+                f"In {str(lm.dtype).removeprefix('torch.')}, attention over a tree gives wrong results on this device. "
+                "Try --dtype float32, or another version of torch."
+            )
+    lm.checks.append(Check("Attention over a tree, and its commit", "passed"))
     lm.triton = all(attention.supports_triton(weight.device) for weight in model.parameters())
-    if lm.triton and (problem := _problem(lm)):
+    if lm.triton and not _passes(lm, TRITON, _triton_problem):
         lm.triton = False
-        run_eagerly(lm, f"The Triton attention kernel {problem}")
     return lm
 
 
@@ -96,17 +104,17 @@ def speed_up(lm: CausalLM, precision: Precision) -> None:
     if precision != "exact":
         lm.tolerance = _ROUNDED
     # An int8 drafter is not meant to agree, and a model that was never adopted has nothing to agree with.
-    if lm.fused and precision != "int8" and lm.stock_logits is not None and (problem := _problem(lm)):
+    tried = lm.fused and precision != "int8" and lm.stock_logits is not None
+    if tried and not _passes(lm, FUSED, _fused_problem):
         lm.fused = None
         pack_linears(lm, precision)
-        run_eagerly(lm, f"The fused path through the layers {problem}")
 
 
 def can_capture(lm: CausalLM) -> bool:
     """Tried once for each model."""
-    if lm.capturable is None and (problem := _problem(lm, Capturer(lm.device))):
-        run_eagerly(lm, f"A captured pass {problem}")
-    lm.capturable = lm.capturable is not False
+    if lm.capturable is None:
+        _group_experts(lm)
+        lm.capturable = _passes(lm, CAPTURED, _replay_problem)
     return lm.capturable
 
 
@@ -124,16 +132,47 @@ def non_finite_logits(name: str, dtype: torch.dtype) -> str:
 
 
 def _trial_tokens(model: Any) -> list[int]:
-    room = (getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31) - 2 * len(_TOKENS)
-    context = min(room, _CONTEXT_FOR_TRITON) if attention.supports_triton(model.device) else 0
-    return [_TOKENS[at * at % 7 % 6] for at in range(context)] + _TOKENS
+    longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+    room = longest - 2 * len(trials.TOKENS)
+    return trials.trial_tokens(min(room, _CONTEXT_FOR_TRITON) if attention.supports_triton(model.device) else 0)
 
 
-def _problem(lm: CausalLM, capture: Capturer | None = None) -> str | None:
-    try:
-        return None if _agrees(lm, capture) else "gives other logits than the stock forward pass"
-    except Exception as error:  # noqa: BLE001  # a compiler or a driver may raise anything
-        return f"failed ({first_line(error)})"
+def _group_experts(lm: CausalLM) -> None:
+    """transformers' `auto` copies each token's experts in order to launch fewer kernels, which a graph does not need.
+
+    Only Hopper and Blackwell have a grouped product that does not wait for the device, and only in bfloat16.
+    """
+    native = lm.dtype == torch.bfloat16 and compute_capability(lm.device)[0] in (9, 10)
+    if native and lm.config._experts_implementation == "auto":
+        lm.model.set_experts_implementation("grouped_mm")
+
+
+def _passes(lm: CausalLM, name: str, problem: Callable[[CausalLM], str | None]) -> bool:
+    lm.checks.append(check := Check.of(name, lambda: problem(lm)))
+    if not check.passed:
+        run_eagerly(lm, check.problem)
+    return check.passed
+
+
+def _triton_problem(lm: CausalLM) -> str | None:
+    if not _matches(lm, _logits(lm)):
+        return _OTHER_LOGITS
+    return None if lm.tolerance == _EXACT or trials.attention_agrees(lm, triton=True) else _OTHER_ATTENTION
+
+
+def _fused_problem(lm: CausalLM) -> str | None:
+    if not _matches(lm, _logits(lm)):
+        return _OTHER_LOGITS
+    return "differs from torch in an elementwise kernel" if lm.triton and not trials.elementwise_agrees(lm) else None
+
+
+def _replay_problem(lm: CausalLM) -> str | None:
+    """A kernel that adds in no fixed order makes even two eager passes differ, and a replay may differ as much."""
+    replayed, eager, again = _logits(lm, captured=True), _logits(lm), _logits(lm)
+    if not _matches(lm, replayed):
+        return _OTHER_LOGITS
+    allowed = _REPLAYED * eager.norm() + 4 * (again - eager).norm()
+    return None if (replayed - eager).norm() <= allowed else "gives other logits than the same pass run eagerly"
 
 
 @contextmanager
@@ -155,39 +194,17 @@ def _keeps_sequences_apart(lm: CausalLM) -> bool:
         return torch.cat([embedded[:, :3] * torch.nan, embedded[:, 3:]], dim=1)
 
     with lm.model.get_input_embeddings().register_forward_hook(poison):
-        return bool(lm.forward_full([_TOKENS[:3], _TOKENS[3:]]).hidden[3:].isfinite().all())
+        return bool(lm.forward_full([trials.TOKENS[:3], trials.TOKENS[3:]]).hidden[3:].isfinite().all())
 
 
-@torch.inference_mode()
-def _agrees(lm: CausalLM, capture: Capturer | None = None) -> bool:
-    """A ragged prefill, a tree with a wrong branch first, a commit of the right one, and one more pass."""
-    device, pool, (*prompt, first, second, third) = lm.device, lm.new_pool(2), _trial_tokens(lm.model)
-    pages, known = pages_for(len(prompt) + 3), len(prompt)
-    table = [range(2 * pages, 0, -2), range(1, 2 * pages, 2)]
-    pool.grow(1 + 2 * pages)
+def _logits(lm: CausalLM, captured: bool = False) -> Tensor:
+    """Of the trial's last three tokens: two in a tree, and one after its commit."""
 
-    def tensor(values: Any) -> Tensor:
-        return torch.tensor(values, device=device)
+    def forward(tokens: Tensor, attending: attention.Attention) -> Tensor:
+        return lm.output(lm(trials.ordinary(tokens, lm.model), attending).hidden[-3:])
 
-    empty = attention.KVCache(pool, Context.of(table, [0, 0], device), lm.triton)
-    nodes, lengths = tensor([0] * 6), tensor([0, 0])
-    cache = empty.at(Context(empty.context.table, lengths, slots=empty.context.slots))
-    visible = tensor([[1, 0, 0], [0, 1, 0], [0, 1, 1]]).bool().expand(2, -1, -1)
-    depths = tensor([[0, 0, 1]] * 2)
-
-    def verify() -> Tensor:
-        return lm.output(lm(nodes, cache.tree(visible, depths)).hidden)
-
-    # It is captured with other tokens and lengths than it is replayed with.
-    replay: Callable[[], Tensor] = capture(verify) if capture else verify
-    lm(tensor([*_TOKENS[::-1], *prompt]), empty.chain(Packing([6, known], device)))
-    nodes[3:], lengths[:] = tensor([2, first, second]), tensor([6, known])
-    in_tree = replay()[4:].clone()
-    cache.commit(tensor([[1, 2]] * 2))
-    pool.commit_states(tensor([0, 1]), tensor([2, 2]))
-    second_alone = empty.at(Context.of(table[1:], [known + 2], device, slots=tensor([1])))
-    after = lm(tensor([third]), second_alone.chain(Packing([1], device)))
-    return _matches(lm, torch.cat([in_tree, lm.output(after.hidden)]))
+    tokens = _trial_tokens(lm.model)
+    return trials.through_a_tree(forward, lm.new_pool(2), tokens, lm.device, lm.triton, captured)[-3:].float()
 
 
 def _matches(lm: CausalLM, logits: Tensor) -> bool:
