@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 from torch.utils.checkpoint import checkpoint
 
 from draftsmith.heads.batch import Batch
 from draftsmith.models.packing import upload
+from draftsmith.models.sdpa import grouped_sdpa
 
 TILE = 128  # FlexAttention's, in queries and in keys. A padded row's tokens and anchors are multiples of it
 _SMALLEST_FLEX_HEAD = 16
@@ -161,4 +162,4 @@ class _DenseMask:
         )
         mask = self.sees(torch.arange(at, at + len(queries), device=keys.device)[:, None], indices)
         query, key, value = (each.transpose(0, 1)[None] for each in (queries, keys, values))
-        return scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)[0].transpose(0, 1)
+        return grouped_sdpa(query, key, value, mask)[0].transpose(0, 1)

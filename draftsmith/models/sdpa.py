@@ -10,6 +10,7 @@ from itertools import groupby
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
@@ -21,6 +22,24 @@ from draftsmith.models.single_queries import SingleQueries, has_single_queries, 
 QUERY_BLOCK = 272  # holds the largest tree
 # A layer's keys of one sequence are worth a call of their own from this many bytes. The second is an estimate.
 _CPU_CALL_BYTES, _DEVICE_CALL_BYTES = 40_000, 4_000_000
+# Not cuDNN's, which torch prefers on Hopper: it builds a plan for each new shape, and here few shapes come twice.
+_DEVICE_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
+
+
+def grouped_sdpa(
+    queries: Tensor,  # [sequences, heads, new tokens, key size]
+    keys: Tensor,  # [sequences, kv heads, keys, key size]
+    values: Tensor,
+    mask: Tensor | None,
+    scale: float | None = None,
+    causal: bool = False,
+) -> Tensor:
+    if queries.is_cpu:
+        return scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal, scale=scale, enable_gqa=True)
+    if mask is not None:  # the one fused kernel that takes a mask needs a key for every query head
+        keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], dim=1) for each in (keys, values))
+    with sdpa_kernel(_DEVICE_KERNELS):
+        return scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal, scale=scale, enable_gqa=True)
 
 
 class SdpaBackend:
@@ -93,13 +112,13 @@ class _Group:
         return self._attend(query, keys, values, options)
 
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
+        if queries.dtype != values.dtype:  # under autocast RoPE leaves queries and keys in float32, which flash refuses
+            queries, keys = queries.to(values.dtype), keys.to(values.dtype)
         unlimited = options.reach is None or self.length <= options.reach
         if self.sees_all and unlimited:
             return _attention(queries, keys, values, None, options)
         if self.committed == 0 and unlimited and _has_flash_kernel(queries, values, options):
-            return scaled_dot_product_attention(
-                queries, keys, values, is_causal=True, scale=options.scale, enable_gqa=True
-            )
+            return grouped_sdpa(queries, keys, values, None, options.scale, causal=True)
         if self.count <= QUERY_BLOCK:
             if (kind := (options.window, options.chunk, queries.dtype)) not in self._masks:
                 self._masks[kind] = self._mask(range(self.count), range(self.length), options, queries.dtype)
@@ -154,7 +173,7 @@ class _Group:
 
 def _has_flash_kernel(queries: Tensor, values: Tensor, options: AttentionOptions) -> bool:
     """Otherwise torch computes all the scores at once."""
-    fits_device = queries.is_cpu or (queries.is_cuda and queries.element_size() == 2 and queries.shape[3] <= 256)
+    fits_device = queries.is_cpu or (not queries.is_mps and queries.element_size() == 2 and queries.shape[3] <= 256)
     return fits_device and queries.shape[3] == values.shape[3] and options.softcap is None and options.sinks is None
 
 
@@ -166,7 +185,7 @@ def _attention(
     options: AttentionOptions,
 ) -> Tensor:
     if options.softcap is None and options.sinks is None:
-        return scaled_dot_product_attention(queries, keys, values, mask, scale=options.scale, enable_gqa=True)
+        return grouped_sdpa(queries, keys, values, mask, options.scale)
     # The heads that share a key become further queries of one head, so the keys are not repeated for them.
     size, heads, count, width = queries.shape
     scores = queries.reshape(size, keys.shape[1], -1, width) @ keys.mT * (options.scale or width**-0.5)

@@ -88,7 +88,6 @@ def stand_in_for_cuda(monkeypatch):
         "draftsmith.heads.masks.uses_flex": lambda batch: batch.is_padded,
         "draftsmith.heads.masks.flex_attention": flash,
         "draftsmith.models.sdpa.scaled_dot_product_attention": flash,
-        "draftsmith.models.sdpa._has_flash_kernel": lambda *_: True,
         "draftsmith.train.trainee.compiled": lambda function: function,
         "draftsmith.train.objective.compiled": lambda function: function,
         "draftsmith.train.loop.compiles": lambda *_: True,
