@@ -42,9 +42,7 @@ class StudentOptions(Schema):
 def derive_student(target: Target, options: StudentOptions, calibration: Sequence[Example]) -> tuple[Any, list[int]]:
     """A smaller fp32 model of the target's architecture, and the target's layers that it stands for."""
     lm = target.lm
-    if target.loading.quantization or (target.borrowed and target.borrowed.is_quantized):
-        raise DraftsmithError("A student cannot be derived from a quantized target. Name one in drafter.student.")
-    check_derivable(lm, options.student == CUT)
+    check_derivable(target, target.loading, options.student == CUT)
     total = lm.config.num_hidden_layers
     count = options.layers or max(1, total // 5)
     if count > total:

@@ -1,11 +1,13 @@
 """The target's own MTP module, as Qwen3.5, DeepSeek-V3 and GLM ship it, around one of the family's stock layers.
 
 It starts from the checkpoint's weights. A mixture's routed experts stay as they are there: they are nearly all of its
-weights, and each sees few of a fine-tune's tokens.
+weights, and each sees few of a fine-tune's tokens. They also keep the target's dtype while the rest trains in
+float32, since torch has a grouped product only for bfloat16.
 """
 
+from collections.abc import Callable
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 from pydantic import PositiveInt
@@ -74,6 +76,10 @@ class _StockAttention:
         return self.attend(*(each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value)))[None]
 
 
+def _in_their_dtype(experts: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return inputs[0].to(experts.down_proj.dtype), *inputs[1:]
+
+
 class NativeMtp(UnrolledHead):
     Options = NativeMtpOptions
     learning_rate, optimizer = 1e-4, "adamw"
@@ -90,12 +96,27 @@ class NativeMtp(UnrolledHead):
             self.eh_proj = nn.Linear(2 * self.width, self.width, bias=False)
             self.layer: Any = type(layers[like])(config, like).eval()
         if target.lm.device.type != "meta" and (checkpoint := checkpoint_of(target)):
-            self._load(checkpoint)
+            self._load(checkpoint, target.lm.dtype)
         for name, weight in self.named_parameters():
             weight.requires_grad_(weight.requires_grad and not name.startswith(EXPERTS))
+        if self._experts is not None:
+            self._experts.to(target.lm.dtype).register_forward_pre_hook(_in_their_dtype)
 
-    def _load(self, checkpoint: MtpCheckpoint) -> None:
-        found = {name: tensor.clone() for name, tensor in checkpoint.tensors()}
+    @property
+    def _experts(self) -> nn.Module | None:
+        return getattr(self.layer.mlp, "experts", None)
+
+    def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to` goes through here. The experts move with the rest, and are not cast."""
+        kept = {id(weight) for weight in self._experts.parameters()} if self._experts is not None else set()
+
+        def sparing(tensor: Tensor) -> Tensor:
+            return tensor.to(change(tensor.new_empty(0)).device) if id(tensor) in kept else change(tensor)
+
+        return super()._apply(sparing, recurse)
+
+    def _load(self, checkpoint: MtpCheckpoint, dtype: torch.dtype) -> None:
+        found = {name: tensor.clone() for name, tensor in checkpoint.tensors(expert_dtype=dtype)}
         expected = {name: tensor.shape for name, tensor in self.state_dict().items() if tensor.is_meta}
         if wrong := sorted(name for name in expected if name not in found or found[name].shape != expected[name]):
             raise DraftsmithError(

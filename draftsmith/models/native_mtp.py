@@ -61,7 +61,7 @@ class MtpCheckpoint:
         own = {name: place for name, place in places.items() if not name.startswith(_BORROWED)}
         return cls(folder, own) if "eh_proj.weight" in own and all(name.endswith(_READABLE) for name in own) else None
 
-    def tensors(self, experts: bool = True) -> Iterator[tuple[str, Tensor]]:
+    def tensors(self, experts: bool = True, expert_dtype: torch.dtype = torch.float32) -> Iterator[tuple[str, Tensor]]:
         """In float32 if they are stored in FP8, and with the experts stacked as transformers holds them."""
         apart: defaultdict[str, dict[int, str]] = defaultdict(dict)
         for name in self.places:
@@ -73,7 +73,7 @@ class MtpCheckpoint:
                 yield name, self._weight(name)
 
         def stacked(part: str) -> Tensor:
-            return torch.stack([self._weight(name) for _, name in sorted(apart[part].items())])
+            return torch.stack([self._weight(name).to(expert_dtype) for _, name in sorted(apart[part].items())])
 
         if apart.keys() >= {"gate_proj", "up_proj", "down_proj"}:
             yield f"{EXPERTS}gate_up_proj", torch.cat([stacked("gate_proj"), stacked("up_proj")], dim=1)

@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from draftsmith.errors import DraftsmithError, first_line
+from draftsmith.models.loading import Target
 from draftsmith.models.model import CausalLM
 from draftsmith.models.multimodal import backbone_of
+from draftsmith.models.quantization import quantization_of
 from draftsmith.models.sizes import RECURRENT_TYPES
+from draftsmith.options.loading import Loading
 
 _BY_LAYER = re.compile("layer|_limits$|_pattern$|intermediate_size")  # keys that may hold a value for each layer
 _LAYER_INDICES = {"moe_layers", "mlp_only_layers", "attn_layer_indices", "full_attn_idxs"}  # keys that list some layers
@@ -31,9 +34,14 @@ def layer_influence(lm: CausalLM, sequences: Sequence[Sequence[int]]) -> Tensor:
     return influence
 
 
-def check_derivable(lm: CausalLM, cut: bool) -> None:
-    """Refuse a target of whose architecture no smaller model can be made, or none that keeps its weights."""
-    config, reason = lm.config, None
+def check_derivable(target: Target | None, loading: Loading, cut: bool) -> None:
+    """Refuse a target, loaded or not yet, of which no smaller model can be made, or none that keeps its weights."""
+    stored = target.lm.model.config if target else None
+    if quantization_of(stored, loading) or (target and target.borrowed and target.borrowed.is_quantized):
+        raise DraftsmithError("A student cannot be derived from a quantized target. Name one in drafter.student.")
+    if target is None:
+        return
+    lm, config, reason = target.lm, target.lm.config, None
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         reason = "transformers has no class for its language model alone, so a student could not be saved"
     elif len(lm.layers) != config.num_hidden_layers:

@@ -65,8 +65,8 @@ def candidates(recipe: Recipe, target: Target | None, check: Callable[[Recipe], 
                 require_mtp(target)
             if check:
                 check(candidate)
-            if target and name not in HEADS and candidate.options.student in (CUT, FRESH):
-                check_derivable(target.lm, cut=candidate.options.student == CUT)
+            if name not in HEADS and candidate.options.student in (CUT, FRESH):
+                check_derivable(target, candidate.loading, cut=candidate.options.student == CUT)
             possible.append(candidate)
         except DraftsmithError as reason:
             if recipe.named_methods:

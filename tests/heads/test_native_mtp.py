@@ -8,11 +8,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from draftsmith import Decoder, DraftsmithError, export_drafter, train_drafter
+from draftsmith.data.rows import Example
 from draftsmith.formats.folder import DrafterFolder
+from draftsmith.heads.batch import Batch
 from draftsmith.heads.chain import chain_logits
 from draftsmith.models.loading import load_target
+from draftsmith.models.model import Features
 from draftsmith.models.native_mtp import MtpCheckpoint
+from draftsmith.options.loading import Loading
 from draftsmith.pipeline.choosing import candidates
+from draftsmith.train.trainee import Trainee
 from tests import tiny
 from tests.formats.drafts import drafted_logits
 
@@ -117,3 +122,20 @@ def test_only_a_checkpoint_that_has_the_whole_module_gets_it(llama, tmp_path):
     for each in name, llama:
         with pytest.raises(DraftsmithError, match="no MTP module of its own"):
             Decoder.from_pretrained(each, "native-mtp")
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen3_next"])
+@pytest.mark.parametrize("precision", ["bf16", "fp32"])
+def test_in_training_its_frozen_experts_keep_the_targets_half_precision(family, precision, tmp_path):
+    name, _ = with_mtp(tmp_path, family, torch.bfloat16)
+    target, example = load_target(name, Loading(dtype="bfloat16")), Example(tuple(range(2, 14)), (True,) * 12)
+    trainee = Trainee(tiny.recipe(name, tmp_path, method="native-mtp", train__precision=precision), target)
+    features = Features.join(target.lm.features([example.tokens[:-1]], ()))
+    with trainee.autocast():
+        loss = trainee(Batch.pack([example], features, 1.0), 0)
+    loss.backward()
+
+    experts = list(trainee.drafter.layer.mlp.experts.parameters())
+    assert {(each.dtype, each.grad) for each in experts} == {(torch.bfloat16, None)}
+    assert {each.dtype for each in trainee.trained().values()} == {torch.float32}
+    assert trainee.drafter.layer.mlp.gate.weight.grad.any()  # which only the experts' outputs can give it

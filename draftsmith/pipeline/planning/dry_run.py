@@ -97,7 +97,7 @@ class Plan:
             yield [{"loading.tensor_parallel_size": ranks} for ranks in splits]
             if loading.tensor_parallel_size == 1 and footprint.hardware.devices > 1 and not recipe.target_adapter:
                 yield [{"loading.device_map": "auto"}]
-            if loading.tensor_parallel_size == 1 and not (loading.quantization or recipe.target_adapter or derived):
+            if loading.tensor_parallel_size == 1 and not (footprint.quantization or recipe.target_adapter or derived):
                 yield [{"loading.quantization": _FOUR_BITS}]
 
     def _fits_with(self, change: dict[str, Any]) -> bool:
@@ -139,7 +139,7 @@ def describe_plan(recipe: Recipe, card: str | None = None, devices: int | None =
     rows = f"about {survey.rows:,} rows" if survey.rows else "an open number of rows"
     unopened = f" (those of a new one: {recipe.init_from} was not opened)" if card and recipe.init_from else ""
     return {
-        "Target": f"{recipe.target}: {count(target.lm.parameters()):,} parameters in {dtype_name(target.lm.dtype)}",
+        "Target": f"{recipe.target}: {count(target.lm.parameters()):,} parameters in {_precision(footprint)}",
         "Drafter": f"{recipe.method}: {trained:,} trained parameters{unopened}, into {RunFolder(recipe).path}",
         "Serving": serving,
         "Data": f"{prompts}: {rows}, with the {data.answers}'s answers",
@@ -175,6 +175,13 @@ def _check_split(recipe: Recipe, lm: CausalLM, devices: int) -> None:
         raise DraftsmithError(
             f"loading.tensor_parallel_size is {ranks}, which does not divide {devices} GPUs. Give a multiple of it."
         )
+
+
+def _precision(footprint: Footprint) -> str:
+    dtype = dtype_name(footprint.trainee.target.lm.dtype)
+    if bits := footprint.resident_bits:
+        return f"{dtype}, with its layers in {bits} bits"
+    return f"{dtype}, to which transformers expands its quantized layers here" if footprint.quantization else dtype
 
 
 def _hardware(footprint: Footprint) -> str:

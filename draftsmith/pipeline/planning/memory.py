@@ -3,11 +3,11 @@
 Activations are what autograd keeps of the uncompiled step. A compiled one keeps less.
 """
 
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -16,6 +16,7 @@ from draftsmith.heads.layers import MLP, ResidualBlock, SelfAttention
 from draftsmith.models.cards import Hardware
 from draftsmith.models.footprint import kv_bytes, state_bytes
 from draftsmith.models.model import CausalLM
+from draftsmith.models.quantization import quantization_of, resident_bits
 from draftsmith.models.sizes import Sizes
 from draftsmith.pipeline.planning.shapes import PROMPT_TOKENS, depths, longest_example, transient_bytes, uses
 from draftsmith.train.priming import priming_bytes
@@ -75,7 +76,7 @@ class Footprint:
         drafter = self.trainee.drafter
         return {
             "target": self.target,
-            "drafter": _FP32 * count(drafter.parameters()),
+            "drafter": sum(weight.nbytes for weight in drafter.parameters()),
             "statistics": priming_bytes(drafter, self.row),
             "activations": self._target_pass(self.row),
         }
@@ -111,6 +112,15 @@ class Footprint:
         row = max(train.micro_batch_tokens, longest)
         return row if self._on_gpu else min(row, train.batch_tokens // self.ranks + longest)
 
+    @property
+    def quantization(self) -> dict[str, Any]:
+        return quantization_of(self._lm.model.config, self.recipe.loading)
+
+    @property
+    def resident_bits(self) -> int | None:
+        """Of the target's quantized weights, if they stay so on this hardware."""
+        return resident_bits(self.quantization, self.hardware.card.capability if self.hardware.card else (0, 0))
+
     @cached_property
     def layer_bytes(self) -> float:
         """Of all the target's layers."""
@@ -134,8 +144,8 @@ class Footprint:
     def _layer_weights(self) -> dict[str, float]:
         """A CPU keeps a prepacked copy in half precision beside each. bitsandbytes leaves fused experts as they are."""
         lm, sizes = self._lm, {}
-        bits, whole = _quantized_bits(self.recipe, lm), lm.dtype.itemsize + (0 if self._on_gpu else 2)
-        linear_only = re.search("bitsandbytes|load_in_", str(self.recipe.loading.quantization))
+        bits, whole = self.resident_bits, lm.dtype.itemsize + (0 if self._on_gpu else 2)
+        linear_only = re.search("bitsandbytes|load_in_", str(self.quantization))
         for name, weight in lm.layers.named_parameters("layers"):
             quantized = bits and not (linear_only and weight.ndim != 2)
             sizes[name] = weight.numel() * ((bits + _SCALE_BITS) / 8 if bits and quantized else whole)
@@ -191,10 +201,11 @@ class Footprint:
 
     def _drafter(self) -> float:
         trainee, train = self.trainee, self.recipe.train
-        trained, held = count(trainee.trained().values()), count(trainee.drafter.parameters())
+        trained, weights = count(trainee.trained().values()), list(trainee.drafter.parameters())
+        held = count(weight for weight in weights if weight.itemsize == _FP32)  # frozen experts may not be
         muon = sum(count(group["params"]) for group in trainee.parameter_groups() if group["muon"])
         # Each weight has a gradient, and Muon's momentum or Adam's two moments.
-        state = _FP32 * (held + 3 * trained - muon)
+        state = sum(weight.nbytes for weight in weights) + _FP32 * (3 * trained - muon)
         casts = self._compute * held * (self._compute < _FP32)  # autocast keeps one of each weight
         if self.ranks == 1:
             return state + casts
@@ -270,13 +281,3 @@ def _stock_layer(lm: CausalLM, compute: int) -> int:
     queries, keys = sizes.heads * sizes.head_size, sizes.kv_heads * sizes.head_size
     normed = 2 * sizes.width + (queries + keys) * any("q_norm" in name for name, _ in lm.layers[0].named_modules())
     return 2 * _FP32 * normed + compute * (5 * sizes.width + 2 * queries + 2 * keys + 4 * sizes.intermediate)
-
-
-def _quantized_bits(recipe: Recipe, lm: CausalLM) -> int | None:
-    """By the recipe's settings or the checkpoint's. Every quantizer has words of its own for them."""
-    if not (settings := recipe.loading.quantization or getattr(lm.model.config, "quantization_config", None)):
-        return None
-    text = json.dumps(settings, default=vars)
-    if bits := re.search(r'bits": (\d+)', text):
-        return int(bits[1])
-    return 4 if re.search(r'load_in_4bit": true|"(mxfp4|nvfp4|int4)', text) else 8
