@@ -1,6 +1,5 @@
 """`report.html`: one file, with no script and nothing to fetch."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +14,7 @@ from draftsmith.files import write_text
 from draftsmith.progress import printable
 from draftsmith.report import charts, tables
 from draftsmith.report.verdict import conditions, remarks, verdict
-from draftsmith.train.metrics import METRICS
+from draftsmith.train.metrics import METRICS, read_metrics
 
 REPORT = "report.html"
 _SIZES = {"num_speculative_tokens": "draft length K", "tree_size": "tree size"}
@@ -95,8 +94,7 @@ def _evaluation_charts(results: Evaluation) -> Iterator[charts.Chart]:
 
 def _training_charts(metrics: Path) -> Iterator[charts.Chart]:
     series: defaultdict[str, list[tuple[int, float]]] = defaultdict(list)
-    for line in metrics.read_text().splitlines() if metrics.is_file() else ():
-        entry = json.loads(line)
+    for entry in read_metrics(metrics):
         for key, value in entry.items():
             series[key].append((entry["step"], value))
     if "loss" in series:

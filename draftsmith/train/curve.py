@@ -4,7 +4,6 @@ The accepted length grows about linearly in the logarithm of the steps. Only poi
 compared, since the fall brings a gain of its own that a longer run gets too.
 """
 
-import json
 import math
 from collections.abc import Sequence
 from itertools import accumulate, count, takewhile
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from draftsmith.train.metrics import read_metrics
 from draftsmith.train.order import DECAY_SHARE
 
 CURVE = "curve"  # in the metrics, the section of validations that serve only this
@@ -27,7 +27,7 @@ def is_on_curve(step: int, steps: int) -> bool:
 
 def growth(metrics: Path) -> float | None:
     """The share by which the accepted draft tokens of a round grow with each doubling. None for too short a run."""
-    lines = [json.loads(line) for line in metrics.read_text().splitlines()] if metrics.exists() else []
+    lines = read_metrics(metrics)
     points = {line["step"]: _accepted(shares) for line in lines if (shares := _acceptance(line))}
     last = max(points, default=0)
     flat = {step: value for step, value in points.items() if _FIRST_STEP <= step <= (1 - DECAY_SHARE) * last}
