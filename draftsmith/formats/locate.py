@@ -1,9 +1,11 @@
 """From a drafter's name to its files: a folder, or a Hub id with an optional `@revision`."""
 
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
 
+from draftsmith.files import read_json
 from draftsmith.models.checkpoint import fetching, hub_parts
 
 _SMALL_AND_SAFE = ["*.json", "*.jinja", "*.txt", "*.model", "token_map.pt", "*.safetensors"]
@@ -17,10 +19,15 @@ def fetch_config(name: str) -> Path:
 
 
 def fetch_folder(name: str, config: Path) -> Path:
-    """The commit that `config` came from. Pickled weights are fetched only if there are no others."""
-    repo, commit = hub_parts(name)[0], config.parent.name
+    """The commit that `config` came from. Pickled weights are fetched only if there are no others.
+
+    Subfolders may hold checkpoints or other drafters, so they stay on the Hub, except for the drafter's own adapter.
+    """
+    download = partial(snapshot_download, hub_parts(name)[0], revision=config.parent.name)
     with fetching(name):
-        snapshot_download(repo, revision=commit, allow_patterns=_SMALL_AND_SAFE)
+        download(allow_patterns=_SMALL_AND_SAFE, ignore_patterns="*/*")
         if not any(config.parent.glob("*.safetensors")):
-            snapshot_download(repo, revision=commit, allow_patterns=_LEGACY)
+            download(allow_patterns=_LEGACY, ignore_patterns="*/*")
+        if read_json(config).get("adapts_target"):
+            download(allow_patterns=["adapter/adapter_config.json", "adapter/adapter_model.safetensors"])
     return config.parent

@@ -5,17 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from traceback import walk_tb
 from typing import Any
 
 from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import (
+from huggingface_hub.errors import (  # type: ignore[attr-defined]
     GatedRepoError,
     HfHubHTTPError,
+    HTTPError,  # that of its transport, which differs between its releases
     LocalEntryNotFoundError,
     RemoteEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
     StrictDataclassError,
+    XetDownloadError,
 )
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
@@ -70,6 +73,7 @@ def _holds_only_an_adapter(folder: Path) -> bool:
 def load_config(name: str, trust_remote_code: bool = False) -> Any:
     base = lineage(name)[0]
     with fetching(name):
+        base.has("generation_config.json")  # which fetches it. transformers would take a broken download for no file
         return AutoConfig.from_pretrained(base.name, revision=base.revision, trust_remote_code=trust_remote_code)
 
 
@@ -110,6 +114,20 @@ def fetching(name: str) -> Iterator[None]:
         yield
     except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
         raise _explained(name, error) from error
+    except (HTTPError, XetDownloadError, RuntimeError) as error:
+        if not _broken_download(error):
+            raise
+        raise _explained(name, error) from error
+
+
+def _broken_download(error: BaseException | None) -> BaseException | None:
+    """The failure behind `error`, if it is one. Xet raises a plain `RuntimeError`, so its class may not tell."""
+    if error is None or isinstance(error, HfHubHTTPError | LocalEntryNotFoundError):
+        return None
+    modules = (frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__))
+    if isinstance(error, HTTPError) or "huggingface_hub.file_download" in modules:
+        return error
+    return _broken_download(error.__cause__ or error.__context__)
 
 
 def _explained(name: str, error: BaseException) -> DraftsmithError:
@@ -140,6 +158,9 @@ def _explained(name: str, error: BaseException) -> DraftsmithError:
     elif among(LocalEntryNotFoundError):
         problem = f"the Hub cannot be reached ({first_line(causes[-1])}), and it is not in the cache. "
         problem += "Check the connection and HF_HUB_OFFLINE, or give a folder"
+    elif broken := _broken_download(error):
+        problem = f"its download broke off ({first_line(broken)}). "
+        problem += "Check the connection and the free disk space, and run the command again"
     else:
         problem = f"{first_line(error)}. {_OTHERWISE}"
     return DraftsmithError(f"Could not load the model {name!r}: {problem}.")

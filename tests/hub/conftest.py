@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import huggingface_hub
 import pytest
 from huggingface_hub import constants
+from transformers.utils import hub as transformers_hub
 
 from tests.hub.stand_in import WRITER, Hub
 from tests.loopback import serving
@@ -25,5 +26,6 @@ def hub(tmp_path, monkeypatch):
             monkeypatch.setattr(constants, name, value)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
         monkeypatch.setattr(huggingface_hub.utils._http, "time", SimpleNamespace(sleep=lambda _: None))
+        monkeypatch.setattr(transformers_hub, "_hf_api", None, raising=False)  # which keeps its first endpoint
         monkeypatch.setenv("HF_TOKEN", WRITER)
         yield stand_in

@@ -1,11 +1,15 @@
 """Targets from a stand-in for the Hub."""
 
+import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 from draftsmith import Decoder, DraftsmithError
+from draftsmith.formats.folder import DrafterFolder
+from draftsmith.models.checkpoint import fetching
 from draftsmith.models.loading import load_target
 from tests import tiny
 
@@ -48,6 +52,42 @@ def test_a_model_that_the_hub_withholds_is_reported_as_that(refusal, message, hu
     hub.refusals[REPO] = refusal
     with pytest.raises(DraftsmithError, match=message):
         load_target(REPO)
+
+
+@pytest.mark.parametrize(
+    "name", ["config.json", "tokenizer.json", "chat_template.jinja", "generation_config.json", "model.safetensors"]
+)
+def test_a_download_that_breaks_off_is_reported_as_that_and_can_be_repeated(name, hub, llama, monkeypatch):
+    monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=lambda _: None))
+    publish(hub, FIRST, llama)
+    hub.cut_off = name
+    with pytest.raises(DraftsmithError, match="its download broke off"):
+        load_target(REPO)
+    hub.cut_off = None
+    assert load_target(REPO).identity.revision == FIRST
+
+
+def test_a_failure_in_xet_is_a_broken_download_and_one_elsewhere_is_not(hub, target, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("CAS service error")
+
+    publish(hub, FIRST, tiny.random_head(target, tmp_path / "head", "medusa"))
+    monkeypatch.setattr(file_download, "http_get", fail)
+    with pytest.raises(DraftsmithError, match=r"broke off \(CAS service error"):
+        DrafterFolder.open(REPO)
+    with pytest.raises(RuntimeError), fetching(REPO):
+        fail()
+
+
+@pytest.mark.parametrize("adapts", [False, True])
+def test_of_a_drafters_subfolders_only_its_own_adapter_is_fetched(adapts, hub, target, tmp_path):
+    publish(hub, FIRST, tiny.random_head(target, tmp_path / "head", "medusa"))
+    files, adapter = hub.files(REPO)[1], ["adapter/adapter_config.json", "adapter/adapter_model.safetensors"]
+    files["config.json"] = json.dumps(json.loads(files["config.json"]) | {"adapts_target": adapts}).encode()
+    others = ["checkpoints/step-1/optimizer.safetensors", "earlier/5-minutes/model.safetensors", "logs/rows.json"]
+    files |= {name: name.encode() for name in adapter + others}
+    DrafterFolder.open(REPO)
+    assert sorted(hub.fetched) == adapter * adapts + ["config.json", "model.safetensors"]
 
 
 def test_an_unreachable_hub_is_reported_as_that(hub, monkeypatch):
