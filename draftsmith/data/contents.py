@@ -5,10 +5,9 @@ Both are asked of a source that a `Reader` has already opened, and so has found 
 
 from pathlib import Path
 
-from huggingface_hub import HfApi, RepoFile
-
 from draftsmith.data.digests import sha256_of_files
-from draftsmith.data.readers.arrow import open_hub, open_parquet, open_saved
+from draftsmith.data.readers import hub
+from draftsmith.data.readers.arrow import open_parquet, open_saved
 from draftsmith.data.readers.containers import data_files, is_parquet, is_saved_dataset, may_be_data, open_records
 from draftsmith.data.source import Source
 from draftsmith.errors import DraftsmithError, first_line
@@ -22,9 +21,7 @@ def file_digests(source: Source) -> list[str]:
     path = Path(source.path).expanduser()
     try:
         if not path.exists():
-            # Unlike the revision, the files' own ids outlast an edit of the dataset's card.
-            tree = HfApi().list_repo_tree(source.path, repo_type="dataset", recursive=True)
-            files = {file.path: file.blob_id for file in tree if isinstance(file, RepoFile)}
+            files = hub.file_ids(source.path)
             return [files[name] for name in sorted(files) if may_be_data(Path(name))]
         if is_saved_dataset(path):
             return sha256_of_files([Path(file["filename"]) for file in open_saved(path, source.split).cache_files])
@@ -34,12 +31,10 @@ def file_digests(source: Source) -> list[str]:
 
 
 def estimate_records(source: Source) -> float | None:
-    """Exact for Arrow and Parquet. None for a Hub dataset whose card does not say."""
+    """Exact for Arrow and Parquet. None for a Hub dataset that neither its card nor the Hub counts."""
     path = Path(source.path).expanduser()
     if not path.exists():
-        with open_hub(source.path, source.config, source.split) as dataset:
-            split = (dataset.info.splits or {}).get(str(dataset.split))
-        return split.num_examples or None if split else None
+        return hub.row_count(source.path, source.config, source.split)
     if is_saved_dataset(path):
         return len(open_saved(path, source.split))
 

@@ -12,7 +12,8 @@ from pydantic import Field, field_validator, model_validator
 
 from draftsmith.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, UnusableRow
 from draftsmith.data.messages import UNKNOWN_ROLE
-from draftsmith.data.readers.containers import records
+from draftsmith.data.readers import hub
+from draftsmith.data.readers.containers import is_on_hub, records
 from draftsmith.data.readers.in_memory import NAME, dataset_records
 from draftsmith.data.readers.textfile import Record
 from draftsmith.data.rows import Row
@@ -24,6 +25,7 @@ from draftsmith.schema import Schema
 SHUFFLE_ROWS = 20_000
 SHUFFLE_BYTES = 64 << 20
 _MAX_REASONS = 20
+_KEPT_FOR_EACH = 32  # wanted row, of a stream whose length is not known yet
 _SETTINGS = {"chat_template_kwargs", "temperature", "max_tokens", "max_completion_tokens", "usage"}  # read as a log's
 
 
@@ -42,6 +44,10 @@ class Source(Schema):
     def from_string(cls, text: str) -> Self:
         """The source that a command-line argument names."""
         return cls.parse(_spelled_out(text), "data source")
+
+    def pinned(self, earlier: str | None = None) -> Self:
+        """A Hub dataset at one commit, so that every pass reads the same rows. `earlier` is a path that this gave."""
+        return self.model_copy(update={"path": hub.pinned(self.path, earlier)}) if is_on_hub(self.path) else self
 
     @model_validator(mode="before")
     @classmethod
@@ -181,15 +187,28 @@ def mix(readers: Sequence[Reader], seed: int) -> Iterator[Row]:
 
 
 def evenly_spaced(reader: Reader | list[Row], limit: int | None) -> list[Row]:
-    """`limit` rows at equal steps through the source, or all of them. Reads twice, to hold only those."""
+    """`limit` rows at equal steps through the source, or all of them. A local one is read twice, to hold only those."""
     if limit is None:
         return list(reader)
     if limit < 1:
         raise DraftsmithError(f"The limit must be at least 1, not {limit}.")
+    if isinstance(reader, Reader) and is_on_hub(reader.source.path):
+        reader = _thinned(reader, _KEPT_FOR_EACH * limit)
     total = sum(1 for _ in reader)
     count = min(limit, total)
     wanted = {step * total // count for step in range(count)}
     return [row for index, row in enumerate(reader) if index in wanted]
+
+
+def _thinned(reader: Reader, most: int) -> list[Row]:
+    """Every n-th row, in one pass. n doubles whenever there are more than `most`."""
+    kept, stride = list[Row](), 1
+    for index, row in enumerate(reader):
+        if index % stride == 0:
+            kept.append(row)
+            if len(kept) > most:
+                kept, stride = kept[::2], 2 * stride
+    return kept
 
 
 def _shuffled(reader: Reader, rng: random.Random, sharers: int) -> Iterator[Row]:

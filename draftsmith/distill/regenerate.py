@@ -51,7 +51,7 @@ class Regeneration:
     endpoint: str | None = None
 
     def write(self, out: Path) -> None:
-        reader = Reader(self.source)
+        reader = Reader(self.source.pinned())
         origin = {"target": self.target, "source": _content_digest(reader), "rows": reader.rows}
         settings = {"chat": self.chat.model_dump(), "sampling": self.sampling.model_dump(include=_RECORDED)}
         journal = Journal(out, origin | settings)

@@ -2,26 +2,55 @@
 
 import re
 import shlex
+import shutil
 from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePosixPath
 from typing import Any
+from urllib.parse import unquote
 
 import yaml
 from huggingface_hub import metadata_load
 
-from draftsmith.models.checkpoint import Checkpoint
+from draftsmith.files import atomic
+from draftsmith.models.checkpoint import fetching, lineage
 from draftsmith.progress import with_interval
 
 _TAGS = "speculative-decoding", "draftsmith"
+_LICENCE = "LICENSE"  # the Hub takes no link to a file of another name
 
 
-def licence_of(checkpoint: Checkpoint) -> dict[str, Any]:
-    """The target's. A drafter is distilled from its answers, and most hold rows of its output layer."""
+def card_header(target: str, base_model: str) -> dict[str, Any]:
+    """The licence is the target's. A drafter is distilled from its answers, and most hold rows of its output layer."""
+    return ({} if Path(base_model).is_dir() else {"base_model": base_model}) | _licence(target)[0]
+
+
+def front_matter(header: Mapping[str, Any]) -> str:
+    return f"---\n{yaml.safe_dump(dict(header))}---\n"
+
+
+def copy_licence(target: str, folder: Path) -> None:
+    """Put the file that the header links to, if there is one, beside the card."""
+    if file := _licence(target)[1]:
+        with atomic(folder / _LICENCE) as partial:
+            shutil.copyfile(file, partial)
+
+
+def _licence(target: str) -> tuple[dict[str, Any], Path | None]:
+    """The keys of the target's card, and its own file that they link to. A link that leads nowhere is left out."""
+    checkpoint = lineage(target)[0]
     try:
         header = metadata_load(checkpoint.folder / "README.md") if checkpoint.has("README.md") else None
     except (OSError, ValueError, yaml.YAMLError):  # a card that cannot be read names none
         header = None
-    found = {key: value for key, value in (header or {}).items() if key in ("license", "license_name", "license_link")}
-    return found if "license" in found else {"license": "unknown"}
+    if not header or "license" not in header:
+        return {"license": "unknown"}, None
+    keys = {key: header[key] for key in ("license", "license_name") if key in header}
+    if (link := str(header.get("license_link") or "")).startswith(("https://", "http://")):
+        return keys | {"license_link": link}, None
+    name = PurePosixPath(unquote(link.partition("#")[0]))
+    with fetching(target):
+        is_there = name.name and not name.is_absolute() and ".." not in name.parts and checkpoint.has(str(name))
+    return (keys | {"license_link": _LICENCE}, checkpoint.folder / name) if is_there else (keys, None)
 
 
 def model_card(
@@ -35,7 +64,7 @@ def model_card(
     notes: list[str],
 ) -> str:
     parts = [
-        f"---\n{yaml.safe_dump({**header, 'tags': [*_TAGS, method]})}---",
+        front_matter({**header, "tags": [*_TAGS, method]}).strip(),
         f"# A {method} drafter" + (f" for {header['base_model']}" if "base_model" in header else ""),
         f"It drafts tokens for speculative decoding, and is stored in the `{name}` format.",
         *notes,

@@ -28,7 +28,7 @@ from draftsmith.heads.base import Drafter, Head
 from draftsmith.heads.chain import chain_logits
 from draftsmith.heads.draft_model import DraftModel
 from draftsmith.heads.native_mtp import NativeMtp, checkpoint_of
-from draftsmith.hub.card import licence_of, markdown_table, model_card
+from draftsmith.hub.card import card_header, copy_licence, markdown_table, model_card
 from draftsmith.hub.launch import Launch
 from draftsmith.hub.upload import claim_repo, upload
 from draftsmith.models.checkpoint import lineage
@@ -104,7 +104,7 @@ def export_drafter(
             "`draftsmith eval --out` and `draftsmith estimate`, and give the length with --num-speculative-tokens."
         )
     check_base_model(name, base_model, pushing=push is not None)
-    repo = None if push is None else claim_repo(push, public)
+    repo = None if push is None else claim_repo(push, public, name, base_model)
     loaded = load_target(name, settings)
     return export_loaded(
         source, loaded, format, folder, repo, base_model, serving, num_speculative_tokens, drafter_file_type
@@ -185,8 +185,8 @@ def export_loaded(
         command = Launch(
             method, base, place, length, mapped, classes, bool(repo), adapter, rank, cards, threshold, *file_types
         ).command(name)
-        header = {} if Path(card.target.id).is_dir() else {"base_model": card.target.id}
-        header |= licence_of(lineage(target.identity.pinned)[0])
+        header = card_header(target.identity.pinned, card.target.id)
+        copy_licence(target.identity.pinned, staging)
         published = publishable_recipe(recipe, card.target.id) if recipe else None
         text = model_card(
             place, name, source.method, header, command, results.to_dict() if results else None, published, notes

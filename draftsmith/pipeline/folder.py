@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 from safetensors import SafetensorError, safe_open
+from xxhash import xxh3_128_hexdigest
 
 from draftsmith.data.rows import Row
 from draftsmith.errors import DraftsmithError
@@ -32,6 +33,7 @@ from draftsmith.formats.seen import save_seen
 from draftsmith.pipeline import version_1
 from draftsmith.progress import warn
 from draftsmith.train.corpus import Arrays, Corpus, write_corpus
+from draftsmith.train.metrics import METRICS
 from draftsmith.train.recipe import Recipe, differences
 from draftsmith.train.recipe_file import with_override
 from draftsmith.train.trainee import Trainee
@@ -75,6 +77,8 @@ class _Record:
     corpus: str | None = None  # its checksum, once it is written
     format_version: int = FORMAT_VERSION
     methods: list[dict[str, Any]] | None = None  # the standings of those that were compared
+    revisions: dict[str, str] = field(default_factory=dict)  # each Hub dataset's name, with the commit that is read
+    held_out: str | None = None  # the checksum of the test prompts, once they are written
 
 
 class RunFolder:
@@ -85,6 +89,7 @@ class RunFolder:
         self.corpus, self.parts = self.path / "corpus", self.path / f"{PARTIAL}parts"
         self.has_corpus = False  # whether `progress` found it whole
         self._record = self.path / RUN
+        self._revisions: dict[str, str] = {}
 
     @property
     def published(self) -> bool:
@@ -93,6 +98,18 @@ class RunFolder:
     @property
     def finished(self) -> bool:
         return self.published and (self.path / RESULTS).exists()
+
+    def pinned(self, earlier: "RunFolder | None") -> Recipe:
+        """The recipe, with each Hub dataset at the commit that this run, or the `earlier` one, began with."""
+        known = (earlier or self)._read().revisions if earlier or self.defaults() is not None else {}
+        sources = self.recipe.data.sources
+        pinned = {source.path: source.pinned(known.get(source.path)).path for source in sources}
+        self._revisions = {path: name for path, name in pinned.items() if name != path}
+        if not self._revisions:
+            return self.recipe
+        return self.recipe.with_keys(
+            {"data.sources": [each.model_dump() | {"path": pinned[each.path]} for each in sources]}
+        )
 
     def check_content(self, digests: Mapping[str, str | None]) -> None:
         """Refuse to go on training if the target or the data is not what the run was made from."""
@@ -108,7 +125,8 @@ class RunFolder:
         if not self._record.exists() or self._changes({}):
             self.recipe.check_limits()
         if not self._record.exists():
-            if self.corpus.exists() or self._has_checkpoint():
+            was_published = all((self.path / name).exists() for name in (CONFIG, RECIPE, METRICS))
+            if was_published or self.corpus.exists() or self._has_checkpoint():
                 raise DraftsmithError(f"{self._record} is missing. Restore it from a copy, or choose another --out.")
             if self.path.is_file() or any(not _is_scratch(entry) for entry in self.path.glob("*")):
                 raise DraftsmithError(f"{self.path} holds files that are not this run's. Choose another --out.")
@@ -127,7 +145,9 @@ class RunFolder:
             known = _Digests(digests.get("target"), digests.get("data"))
             if not self._record.exists() or self._changes(digests):
                 remove(self.corpus)
-                self._write(_Record(self.recipe.model_dump(mode="json"), known, None, dict(defaults)))
+                self._write(
+                    _Record(self.recipe.model_dump(mode="json"), known, None, dict(defaults), revisions=self._revisions)
+                )
             elif (record := self._read()).format_version == 1:
                 self._write(replace(record, digests=known, format_version=FORMAT_VERSION))
             yield
@@ -137,10 +157,14 @@ class RunFolder:
 
         What is lost or damaged counts as not done, if doing it again gives the same, and is otherwise an error.
         """
-        has_prompts = (self.path / HELD_OUT).exists()
-        if self.published and has_prompts:
+        lost_prompts = self._lost_prompts()
+        if self.published and not lost_prompts:
             return True, True
-        if (self.path / CONFIG).exists() and (lost := self._lost_weights() or f"{self.path / HELD_OUT} is missing"):
+        if self.published and not self._has_checkpoint():
+            raise DraftsmithError(f"{lost_prompts}. Restore the file from a copy, or train again with another --out.")
+        if lost_prompts and (self._read().held_out or self._has_checkpoint()):
+            warn(f"{lost_prompts}, so it is written again.")
+        if (self.path / CONFIG).exists() and (lost := self._lost_weights()):
             if not self._has_checkpoint():
                 raise DraftsmithError(
                     f"{lost}, and no checkpoint is left to rebuild the drafter from. Restore the file from a copy, or "
@@ -148,7 +172,7 @@ class RunFolder:
                 )
             warn(f"{lost}, so the drafter is rebuilt from its checkpoint.")
         self.has_corpus = self._corpus_is_whole()
-        return False, self.has_corpus and has_prompts
+        return False, self.has_corpus and not lost_prompts
 
     def defaults(self) -> dict[str, Any] | None:
         """Those that this same run chose when it began, if it has begun."""
@@ -192,8 +216,8 @@ class RunFolder:
         self._write(replace(self._read(), rows=rows))
 
     def save_test_prompts(self, rows: Iterable[Row]) -> None:
-        lines = (json.dumps(row.to_json(with_category=True)) + "\n" for row in rows)
-        write_text(self.path / HELD_OUT, "".join(lines))
+        write_text(self.path / HELD_OUT, "".join(json.dumps(row.to_json(with_category=True)) + "\n" for row in rows))
+        self._write(replace(self._read(), held_out=xxh3_128_hexdigest((self.path / HELD_OUT).read_bytes())))
 
     def save_corpus(self, training: Iterable[Arrays], validation: Iterable[Arrays]) -> None:
         """Once there is a checkpoint, only the very corpus that it was trained on can replace a damaged one."""
@@ -235,6 +259,14 @@ class RunFolder:
 
     def _has_checkpoint(self) -> bool:
         return any(self.path.glob("checkpoints/step-*"))
+
+    def _lost_prompts(self) -> str | None:
+        """What is wrong with the test prompts, if anything. Earlier releases recorded no checksum of them."""
+        if not (file := self.path / HELD_OUT).exists():
+            return f"{file} is missing"
+        content, checksum = file.read_bytes(), self._read().held_out
+        is_whole = xxh3_128_hexdigest(content) == checksum if checksum else content.endswith(b"\n")
+        return None if is_whole else f"{file} is damaged"
 
     def _lost_weights(self) -> str | None:
         """What is wrong with the published weights, if anything."""

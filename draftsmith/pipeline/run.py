@@ -1,7 +1,6 @@
 """The phases of a training run: plan, write data, choose a method, train, publish and measure."""
 
 import gc
-import json
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -51,7 +50,7 @@ from draftsmith.progress import log
 from draftsmith.train.callbacks import Callbacks
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.curve import growth
-from draftsmith.train.metrics import METRICS, check_trackers
+from draftsmith.train.metrics import METRICS, check_trackers, read_metrics
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.seeding import restoring_random_state
@@ -108,7 +107,8 @@ def _train(
 ) -> Evaluation | tuple[Survey, TimeBudget | None]:
     """Returns the result if the run has finished before. Otherwise the folder stays claimed, for measuring."""
     target = targets.teacher()
-    stored, rivals = ranks.on_main(folder.defaults), _rivals(folder.recipe, target, ranks)
+    stored, pinned = ranks.on_main(lambda: (folder.defaults(), folder.pinned(earlier)))
+    rivals = _rivals(pinned, target, ranks)
     # Until one wins, the data is written for one that reads inner layers, whose features serve them all.
     stand_in = next((each for each in rivals if hasattr(each.options, "taps")), rivals[0])
     given = next((each for each in rivals if each.method == (stored or {}).get("method")), stand_in)
@@ -221,7 +221,7 @@ def _check_before_loading(recipe: Recipe, folder: RunFolder, goes_on: bool) -> s
     if not recipe.push:
         return None
     check_base_model(recipe.target, recipe.push.base_model, pushing=True)
-    return claim_repo(recipe.push.repo, recipe.push.public)
+    return claim_repo(recipe.push.repo, recipe.push.public, recipe.target, recipe.push.base_model)
 
 
 def _check_borrowed(recipe: Recipe, borrowed: Borrowed) -> None:
@@ -293,7 +293,7 @@ def _account(folder: RunFolder, survey: Survey) -> dict[str, Any] | None:
     """What the run used, unless its corpus or its metrics have been deleted."""
     if not (folder.corpus.exists() and (metrics := folder.path / METRICS).exists()):
         return None
-    examples, steps = Corpus(folder.corpus).training, map(json.loads, metrics.read_text().splitlines())
+    examples, steps = Corpus(folder.corpus).training, read_metrics(metrics)
     data = folder.recipe.data
     share = folder.stored_defaults().get("data.self_written", data.self_written)
     return {

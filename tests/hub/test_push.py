@@ -1,12 +1,16 @@
 """Pushing and pulling through the real client, against a stand-in for the Hub on loopback."""
 
 import json
+import shutil
+from pathlib import Path
 
 import pytest
 import torch
 import yaml
 
 from draftsmith import DraftsmithError, export_drafter, train_drafter
+from draftsmith.hub import refusals
+from draftsmith.hub.upload import claim_repo, upload
 from draftsmith.progress import with_interval
 from tests import tiny
 from tests.formats.drafts import drafted_logits
@@ -69,6 +73,96 @@ def test_a_missing_or_refused_token_is_reported_before_training(token, message, 
     with pytest.raises(DraftsmithError, match=message):
         train_drafter(tiny.recipe(llama, tmp_path / "run", push={"repo": "me/drafter", "base_model": "them/model"}))
     assert not (tmp_path / "run").exists() and not hub.commits
+
+
+@pytest.fixture
+def push(hub, llama, tmp_path):
+    """Pushes two small files, and returns the seconds of each wait."""
+    (folder := tmp_path / "export").mkdir()
+    (folder / "README.md").write_text("---\nlicense: mit\n---\n")
+    (folder / "model.safetensors").write_bytes(b"weights")
+
+    def both_steps():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(refusals, "sleep", (waits := []).append)
+            upload(folder, claim_repo("me/drafter", False, llama, "them/model"))
+        return waits
+
+    return both_steps
+
+
+@pytest.mark.parametrize(
+    ("route", "status", "reason"),
+    [
+        ("batch", 403, "Private repository storage limit reached"),
+        ("large", 403, "The upload has expired"),
+        ("create", 403, "You have reached your limit of repositories"),
+        ("commit", 400, "Your push was rejected because it contains binary files"),
+        ("commit", 500, "Internal error"),
+    ],
+)
+def test_a_refused_push_keeps_the_hubs_reason_and_does_not_blame_the_token(route, status, reason, hub, push):
+    hub.failures[route] = [(status, {"error": reason})]
+    with pytest.raises(DraftsmithError, match=rf"status {status} \({reason}\)") as raised:
+        push()
+    assert "token" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("route", "headers", "waits"),
+    [
+        ("commit", {"Retry-After": 7}, [8, 8]),
+        ("auth-check", {"RateLimit": '"api";r=0;t=55'}, [56, 56]),
+        ("validate-yaml", {"RateLimit": '"api";r=9;t=55'}, [30, 60]),  # another limit than this one was reached
+    ],
+)
+def test_a_rate_limit_is_waited_out(route, headers, waits, hub, push):
+    hub.failures[route] = [(429, {"error": "Slow down"}, headers)] * 2
+    assert push() == waits and len(hub.commits["me/drafter"]) == 2
+
+
+@pytest.mark.parametrize(("seconds", "times"), [(0, 8), (86_400, 1)])
+def test_a_rate_limit_that_does_not_end_soon_is_reported(seconds, times, hub, push):
+    hub.failures["commit"] = [(429, {"error": "Slow down"}, {"Retry-After": seconds})] * times
+    with pytest.raises(DraftsmithError, match=r"status 429 \(Slow down\)"):
+        push()
+    assert not hub.failures["commit"]
+
+
+def licensed(llama, folder, **header):
+    shutil.copytree(llama, folder)
+    (folder / "README.md").write_text(f"---\n{yaml.safe_dump(header)}---\n")
+    return str(folder)
+
+
+def test_a_card_that_the_hub_would_refuse_is_reported_before_training(hub, llama, tmp_path):
+    target = licensed(llama, tmp_path / "target", license="Apache 2")
+    with pytest.raises(DraftsmithError, match=r'"license" is not valid.*README'):
+        train_drafter(tiny.recipe(target, tmp_path / "run", push={"repo": "me/drafter", "base_model": "them/model"}))
+    assert not (tmp_path / "run").exists() and not hub.commits
+
+
+@pytest.mark.parametrize(
+    ("link", "on_the_hub", "published"),
+    [
+        ("LICENSE.md", True, "LICENSE"),
+        ("./LICENSE.md#terms", False, "LICENSE"),
+        ("https://example.com/terms", False, "https://example.com/terms"),
+        ("MISSING", False, None),
+        ("../target/LICENSE.md", False, None),
+    ],
+)
+def test_a_link_to_the_licence_leads_to_it(link, on_the_hub, published, hub, llama, medusa, tmp_path):
+    folder = Path(licensed(llama, tmp_path / "target", license="other", license_name="ours", license_link=link))
+    (folder / "LICENSE.md").write_text("The terms")
+    hub.private["them/model"] = False
+    hub.commits["them/model"] = [("1" * 40, {file.name: file.read_bytes() for file in folder.iterdir()})]
+    export_drafter(medusa, target="them/model" if on_the_hub else folder, **PUSH)
+
+    files = hub.files("me/drafter")[1]
+    header = yaml.safe_load(files["README.md"].decode().split("---\n")[1])
+    assert (header["license_name"], header.get("license_link")) == ("ours", published)
+    assert files.get("LICENSE") == (b"The terms" if published == "LICENSE" else None)
 
 
 def test_an_interrupted_upload_commits_nothing_keeps_the_folder_and_can_be_repeated(hub, medusa, tmp_path):

@@ -40,6 +40,10 @@ def weights(original, tmp_path, monkeypatch):
 
 @pytest.fixture
 def interrupted(weights):
+    interrupt()
+
+
+def interrupt():
     shutil.rmtree("run/checkpoints/step-0000006")
     for name in "config.json", "model.safetensors", "results.json":
         Path("run", name).unlink()
@@ -47,6 +51,10 @@ def interrupted(weights):
 
 def halve(path):
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def empty(path):
+    path.write_bytes(b"")
 
 
 def flip(path):
@@ -69,7 +77,7 @@ def zero_features():
 
 
 DAMAGE = {
-    f"{SHARD} is empty": lambda: SHARD.write_bytes(b""),
+    f"{SHARD} is empty": lambda: empty(SHARD),
     f"{SHARD} does not match": lambda: halve(SHARD),
     "counts-training.arrow does not match": lambda: flip(Path("run/corpus/counts-training.arrow")),
     f"Could not read {SHARD}": SHARD.unlink,
@@ -85,6 +93,64 @@ def test_damage_is_named_and_the_run_ends_with_the_same_weights(message, llama, 
     torch.testing.assert_close(train(llama), weights, atol=1e-5, rtol=0)
     log = capsys.readouterr().err
     assert log.index(message) and "Resuming at step 3" in log
+
+
+def remove(*names):
+    for name in names:
+        shutil.rmtree(path) if (path := Path("run", name)).is_dir() else path.unlink()
+
+
+STAGES = {
+    "interrupted": interrupt,
+    "without a corpus": lambda: (interrupt(), remove("corpus")),  # so that the cache's answers are read
+    "before a checkpoint": lambda: (interrupt(), remove("checkpoints", "metrics.jsonl")),
+    "unmeasured": lambda: remove("results.json"),
+    "finished": lambda: None,
+    "tidied": lambda: remove("checkpoints", "corpus"),
+}
+# Every row of the table in docs/formats.md: the run's stage, the file, and whether repeating the command stops.
+TABLE = [
+    ("without a corpus", "cache/*/*/answers/*.arrow", False),
+    ("without a corpus", "cache/*/*/answers/*.json", False),
+    ("interrupted", "cache/*/*/features/*.bin", False),
+    ("interrupted", "cache/*/*/features/*.arrow", False),
+    ("before a checkpoint", "run/corpus/training-00000.arrow", False),
+    ("interrupted", "run/corpus/validation-00000.arrow", False),
+    ("interrupted", "run/corpus/manifest.json", False),
+    ("interrupted", "run/heldout.jsonl", False),
+    ("unmeasured", "run/heldout.jsonl", False),
+    ("finished", "run/model.safetensors", False),
+    ("tidied", "run/model.safetensors", True),
+    ("interrupted", "run/run.json", True),
+    ("tidied", "run/run.json", True),
+]
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, empty, halve], ids=["missing", "empty", "truncated"])
+@pytest.mark.parametrize(("stage", "pattern", "stops"), TABLE)
+def test_each_row_of_the_damage_table_holds(stage, pattern, stops, damage, llama, weights, monkeypatch, capsys):
+    prompts, measured = Path("run/heldout.jsonl").read_bytes(), []
+    monkeypatch.setattr(run, "_measure", lambda *_: measured.append(Path("run/heldout.jsonl").read_bytes()))
+    STAGES[stage]()
+    (file,) = Path().glob(pattern)
+    damage(file)
+    if stops:
+        before = {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+        with pytest.raises(DraftsmithError, match=f"{file}.*Restore"):
+            train(llama)
+        assert before == {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+        return
+    torch.testing.assert_close(train(llama), weights, atol=1e-5, rtol=0)
+    assert measured == [prompts]
+    is_a_miss = damage is Path.unlink and file.suffix == ".arrow" and file.parts[0] == "cache"
+    assert (file.name in capsys.readouterr().err) != is_a_miss
+
+
+def test_test_prompts_that_are_cut_between_two_lines_are_written_again(llama, interrupted):
+    whole = (file := Path("run/heldout.jsonl")).read_text()
+    file.write_text(whole.splitlines(keepends=True)[0])
+    train(llama)
+    assert file.read_text() == whole
 
 
 def test_lost_test_prompts_are_written_again_beside_the_same_corpus(llama, interrupted, monkeypatch):

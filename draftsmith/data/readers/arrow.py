@@ -1,4 +1,4 @@
-"""Records from Arrow tables: Parquet files, `save_to_disk` folders and Hub datasets."""
+"""Records from Arrow tables: Parquet files, `save_to_disk` folders and any other dataset."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -43,25 +43,22 @@ def open_saved(folder: Path, split: str | None) -> Any:
 
 
 def saved_records(folder: Path, split: str | None) -> Iterator[Record]:
-    yield from numbered(str(folder), open_saved(folder, split).with_format(None))
+    yield from numbered(str(folder), undecoded(open_saved(folder, split)))
 
 
-@contextmanager
-def open_hub(name: str, config: str | None, split: str | None) -> Iterator[Any]:
-    import datasets
+def undecoded(dataset: Any) -> Any:
+    """A copy with plain rows. Audio, video and images stay bytes, which need no decoder and take no time."""
 
-    try:
-        yield choose_split(name, datasets.load_dataset(name, config, streaming=True), split)
-    except (OSError, ValueError, TypeError, RuntimeError, datasets.exceptions.DatasetsError) as error:
-        raise DraftsmithError(
-            f"{name} is not a local file or folder, and cannot be read as a Hub dataset: {error}\n"
-            f"Check the spelling and `hf auth login`. A config and a split are given as {name},config=NAME,split=NAME."
-        ) from None
+    def visit(feature: Any) -> None:
+        if hasattr(feature, "embed_storage"):  # which only those that stand for a file have
+            feature.decode = False
+        for inner in (
+            feature.values() if isinstance(feature, dict) else filter(None, [getattr(feature, "feature", None)])
+        ):
+            visit(inner)
 
-
-def hub_records(name: str, config: str | None, split: str | None) -> Iterator[Record]:
-    with open_hub(name, config, split) as dataset:
-        yield from numbered(name, dataset)
+    visit((plain := dataset.with_format(None)).info.features)
+    return plain
 
 
 def choose_split(name: str, splits: dict[str, Any], split: str | None) -> Any:

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from draftsmith.data.readers.arrow import hub_records, parquet_records, saved_records
+from draftsmith.data.readers.arrow import parquet_records, saved_records
 from draftsmith.data.readers.csvfile import csv_records, find_header
+from draftsmith.data.readers.hub import HUB_ID, hub_records
 from draftsmith.data.readers.jsonfile import json_records
 from draftsmith.data.readers.textfile import Record, TextFile, open_text
 from draftsmith.data.shapes import Columns, has_shape
@@ -18,7 +19,6 @@ _JSON, _TABLE = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
 _SUFFIXES = (*_JSON, *_TABLE, ".parquet", ".txt")
 _FORMATS = "JSONL, JSON, CSV, TSV, Parquet or plain text"
 _NOT_DATA = re.compile(r"\.|__MACOSX$|(readme|license|dataset_infos?)(\.|$)", re.IGNORECASE)
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"')
 
 
@@ -27,12 +27,10 @@ def records(
 ) -> Iterator[Record]:
     path = Path(name).expanduser()
     try:
-        if not path.exists():
-            if not _HUB_ID.fullmatch(name) or _suffix(path) in _SUFFIXES:
-                raise DraftsmithError(
-                    f"There is no file or folder {name}. Give a path, or a Hub id such as owner/name."
-                )
+        if is_on_hub(name):
             yield from hub_records(name, config, split)
+        elif not path.exists():
+            raise DraftsmithError(f"There is no file or folder {name}. Give a path, or a Hub id such as owner/name.")
         elif config:
             raise DraftsmithError(f"{name} is local, and only Hub datasets have configs. Leave out config={config}.")
         elif is_saved_dataset(path):
@@ -48,6 +46,10 @@ def records(
             yield from _file_records(path, encoding, columns)
     except OSError as error:
         raise DraftsmithError(f"Cannot read {name}: {error}.") from None
+
+
+def is_on_hub(name: str) -> bool:
+    return bool(HUB_ID.fullmatch(name)) and _suffix(Path(name)) not in _SUFFIXES and not Path(name).exists()
 
 
 def is_saved_dataset(path: Path) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 import xxhash
 from filelock import FileLock
 
-from draftsmith.data.readers.arrow import choose_split, numbered
+from draftsmith.data.readers.arrow import choose_split, numbered, undecoded
 from draftsmith.data.readers.textfile import Record
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import atomic, writing
@@ -33,7 +33,7 @@ def checked(dataset: Any) -> Any:
 
 
 def dataset_records(dataset: Any) -> Iterator[Record]:
-    return numbered(NAME, checked(dataset))
+    return numbered(NAME, undecoded(checked(dataset)))
 
 
 def saved_copy(dataset: Any, cache: Path) -> Path:
