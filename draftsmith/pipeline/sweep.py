@@ -33,7 +33,7 @@ from draftsmith.models.loading import Target
 from draftsmith.options import Options
 from draftsmith.options.decoding import Arrangement, Sampling, without_none
 from draftsmith.pipeline.evaluation import evaluation_sampling, read_rows, recorded_sampling
-from draftsmith.progress import log, warn
+from draftsmith.progress import log, warn, warning_once
 from draftsmith.report.page import write_sweep_report
 from draftsmith.report.spreadsheet import write_csv
 from draftsmith.report.tracking import send_results
@@ -89,6 +89,7 @@ def _listed(values: Any) -> list[Any]:
     return list(values) if isinstance(values, Iterable) and not isinstance(values, str) else [values]
 
 
+@warning_once()
 def run_sweep(
     grid: Sequence[Cell], data: Any, out: Path, limit: int | None, timed: bool, flags: dict[str, Any]
 ) -> Sweep:
