@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from pydantic import PositiveFloat, PositiveInt
 from safetensors import SafetensorError
@@ -75,6 +76,16 @@ def merge_layers(model: Any) -> None:
         setattr(model, name, layer.get_base_layer())
     vars(model).pop("peft_config", None)
     vars(model).pop("_hf_peft_config_loaded", None)
+
+
+@contextmanager
+def hiding_adapters() -> Iterator[None]:
+    """transformers would add an adapter that it finds in a model's folder, and then report on its tensors alone."""
+    with (
+        patch("transformers.models.auto.auto_factory.find_adapter_config_file", return_value=None),
+        patch("transformers.integrations.peft.find_adapter_config_file", return_value=None),
+    ):
+        yield
 
 
 def resize_for_adapter(model: Any, folder: Path) -> None:

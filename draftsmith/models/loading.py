@@ -1,12 +1,13 @@
 """Loading models and tokenizers from a folder or the Hub."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.adapters import merge_adapter, resize_for_adapter
+from draftsmith.models.adapters import hiding_adapters, merge_adapter, resize_for_adapter
 from draftsmith.models.borrowing import Borrowed
 from draftsmith.models.checkpoint import fetching, lineage, load_config, load_tokenizer
 from draftsmith.models.contrast import Contrast
@@ -138,6 +139,8 @@ def load_model(name: str, loading: Loading, replicas: int = 1, towers: bool = Tr
     (base, *adapters), trusted = lineage(name), loading.trust_remote_code
     config = load_config(name, trusted)
     check_architecture(name, config)
+    embedded = (Path(base.name) / "adapter_config.json").is_file()  # beside the weights
+    adapters = [base] * embedded + adapters
     device = loading.torch_device()
     places = loading.device_map.values() if isinstance(loading.device_map, dict) else [loading.device_map]
     for place in set(places) - _PLACEMENTS if device.type != "meta" else ():
@@ -148,7 +151,11 @@ def load_model(name: str, loading: Loading, replicas: int = 1, towers: bool = Tr
         for adapter in adapters:
             resize_for_adapter(model, adapter.folder)
         return model if towers else drop_towers(model)
-    with fetching(base.name), loading_weights(name, config, loading.quantization):
+    with (
+        loading_weights(name, config, loading.quantization),
+        fetching(base.name),
+        hiding_adapters() if embedded else nullcontext(),
+    ):
         load = partial(
             (auto_class(config) if towers else text_only_class(config, trusted)).from_pretrained,
             base.name,

@@ -43,25 +43,34 @@ def check_quantizer(name: str, config: Any) -> None:
 
 @contextmanager
 def loading_weights(name: str, config: Any, asked: Mapping[str, Any] | None) -> Iterator[None]:
-    """Around `from_pretrained`. `asked` is the quantization to apply on loading."""
+    """Around `from_pretrained` and its `fetching`, which explains what went wrong with the files.
+
+    `asked` is the quantization to apply on loading.
+    """
     check_quantizer(name, config)
     settings = _quantization(config) or asked
     try:
         yield
     except torch.OutOfMemoryError:
         raise
-    except (ImportError, RuntimeError, ValueError) as error:
-        if settings:
-            raise DraftsmithError(
-                f"{name} cannot be loaded here with its quantization ({_described(settings)}): {first_line(error)}. "
-                "Give the quantizer what it needs, or run the model unquantized."
-            ) from error
-        if isinstance(error, RuntimeError):
-            raise DraftsmithError(
-                f"The weights of {name} cannot be loaded: {first_line(error)}. Check that they are complete, and "
-                "belong to its config.json. TRANSFORMERS_VERBOSITY=warning shows transformers' own report."
-            ) from error
+    except DraftsmithError as error:
+        if settings and isinstance(error.__cause__, ImportError | ValueError):
+            raise _quantizer_failed(name, settings, error.__cause__) from error
         raise
+    except RuntimeError as error:
+        if settings:
+            raise _quantizer_failed(name, settings, error) from error
+        raise DraftsmithError(
+            f"The weights of {name} cannot be loaded: {first_line(error)}. Check that they are complete, and "
+            "belong to its config.json. TRANSFORMERS_VERBOSITY=warning shows transformers' own report."
+        ) from error
+
+
+def _quantizer_failed(name: str, settings: Mapping[str, Any], cause: Exception) -> DraftsmithError:
+    return DraftsmithError(
+        f"{name} cannot be loaded here with its quantization ({_described(settings)}): {first_line(cause)}. "
+        "Give the quantizer what it needs, or run the model unquantized."
+    )
 
 
 def require_all_loaded(name: str, model: Any, report: Mapping[str, Any], folder: Path) -> None:

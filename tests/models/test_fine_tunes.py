@@ -11,6 +11,7 @@ from draftsmith import Decoder, DraftsmithError, train_drafter
 from draftsmith.models.loading import load_target
 from draftsmith.options.loading import Loading
 from tests import tiny
+from tests.models.test_weights import rewrite
 
 NEW = [tiny.VOCABULARY, tiny.VOCABULARY + 1]
 PROMPT = tiny.random_tokens(8) + NEW
@@ -124,3 +125,11 @@ def test_rope_scaling_extends_the_context(stated, rope, context, tmp_path):
     settings = {"max_position_embeddings": stated, "rope_parameters": dict(rope), "eos_token_id": tiny.VOCABULARY}
     name, prompt = tiny.build(tmp_path, **settings), tiny.random_tokens(40)
     assert answer(name, name, prompt, 100) == tiny.greedy(tiny.stock(name), prompt, context - 40)
+
+
+def test_an_adapter_beside_its_models_weights_is_applied_and_hides_no_fault_of_theirs(tmp_path):
+    tuned = lora(name := tiny.build(tmp_path), tmp_path, 260, **WHOLE)
+    assert answer(name) == tiny.greedy(tuned, PROMPT, 8)
+    rewrite(name, {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)})
+    with pytest.raises(DraftsmithError, match="is quantized"):
+        load_target(name)
