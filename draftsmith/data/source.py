@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from draftsmith.data.counts import skipped_rows
 from draftsmith.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, UnusableRow
 from draftsmith.data.messages import UNKNOWN_ROLE
 from draftsmith.data.readers import hub
@@ -161,6 +162,12 @@ def reader_of(data: Any) -> Reader:
     if isinstance(data, str | PathLike):
         return Reader(Source.from_string(fspath(data)))
     return Reader(Source(path=NAME), data)
+
+
+def skipped_in_reading(readers: Sequence[Reader]) -> dict[str, Any]:
+    """For results, of the rows that they have read so far."""
+    reasons = sum((reader.skipped for reader in readers), Counter[str]())
+    return skipped_rows("reading", sum(reader.rows for reader in readers) + reasons.total(), reasons)
 
 
 def mix(readers: Sequence[Reader], seed: int) -> Iterator[Row]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from draftsmith.data.chat import ChatFormat
 from draftsmith.data.counts import Counts, listed
-from draftsmith.data.limits import BrokenRow, UnusableRow
+from draftsmith.data.limits import BrokenRow, UnusableRow, why_unreadable
 from draftsmith.data.messages import normalised, on_the_wire
 from draftsmith.data.rows import CUT_OFF, Message, Row, is_cut_off
 from draftsmith.data.source import Reader, Source
@@ -100,6 +100,8 @@ class Regeneration:
                     prompt = chat.row_prompt(row, history)
                 except TemplateRefusal as refusal:
                     return Rewritten(index, row, refusal.reason)
+                if reason := why_unreadable(prompt, target.lm.vocab_size):
+                    return Rewritten(index, row, reason)
                 if not fits(prompt, target):
                     return Rewritten(index, row, "its tokens fill the target's context")
                 reader = chat.responses.reader(prompt, row.tools)

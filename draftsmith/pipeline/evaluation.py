@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from draftsmith.data.rows import Row
-from draftsmith.data.source import Reader, Source, evenly_spaced, reader_of
+from draftsmith.data.source import Reader, Source, evenly_spaced, reader_of, skipped_in_reading
 from draftsmith.decode.pairing import Pairing, drafter_name, load_pairing
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.heldout import invent_rows
@@ -33,7 +33,7 @@ from draftsmith.models.borrowing import either, target_source
 from draftsmith.models.checkpoint import lineage
 from draftsmith.options import Options
 from draftsmith.options.decoding import LARGEST_BATCH, Sampling
-from draftsmith.progress import log, warn
+from draftsmith.progress import log, warn, warning_once
 from draftsmith.report.outputs import BLIND_TEST, save_outputs
 from draftsmith.report.page import REPORT
 from draftsmith.report.tracking import send_results
@@ -44,6 +44,7 @@ _QUICK_PROMPTS, _QUICK_SECONDS = 8, 120
 _UNRECORDED_NEW_TOKENS = 128
 
 
+@warning_once()
 def evaluate_drafter(
     drafter: str | PathLike[str],
     *,
@@ -83,7 +84,9 @@ def evaluate_drafter(
     serving, servers = Serving(engine, hardware), Servers.named(endpoint, baseline_endpoint, concurrency)
     check_trackers(["wandb"] if wandb else [])
 
-    rows = own_rows(name, dataset if data is None else data, limit)
+    data = dataset if data is None else data
+    reader = None if data is None else reader_of(data)
+    rows = read_rows(reader, limit) if reader else own_rows(name, None, limit)
     source = target_source(either(target, model), tokenizer, given.loading.trust_remote_code)
     pairing = load_pairing(source, name, given.speculation, given.loading, given.arrangement)
     if endpoint is not None and (pairing.target.contrast or pairing.target.ranks > 1):
@@ -91,7 +94,9 @@ def evaluate_drafter(
     if engine and pairing.folder:
         Design.of(pairing.folder, pairing.target).require(engine)
     batch_size = batch_size or (UNTIMED_BATCH_SIZE if acceptance_only or endpoint else 1)
-    method = Method(batch_size, not acceptance_only, turns, serving=serving)
+    method = Method(
+        batch_size, not acceptance_only, turns, serving=serving, skipped=skipped_in_reading([reader] if reader else [])
+    )
     return pairing.target.lm.lead(
         lambda: _evaluate(pairing, name, rows, limit, given.sampling, method, servers, folder, wandb)
     )
