@@ -11,6 +11,7 @@ from draftsmith.version import __version__ as __version__
 __all__ = [
     "Chunk",
     "Decoder",
+    "Diagnosis",
     "DraftsmithError",
     "Estimate",
     "Evaluation",
@@ -19,6 +20,7 @@ __all__ = [
     "Result",
     "Stats",
     "Sweep",
+    "diagnose",
     "estimate_speedup",
     "evaluate_drafter",
     "export_drafter",
@@ -29,6 +31,7 @@ __all__ = [
 if TYPE_CHECKING:
     from draftsmith.decode.decoder import Chunk, Decoder, Result
     from draftsmith.decode.stats import Stats
+    from draftsmith.doctor.diagnosis import Diagnosis, diagnose
     from draftsmith.errors import DraftsmithError
     from draftsmith.evaluate.grid import Sweep
     from draftsmith.evaluate.results import Evaluation
@@ -43,6 +46,7 @@ else:
     _HOMES = {
         "Chunk": "decode.decoder",
         "Decoder": "decode.decoder",
+        "Diagnosis": "doctor.diagnosis",
         "DraftsmithError": "errors",
         "Estimate": "pipeline.estimate",
         "Evaluation": "evaluate.results",
@@ -51,6 +55,7 @@ else:
         "Result": "decode.decoder",
         "Stats": "decode.stats",
         "Sweep": "evaluate.grid",
+        "diagnose": "doctor.diagnosis",
         "estimate_speedup": "pipeline.estimate",
         "evaluate_drafter": "pipeline.evaluation",
         "export_drafter": "pipeline.export",

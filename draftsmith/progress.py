@@ -25,6 +25,16 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
+@contextmanager
+def quiet_unless(speaks: bool) -> Iterator[None]:
+    before = console.quiet
+    console.quiet = before or not speaks
+    try:
+        yield
+    finally:
+        console.quiet = before
+
+
 def log(message: str) -> None:
     console.print(printable(message))
 

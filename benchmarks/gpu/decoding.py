@@ -1,70 +1,36 @@
-"""The decoder's rows, and transformers on the same work."""
+"""The row of writing answers, and transformers on the same work as the decoder."""
 
-from collections.abc import Callable
 from statistics import harmonic_mean, median
-from typing import TypeVar
 
 import torch
 
-from benchmarks.gpu.bench import Bench
-from benchmarks.gpu.figures import Figure
-from benchmarks.gpu.limits import drafting, target_pass
-from benchmarks.gpu.sizes import TREE_NODES
 from benchmarks.stock import stock_model, stock_tokens
-from benchmarks.timing import timed
 from draftsmith.data.chat import ChatFormat
 from draftsmith.data.rows import Row
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.sequence import Request
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.jobs import run_jobs
 from draftsmith.distill.store import Store
+from draftsmith.doctor.bench import Bench
+from draftsmith.doctor.decoding import path_of, step_prompt, without_capture
+from draftsmith.doctor.figures import Figure
+from draftsmith.doctor.limits import target_pass
+from draftsmith.doctor.timing import timed
 from draftsmith.errors import DraftsmithError
-from draftsmith.options.decoding import Sampling, Speculation
-from draftsmith.train.trainee import Trainee
-
-T = TypeVar("T")
+from draftsmith.options.decoding import Sampling
 
 _SAMPLING = {"temperature": 0.6, "top_k": 20, "top_p": 0.95}  # Qwen3's own
 _STOCK = "eager, SDPA", "`generate` with SDPA and its default cache, not compiled"  # its path and its detail
-
-
-def plain_step(bench: Bench) -> Figure:
-    engine, context = Engine(bench.target), bench.size.context
-    seconds = median(bench.repeated(lambda: _step_seconds(bench, engine)))
-    least = target_pass(bench.target.lm, 1, 1, context)
-    detail = f"greedy, {context} tokens of context, {least.bytes_read / 1e9:.3g} GB to read"
-    return Figure(1000 * seconds, _path(bench, engine), detail, 1000 * bench.card.seconds(least))
 
 
 def stock_step(bench: Bench) -> Figure:
     model, steps = stock_model(bench.target), bench.size.steps
 
     def step_seconds() -> float:
-        (_, first), *_, (_, last) = stock_tokens(model, _prompt(bench), 1 + steps)
+        (_, first), *_, (_, last) = stock_tokens(model, step_prompt(bench), 1 + steps)
         return (last - first) / steps
 
     return Figure(1000 * median(bench.repeated(step_seconds)), *_STOCK)
-
-
-def tree_round(bench: Bench) -> Figure:
-    """A random head's drafts are all but never accepted, which costs the same: a captured round has fixed shapes."""
-    target, context = bench.target, bench.size.context
-    head = Trainee(bench.recipe({"method": "eagle3"}), target).drafter.to(bench.dtype).requires_grad_(False)
-    head.tune("fp16")
-    tree, plain = Engine(target, head, Speculation(tree_size=TREE_NODES, lookup=False)), Engine(target)
-    pairs = bench.repeated(lambda: (_step_seconds(bench, tree), _step_seconds(bench, plain)))
-    tree_seconds, plain_seconds = map(median, zip(*pairs, strict=True))
-
-    shape = tree.limits
-    verifying = target_pass(target.lm, 1 + shape.nodes, 1 + shape.nodes, context)
-    least = bench.card.seconds(*drafting(head, shape.depth, shape.width, context), verifying)
-    limit = least / bench.card.seconds(target_pass(target.lm, 1, 1, context))
-    detail = (
-        f"{1000 * tree_seconds:.2f} ms against {1000 * plain_seconds:.2f}; an EAGLE-3 head with a draft vocabulary of "
-        f"{len(head.vocabulary):,} takes {shape.depth} steps of width {shape.width}"
-    )
-    return Figure(tree_seconds / plain_seconds, _path(bench, tree), detail, limit)
 
 
 def writing(bench: Bench) -> Figure:
@@ -77,7 +43,7 @@ def writing(bench: Bench) -> Figure:
     def tokens_per_second() -> float:
         texts = [target.tokenizer.decode(bench.tokens(size.prompt)) for _ in range(size.writers)]
         jobs = [generator.answer(Row(messages=({"role": "user", "content": text},))) for text in texts]
-        answers, seconds = _without_capture(engine, lambda: list(run_jobs(engine, jobs)))
+        answers, seconds = without_capture(engine, lambda: list(run_jobs(engine, jobs)))
         if skipped := generator.counts.skipped:
             raise DraftsmithError(", ".join(skipped))
         return sum(sum(example.mask) for (example,) in answers) / seconds
@@ -87,7 +53,8 @@ def writing(bench: Bench) -> Figure:
     lengths = range(size.prompt, size.prompt + size.answer - 1)
     steps = (target_pass(target.lm, size.writers, size.writers, size.writers * length) for length in lengths)
     detail = f"{size.writers} prompts of {size.prompt} tokens and sampled answers of {size.answer}, prefill included"
-    return Figure(rate, _path(bench, engine), detail, size.writers * size.answer / bench.card.seconds(prefill, *steps))
+    limit = size.writers * size.answer / bench.card.seconds(prefill, *steps)
+    return Figure(rate, path_of(bench, engine), detail, limit)
 
 
 def stock_writing(bench: Bench) -> Figure:
@@ -100,34 +67,3 @@ def stock_writing(bench: Bench) -> Figure:
         return (output.numel() - ids.numel()) / seconds
 
     return Figure(harmonic_mean(bench.repeated(tokens_per_second)), *_STOCK)
-
-
-def _prompt(bench: Bench) -> list[int]:
-    return bench.tokens(bench.size.context - bench.size.steps // 2)
-
-
-def _step_seconds(bench: Bench, engine: Engine) -> float:
-    """The mean of whole steps over one answer, the host's work included and the prefill left out."""
-    answer = engine.add(Request(_prompt(bench), Sampling(max_new_tokens=1 + bench.size.steps)))
-    while not (answer.new_tokens or answer.error):
-        engine.step()
-
-    def decode() -> None:
-        while len(engine):
-            engine.step()
-
-    _, seconds = _without_capture(engine, decode)
-    if answer.error:
-        raise DraftsmithError(answer.error)
-    return seconds / answer.stats.rounds
-
-
-def _without_capture(engine: Engine, work: Callable[[], T]) -> tuple[T, float]:
-    """Graphs are captured again whenever the KV pool grows, which it may still do after the warm-up."""
-    before = engine.runner.capture_seconds
-    result, seconds = timed(work, engine.state.device)
-    return result, seconds - (engine.runner.capture_seconds - before)
-
-
-def _path(bench: Bench, engine: Engine) -> str:
-    return f"{engine.execution}, {bench.path}"

@@ -5,17 +5,18 @@ import time
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from benchmarks.gpu.figures import Failure, Figure
-from benchmarks.gpu.sizes import BLOCK_LAYERS, TREE_NODES, UNROLL
-from benchmarks.gpu.worker import Worker
+from benchmarks.gpu.sizes import BLOCK_LAYERS
+from benchmarks.gpu.worker import Failure, Worker
 from benchmarks.tables import print_table
+from draftsmith.doctor.figures import Figure, described, number
+from draftsmith.doctor.sizes import TREE_NODES, UNROLL
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class Measurement:
-    function: str  # in this package, by name, since only the worker imports it
+    function: str  # by name, since only the worker imports it
     seconds: float  # its time box, which grows by whatever the earlier ones left of theirs
 
 
@@ -29,25 +30,39 @@ class Row:
 
 
 # The boxes add up to seven and a half minutes. The first ones also load torch, make the model and compile the kernels.
-MACHINE = Measurement("bench:Bench.describe", 60)
+MACHINE = Measurement("draftsmith.doctor.bench:Bench.describe", 60)
 ROWS = (
     Row(
-        "Plain step, batch 1", "ms", 6.9, Measurement("decoding:plain_step", 80), Measurement("decoding:stock_step", 35)
+        "Plain step, batch 1",
+        "ms",
+        6.9,
+        Measurement("draftsmith.doctor.decoding:plain_step", 80),
+        Measurement("benchmarks.gpu.decoding:stock_step", 35),
     ),
-    Row(f"Round with a tree of {TREE_NODES}", "plain steps", 1.5, Measurement("decoding:tree_round", 55)),
+    Row(
+        f"Round with a tree of {TREE_NODES}",
+        "plain steps",
+        1.5,
+        Measurement("draftsmith.doctor.decoding:tree_round", 55),
+    ),
     Row(
         "Writing answers",
         "tokens/s",
         10_000,
-        Measurement("decoding:writing", 55),
-        Measurement("decoding:stock_writing", 55),
+        Measurement("benchmarks.gpu.decoding:writing", 55),
+        Measurement("benchmarks.gpu.decoding:stock_writing", 55),
     ),
-    Row(f"EAGLE-3 training, unroll {UNROLL}", "tokens/s", 20_000, Measurement("training:eagle3_training", 50)),
+    Row(
+        f"EAGLE-3 training, unroll {UNROLL}",
+        "tokens/s",
+        20_000,
+        Measurement("draftsmith.doctor.training:eagle3_training", 50),
+    ),
     Row(
         f"Block training, {BLOCK_LAYERS} layers",
         "draft positions/s",
         40_000,
-        Measurement("training:block_training", 60),
+        Measurement("benchmarks.gpu.blocks:block_training", 60),
     ),
 )
 
@@ -65,8 +80,9 @@ class Report:
         def run(measurement: Measurement) -> Any:
             nonlocal deadline
             started, deadline = time.monotonic(), deadline + measurement.seconds
-            result = worker.run(f"{__package__}.{measurement.function}", deadline)
-            print(f"{measurement.function} ({time.monotonic() - started:.0f} s) {_cell(result)}", file=sys.stderr)
+            result = worker.run(measurement.function, deadline)
+            name = measurement.function.partition(":")[2]
+            print(f"{name} ({time.monotonic() - started:.0f} s) {_cell(result)}", file=sys.stderr)
             return result
 
         machine, results = run(MACHINE), {}
@@ -100,19 +116,13 @@ class Report:
 def _machine(machine: dict[str, Any] | Failure) -> str:
     if isinstance(machine, Failure):
         return f"The device could not be measured: {machine.error}."
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    rates = f"{_number(machine['bytes_per_second'] / 1e9)} GB/s, {_number(machine['flops_per_second'] / 1e12)} TFLOP/s"
-    return f"{machine['device']}, measured at {rates}.\n{versions}."
+    return described(machine)
 
 
 def _cells(row: Row, draftsmith: Figure | Failure, transformers: Figure | Failure | None = None) -> list[str]:
-    limit, path = ("", "") if isinstance(draftsmith, Failure) else (_number(draftsmith.limit), draftsmith.path)
-    return [f"{row.work}, {row.unit}", _cell(draftsmith), _number(row.goal), _cell(transformers), limit, path]
+    limit, path = ("", "") if isinstance(draftsmith, Failure) else (number(draftsmith.limit), draftsmith.path)
+    return [f"{row.work}, {row.unit}", _cell(draftsmith), number(row.goal), _cell(transformers), limit, path]
 
 
 def _cell(result: object) -> str:
-    return "failed" if isinstance(result, Failure) else _number(result.value) if isinstance(result, Figure) else ""
-
-
-def _number(value: float | None) -> str:
-    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return "failed" if isinstance(result, Failure) else number(result.value) if isinstance(result, Figure) else ""

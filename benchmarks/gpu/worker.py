@@ -8,6 +8,7 @@ import multiprocessing
 import time
 import traceback
 from contextlib import suppress
+from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
@@ -15,13 +16,18 @@ from pkgutil import resolve_name
 from tempfile import mkdtemp
 from typing import Any
 
-from benchmarks.gpu.figures import Failure
-from benchmarks.gpu.sizes import Size
+from benchmarks.gpu.sizes import FullSize
 from draftsmith.errors import first_line
+from draftsmith.options.loading import Loading
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: str
 
 
 class Worker:
-    def __init__(self, size: Size, device: str, scratch: Path) -> None:
+    def __init__(self, size: FullSize, device: str, scratch: Path) -> None:
         self._settings = size, device, scratch
         self._running: tuple[BaseProcess, Connection] | None = None
 
@@ -54,11 +60,11 @@ class Worker:
         return process, ours
 
 
-def _serve(connection: Connection, size: Size, device: str, scratch: Path) -> None:
-    from benchmarks.gpu.bench import Bench  # here, so that only this process waits for torch to load
+def _serve(connection: Connection, size: FullSize, device: str, scratch: Path) -> None:
+    from draftsmith.doctor.bench import Bench  # here, so that only this process waits for torch to load
 
     # A folder of its own, since it would find in an earlier worker's the answers that it is meant to write.
-    bench = Bench(size, device, Path(mkdtemp(dir=scratch)))
+    bench = Bench(size, Loading(device=device, dtype="bfloat16", execution="graph"), Path(mkdtemp(dir=scratch)))
     with suppress(EOFError, KeyboardInterrupt):  # the report has ended
         while function := connection.recv():
             try:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from draftsmith.cli.doctor import doctor
 from draftsmith.cli.estimate import estimate
 from draftsmith.cli.evaluate import evaluate
 from draftsmith.cli.export import export
@@ -51,6 +52,7 @@ app.command("export")(export)
 app.command("serve")(serve)
 app.command("inspect")(inspect)
 app.command("regenerate")(regenerate)
+app.command("doctor")(doctor)
 
 
 def main() -> None:

@@ -1,7 +1,7 @@
 """The outcome of comparing a fast path with its reference."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from draftsmith.errors import first_line
@@ -22,6 +22,10 @@ class Check:
         except Exception as error:  # noqa: BLE001  # a compiler or a driver may raise anything
             return cls(name, "failed", type(error).__name__, first_line(error))
         return cls(name, "wrong", reason) if reason else cls(name, "passed")
+
+    def indispensable(self) -> Self:
+        """For a path with no slower one behind it, to fail is as bad as to be wrong."""
+        return replace(self, status="wrong") if self.status == "failed" else self
 
     @property
     def passed(self) -> bool:

@@ -8,7 +8,8 @@ announces, so no clock, seed or cached prefix can make the ranks disagree.
 import copy
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
@@ -21,7 +22,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from draftsmith.errors import DraftsmithError
+from draftsmith.errors import DraftsmithError, first_line
 from draftsmith.models.attention import Attention
 from draftsmith.models.metadata import AttentionMetadata
 from draftsmith.models.model import CausalLM, Features
@@ -33,6 +34,20 @@ Change = tuple[int, str, tuple[Any, ...]]  # a pool's number, a method of it or 
 
 # The timeout of the groups in which hosts wait for one that is busy. It is not what notices a dead rank.
 UNLIMITED = timedelta(days=365)
+
+
+@contextmanager
+def connecting_hosts() -> Iterator[None]:
+    """Around the making of a gloo group, which looks for a network interface apart from NCCL."""
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise DraftsmithError(
+            f"The ranks could not connect over gloo, which they need beside NCCL ({first_line(error)}). Set "
+            "GLOO_SOCKET_IFNAME on every machine to the network interface that reaches the others, such as eth0."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -194,7 +209,8 @@ def _mesh(device_type: str, ranks: int, replicas: int) -> DeviceMesh:
 @cache
 def _replica_hosts(ranks: int) -> dist.ProcessGroup:
     """This rank's replica, over gloo: a message neither waits for a device nor keeps one spinning."""
-    return dist.new_subgroups(ranks, timeout=UNLIMITED, backend="gloo")[0]
+    with connecting_hosts():
+        return dist.new_subgroups(ranks, timeout=UNLIMITED, backend="gloo")[0]
 
 
 def _replicate_vocabulary(model: Any) -> None:

@@ -21,6 +21,7 @@ from draftsmith.models.multimodal import backbone_of
 from draftsmith.models.sizes import RECURRENT_TYPES, layer_configs
 from draftsmith.progress import warn
 
+TREES = "Attention over a tree, with its commit"
 TRITON, FUSED, CAPTURED = "The Triton attention kernel", "The fused path through the layers", "A captured pass"
 
 _CONTEXT_FOR_TRITON = trials.LONG_CONTEXT
@@ -91,7 +92,7 @@ def adopt(name: str, model: Any, kind: Callable[[Any], CausalLM] = CausalLM) -> 
                 f"In {str(lm.dtype).removeprefix('torch.')}, attention over a tree gives wrong results on this device. "
                 "Try --dtype float32, or another version of torch."
             )
-    lm.checks.append(Check("Attention over a tree, and its commit", "passed"))
+    lm.checks.append(Check(TREES, "passed"))
     lm.triton = all(attention.supports_triton(weight.device) for weight in model.parameters())
     if lm.triton and not _passes(lm, TRITON, _triton_problem):
         lm.triton = False

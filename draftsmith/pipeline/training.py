@@ -1,8 +1,8 @@
 """The entry point of training: from what a caller gives to a run, which leaves the caller's process as it was."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,7 @@ from draftsmith.models.borrowing import Borrowed, target_source
 from draftsmith.pipeline.planning.plan import with_starting_method
 from draftsmith.pipeline.planning.timing import on_idle_cores
 from draftsmith.pipeline.run import check_layout, run
-from draftsmith.progress import console, warning_once
+from draftsmith.progress import quiet_unless, warning_once
 from draftsmith.train.callbacks import Callbacks
 from draftsmith.train.ranks import Ranks, own_sharding
 from draftsmith.train.recipe import Recipe
@@ -68,7 +68,7 @@ def run_recipe(
         stack.enter_context(restoring_random_state(torch.device("cpu")))
         ranks = Ranks(stack.enter_context(own_sharding(recipe.train.sharding)), recipe.loading.tensor_parallel_size)
         check_layout(recipe, ranks)
-        stack.enter_context(_quiet_unless(ranks.is_main))
+        stack.enter_context(quiet_unless(ranks.is_main))
         stack.enter_context(ranks.watchdog.watching())
         if recipe.minutes and ranks.size == 1 and recipe.loading.torch_device().type == "cpu":
             stack.enter_context(on_idle_cores())
@@ -93,13 +93,3 @@ def _values(recipe: Any) -> dict[str, Any]:
 
 def _trusts_remote_code(values: Mapping[str, Any]) -> bool:
     return isinstance(loading := values.get("loading"), Mapping) and loading.get("trust_remote_code") is True
-
-
-@contextmanager
-def _quiet_unless(speaks: bool) -> Iterator[None]:
-    before = console.quiet
-    console.quiet = before or not speaks
-    try:
-        yield
-    finally:
-        console.quiet = before

@@ -21,7 +21,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.parallel import UNLIMITED
+from draftsmith.models.parallel import UNLIMITED, connecting_hosts
 from draftsmith.train.trainee import Trainee
 from draftsmith.train.watchdog import Watchdog
 
@@ -48,12 +48,15 @@ def own_sharding(sharding: str) -> Iterator[str]:
 
 
 class Ranks:
-    def __init__(self, sharding: str = "ddp", tensor_parallel_size: int = 1) -> None:
+    def __init__(self, sharding: str = "ddp", tensor_parallel_size: int = 1, alone: bool = False) -> None:
+        """With `alone`, this process works by itself even if a launcher started it."""
         self.rank, self.size, self.device = 0, 1, "auto"
-        if int(os.environ.get("WORLD_SIZE", "1")) > 1:  # one process leaves accelerate's global state to its caller
+        # One process leaves accelerate's global state to its caller.
+        if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not alone:
             # accelerate sets up a CPU group only when told to, and would otherwise leave every process as rank 0.
             on_cpus = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
-            state = PartialState(cpu=on_cpus, backend="gloo" if on_cpus else None, timeout=_COLLECTIVE_TIMEOUT)
+            with connecting_hosts():
+                state = PartialState(cpu=on_cpus, backend="gloo" if on_cpus else None, timeout=_COLLECTIVE_TIMEOUT)
             self.rank, self.size = state.process_index, state.num_processes
             self.device = "cpu" if state.device.type == "cpu" else str(state.device)  # safetensors rejects cpu:0
         if self.size % tensor_parallel_size:
@@ -65,7 +68,8 @@ class Ranks:
         self.is_main = self.rank == 0
         self.sharded = self.size > 1 and sharding == "fsdp2"
         self.watchdog = Watchdog(self.rank, self.size)
-        self._hosts = dist.new_group(backend="gloo", timeout=UNLIMITED) if self.size > 1 else None
+        with connecting_hosts():
+            self._hosts = dist.new_group(backend="gloo", timeout=UNLIMITED) if self.size > 1 else None
         self._steps = 0
 
     def gather(self, value: T) -> list[T]:

@@ -8,13 +8,15 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from draftsmith.data.rows import Example
-from draftsmith.errors import first_line
 from draftsmith.heads.batch import Batch
+from draftsmith.models.checks import Check
 from draftsmith.models.footprint import active_weights
 from draftsmith.models.model import Features
 from draftsmith.progress import log, warn
 from draftsmith.train.feed import Feed, PackedRow
 from draftsmith.train.trainee import Trainee
+
+COMPILED = "The compiled training step"
 
 _TOLERANCE = 0.1  # of the gradient, relative. bfloat16's rounding is a few percent
 _PROBE_TOKENS = 256
@@ -24,21 +26,26 @@ _LATE = 2**31  # a step at which everything trains
 def compiles(trainee: Trainee, feed: Feed) -> bool:
     """Whether a padded, compiled pass gives the gradient of the plain one. If not, that is said. All ranks call it."""
     log("Compiling the training step.")
+    failed = [check for check in feed.ranks.gather(check_compiled(trainee, feed)) if not check.passed]
+    if failed:
+        warn(f"{failed[0].problem}. Training runs uncompiled instead, more slowly.")
+    return not failed
+
+
+def check_compiled(trainee: Trainee, feed: Feed) -> Check:
     lengths = feed.packer.lengths
     # A long example, where masks have whole tiles, and a short one. They need not be a row that training will see.
     row = PackedRow([feed.examples[index] for index in feed.packer.rows([lengths.index(max(lengths)), 0], 1)[0]])
     batch = feed.batch(row)
     features = batch.features[: sum(map(len, batch.sequences))]
     expected = _gradient(trainee, Batch.pack(row.examples, features, feed.anchor_share))
-    try:
+
+    def problem() -> str | None:
         errors = [(ours - theirs).norm() for ours, theirs in zip(_gradient(trainee, batch), expected, strict=True)]
         agrees = torch.stack(errors).norm() <= _TOLERANCE * torch.nn.utils.get_total_norm(expected)
-        problem = None if agrees else "gives another gradient than the plain one"
-    except Exception as error:  # noqa: BLE001  # a compiler or a driver may raise anything
-        problem = f"failed ({first_line(error)})"
-    if problem := next(filter(None, feed.ranks.gather(problem)), None):
-        warn(f"The compiled training step {problem}. Training runs uncompiled instead, more slowly.")
-    return not problem
+        return None if agrees else "gives another gradient than the plain one"
+
+    return Check.of(COMPILED, problem)
 
 
 def _gradient(trainee: Trainee, batch: Batch) -> tuple[Tensor, ...]:

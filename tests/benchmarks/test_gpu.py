@@ -10,13 +10,14 @@ from transformers import Qwen3Config
 
 from benchmarks.gpu import __main__ as command
 from benchmarks.gpu import report
-from benchmarks.gpu.bench import NAME, random_target
-from benchmarks.gpu.figures import Card, Failure, Figure, Work
-from benchmarks.gpu.limits import eagle3_token, target_pass
 from benchmarks.gpu.report import MACHINE, ROWS, Measurement, Row
-from benchmarks.gpu.sizes import SIZES, UNROLL
-from benchmarks.gpu.worker import Worker
+from benchmarks.gpu.sizes import SIZES
+from benchmarks.gpu.worker import Failure, Worker
 from draftsmith import Recipe
+from draftsmith.doctor.bench import NAME, random_target
+from draftsmith.doctor.figures import Card, Figure, Work
+from draftsmith.doctor.limits import eagle3_token, target_pass
+from draftsmith.doctor.sizes import UNROLL
 from draftsmith.heads.eagle3 import Eagle3
 from draftsmith.options.loading import Loading
 

@@ -14,10 +14,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from benchmarks.gpu.sizes import SIZES
 from draftsmith import train_drafter
 from draftsmith.cli import main
 from draftsmith.decode.engine import Engine
 from draftsmith.distill.store import Store
+from draftsmith.doctor import sizes
 from draftsmith.pipeline import run
 from draftsmith.pipeline.corpus import CorpusWriter
 from draftsmith.train import optimizer
@@ -102,3 +104,15 @@ def fail(recipe_file, failure):
     watch(optimizer.Optimizer, "step", stumble)
     sys.argv = ["draftsmith", "train", str(recipe_file)]
     main()
+
+
+def doctor(folder, fault):
+    """What it prints goes to a file for each rank."""
+    sizes.ELSEWHERE, second = SIZES["tiny"], os.environ["RANK"] == "1"
+    if fault == "no such interface":
+        os.environ["GLOO_SOCKET_IFNAME"] = "missing0"
+    elif fault and second:
+        watch(Ranks, "sum", lambda total, *_: total[-1].zero_())
+    sys.argv = ["draftsmith", "doctor", "--json"]
+    with (folder / f"{os.environ['RANK']}.json").open("w") as sys.stdout:
+        main()

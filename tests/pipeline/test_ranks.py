@@ -243,3 +243,24 @@ def test_a_senseless_rank_timeout_is_refused(monkeypatch, tmp_path, limit):
     monkeypatch.setenv("DRAFTSMITH_RANK_TIMEOUT", limit)
     with pytest.raises(DraftsmithError, match="number of seconds"):
         train_drafter(tiny.recipe("never-loaded", tmp_path))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [None, "a sum that loses a number"])
+def test_the_doctor_checks_the_collectives_and_the_first_rank_reports_for_all(fault, fork, tmp_path):
+    ranks = fork(2, rank.doctor, tmp_path, fault)
+    for each in ranks:
+        each.join(600)
+    assert [each.exitcode for each in ranks] == [int(bool(fault)), 0], ranks[0].log.read_text()
+    found = json.loads((tmp_path / "0.json").read_text())
+    wrong = [(check["name"], check["reason"][-9:]) for check in found["checks"] if check["status"] == "wrong"]
+    assert wrong == [("All-reduce", "on rank 1")] * bool(fault)
+    assert sum(check["on"] == "2 ranks" for check in found["checks"]) == 5
+    assert len(found["rates"]) == 3 + (not fault) and not (tmp_path / "1.json").read_text()
+
+
+@pytest.mark.slow
+def test_ranks_that_cannot_connect_over_gloo_name_the_setting(fork, tmp_path):
+    for each in fork(2, rank.doctor, tmp_path, "no such interface"):
+        each.join(600)
+        assert each.exitcode == 2 and "Set GLOO_SOCKET_IFNAME" in each.log.read_text()

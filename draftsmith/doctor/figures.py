@@ -1,6 +1,7 @@
-"""What the measurements hand to the report. Nothing here needs torch, which only the worker loads."""
+"""What the measurements find, and how it is printed. Nothing here needs torch."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,11 @@ class Figure:
     limit: float | None = None
 
 
-@dataclass(frozen=True)
-class Failure:
-    error: str
+def described(machine: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    rates = f"{number(machine['bytes_per_second'] / 1e9)} GB/s, {number(machine['flops_per_second'] / 1e12)} TFLOP/s"
+    return f"{machine['device']}, measured at {rates}.\n{versions}."
+
+
+def number(value: float | None) -> str:
+    return "" if value is None else f"{value:,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,4 +1,4 @@
-"""What every measurement runs on: the device, its limits, and a target of random weights."""
+"""What every measurement runs on: the device, its limits, and a target, by default of random weights."""
 
 import gc
 import platform
@@ -15,14 +15,17 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
-from benchmarks.gpu.figures import Card
-from benchmarks.gpu.sizes import Size
-from benchmarks.timing import fastest, matmul_rate
+from draftsmith.doctor.figures import Card
+from draftsmith.doctor.sizes import Size
+from draftsmith.doctor.timing import fastest, matmul_rate
+from draftsmith.evaluate.machine import device_name
 from draftsmith.models.identity import Identity, digest, tokenizer_digest
 from draftsmith.models.loading import Target
 from draftsmith.models.support import adopt, speed_up
 from draftsmith.options.loading import Loading
 from draftsmith.train.recipe import Recipe
+from draftsmith.train.seeding import seed
+from draftsmith.version import __version__
 
 T = TypeVar("T")
 
@@ -31,7 +34,7 @@ NAME = "random-qwen3"
 
 def random_target(config: Any, loading: Loading) -> Target:
     """Made on its device, and then checked and sped up as a loaded one is. It has no EOS, so no answer ends early."""
-    torch.manual_seed(0)
+    seed(0, loading.torch_device())
     with loading.torch_device():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(loading.torch_dtype())
     lm = adopt(NAME, model.requires_grad_(False))
@@ -53,9 +56,8 @@ def random_target(config: Any, loading: Loading) -> Target:
 
 
 class Bench:
-    def __init__(self, size: Size, device: str, scratch: Path) -> None:
-        self.size, self.scratch = size, scratch
-        self.loading = Loading(device=device, dtype="bfloat16", execution="graph")
+    def __init__(self, size: Size, loading: Loading, scratch: Path) -> None:
+        self.size, self.loading, self.scratch = size, loading, scratch
         self.device, self.dtype = self.loading.torch_device(), self.loading.torch_dtype()
         self._random = random.Random(0)
 
@@ -77,11 +79,10 @@ class Bench:
         return f"{'Triton' if lm.triton else 'SDPA'}, {'fused' if lm.fused else 'stock'} layers"
 
     def describe(self) -> dict[str, Any]:
-        name, versions = f"{self.device.type} ({platform.machine()})", {"python": platform.python_version()}
+        name, versions = device_name(self.device), {"draftsmith": __version__, "python": platform.python_version()}
         if self.device.type == "cuda":
-            properties = torch.cuda.get_device_properties(self.device)
-            name = f"{properties.name} ({properties.total_memory / 2**30:.0f} GiB)"
-            versions["CUDA"] = torch.version.cuda
+            name += f" ({torch.cuda.get_device_properties(self.device).total_memory / 2**30:.0f} GiB)"
+            versions["CUDA"] = str(torch.version.cuda)
         for package in "torch", "triton", "transformers":
             with suppress(PackageNotFoundError):
                 versions[package] = version(package)
@@ -89,10 +90,12 @@ class Bench:
 
     def tokens(self, count: int) -> list[int]:
         """New ones at each call, so that no prefix is found in a cache."""
-        return self._random.choices(range(self.size.config["vocab_size"]), k=count)
+        return self._random.choices(range(self.target.lm.vocab_size), k=count)
 
     def recipe(self, keys: dict[str, Any]) -> Recipe:
-        return Recipe.load(None, {"target": NAME, "train.vocab_share": 1.0, "train.precision": "bf16", **keys})
+        precision = "bf16" if self.dtype == torch.bfloat16 else "auto"
+        train = {"train.vocab_share": 1.0, "train.precision": precision, "train.compile": self.size.compiles}
+        return Recipe.load(None, {"target": NAME, **train, **keys})
 
     def repeated(self, trial: Callable[[], T], warm_ups: int = 1) -> list[T]:
         """At least one result. The warm-up is the same work, so it meets every shape that is compiled or captured."""
