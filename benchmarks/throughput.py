@@ -1,19 +1,20 @@
-"""Writing training data against transformers' batched `generate`, and training against a plain matrix product.
+"""Writing training data and training, each as a share of the machine's best rate for a plain matrix product.
 
-    python -m benchmarks.throughput --data train-prompts.jsonl
+    python -m benchmarks.throughput --data train-prompts.jsonl --target HuggingFaceTB/SmolLM2-1.7B-Instruct
 
-Ours also keeps the features and stores them. The training rate counts the matrix products that torch's profiler finds
-in a step's forward and backward passes, over the time of whole steps, the optimiser included. The plain product
-is timed before and after them, and the faster counts.
+Both use the settings that a run would choose. Writing counts two operations for each weight that a token passes, over
+the time of all its work, from the first prefill until there is no prompt left to fill the batch with. Training counts
+the matrix products of the forward and backward passes, over the time of whole steps. Attention and the optimiser count
+as time, but not as operations. The plain product is timed in each precision before, between and after them.
 """
 
+import os
 import tempfile
 from pathlib import Path
 from statistics import harmonic_mean
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.profiler import profile
 
 from benchmarks.common import SMALL_TARGET, arguments, logged_steps, prompt_rows
 from benchmarks.stock import stock_model
@@ -21,19 +22,23 @@ from benchmarks.tables import print_table
 from benchmarks.timing import matmul_rate, timed
 from draftsmith import Recipe
 from draftsmith.data.chat import ChatFormat
+from draftsmith.data.rows import Row
 from draftsmith.decode.engine import Engine
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.jobs import run_jobs
 from draftsmith.distill.store import Store
-from draftsmith.heads.batch import Batch
-from draftsmith.models.loading import Target, load_target
-from draftsmith.options.loading import Loading
+from draftsmith.models.arithmetic import fast_float32, prefers_bfloat16
+from draftsmith.models.footprint import active_weights
+from draftsmith.models.loading import Target
+from draftsmith.pipeline.planning.defaults import choose_defaults
+from draftsmith.pipeline.targets import Targets, teaching_defaults
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.loop import Loop
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.trainee import Trainee
+from draftsmith.train.trial import Arithmetic
 
-STEPS, SIDE = 12, 2048
+STEPS, SIDE = 8, 2048
 
 
 def stock_answers(target: Target, prompts: list[list[int]], length: int, batch_size: int) -> int:
@@ -48,48 +53,82 @@ def stock_answers(target: Target, prompts: list[list[int]], length: int, batch_s
     return written
 
 
+def best_rate(device: torch.device) -> float:
+    """FLOP/s of the fastest of the types, and of the libraries, that a run might use."""
+    with fast_float32(device, SIDE):
+        rates = [matmul_rate(SIDE, torch.float32, device)]
+    if prefers_bfloat16(device, SIDE):
+        rates.append(matmul_rate(SIDE, torch.bfloat16, device))
+    return max(rates)
+
+
+def write(
+    generator: DataGenerator, rows: list[Row], slots: int, taps: tuple[int, ...]
+) -> tuple[list, int, float, float]:
+    """The examples, and the answer tokens, operations and seconds until the batch could no longer be filled."""
+    lm, engine = generator.target.lm, Engine(generator.target, slots=slots, taps=taps)
+    output, passed, scored, examples = lm.vocab_size * lm.width, [], [], []
+    hook = lm.register_forward_pre_hook(lambda _, given: passed.append(len(given[0])))
+
+    def work() -> None:
+        for finished, each in enumerate(run_jobs(engine, map(generator.answer, rows)), start=1):
+            examples.extend(each)
+            if finished + slots > len(rows):
+                scored.extend(len(generation.new_tokens) for generation in engine.generations())
+                return
+
+    with hook:
+        _, seconds = timed(work, lm.device)
+    answered = sum(scored) + sum(sum(example.mask) for example in examples)
+    return examples, answered, 2 * (sum(passed) * active_weights(lm) + answered * output), seconds
+
+
 def main() -> None:
-    parser = arguments(__doc__, limit=64)
+    parser = arguments(__doc__, limit=96)
     parser.add_argument("--target", default=SMALL_TARGET)
     parser.add_argument("--method", default=Recipe.model_fields["method"].default)
     parser.add_argument("--optimizer")
+    parser.add_argument("--stock", action="store_true", help="also write with transformers' batched generate")
     given = parser.parse_args()
-    target = load_target(given.target, Loading(device=given.device))
-    chat, device = ChatFormat(target.tokenizer), target.lm.device
-    rows = prompt_rows(given, chat)
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as `draftsmith train` does
     keys = {"target": given.target, "method": given.method, "data.max_new_tokens": given.max_new_tokens}
-    recipe = Recipe.load(None, keys | {"train.steps": STEPS, "train.optimizer": given.optimizer})
-    trainee, batch_size = Trainee(recipe, target), recipe.data.batch_size
+    keys |= {"loading.device": given.device, "train.steps": STEPS, "train.optimizer": given.optimizer}
+    recipe = Recipe.load(None, keys)
+    target = Targets(recipe, Ranks(), None, teaching_defaults(recipe, None, None)).teacher()
+    recipe = recipe.with_unset(choose_defaults(recipe, target, 1, None))
+    chat, device, trainee = ChatFormat(target.tokenizer), target.lm.device, Trainee(recipe, target)
+    rows, slots, peaks = prompt_rows(given, chat), recipe.data.batch_size, [best_rate(device)]
 
     with tempfile.TemporaryDirectory() as name:
         folder, taps = Path(name), trainee.drafter.taps
         generator = DataGenerator(store := Store(target, name), chat, recipe.answering, recipe.data.max_length, taps)
-        engine = Engine(target, slots=batch_size, taps=taps)
-        examples, our_seconds = timed(
-            lambda: [example for each in run_jobs(engine, map(generator.answer, rows)) for example in each], device
-        )
-        prompts = [list(example.tokens[: example.mask.index(True)]) for example in examples]
-        written, their_seconds = timed(lambda: stock_answers(target, prompts, given.max_new_tokens, batch_size), device)
-        ours, theirs = sum(sum(example.mask) for example in examples) / our_seconds, written / their_seconds
-        print_table(
-            ["answer tokens/s", "transformers", "ratio"], [[f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}"]]
-        )
+        examples, answered, operations, seconds = write(generator, rows, slots, taps)
+        peaks.append(best_rate(device))
 
-        some = examples[:16]
-        with profile(with_flops=True) as profiler, trainee.autocast():
-            trainee(Batch.pack(some, store.features(some, taps), trainee.drafter.anchor_share), step=0).backward()
-        trainee.zero_grad()
-        operations = sum(event.flops for event in profiler.key_averages() if event.key.endswith("mm"))
-        per_token = operations / sum(len(example.tokens) for example in some)
-        Corpus.write(folder / "corpus", some, some[:1])
-        with trainee.autocast():
-            dtype = torch.bfloat16 if torch.is_autocast_enabled(device.type) else torch.float32
-        before = matmul_rate(SIDE, dtype, device)
-        Loop(trainee, Corpus(folder / "corpus"), store, Ranks(), folder).run()
-        rate = harmonic_mean(step["tokens_per_second"] for step in logged_steps(folder)[2:])
-        peak = max(before, matmul_rate(SIDE, dtype, device))
-        row = [f"{rate:,.0f}", f"{rate * per_token / 1e9:,.0f}", f"{peak / 1e9:,.0f}", f"{rate * per_token / peak:.0%}"]
-        print_table(["training tokens/s", "GFLOP/s", "of a matrix product", "share"], [row])
+        Corpus.write(folder / "corpus", examples, examples[:1])
+        loop, updates = Loop(trainee, Corpus(folder / "corpus"), store, Ranks(), folder), []
+        update = loop.optimizer.step
+        loop.optimizer.step = lambda: updates.append(timed(update, device)[1])
+        loop.run()
+        steps = logged_steps(folder)[2:]
+    share = sum(sum(example.mask) for example in examples) / sum(len(example.tokens) for example in examples)
+    rate, peak = harmonic_mean(step["tokens_per_second"] for step in steps), max(*peaks, best_rate(device))
+    training = rate * Arithmetic.of(trainee, share).training
+    stepping = sum(step["supervised_tokens"] / share / step["tokens_per_second"] for step in steps)
+    print_table(
+        ["work", "tokens/s", "GFLOP/s", f"of the best rate, {peak / 1e9:,.0f}", "optimiser's share"],
+        [
+            [name, f"{tokens:,.0f}", f"{flops / 1e9:,.0f}", f"{flops / peak:.0%}", optimiser]
+            for name, tokens, flops, optimiser in [
+                ("writing answers", answered / seconds, operations / seconds, ""),
+                ("training", rate, training, f"{sum(updates[2:]) / stepping:.0%}"),
+            ]
+        ],
+    )
+    if given.stock:
+        prompts = [chat.first_prompt(row) for row in rows]
+        written, seconds = timed(lambda: stock_answers(target, prompts, given.max_new_tokens, slots), device)
+        print(f"transformers writes {written / seconds:,.0f} answer tokens/s.")
 
 
 if __name__ == "__main__":

@@ -62,6 +62,7 @@ class Eagle3(UnrolledHead):
         for name, weight in self.layers.named_parameters():  # the further layers add nothing yet
             if name.endswith(("o_proj.weight", "down_proj.weight")):
                 weight.zero_()
+        self._balance_taps(sample)
         value = token_code(self, layer.self_attn.v_proj.out_features)
         readout = Readout.of(self, self.norm.weight, value)
 
@@ -77,6 +78,8 @@ class Eagle3(UnrolledHead):
         from_taps, from_token = fit.split([self.fc.in_features, len(value)], dim=1)
         stored = readout.store_code(entry.copy_(from_taps), pad(_STREAM / 2 * on_tap, (0, entry.shape[1] - width)))
         norm = moments.mapped(entry).mean_square().sqrt().float()  # what the stream is divided by, before attention
+        if self.options.norm_before_residual:  # the gain gives the stream its size back
+            layer.get_parameter("hidden_norm.weight").fill_(norm)
         InductionHead(
             query=pad(on_token, (0, width)),
             key=pad(stored * norm / (_STREAM / 2), (width, 0)),
@@ -84,8 +87,21 @@ class Eagle3(UnrolledHead):
             output=_STREAM * _BOOST * readout.unembedding,
             own_output=from_token,
         ).write_into(layer)
+        if self.options.norm_before_residual:
+            for projection in layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj:
+                projection.weight[:, width:] /= norm
         silence_mlp(layer, _STREAM)
         self.norm.weight.mul_(_CAUTION)
+
+    def _balance_taps(self, sample: Sample) -> None:
+        """Under one norm for them all, the largest tap would decide every step. Its gain gives each the same size."""
+        if not isinstance(self.input_norm, nn.RMSNorm) or self.options.fc_norm:
+            return
+        squares = torch.zeros(len(self.taps), device=self.device)
+        for rows in sample.parts(Transitions.of):
+            squares += self._normalised(rows.tapped).unflatten(1, (-1, self.width)).square().sum(dim=(0, 2))
+        shares = sample.sum(squares) / squares.sum()
+        self.input_norm.weight.copy_((len(self.taps) * shares + 1e-12).rsqrt().repeat_interleave(self.width))
 
     def enter(self, inputs: Tensor) -> Tensor:
         return self.cast(self.fc(self._normalised(inputs)))

@@ -37,6 +37,8 @@ def fast_float32(device: torch.device, width: int) -> AbstractContextManager[Any
 
 
 def onednn_product(left: Tensor, right: Tensor) -> Tensor:
+    if not right.T.is_contiguous():  # on a matrix with gaps, oneDNN takes a reference kernel that is far slower
+        right = right.contiguous()
     return torch.ops.mkldnn._linear_pointwise(left.contiguous(), right.T, None, "none", [], "")
 
 

@@ -24,10 +24,20 @@ class OutputLayer(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         """[..., width] -> fp32 [..., vocabulary]."""
-        logits = self.projection(hidden.to(self.projection.weight)).float()
+        logits = self._project(hidden).float()
         if self.scale != 1.0:
             logits = logits * self.scale
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
+
+    def _project(self, hidden: Tensor) -> Tensor:
+        """Autocast keeps the cast of a trained matrix, but would cast a frozen one again for each chunk and depth."""
+        projection, weight = self.projection, self.projection.weight
+        is_frozen = type(projection) is nn.Linear and weight.dtype == torch.float32 and not weight.requires_grad
+        if not (is_frozen and _trains_in_bfloat16(weight.device)):
+            return projection(hidden.to(weight))
+        if "rounded" not in vars(projection):
+            vars(projection)["rounded"] = weight.bfloat16()
+        return nn.functional.linear(hidden.to(weight.device), projection.rounded, projection.bias)
 
     def restricted(self, token_ids: Tensor, trained: bool = False) -> Self:
         """A copy that scores only these tokens."""
@@ -38,3 +48,9 @@ class OutputLayer(nn.Module):
         if bias is not None:
             projection.bias = nn.Parameter(bias[rows], requires_grad=False)
         return type(self)(projection, self.scale, self.softcap)
+
+
+def _trains_in_bfloat16(device: torch.device) -> bool:
+    if not torch.amp.is_autocast_available(device.type) or torch.is_inference_mode_enabled():
+        return False
+    return torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type) == torch.bfloat16

@@ -25,8 +25,8 @@ from draftsmith.models.surgery import check_derivable
 from draftsmith.options.decoding import Sampling
 from draftsmith.pipeline.fitting import fit
 from draftsmith.pipeline.folder import RunFolder
+from draftsmith.pipeline.planning.budget import TimeBudget
 from draftsmith.pipeline.planning.plan import check_serving
-from draftsmith.pipeline.planning.timing import TimeBudget
 from draftsmith.progress import log
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.order import packed

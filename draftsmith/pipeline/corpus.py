@@ -1,5 +1,6 @@
 """Writing a run's training data, with the rows shared out among the ranks."""
 
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -15,9 +16,10 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.files import Damage
 from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.parts import Merged, write_part
-from draftsmith.pipeline.planning.plan import Survey, training_rows
-from draftsmith.pipeline.planning.timing import TimeBudget
+from draftsmith.pipeline.planning.budget import TimeBudget
+from draftsmith.pipeline.planning.plan import Survey, training_rows, writes_beyond_the_data
 from draftsmith.progress import progress_bar
+from draftsmith.timesheet import spent_on
 from draftsmith.train.corpus import Shard
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.recipe import Recipe
@@ -47,8 +49,10 @@ class CorpusWriter:
     def __post_init__(self) -> None:
         self.excluded = self.held_out.keys(self.generator.chat)
         self.tokens = self.known_tokens = 0
+        self.began = time.monotonic()
         self.inventing = 0  # rows whose prompt is being written, and whose answer is still to come
 
+    @spent_on("writing data")
     def write(self) -> None:
         """Leave the corpus and the test prompts in the run's folder."""
         if not self.ranks.from_main(self.folder.has_corpus):  # it has one if only the test prompts were lost
@@ -64,7 +68,7 @@ class CorpusWriter:
 
     def _written_rows(self) -> Iterator[Written]:
         engine = Engine(self.generator.target, slots=self.recipe.data.batch_size, taps=self.generator.taps)
-        began, replicas = time.monotonic(), self.ranks.replicas
+        began, replicas = self.began, self.ranks.replicas
         with progress_bar("Writing") as show:
             for done, (index, examples) in enumerate(run_jobs(engine, self._jobs(engine)), start=1):
                 yield index, examples
@@ -99,7 +103,7 @@ class CorpusWriter:
             rows = (
                 row for row in training_rows(self.recipe) if self.generator.chat.prompt_key(row) not in self.excluded
             )
-            rows = _with_blanks(rows, self.recipe.data.self_written)
+            rows = _with_blanks(rows, self.recipe.data.self_written, writes_beyond_the_data(self.recipe))
         limit = self.recipe.data.rows if self.recipe.data.sources else self.survey.rows
         taken, settled = 0, self.folder.rows()
         for index, row in enumerate(islice(rows, limit)):
@@ -121,7 +125,12 @@ class CorpusWriter:
         unwritten = sum(lengths) + self.inventing * data.max_new_tokens
         ready = self.generator.store.keeps_features and data.answers == "target"
         new = self.tokens - self.known_tokens + unwritten  # or a short continuation would stop among the known rows
-        return self.budget.has_enough(new, unwritten, max(lengths, default=0), ready)
+        # The first batch fills before any row is done, and what it has written says little of the rate.
+        written = self.tokens + sum(len(generation.tokens) for generation in engine.generations())
+        rate = (
+            written / (time.monotonic() - self.began + 1e-9) if rows > engine.slots * self.ranks.replicas else math.inf
+        )
+        return self.budget.has_enough(new, unwritten, max(lengths, default=0), ready, max(rate, 1e-9))
 
     def _job(self, index: int, row: Row | None) -> Job[Written]:
         if invented := row is None:
@@ -137,7 +146,7 @@ class CorpusWriter:
         return index, (yield from self.generator.answer(row, keeps_calls=index >= 0))
 
 
-def _with_blanks(rows: Iterator[Row | None], share: float) -> Iterator[Row | None]:
+def _with_blanks(rows: Iterator[Row | None], share: float, endless: bool) -> Iterator[Row | None]:
     """With that share of None among them at every point, each for a prompt that the target writes."""
     blanks = 0
     for taken, row in enumerate(rows, start=1):
@@ -145,3 +154,5 @@ def _with_blanks(rows: Iterator[Row | None], share: float) -> Iterator[Row | Non
         while blanks + 1 <= share * (taken + blanks + 1):
             blanks += 1
             yield None
+    if endless:
+        yield from repeat(None)

@@ -1,12 +1,20 @@
 """Training a drafter on a written corpus."""
 
+import time
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from draftsmith.distill.store import Store
+from draftsmith.models.arithmetic import fast_float32
+from draftsmith.models.loading import Target
 from draftsmith.pipeline.folder import RunFolder
+from draftsmith.pipeline.planning.budget import TimeBudget
+from draftsmith.pipeline.planning.schedule import compile_seconds, expected_steps, for_steps
+from draftsmith.pipeline.planning.timing import training_rate
 from draftsmith.progress import log, warn
+from draftsmith.timesheet import spent_on
 from draftsmith.train.callbacks import Callbacks
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.loop import Loop
@@ -14,10 +22,33 @@ from draftsmith.train.priming import prime, refit_if_behind
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
+from draftsmith.train.trial import may_compile
 
 _CALIBRATION_EXAMPLES = 8
 
 Deadline = Callable[[], float | None]  # on the monotonic clock. It is asked when the first step is about to begin
+
+
+def paced(recipe: Recipe, target: Target, folder: RunFolder, ranks: Ranks, budget: TimeBudget | None) -> Recipe:
+    """With the settings that follow the number of steps, which only the written data and the time that is left tell."""
+    may_skip = recipe.train.compile == "auto" and may_compile(recipe, target.lm.device)
+    if not (budget or may_skip):
+        return recipe
+
+    def choose() -> dict[str, Any]:
+        trainee, lengths = Trainee(recipe, target), Corpus(folder.corpus).training.lengths
+        rate = budget.rates.train * ranks.replicas if budget else training_rate(trainee) * ranks.size
+        tokens = (budget.training_ends - budget.set_up - time.monotonic()) * rate if budget else None
+        steps, keys = expected_steps(recipe, lengths, tokens), {}
+        if budget and not folder.has_checkpoint():
+            keys = {key: value for key, value in for_steps(steps).items() if key not in folder.recipe.given()}
+            folder.settle_defaults(keys)
+        if may_skip and not compile_seconds(trainee, steps * recipe.train.batch_tokens / rate):
+            log("This run is too short to repay compiling its step.")
+            return keys | {"train.compile": False}
+        return keys
+
+    return recipe.with_keys(ranks.on_main(choose))
 
 
 def train_on_corpus(
@@ -37,6 +68,7 @@ def train_on_corpus(
     if recipe.target_adapter and steps <= recipe.target_adapter.heads_only_steps:
         warn("The run ended within target_adapter.heads_only_steps, so the adapter is untrained and changes nothing.")
 
+    @spent_on("saving")
     def publish() -> None:
         folder.publish(trained(), steps)
         log(f"Saved the drafter in {folder.path}.")
@@ -62,10 +94,11 @@ def fit(
 
     trainee = initial()
     if not any(folder.glob("checkpoints/step-*")):
-        if recipe.init_from:
-            refit_if_behind(trainee, corpus, store, ranks)
-        else:
-            prime(trainee, examples, store, ranks)
+        with spent_on("priming"), fast_float32(store.target.lm.device, store.target.lm.width):
+            if recipe.init_from:
+                refit_if_behind(trainee, corpus, store, ranks)
+            else:
+                prime(trainee, examples, store, ranks)
     ranks.gather(None)  # so that no rank's slow start counts against training's short limits
     with ranks.watchdog.training():
         loop = Loop(trainee, corpus, store, ranks, folder, callbacks)

@@ -126,11 +126,11 @@ class RunFolder:
             self.recipe.check_limits()
         if not self._record.exists():
             was_published = all((self.path / name).exists() for name in (CONFIG, RECIPE, METRICS))
-            if was_published or self.corpus.exists() or self._has_checkpoint():
+            if was_published or self.corpus.exists() or self.has_checkpoint():
                 raise DraftsmithError(f"{self._record} is missing. Restore it from a copy, or choose another --out.")
             if self.path.is_file() or any(not _is_scratch(entry) for entry in self.path.glob("*")):
                 raise DraftsmithError(f"{self.path} holds files that are not this run's. Choose another --out.")
-        elif (changed := self._changes(digests)) and ((self.path / CONFIG).exists() or self._has_checkpoint()):
+        elif (changed := self._changes(digests)) and ((self.path / CONFIG).exists() or self.has_checkpoint()):
             raise DraftsmithError(
                 f"{self.path} holds another run, which differs in {', '.join(changed[:5])}. Choose another --out; "
                 "to go on from a finished drafter, raise its --minutes or name it in init_from."
@@ -160,12 +160,12 @@ class RunFolder:
         lost_prompts = self._lost_prompts()
         if self.published and not lost_prompts:
             return True, True
-        if self.published and not self._has_checkpoint():
+        if self.published and not self.has_checkpoint():
             raise DraftsmithError(f"{lost_prompts}. Restore the file from a copy, or train again with another --out.")
-        if lost_prompts and (self._read().held_out or self._has_checkpoint()):
+        if lost_prompts and (self._read().held_out or self.has_checkpoint()):
             warn(f"{lost_prompts}, so it is written again.")
         if (self.path / CONFIG).exists() and (lost := self._lost_weights()):
-            if not self._has_checkpoint():
+            if not self.has_checkpoint():
                 raise DraftsmithError(
                     f"{lost}, and no checkpoint is left to rebuild the drafter from. Restore the file from a copy, or "
                     "train again with another --out."
@@ -186,6 +186,9 @@ class RunFolder:
 
     def settle_method(self, standings: list[dict[str, Any]], defaults: Mapping[str, Any]) -> None:
         self._write(replace(self._read(), methods=standings, defaults={**defaults, "method": standings[0]["method"]}))
+
+    def settle_defaults(self, keys: Mapping[str, Any]) -> None:
+        self._write(replace(record := self._read(), defaults={**record.defaults, **keys}))
 
     def shorter_minutes(self) -> float | None:
         """Those of this same run, if it has finished with fewer than the recipe's."""
@@ -224,7 +227,7 @@ class RunFolder:
         record = self._read()
         with atomic(self.corpus) as partial:
             checksum = write_corpus(partial, training, validation)
-            if self._has_checkpoint() and checksum != record.corpus:
+            if self.has_checkpoint() and checksum != record.corpus:
                 raise DraftsmithError(
                     f"The rebuilt corpus is not the one that the checkpoints were trained on, since answers have left "
                     f"the cache or the chat template has changed. {self._restore_or_restart()}"
@@ -257,7 +260,7 @@ class RunFolder:
                 entry.rename(self.path / entry.name)
             staging.rmdir()
 
-    def _has_checkpoint(self) -> bool:
+    def has_checkpoint(self) -> bool:
         return any(self.path.glob("checkpoints/step-*"))
 
     def _lost_prompts(self) -> str | None:
@@ -282,7 +285,7 @@ class RunFolder:
         return None
 
     def _corpus_is_whole(self) -> bool:
-        record, trained = self._read(), self._has_checkpoint()
+        record, trained = self._read(), self.has_checkpoint()
         if not (self.corpus.exists() or record.corpus or trained):
             return False
         try:

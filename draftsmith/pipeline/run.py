@@ -29,9 +29,10 @@ from draftsmith.pipeline.choosing import candidates, compare
 from draftsmith.pipeline.corpus import CorpusWriter
 from draftsmith.pipeline.evaluation import evaluation_sampling, measure, own_rows
 from draftsmith.pipeline.export import check_base_model, export_loaded
-from draftsmith.pipeline.fitting import train_on_corpus
+from draftsmith.pipeline.fitting import paced, train_on_corpus
 from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.longer import further_recipe, keep_a_copy, settle
+from draftsmith.pipeline.planning.budget import TimeBudget
 from draftsmith.pipeline.planning.defaults import choose_defaults, with_defaults
 from draftsmith.pipeline.planning.plan import (
     Survey,
@@ -44,12 +45,13 @@ from draftsmith.pipeline.planning.plan import (
     size,
     survey_data,
 )
-from draftsmith.pipeline.planning.timing import TimeBudget, time_rates
+from draftsmith.pipeline.planning.timing import time_rates
 from draftsmith.pipeline.targets import Targets, teaching_defaults
 from draftsmith.progress import log
+from draftsmith.timesheet import Timesheet, keeping, seconds_spent, spent_on
 from draftsmith.train.callbacks import Callbacks
 from draftsmith.train.corpus import Corpus
-from draftsmith.train.curve import growth
+from draftsmith.train.curve import fresh_steps, growth
 from draftsmith.train.metrics import METRICS, check_trackers, read_metrics
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.recipe import Recipe
@@ -68,7 +70,7 @@ def run(recipe: Recipe, ranks: Ranks, started: float, borrowed: Borrowed | None,
     repo = ranks.on_main(lambda: _check_before_loading(recipe, folder, goes_on=earlier is not None))
     stored = ranks.on_main(folder.defaults if earlier is None else folder.stored_defaults)
     targets = Targets(recipe, ranks, borrowed, ranks.on_main(lambda: teaching_defaults(recipe, borrowed, stored)))
-    with restoring_random_state(targets.teacher().lm.device):
+    with keeping(Timesheet(started)), restoring_random_state(targets.teacher().lm.device):
         if earlier is None:
             evaluation = _train_and_measure(folder, targets, ranks, started, callbacks)
         else:
@@ -123,7 +125,7 @@ def _train(
     if evaluation := ranks.on_main(lambda: _earlier_result(folder, digests)):
         return evaluation
 
-    generator, budget = _prepare(recipe, target, survey, ranks, started)
+    generator, budget = _prepare(recipe, targets, survey, ranks, started)
     ranks.on_main(lambda: claim.enter_context(folder.claimed(digests, _as_stored(recipe, folder, chosen))))
     published, written = ranks.on_main(folder.progress)
     if not (published or written):
@@ -134,6 +136,7 @@ def _train(
         _release_memory(target)
         if len(rivals) > 1 and "method" not in (stored or {}):
             recipe = _choose(rivals, chosen, generator.store, folder, ranks, budget)
+        recipe = paced(recipe, target, folder, ranks, budget)
         train_on_corpus(recipe, generator.store, folder, ranks, budget.training_ends if budget else None, callbacks)
         _release_memory(target)
     return survey, budget
@@ -148,6 +151,7 @@ def _as_stored(recipe: Recipe, folder: RunFolder, chosen: dict[str, Any]) -> dic
     return chosen | ({"data.validation_prompts": recipe.data.validation_prompts} if folder.recipe.compares else {})
 
 
+@spent_on("choosing the method")
 def _choose(
     rivals: list[Recipe],
     first: dict[str, Any],
@@ -164,7 +168,8 @@ def _choose(
     rivals = [each.with_unset(data) for each in rivals]
     defaults = {each.method: leading(partial(choose_defaults, each, store.target, ranks.size, None)) for each in rivals}
     sized = {each.method: with_defaults(each, defaults[each.method]) for each in rivals}
-    standings = compare(list(sized.values()), store, folder, ranks, budget, leading)
+    eager = [each.with_unset({"train.compile": False}) for each in sized.values()]  # no trial would repay compiling
+    standings = compare(eager, store, folder, ranks, budget, leading)
     winner = sized[standings[0]["method"]]
     ranks.on_main(lambda: folder.settle_method(standings, _as_stored(winner, folder, data | defaults[winner.method])))
     log(f"{winner.method} has the best predicted speedup, and gets the rest of the budget.")
@@ -244,10 +249,12 @@ def _earlier_result(folder: RunFolder, digests: Mapping[str, str | None]) -> Eva
     return Evaluation.load(folder.path)
 
 
+@spent_on("planning")
 def _prepare(
-    recipe: Recipe, target: Target, survey: Survey, ranks: Ranks, started: float
+    recipe: Recipe, targets: Targets, survey: Survey, ranks: Ranks, started: float
 ) -> tuple[DataGenerator, TimeBudget | None]:
     """Build the drafter once without data, so that a wrong one is refused now, and time it if there is a clock."""
+    target = targets.teacher()
     data, probe = recipe.data, Trainee(recipe, target)
     rates = _leading(target, ranks, lambda: time_rates(probe)) if recipe.minutes else None
     store, taps = Store(target, data.cache_dir), probe.drafter.taps
@@ -264,10 +271,11 @@ def _prepare(
         # Machines' clocks have different origins, so what they share is the time that has passed.
         elapsed = ranks.on_main(lambda: time.monotonic() - started)
         started = time.monotonic() - elapsed
-        return generator, TimeBudget.divide(started, recipe.minutes, rates, data.test_prompts * data.max_new_tokens)
+        return generator, TimeBudget.divide(started, recipe.minutes, rates, probe, targets.reloading_seconds)
     return generator, None
 
 
+@spent_on("writing data")
 def _invent_held_out(recipe: Recipe, generator: DataGenerator) -> HeldOut:
     data = recipe.data
     wanted = data.validation_prompts + data.test_prompts
@@ -295,15 +303,18 @@ def _account(folder: RunFolder, survey: Survey) -> dict[str, Any] | None:
         return None
     examples, steps = Corpus(folder.corpus).training, read_metrics(metrics)
     data = folder.recipe.data
-    share = folder.stored_defaults().get("data.self_written", data.self_written)
+    chosen, rows = folder.stored_defaults(), folder.rows() or 0
+    own = rows - int(rows * chosen.get("data.self_written", data.self_written)) if data.sources else 0
+    batch = chosen.get("train.batch_tokens", folder.recipe.train.batch_tokens)
     return {
-        "rows": (rows := folder.rows() or 0),
-        "self_written_rows": int(rows * share) if data.sources else rows,
+        "rows": rows,
+        "self_written_rows": rows - (min(own, survey.available or own) if own < rows else own),
         "available_rows": survey.available,
         "tokens": int(sum(examples.lengths)),
         "epochs": sum(step.get("supervised_tokens", 0) for step in steps) / max(1, int(sum(examples.supervised))),
         "sources": len(data.sources),
-        "growth": growth(metrics),
+        "growth": growth(metrics, fresh_steps(examples.lengths, batch)),
+        "seconds": seconds_spent(),
         "methods": folder.standings(),
     }
 

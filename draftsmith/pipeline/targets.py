@@ -11,6 +11,7 @@ from draftsmith.models.checkpoint import load_config
 from draftsmith.models.loading import Target, load_target
 from draftsmith.options.loading import Loading
 from draftsmith.progress import log
+from draftsmith.timesheet import spent_on
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.recipe import Recipe
 
@@ -31,6 +32,11 @@ def teaching_defaults(recipe: Recipe, borrowed: Borrowed | None, stored: Mapping
     return {TEACHING_DTYPE: "bfloat16"} if prefers_bfloat16(device, width) and not is_quantized else {}
 
 
+def teaching_loading(recipe: Recipe, loading: Loading) -> Loading:
+    teaching = loading.model_copy(update={"dtype": recipe.data.dtype or loading.dtype})
+    return loading if teaching.torch_dtype() == loading.torch_dtype() else teaching
+
+
 class Targets:
     """Holds one of the two at a time, since either may fill the memory. Often they are the same."""
 
@@ -39,10 +45,7 @@ class Targets:
         self.loading = recipe.loading
         if ranks.size > 1 and self.loading.device == "auto":
             self.loading = self.loading.model_copy(update={"device": ranks.device})
-        teaching = self.loading.model_copy(
-            update={"dtype": recipe.with_unset(defaults).data.dtype or self.loading.dtype}
-        )
-        self.teaching = self.loading if teaching.torch_dtype() == self.loading.torch_dtype() else teaching
+        self.teaching = teaching_loading(recipe.with_unset(defaults), self.loading)
         self.reloading_seconds = 0.0  # about what it will take to change from the one to the other
         self._held: tuple[Loading, Target] | None = None
         if borrowed:
@@ -60,6 +63,7 @@ class Targets:
         """Whoever asks must have let go of the teacher."""
         return self._loaded(self.loading)
 
+    @spent_on("loading")
     def _loaded(self, loading: Loading) -> Target:
         if self._held and self._held[0] != loading:
             self._held = None

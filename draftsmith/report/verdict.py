@@ -174,8 +174,17 @@ def _on_training(results: Evaluation) -> list[str]:
         forecast = 1 + (chain["mean_accepted_length"] - 1) * (1 + run["growth"])
         found.append(f"By its learning curve, twice the time would bring that chain to about {forecast:.2f}.")
     else:
-        found.append("There is no forecast for twice the time: the run was too short to show a learning curve.")
+        found.append("There is no forecast for twice the time: its learning curve is too short or too noisy.")
+    if seconds := run.get("seconds"):
+        found.append(_on_time(seconds))
     return found
+
+
+def _on_time(seconds: Mapping[str, float]) -> str:
+    total = sum(seconds.values())
+    shares = {phase: seconds[phase] / total for phase in sorted(seconds, key=seconds.__getitem__, reverse=True)}
+    listed = ", ".join(f"{phase} {share:.0%}" for phase, share in shares.items() if share >= 0.005)
+    return f"It took {total / 60:,.1f} minutes before measuring: {listed}."
 
 
 def _on_continuation(results: Evaluation) -> Iterator[str]:

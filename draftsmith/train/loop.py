@@ -14,19 +14,21 @@ from draftsmith.distill.store import Store
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.cards import card_of
 from draftsmith.progress import log, progress_bar
+from draftsmith.timesheet import spent_on
 from draftsmith.train.callbacks import EVALUATE, SAVE, STOP, Callbacks
 from draftsmith.train.checkpoints import Checkpoints, Position
 from draftsmith.train.corpus import Corpus, Examples
-from draftsmith.train.curve import CURVE, is_on_curve
+from draftsmith.train.curve import CURVE, fresh_steps, is_on_curve
 from draftsmith.train.feed import Feed, PackedRow, Step
 from draftsmith.train.interrupts import Interrupted, deferred_signals
 from draftsmith.train.metrics import Log, metrics_log
 from draftsmith.train.on_policy import with_student_answers
 from draftsmith.train.optimizer import Optimizer
 from draftsmith.train.order import global_batches, rate_factor, refit, steps_for
+from draftsmith.train.pace import Pace
 from draftsmith.train.ranks import Ranks, gather_full
 from draftsmith.train.trainee import Trainee
-from draftsmith.train.trial import Arithmetic, compiles
+from draftsmith.train.trial import Arithmetic, compiles, may_compile
 from draftsmith.train.validation import validate
 
 
@@ -49,14 +51,17 @@ class Loop:
             return Feed(examples, store, trainee.drafter, ranks, self.settings.micro_batch_tokens, padded)
 
         training, device = corpus.training, trainee.target.lm.device
-        compiling = device.type == "cuda" if self.settings.compile == "auto" else self.settings.compile
+        compiling = may_compile(self.recipe, device)
         self.feed, self.validation = feed(training, compiling), feed(corpus.validation)
-        if compiling and not compiles(trainee, self.feed):
-            self.feed = feed(training)
+        if compiling:
+            with spent_on("compiling"):
+                self.feed = self.feed if compiles(trainee, self.feed) else feed(training)
         self.card = card_of(device)
         self.arithmetic = self.card and Arithmetic.of(trainee, sum(training.supervised) / sum(training.lengths))
         self.model = ranks.prepare(trainee)
-        self.optimizer = Optimizer(trainee.parameter_groups(), self.settings.weight_decay, ranks)
+        self.optimizer = Optimizer(
+            trainee.parameter_groups(), self.settings.weight_decay, ranks, self.settings.muon_block
+        )
         self.metrics: Log | None = None
 
     def run(self, deadline: float | None = None) -> Position:
@@ -65,33 +70,40 @@ class Loop:
         metrics = metrics_log(self.folder, self.recipe, position.step) if self.ranks.is_main else nullcontext()
         with metrics as self.metrics:
             self.callbacks.begin(self.recipe, position, model=self.trainee.drafter, optimizer=self.optimizer)
+            began = time.monotonic()
             if position.step == 0:
                 position = self._validate(position)
             elif position.step < position.steps:
                 log(f"Resuming at step {position.step:,} of {position.steps:,}.")
-            timed = deadline if position.step == 0 and self.settings.steps is None else None
-            position = self._train(position, timed)
+            pace = None
+            if deadline is not None and position.step == 0 and self.settings.steps is None:
+                pace = Pace(deadline, self.settings.validate_every, pause=time.monotonic() - began)
+            position = self._train(position, pace)
         if position.steps == 0:
             self._save(position)
         self.callbacks.fire("on_train_end", position)
         return position
 
-    def _train(self, position: Position, deadline: float | None) -> Position:
+    def _train(self, position: Position, pace: Pace | None) -> Position:
         settings, most = self.settings, position.steps
         batches = global_batches(self.feed.packer.lengths, settings.batch_tokens, self.recipe.seed)
         ahead = self.feed.steps(islice(batches, position.step, None))
-        began = saved = time.monotonic()
+        saved, fresh = time.monotonic(), fresh_steps(self.feed.packer.lengths, settings.batch_tokens)
         with closing(ahead), deferred_signals() as signals, progress_bar("Training") as show:
             while position.step < position.steps:
+                began = time.monotonic()
                 self.callbacks.fire("on_step_begin", position)
-                figures = self._step(ahead, position)
+                with spent_on("training steps"), nullcontext() if self.feed.padded else self.trainee.arithmetic():
+                    figures = self._step(ahead, position)
                 position = replace(position, step=position.step + 1)
                 self.callbacks.fire("on_step_end", position)
                 self._log(position, figures)
 
                 now, steps = time.monotonic(), position.steps
-                if deadline is not None:
-                    steps = refit(position.step, steps, most, (deadline - now) / (now - began) * position.step)
+                if pace:
+                    pace.steps.append(now - began)
+                    if (affordable := pace.affordable(now)) is not None:
+                        steps = refit(position.step, steps, most, affordable)
                 # Clocks differ, so rank 0's decides. A signal to any rank, or a callback's request, holds for them all.
                 overdue = now - saved > settings.checkpoint_minutes * 60
                 views = self.ranks.gather((steps, overdue, list(signals), self.callbacks.requests()))
@@ -105,11 +117,13 @@ class Loop:
                     or EVALUATE in asked
                 ):
                     position = self._validate(position)
-                elif is_on_curve(position.step, steps):
+                elif is_on_curve(position.step, steps, fresh):
                     self._log_validation(position, CURVE)
                 if validating or overdue or received or SAVE in asked:
                     self._save(position)
                     saved = time.monotonic()
+                if pace and validating:
+                    pace.pause = saved - now
                 if received:
                     raise Interrupted(received[0])
                 show(position.step / steps, f"step {position.step:,} of {steps:,}, {_described(figures)}")
@@ -165,6 +179,7 @@ class Loop:
             return replace(position, best_step=position.step, best_loss=loss)
         return position
 
+    @spent_on("validation")
     def _log_validation(self, position: Position, section: str) -> dict[str, list[float]]:
         means = validate(self.trainee, self.validation, self.ranks, position.step)
         metrics = {f"{section}/{name}_{at}": value for name in means for at, value in enumerate(means[name], start=1)}
@@ -182,6 +197,7 @@ class Loop:
         self.checkpoints.load_optimizer(position.step, self.trainee, self.optimizer)
         return position
 
+    @spent_on("saving")
     def _save(self, position: Position) -> None:
         self.checkpoints.save(position, self.trainee, self.optimizer, self.ranks)
         self.callbacks.fire("on_save", position)

@@ -1,7 +1,6 @@
 """AdamW, with Muon's update for the groups that ask for it (Jordan et al., 2024; scaled as in arXiv 2502.16982).
 
-torch's own Muon orthogonalises every matrix on every rank, and in bfloat16, which most CPUs emulate several times
-slower than the step itself.
+torch's own Muon orthogonalises every matrix whole, on every rank, and in bfloat16 even where that is emulated.
 """
 
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from draftsmith.train.orthogonal import orthogonalised
+from draftsmith.train.orthogonal import band_count, orthogonalised
 from draftsmith.train.ranks import Ranks, gather_full
 
 _MOMENTUM = 0.9
@@ -18,10 +17,12 @@ _ADAM_RMS = 0.2  # of a typical update, so that one learning rate serves both
 
 
 class Optimizer(torch.optim.AdamW):
-    def __init__(self, groups: list[dict[str, Any]], weight_decay: float, ranks: Ranks) -> None:
+    def __init__(
+        self, groups: list[dict[str, Any]], weight_decay: float, ranks: Ranks, block: int | None = None
+    ) -> None:
         # The fused kernel keeps its step counts on the device, and never reads them.
         super().__init__(groups, betas=(0.9, 0.95), weight_decay=weight_decay, fused=True)
-        self.ranks = ranks
+        self.ranks, self.block = ranks, block
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -38,7 +39,8 @@ class Optimizer(torch.optim.AdamW):
             weight.grad.lerp_(state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)  # Nesterov's
         self._orthogonalise([weight.grad for weight, _ in matrices])
         for weight, group in matrices:
-            weight.mul_(1 - group["lr"] * group["weight_decay"])
+            if group["weight_decay"]:
+                weight.mul_(1 - group["lr"] * group["weight_decay"])
             weight.add_(weight.grad, alpha=-group["lr"] * _ADAM_RMS * max(weight.shape) ** 0.5)
             weight.grad = None  # so that AdamW passes it over
         return super().step(closure)
@@ -46,15 +48,16 @@ class Optimizer(torch.optim.AdamW):
     def _orthogonalise(self, updates: Sequence[Tensor]) -> None:
         """Each matrix on one rank only. The three stages stay apart, or the ranks would take turns at the second."""
         ranks = self.ranks
-        owners = ranks.owners([_cost(*update.shape) for update in updates])
+        owners = ranks.owners([_cost(*update.shape, self.block) for update in updates])
         own = {at: matrix for at, matrix in enumerate(map(gather_full, updates)) if owners[at] == ranks.rank}
         for matrix in own.values():
-            matrix.copy_(orthogonalised(matrix))
+            matrix.copy_(orthogonalised(matrix, self.block))
         for at, update in enumerate(updates):
             ranks.spread(own.pop(at, None), owners[at], into=update)
 
 
-def _cost(rows: int, columns: int) -> int:
+def _cost(rows: int, columns: int, block: int | None) -> int:
     """The multiplications of a Newton-Schulz iteration: the Gram matrix, its square, and their sum times the matrix."""
     short, long = sorted((rows, columns))
-    return short**2 * (2 * long + short)
+    band = short // band_count(short, block)
+    return short * band * (2 * long + band)

@@ -2,27 +2,46 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
+
+from draftsmith.models.arithmetic import prefers_bfloat16
 
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """The matrix with its singular values near 1, in whichever way is faster on its device."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
-    return (exact if matrix.is_cpu else newton_schulz)(matrix / (matrix.norm() + 1e-30))
+def orthogonalised(matrix: Tensor, block: int | None = None) -> Tensor:
+    """The matrix with its singular values near 1, in whichever way is faster on its device.
+
+    With a `block`, that holds for each band of at most so many rows, counted along the shorter side. The work for each
+    weight then grows with the block, and not with the layer's width.
+    """
+    rows, columns = matrix.shape
+    if rows > columns:
+        return orthogonalised(matrix.T, block).T
+    count = band_count(rows, block)
+    bands = (pad(matrix, (0, 0, 0, -rows % count)) if rows % count else matrix).reshape(count, -1, columns)
+    bands = bands / (torch.linalg.vector_norm(bands, dim=(1, 2), keepdim=True) + 1e-30)
+    iterates = not matrix.is_cpu or prefers_bfloat16(matrix.device, columns)
+    return (newton_schulz if iterates else exact)(bands).flatten(0, 1)[:rows]
 
 
-def exact(matrix: Tensor) -> Tensor:
-    """(M Mᵀ)^−½ M. In float32 it takes a third of the time of the iterations, and most CPUs have no faster type."""
-    squares, basis = torch.linalg.eigh(matrix @ matrix.T)
-    return (basis * (squares.clamp_min(0) + 1e-6 * squares[-1] + 1e-30).rsqrt()) @ basis.T @ matrix
+def band_count(rows: int, block: int | None) -> int:
+    return -(-rows // (block or rows))
 
 
-def newton_schulz(matrix: Tensor) -> Tensor:
-    """Five iterations in bfloat16 (Jordan et al., 2024). The matrix's norm must be at most 1."""
-    (a, b, c), matrix = _NEWTON_SCHULZ, matrix.bfloat16()
+def exact(bands: Tensor) -> Tensor:  # [bands, rows, columns]
+    """(M Mᵀ)^−½ M. It is the faster form where the arithmetic must be float32."""
+    squares, basis = torch.linalg.eigh(bands @ bands.mT)
+    scales = (squares.clamp_min(0) + 1e-6 * squares[:, -1:] + 1e-30).rsqrt()
+    return (basis * scales[:, None]) @ basis.mT @ bands
+
+
+def newton_schulz(bands: Tensor) -> Tensor:  # [bands, rows, columns]
+    """Five iterations in bfloat16 (Jordan et al., 2024). Each band's norm must be at most 1."""
+    (a, b, c), bands = _NEWTON_SCHULZ, bands.bfloat16().contiguous()
     for _ in range(5):
-        gram = matrix @ matrix.T
-        matrix = torch.addmm(matrix, torch.addmm(gram, gram, gram, beta=b, alpha=c), matrix, beta=a)
-    return matrix.float()
+        gram = bands @ bands.mT
+        step = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
+        step.diagonal(dim1=1, dim2=2).add_(a)
+        bands = step @ bands
+    return bands

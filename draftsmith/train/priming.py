@@ -81,6 +81,12 @@ def priming_examples(lengths: Sequence[int], inputs: int, fewest: int = _FEWEST_
     return range(min(len(lengths), max(_FEWEST_EXAMPLES, within)))
 
 
+def priming_tokens(drafter: Drafter) -> int:
+    """How many it is primed on, if the data has them."""
+    inputs = _widest_fit(drafter) if isinstance(drafter, Head) else 0
+    return inputs and max(_FEWEST_TOKENS, _TOKENS_PER_INPUT * inputs)
+
+
 def priming_bytes(drafter: Drafter, row_tokens: int) -> int:
     """About the peak on each rank, beside the weights and one row's features."""
     if not isinstance(drafter, Head) or not (inputs := _widest_fit(drafter)):

@@ -72,6 +72,7 @@ class Train(Schema):
     epochs: PositiveFloat = 4
     steps: NonNegativeInt | None = None
     optimizer: Literal["adamw", "muon"] | None = None
+    muon_block: PositiveInt | None = None  # the rows of a matrix that are orthogonalised together
     learning_rate: PositiveFloat | None = None
     warmup_steps: NonNegativeInt = 10
     weight_decay: NonNegativeFloat = 0.0

@@ -1,6 +1,7 @@
 """Everything that a run trains, as one module whose forward pass is the loss."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -19,7 +20,7 @@ from draftsmith.heads.base import Drafter, Head, Prediction, default_vocab_size,
 from draftsmith.heads.batch import Batch, padded
 from draftsmith.heads.draft_model import DraftModel
 from draftsmith.models.adapters import add_adapter
-from draftsmith.models.arithmetic import prefers_bfloat16
+from draftsmith.models.arithmetic import fast_float32, prefers_bfloat16
 from draftsmith.models.loading import Target
 from draftsmith.models.model import CausalLM
 from draftsmith.models.multimodal import beside_the_language_model
@@ -85,6 +86,10 @@ class Trainee(nn.Module):
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.target.lm.device.type, torch.bfloat16, enabled=self.in_bfloat16)
+
+    def arithmetic(self) -> AbstractContextManager[Any]:
+        """For a whole eager step, with its backward pass and its update."""
+        return nullcontext() if self.in_bfloat16 else fast_float32(self.target.lm.device, self.target.lm.width)
 
     @property
     def in_bfloat16(self) -> bool:

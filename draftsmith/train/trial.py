@@ -14,6 +14,7 @@ from draftsmith.models.footprint import active_weights
 from draftsmith.models.model import Features
 from draftsmith.progress import log, warn
 from draftsmith.train.feed import Feed, PackedRow
+from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 
 COMPILED = "The compiled training step"
@@ -21,6 +22,10 @@ COMPILED = "The compiled training step"
 _TOLERANCE = 0.1  # of the gradient, relative. bfloat16's rounding is a few percent
 _PROBE_TOKENS = 256
 _LATE = 2**31  # a step at which everything trains
+
+
+def may_compile(recipe: Recipe, device: torch.device) -> bool:
+    return recipe.train.compile is True or (recipe.train.compile == "auto" and device.type == "cuda")
 
 
 def compiles(trainee: Trainee, feed: Feed) -> bool:

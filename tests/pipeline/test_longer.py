@@ -102,3 +102,19 @@ def test_a_run_says_what_it_used_and_what_twice_the_time_would_bring(llama, prom
     said = " ".join(remarks(results))
     assert "12 of about 26 rows" in said and "traffic like it alone" in said and "twice the time" in said
     assert results.training["epochs"] == pytest.approx(30 * 128 / results.training["tokens"], rel=0.25)
+
+
+@pytest.mark.parametrize("accepted", [(0.5, 0.48, 0.47), (0.5, 0.501, 0.502)])
+def test_a_curve_that_shows_no_rise_gives_no_forecast_instead_of_one_of_no_gain(accepted, tmp_path):
+    points = zip((8, 16, 32, 60), (*accepted, 0.55), strict=True)
+    lines = ({"step": step, "validation/acceptance_1": share, "validation/acceptance_2": 0} for step, share in points)
+    (file := tmp_path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert growth(file) is None
+
+
+def test_the_forecast_leaves_out_the_plateau_of_repeated_data(tmp_path):
+    assert [step for step in range(1001) if is_on_curve(step, 1000, fresh=130)] == [16, 32, 64, 128]
+    points = {32: 0.3, 64: 0.35, 128: 0.4, 300: 0.4, 600: 0.39, 1000: 0.5}.items()
+    lines = ({"step": step, "validation/acceptance_1": share, "validation/acceptance_2": 0} for step, share in points)
+    (file := tmp_path / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert growth(file, fresh=130) == pytest.approx(0.05 / 0.5)

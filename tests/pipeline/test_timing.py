@@ -12,9 +12,9 @@ from draftsmith.train.trainee import Trainee
 from tests import tiny
 
 
-def test_rates_are_those_of_the_run_s_sizes_and_leave_out_compilation(target, tmp_path, monkeypatch):
+def test_rates_are_those_of_the_run_s_sizes_and_leave_out_warming_up(target, tmp_path, monkeypatch):
     sizes = {"data__batch_size": 4, "data__max_length": 128, "data__max_new_tokens": 64}
-    recipe = tiny.recipe(target.identity.id, tmp_path, train__micro_batch_tokens=512, **sizes)
+    recipe = tiny.recipe(target.identity.id, tmp_path, train__micro_batch_tokens=512, train__compile=True, **sizes)
     clock, step, rows = SimpleNamespace(now=0.0), Engine.step, []
 
     def round_(engine):
@@ -22,13 +22,10 @@ def test_rates_are_those_of_the_run_s_sizes_and_leave_out_compilation(target, tm
         clock.now += 10 + 0.1 * sum(len(each.request.prompt) for each in engine.generations())
         return step(engine)
 
-    def compiled(function):
-        def head(drafter, batch, masks):
-            clock.now += 2 if rows else 600
-            rows.append(len(batch.labels))
-            return function(drafter, batch, masks)
-
-        return head
+    def forward(trainee, batch, step, original=Trainee.forward):
+        clock.now += 2 if rows else 600
+        rows.append((len(batch.labels), batch.is_padded))
+        return original(trainee, batch, step)
 
     def features(*given, original=target.lm.features):
         clock.now += 4
@@ -38,11 +35,10 @@ def test_rates_are_those_of_the_run_s_sizes_and_leave_out_compilation(target, tm
     monkeypatch.setattr(Engine, "clock", lambda _: clock.now)
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: clock.now))
     monkeypatch.setattr(target.lm, "features", features)
-    monkeypatch.setattr("draftsmith.train.trainee.compiled", compiled)
-    monkeypatch.setattr("draftsmith.train.objective.compiled", lambda function: function)
+    monkeypatch.setattr(Trainee, "forward", forward)
     rates = time_rates(Trainee(recipe, target), Probe.of_the_run(recipe, target.lm))
 
-    assert rows == [512, 512]
+    assert rows == [(512 - 4, False)] * 2  # four examples, and never the compiled step
     assert (rates.prefill, rates.train) == (512 / 4, 512 / 2)
     assert (rates.decode, rates.write) == pytest.approx((1 / (10 + 12.8), 4 / (10 + 4 * 12.8)), rel=0.02)
 

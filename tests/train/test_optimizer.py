@@ -2,9 +2,8 @@ from collections import Counter
 
 import torch
 
-from draftsmith.train import optimizer
+from draftsmith.train import orthogonal
 from draftsmith.train.optimizer import Optimizer
-from draftsmith.train.orthogonal import newton_schulz
 from draftsmith.train.ranks import Ranks
 from tests.operators import Copies, Operators
 
@@ -37,7 +36,7 @@ def test_steps_follow_torchs_muon_for_matrices_and_its_adamw_for_the_rest():
 
 
 def test_a_step_never_reads_the_device(monkeypatch):
-    monkeypatch.setattr(optimizer, "orthogonalised", newton_schulz)  # as on a GPU
+    monkeypatch.setattr(orthogonal, "exact", orthogonal.newton_schulz)  # as on a GPU
     stepper = ours_for(weights := matrix_and_vector())
     for _ in range(2):
         for weight in weights:

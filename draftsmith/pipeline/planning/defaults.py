@@ -1,6 +1,5 @@
-"""The defaults that follow the hardware and the budget. The schema's own suit one CPU process, and stay so there."""
+"""The defaults that follow the hardware and the budget. The schema's own suit a small target on one CPU."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -18,6 +17,7 @@ from draftsmith.models.sizes import Sizes
 from draftsmith.pipeline.folder import FREE_KEYS
 from draftsmith.pipeline.planning.gpu_defaults import GpuDefaults
 from draftsmith.pipeline.planning.memory import Footprint
+from draftsmith.pipeline.planning.schedule import wanted_batch, with_step_rules
 from draftsmith.pipeline.planning.shapes import Shapes
 from draftsmith.progress import log, warn
 from draftsmith.train.recipe import Data, Recipe, Train
@@ -26,7 +26,6 @@ _FOLLOW_LOGS = "data.temperature", "data.max_new_tokens", "data.max_length"
 _COPIED_CODE, _SLOW_ROPE = 512, 1e7
 _FEW_ROWS, _SELF_WRITTEN = 10_000, 0.5
 _BRIEF_MINUTES, _FEW_HELD_OUT = 5, {"data.validation_prompts": 4, "data.test_prompts": 12}
-_LARGEST_GAIN = 2.0  # of the learning rate on CPUs, over the one that was tuned there
 
 
 def choose_defaults(recipe: Recipe, target: Target, ranks: int, stored: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -65,6 +64,7 @@ def defaults_for(
         sized = recipe.with_unset(_kept(recipe, stored))
     else:
         sized = recipe.for_its_engine().with_unset(_head_sizes(recipe, shapes) | _mix(recipe, traffic))
+    width = shapes.target.lm.width
     if traffic.temperature is not None:
         sized = sized.with_unset({"data.temperature": traffic.temperature})
     if hardware.card:
@@ -72,8 +72,11 @@ def defaults_for(
         sized = gpus.for_any_run(sized) if stored else gpus.for_new_run(sized)
     else:
         sized = _logged_lengths(sized if stored else _held_out_for_cpus(sized), traffic)
-        if hardware.devices > 1:
-            sized = _rows_for_cpus(sized if stored else _step_for_cpus(sized, hardware.devices))
+        sized = sized if stored else _step_for_cpus(sized, width, hardware.devices)
+        if hardware.devices > 1 or sized.train.batch_tokens > Train().batch_tokens:
+            sized = _rows_for_cpus(sized)
+    if not stored:
+        sized = with_step_rules(sized, width, HEADS.get(recipe.method, DraftModel).learning_rate)
     given = recipe.given()
     return {key: value for key, value in sized.given().items() if key not in given}
 
@@ -152,13 +155,10 @@ def _logged_lengths(recipe: Recipe, traffic: Traffic) -> Recipe:
     return recipe.with_unset({"data.max_length": length}) if is_logged and length > usual.max_length else recipe
 
 
-def _step_for_cpus(recipe: Recipe, ranks: int) -> Recipe:
-    """The fewest tokens that always make an example for each rank, and a rate that follows their root."""
-    tuned, tokens = Train().batch_tokens, (ranks - 1) * recipe.data.max_length + 1
-    if "train.batch_tokens" in recipe.given() or tokens <= tuned:
-        return recipe
-    rate = HEADS.get(recipe.method, DraftModel).learning_rate * min(_LARGEST_GAIN, math.sqrt(tokens / tuned))
-    return recipe.with_unset({"train.batch_tokens": tokens, "train.learning_rate": float(f"{rate:.2g}")})
+def _step_for_cpus(recipe: Recipe, width: int, ranks: int) -> Recipe:
+    """No budget on a CPU has too many steps. With several ranks, a step always has an example for each."""
+    tokens = max(wanted_batch(width, None), (ranks - 1) * recipe.data.max_length + 1)
+    return recipe if tokens == Train().batch_tokens else recipe.with_unset({"train.batch_tokens": tokens})
 
 
 def _rows_for_cpus(recipe: Recipe) -> Recipe:

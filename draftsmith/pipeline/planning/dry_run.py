@@ -33,6 +33,7 @@ from draftsmith.pipeline.planning.plan import (
 )
 from draftsmith.pipeline.planning.shapes import Shapes, longest_example
 from draftsmith.pipeline.planning.timing import Rates, estimate_rates, time_rates
+from draftsmith.pipeline.targets import teaching_defaults, teaching_loading
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 
@@ -65,10 +66,11 @@ class Plan:
         hardware = Hardware.named(card, devices) if card else Hardware.like(loading.torch_device(), devices)
         if card and loading.dtype == "auto":
             loading = loading.model_copy(update={"dtype": "bfloat16"})
-        shapes = Shapes(recipe, loading, opens_start=not card)
-        _check_split(recipe, shapes.target.lm, devices)
         stored = folder.defaults()
-        return cls._on(recipe, shapes, hardware, stored, traffic if stored is None else UNLOGGED)
+        teaching = {} if card else teaching_defaults(recipe, None, stored)
+        shapes = Shapes(recipe, teaching_loading(recipe.with_unset(teaching), loading), opens_start=not card)
+        _check_split(recipe, shapes.target.lm, devices)
+        return cls._on(recipe.with_unset(teaching), shapes, hardware, stored, traffic if stored is None else UNLOGGED)
 
     @classmethod
     def _on(
@@ -220,7 +222,8 @@ def _rates(footprint: Footprint, named: bool) -> tuple[Rates | None, str]:
     if recipe.loading.tensor_parallel_size > 1:
         return None, "one process cannot load a tensor-parallel target"
     try:
-        return time_rates(Trainee(recipe, load_target(recipe.target, recipe.loading))), "as timed here"
+        target = load_target(recipe.target, teaching_loading(recipe, recipe.loading))
+        return time_rates(Trainee(recipe, target)), "as timed here"
     except DraftsmithError as error:
         return None, str(error)
 

@@ -7,23 +7,21 @@ from itertools import product
 
 from draftsmith.data.traffic import Traffic
 from draftsmith.models.cards import Gpu, Hardware
+from draftsmith.pipeline.planning.budget import PHASE_SHARE
 from draftsmith.pipeline.planning.memory import Footprint
+from draftsmith.pipeline.planning.schedule import WANTED_STEPS, for_steps, wanted_batch
 from draftsmith.pipeline.planning.shapes import PROMPT_TOKENS, Shapes, longest_example, usual_context
-from draftsmith.pipeline.planning.timing import PHASE_SHARE, estimate_rates
-from draftsmith.train.recipe import Data, Recipe, Train
+from draftsmith.pipeline.planning.timing import estimate_rates
+from draftsmith.train.recipe import Data, Recipe
 
 _ANSWER_TOKENS, _REASONING_TOKENS = (1024, 512, 256), (4096, 2048)  # the longest first
 _ANSWERS_IN_TURN = 4  # that one place in the batch must be able to finish while writing lasts
 _MOST_WRITERS = 256
 _SELF_WRITTEN_ROWS = 20_000
-_WANTED_STEPS = 2000
 _ROW_TOKENS = 8192  # enough to keep a GPU busy
-_USUAL_BATCH, _LARGEST_BATCH = 16_384, 131_072
+_USUAL_BATCH = 16_384
 _FILL = 0.9  # of its rows, that a step aims at. Above it, whole examples too often need another row on every rank
 _SPARE_MEMORY = 0.05  # for the estimate's error
-# A matrix's update has entries of one size whatever its width, so a wider layer's output moves further with each.
-_TUNED_WIDTH = 256
-_NOISY_BATCH = 65_536  # beyond it the rate is held, as a caution
 # By method, the largest first: the tokens of training that a drafter needs to repay its size, and its options.
 _DRAFTERS: dict[str, list[tuple[float, dict[str, int]]]] = {
     "dflash": [
@@ -131,23 +129,16 @@ class GpuDefaults:
         row = max(longest, recipe.train.micro_batch_tokens) if "train.micro_batch_tokens" in recipe.given() else longest
         least = ranks * row * math.ceil(2 * longest / row)
         tokens = self._trained_tokens(recipe)
-        wanted = min(_LARGEST_BATCH, tokens / _WANTED_STEPS) if tokens else max(_USUAL_BATCH, ranks * _ROW_TOKENS)
+        wanted = wanted_batch(self.shapes.target.lm.width, tokens) if tokens else max(_USUAL_BATCH, ranks * _ROW_TOKENS)
         room = least * 2 ** max(0, round(math.log2(wanted / least)))
         # The last example passes `batch_tokens`, by half its length on average.
         return recipe.with_unset({"train.batch_tokens": math.ceil(_FILL * room - longest / 2) - 1})
 
     def _schedule(self, recipe: Recipe) -> Recipe:
-        """The rate follows the root of the batch, as the gradient's noise does, up to the rate that a CPU has."""
-        batch, lm, tokens = recipe.train.batch_tokens, self.shapes.target.lm, self._trained_tokens(recipe)
-        steps = recipe.train.steps or (round(tokens / batch) if tokens else _WANTED_STEPS)
-        gain = min(1.0, math.sqrt(min(batch, _NOISY_BATCH) / Train().batch_tokens) * _TUNED_WIDTH / lm.width)
-        return recipe.with_unset(
-            {
-                "train.learning_rate": float(f"{self.shapes.trainee(recipe).drafter.learning_rate * gain:.2g}"),
-                "train.warmup_steps": min(100, max(Train().warmup_steps, steps // 20)),
-                "train.validate_every": max(Train().validate_every, round(steps // 10, -2)),
-            }
-        )
+        """By the data sheet's number of steps. A timed run sets these again, once it has timed itself."""
+        tokens = self._trained_tokens(recipe)
+        steps = recipe.train.steps or (tokens / recipe.train.batch_tokens if tokens else WANTED_STEPS)
+        return recipe.with_unset(for_steps(steps))
 
     def _trained_tokens(self, recipe: Recipe) -> float | None:
         """Over all epochs and ranks, if `minutes` or `data.rows` tell."""

@@ -70,6 +70,11 @@ def training_rows(recipe: Recipe) -> Iterator[Row]:
     return mix([Reader(source) for source in recipe.data.sources], recipe.seed)
 
 
+def writes_beyond_the_data(recipe: Recipe) -> bool:
+    """Whether self-written prompts go on once the data has run out, until `minutes` or `data.rows` end them."""
+    return bool(recipe.data.self_written and (recipe.minutes or recipe.data.rows))
+
+
 def check_sources(recipe: Recipe) -> None:
     """Not a rule of the recipe itself, to which a caller may still add a dataset."""
     if recipe.data.answers == "dataset" and not recipe.data.sources:
@@ -108,6 +113,7 @@ def survey_data(recipe: Recipe, chat: ChatFormat, context_length: int | None, vo
     total = count if ended else _estimate_rows(readers)
     available = total and max(total, count) - len(held_out.keys(chat))
     rows = min(filter(None, (available and round(available / (1 - data.self_written)), data.rows)), default=None)
+    rows = data.rows if writes_beyond_the_data(recipe) else rows
     tokens = max(1, sum(_tokens(row, data, chat, longest) for row in sample) / len(sample))
     return Survey(held_out, rows, tokens, digest([file_digests(source) for source in data.sources]), available)
 

@@ -1,16 +1,14 @@
-"""How fast a run goes, by a short timing or by a card's data sheet, and the division of `--minutes` that follows."""
+"""How fast a run goes, by a short timing or by a card's data sheet."""
 
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
 import psutil
 import torch
-from torch._dynamo.exc import TorchDynamoException
 
 from draftsmith.data.rows import Example
 from draftsmith.decode.engine import Engine
@@ -25,17 +23,9 @@ from draftsmith.options.decoding import Sampling
 from draftsmith.pipeline.planning.memory import Footprint, count
 from draftsmith.pipeline.planning.shapes import depths, longest_example, uses, usual_context
 from draftsmith.progress import log
-from draftsmith.train.packing import Packer
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 
-_MEASURING_SHARE = 0.2
-_WRITING_SHARE = 0.5  # of what measuring leaves
-PHASE_SHARE = (1 - _MEASURING_SHARE) * _WRITING_SHARE  # of the minutes, that writing gets, and training at least
-# Replay, and then timing plain decoding, the drafter, lookup and both, cost about this many plain decodings.
-_MEASURED_DECODINGS = 5
-_LEAST_MEASURING = 10.0  # seconds
-_MARGIN = 0.97
 _PROBE_TOKENS = 256
 _LOAD_SECONDS = 0.5
 # The shares of a card's bandwidth and arithmetic that the fastest toolkits reach, with an 8B model on an H100.
@@ -57,18 +47,20 @@ class Rates:
 class Probe:
     """The work that is timed. A CPU is as fast on a few tokens as on many, and these are its sizes."""
 
-    row: int = _PROBE_TOKENS
+    row: int = 2 * _PROBE_TOKENS
     example: int = _PROBE_TOKENS
     prompt_share: float = 1 / 4
     context: int = 1  # of the rounds
     rounds: int = 2
-    compiled: bool = False
 
     @classmethod
     def of_the_run(cls, recipe: Recipe, lm: CausalLM) -> Self:
         """A GPU shows its rates only on a whole row, and with as many keys to read as the answers will have."""
-        row, compiled = recipe.train.micro_batch_tokens, bool(recipe.train.compile)
-        return cls(row, longest_example(recipe, lm), 1 / 8, usual_context(recipe, lm), 8, compiled)
+        return cls(recipe.train.micro_batch_tokens, longest_example(recipe, lm), 1 / 8, usual_context(recipe, lm), 8)
+
+    @classmethod
+    def for_device(cls, recipe: Recipe, lm: CausalLM) -> Self:
+        return cls.of_the_run(recipe, lm) if lm.device.type == "cuda" else cls()
 
 
 @contextmanager
@@ -89,20 +81,23 @@ def on_idle_cores() -> Iterator[None]:
 
 def time_rates(trainee: Trainee, probe: Probe | None = None) -> Rates:
     target, lm, sequences = trainee.target, trainee.target.lm, trainee.recipe.data.batch_size
-    probe = probe or (Probe.of_the_run(trainee.recipe, lm) if lm.device.type == "cuda" else Probe())
-    length = min(filter(None, (probe.example, lm.context_length, trainee.drafter.context_length)))
-    example = Example(_tokens(target, length), tuple(index >= length * probe.prompt_share for index in range(length)))
-    examples = [example] * max(1, probe.row // probe.example)
+    examples = _examples(trainee, probe := probe or Probe.for_device(trainee.recipe, lm))
 
-    def prefill() -> Features:
-        return Features.join(lm.features([each.tokens[:-1] for each in examples], trainee.drafter.taps)).to(lm.device)
+    def prefill() -> float:
+        return float(lm.features([each.tokens[:-1] for each in examples], trainee.drafter.taps)[-1].hidden.max())
 
     return Rates(
         decode=1 / _round_seconds(target, 1, probe),
         write=sequences / _round_seconds(target, sequences, probe),
-        prefill=len(examples) * length / _seconds(lambda: float(prefill().hidden.max())),
-        train=len(examples) * length * target.ranks / _training_seconds(trainee, examples, prefill(), probe),
+        prefill=sum(len(each.tokens) for each in examples) / _seconds(prefill),
+        train=target.ranks * training_rate(trainee, probe),
     )
+
+
+def _examples(trainee: Trainee, probe: Probe) -> list[Example]:
+    length = min(filter(None, (probe.example, trainee.target.lm.context_length, trainee.drafter.context_length)))
+    mask = tuple(index >= length * probe.prompt_share for index in range(length))
+    return [Example(_tokens(trainee.target, length), mask)] * max(1, probe.row // probe.example)
 
 
 def _tokens(target: Target, length: int, seed: int = 0) -> tuple[int, ...]:
@@ -130,22 +125,21 @@ def _round_seconds(target: Target, sequences: int, probe: Probe) -> float:
     return shortest + max(0.0, timed(near) - shortest) * probe.context / near if near > 1 else shortest
 
 
-def _training_seconds(trainee: Trainee, examples: list[Example], features: Features, probe: Probe) -> float:
-    """Of one pass, compiled where training's will be. The first run compiles, and only the faster one counts."""
-    share = trainee.drafter.anchor_share
+def training_rate(trainee: Trainee, probe: Probe | None = None) -> float:
+    """Tokens per second of one rank's passes, not compiled: a probe that compiled would cost what it is to save."""
+    lm, drafter = trainee.target.lm, trainee.drafter
+    examples = _examples(trainee, probe or Probe.for_device(trainee.recipe, lm))
+    hidden = torch.ones(sum(len(each.tokens) - 1 for each in examples), lm.width, dtype=lm.dtype, device=lm.device)
+    batch = Batch.pack(examples, Features(hidden, hidden.repeat(1, len(drafter.taps))), drafter.anchor_share)
 
-    def train(batch: Batch) -> float:
-        with trainee.autocast():
-            loss = trainee(batch, step=2**31)
-        loss.backward()
+    def train() -> float:
+        with trainee.arithmetic():
+            with trainee.autocast():
+                loss = trainee(batch, step=2**31)
+            loss.backward()
         return loss.item()
 
-    if probe.compiled:
-        lengths, supervised = [len(each.tokens) for each in examples], [sum(each.mask[1:]) for each in examples]
-        shape = Packer.of(lengths, supervised, probe.row, share, padded=True).shape
-        with suppress(TorchDynamoException):  # the loop says so, and trains uncompiled too
-            return _seconds(partial(train, Batch.pack(examples, features, share, shape=shape)))
-    return _seconds(partial(train, Batch.pack(examples, features, share)))
+    return sum(len(each.tokens) for each in examples) / _seconds(train)
 
 
 def _seconds(work: Callable[[], float]) -> float:
@@ -179,29 +173,3 @@ def estimate_rates(footprint: Footprint, card: Gpu) -> Rates:
     train = 6 * layers + (4 * guesses * count(drafter.output_parameters()[:1]) + 2 * len(drafter.vocabulary) * lm.width)
     sequences = recipe.data.batch_size
     return Rates(1 / round_seconds(1), sequences / round_seconds(sequences), flops / prefill, flops / train)
-
-
-@dataclass(frozen=True)
-class TimeBudget:
-    """When each part of a timed run should end, on the monotonic clock."""
-
-    writing_ends: float
-    training_ends: float
-    ends: float
-    rates: Rates
-
-    @classmethod
-    def divide(cls, started: float, minutes: float, rates: Rates, test_tokens: int) -> "TimeBudget":
-        now, ends = time.monotonic(), started + minutes * 60 * _MARGIN
-        measuring = _LEAST_MEASURING + test_tokens * _MEASURED_DECODINGS / rates.decode
-        training_ends = ends - min(minutes * 60 * _MEASURING_SHARE, measuring)
-        return cls(now + (training_ends - now) * _WRITING_SHARE, training_ends, ends, rates)
-
-    def has_enough(self, tokens: float, unwritten: float, rounds: int, features_ready: bool) -> bool:
-        """Whether to stop taking rows, with `tokens` taken, of which `unwritten` need `rounds` more rounds.
-
-        Writing stops at its share of the time, or sooner if one pass over the data would fill the rest.
-        """
-        written_by = time.monotonic() + unwritten / self.rates.write + rounds / self.rates.decode
-        one_pass = tokens / self.rates.train + (0 if features_ready else tokens / self.rates.prefill)
-        return written_by >= self.writing_ends or written_by + one_pass >= self.training_ends

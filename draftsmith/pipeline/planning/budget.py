@@ -1,0 +1,62 @@
+"""The division of `--minutes` between writing data, training and measuring."""
+
+import time
+from dataclasses import dataclass
+from typing import Self
+
+from draftsmith.pipeline.planning.schedule import compile_seconds
+from draftsmith.pipeline.planning.timing import Rates
+from draftsmith.train.priming import priming_tokens
+from draftsmith.train.trainee import Trainee
+
+_MARGIN = 0.97
+_USUAL_MEASURING_SHARE, _MOST_MEASURING_SHARE = 0.1, 0.2
+_WRITING_SHARE = 0.55  # of what measuring and the fixed costs leave
+PHASE_SHARE = 0.4  # of the minutes: about what writing and training each get in a run of some length
+# Replay, and then timing plain decoding, the drafter, lookup and both, cost about this many plain decodings.
+_MEASURED_DECODINGS = 5
+_TOKENS_FOR_A_SPEEDUP = 480  # ten short answers
+_LEAST_MEASURING = 10.0  # seconds
+_PRIMING_COST = 1.5  # of a token, in training passes over it
+
+
+@dataclass(frozen=True)
+class TimeBudget:
+    """When each part of a timed run should end, on the monotonic clock."""
+
+    writing_ends: float
+    training_ends: float
+    ends: float
+    rates: Rates
+    set_up: float = 0.0  # the seconds between the end of writing and the first step
+
+    @classmethod
+    def divide(cls, started: float, minutes: float, rates: Rates, trainee: Trainee, reloading: float = 0.0) -> Self:
+        """`reloading` is the time that it takes to load the target again for measuring."""
+        now, ends = time.monotonic(), started + minutes * 60 * _MARGIN
+        data = trainee.recipe.data
+        training_ends = ends - _measuring(minutes * 60, rates, data.test_prompts * data.max_new_tokens, reloading)
+        left = training_ends - now
+        priming = _PRIMING_COST * priming_tokens(trainee.drafter) / rates.train
+        set_up = min(left / 4, priming + compile_seconds(trainee, left * (1 - _WRITING_SHARE)))
+        return cls(now + (left - set_up) * _WRITING_SHARE, training_ends, ends, rates, set_up)
+
+    def has_enough(self, tokens: float, unwritten: float, rounds: int, features_ready: bool, rate: float) -> bool:
+        """Whether to stop taking rows, with `tokens` taken, of which `unwritten` need `rounds` more rounds.
+
+        Writing stops at its share of the time, or sooner if one pass over the data would fill the rest. Its `rate` so
+        far includes what the first timing leaves out, such as sampling, storing features and capturing graphs. The
+        batch empties toward the end, so the longest answer sets a time of its own.
+        """
+        in_batches, alone = unwritten / min(rate, self.rates.write), rounds / self.rates.decode
+        written_by = time.monotonic() + max(in_batches, alone) + min(in_batches, alone) / 2
+        one_pass = tokens / self.rates.train + (0 if features_ready else tokens / self.rates.prefill)
+        return written_by >= self.writing_ends or written_by + self.set_up + one_pass >= self.training_ends
+
+
+def _measuring(seconds: float, rates: Rates, test_tokens: int, reloading: float) -> float:
+    """Its usual share, or less if that is enough for all the prompts, or more if a speedup figure needs it."""
+    fixed, token = _LEAST_MEASURING + 2 * reloading, _MEASURED_DECODINGS / rates.decode
+    whole = fixed + test_tokens * token
+    least = fixed + test_tokens / rates.write + _TOKENS_FOR_A_SPEEDUP * token
+    return min(whole, _MOST_MEASURING_SHARE * seconds, max(least, _USUAL_MEASURING_SHARE * seconds))

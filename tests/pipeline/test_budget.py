@@ -1,0 +1,115 @@
+"""Whole timed runs of a tiny model, against a clock that charges what an H100 does for SmolLM2-135M.
+
+A run of an hour would write and train on millions of tokens, so each tiny token stands for `scale` real ones. The
+fixed costs are not scaled. The rates and compiling were measured on that card, and the other costs are assumed.
+"""
+
+import json
+import sys
+import time
+from dataclasses import dataclass, field
+
+import pytest
+
+from draftsmith import train_drafter
+from draftsmith.decode.engine import Engine
+from draftsmith.pipeline import fitting, run, targets
+from draftsmith.pipeline.planning import schedule
+from draftsmith.pipeline.planning.timing import Rates
+from draftsmith.report.verdict import remarks
+from draftsmith.train import loop
+from draftsmith.train.checkpoints import Checkpoints
+from draftsmith.train.pace import Pace
+from tests import tiny
+
+DECODE, WRITE, TRAIN, COMPILED_GAIN = 900, 12_000, 48_000, 1.3  # tokens a second
+LOAD, PROBE, CAPTURE, PRIME, COMPILE, FIRST_STEP, VALIDATE, SAVE = 20, 6, 1, 10, 45, 8, 2, 1  # seconds
+
+
+@dataclass
+class H100:
+    scale: int
+    now: float = 0.0
+    compiled: bool = False
+    steps: int = 0
+    captured: set = field(default_factory=set)
+
+    def monotonic(self):
+        return self.now
+
+    perf_counter = monotonic
+
+    def charging(self, function, seconds):
+        def charged(*given, **named):
+            result = function(*given, **named)
+            self.now += seconds(*given) if callable(seconds) else seconds
+            return result
+
+        return charged
+
+    def round_seconds(self, engine):
+        if not (rows := len(engine.last_round)):
+            return 0.0
+        is_new = rows not in self.captured  # each size of this small batch stands for a bucket
+        self.captured.add(rows)
+        return CAPTURE * is_new + max(self.answer_scale / DECODE, rows * self.scale / WRITE)
+
+    @property
+    def answer_scale(self):
+        """The longest answer has 12 tokens here, and 1,024 there."""
+        return 1024 / 12
+
+    def step(self, training, steps, position, original=loop.Loop._step):
+        taken, self.steps = next(steps), self.steps + 1
+        self.now += FIRST_STEP * (self.steps == 1) + taken.tokens * self.scale / TRAIN / COMPILED_GAIN**self.compiled
+        return original(training, iter([taken]), position)
+
+    def compile(self, *_):
+        self.now, self.compiled = self.now + COMPILE, True
+        return False  # the tiny step itself stays eager
+
+    def install(self, monkeypatch):
+        for name, module in list(sys.modules.items()):
+            if name.startswith(("draftsmith.pipeline", "draftsmith.timesheet", "draftsmith.train.loop")):
+                if getattr(module, "time", None) is time:
+                    monkeypatch.setattr(module, "time", self)
+        rates = Rates(DECODE / self.answer_scale, WRITE / self.scale, 1e9, TRAIN / self.scale)
+        monkeypatch.setattr(run, "time_rates", self.charging(lambda _: rates, PROBE))
+        for module in fitting, schedule, loop:
+            monkeypatch.setattr(module, "may_compile", lambda recipe, _: recipe.train.compile is not False)
+        monkeypatch.setattr(loop, "compiles", self.compile)
+        monkeypatch.setattr(loop.Loop, "_step", lambda *given: self.step(*given))
+        costs = [(targets, "load_target", LOAD), (fitting, "prime", PRIME), (loop, "validate", VALIDATE)]
+        for owner, name, seconds in [*costs, (Checkpoints, "save", SAVE), (Engine, "step", self.round_seconds)]:
+            monkeypatch.setattr(owner, name, self.charging(getattr(owner, name), seconds))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("minutes", "scale", "share", "compiles"), [(3.5, 200, 0.25, False), (60, 4000, 0.4, True)])
+def test_a_timed_run_spends_its_time_on_steps_and_ends_its_schedule(
+    minutes, scale, share, compiles, llama, prompts, tmp_path, monkeypatch
+):
+    (clock := H100(scale)).install(monkeypatch)
+    given = tiny.recipe(llama, tmp_path / "run", minutes=minutes, data__sources=prompts, data__batch_size=16).given()
+    unset = "data.rows", "data.self_written", "train.steps", "train.warmup_steps"
+    results = train_drafter({key: value for key, value in given.items() if key not in unset})
+
+    seconds = results.training["seconds"]
+    assert seconds["training steps"] - FIRST_STEP >= share * minutes * 60
+    assert 0.75 * minutes * 60 < sum(seconds.values()) < 0.97 * minutes * 60  # the rest is for measuring
+    assert clock.compiled == compiles
+    assert f"training steps {seconds['training steps'] / sum(seconds.values()):.0%}" in " ".join(remarks(results))
+
+    rates = [line["learning_rate"] for line in tiny.metrics(tmp_path / "run") if "learning_rate" in line]
+    warmup = json.loads((tmp_path / "run" / "run.json").read_text())["defaults"]["train.warmup_steps"]
+    assert rates.index(max(rates)) == warmup <= len(rates) / 10
+    assert rates[-1] < 0.05 * max(rates)
+
+
+def test_neither_a_slow_first_step_nor_a_rare_slow_one_shortens_a_run():
+    pace, estimates = Pace(deadline=100, validate_every=100, pause=0), []
+    for seconds in 20, 0.1, 0.1, 9, 0.1:
+        pace.steps.append(seconds)
+        estimates.append(pace.affordable(now=50))
+    assert estimates == [None, None, 500, 500, 500]
+    assert Pace(deadline=100, validate_every=100, pause=0).affordable(now=101) == 0
