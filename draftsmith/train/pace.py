@@ -1,13 +1,14 @@
 """How many more steps a timed run can take."""
 
 from collections import deque
-from statistics import median_low
+from statistics import fmean, median_low
 
-_REMEMBERED_STEPS, _FEWEST_STEPS = 31, 3
+_REMEMBERED_STEPS, _FEWEST_STEPS = 100, 3
+_OUTLIER = 3  # times the median step
 
 
 class Pace:
-    """The median of the recent steps, which neither a first step that warms up nor a rare slow one can move."""
+    """The mean of the recent steps, without the first ones that warm up and the rare ones that something holds up."""
 
     def __init__(self, deadline: float, validate_every: int, pause: float) -> None:
         self.deadline, self.validate_every = deadline, validate_every
@@ -18,5 +19,6 @@ class Pace:
         """None while it is too early to tell. The last validation and checkpoint come before the deadline too."""
         if len(self.steps) < _FEWEST_STEPS:
             return None if now < self.deadline else 0.0
-        step = median_low(self.steps) + self.pause / self.validate_every
+        longest = _OUTLIER * median_low(self.steps)
+        step = fmean(seconds for seconds in self.steps if seconds <= longest) + self.pause / self.validate_every
         return (self.deadline - now - self.pause) / max(step, 1e-9)

@@ -14,7 +14,7 @@ import pytest
 from draftsmith import train_drafter
 from draftsmith.decode.engine import Engine
 from draftsmith.pipeline import fitting, run, targets
-from draftsmith.pipeline.planning import schedule
+from draftsmith.pipeline.planning import budget, schedule
 from draftsmith.pipeline.planning.timing import Rates
 from draftsmith.report.verdict import remarks
 from draftsmith.train import loop
@@ -37,7 +37,7 @@ class H100:
     def monotonic(self):
         return self.now
 
-    perf_counter = monotonic
+    perf_counter = staticmethod(time.perf_counter)
 
     def charging(self, function, seconds):
         def charged(*given, **named):
@@ -70,11 +70,12 @@ class H100:
 
     def install(self, monkeypatch):
         for name, module in list(sys.modules.items()):
-            if name.startswith(("draftsmith.pipeline", "draftsmith.timesheet", "draftsmith.train.loop")):
-                if getattr(module, "time", None) is time:
-                    monkeypatch.setattr(module, "time", self)
+            plans = name.startswith(("draftsmith.pipeline", "draftsmith.timesheet", "draftsmith.train.loop"))
+            if plans and getattr(module, "time", None) is time:
+                monkeypatch.setattr(module, "time", self)
         rates = Rates(DECODE / self.answer_scale, WRITE / self.scale, 1e9, TRAIN / self.scale)
         monkeypatch.setattr(run, "time_rates", self.charging(lambda _: rates, PROBE))
+        monkeypatch.setattr(budget, "_TOKENS_FOR_A_SPEEDUP", budget._TOKENS_FOR_A_SPEEDUP / self.answer_scale)
         for module in fitting, schedule, loop:
             monkeypatch.setattr(module, "may_compile", lambda recipe, _: recipe.train.compile is not False)
         monkeypatch.setattr(loop, "compiles", self.compile)
@@ -90,13 +91,15 @@ def test_a_timed_run_spends_its_time_on_steps_and_ends_its_schedule(
     minutes, scale, share, compiles, llama, prompts, tmp_path, monkeypatch
 ):
     (clock := H100(scale)).install(monkeypatch)
-    given = tiny.recipe(llama, tmp_path / "run", minutes=minutes, data__sources=prompts, data__batch_size=16).given()
+    given = tiny.recipe(
+        llama, tmp_path / "run", minutes=minutes, data__sources=prompts, data__batch_size=16
+    ).given() | {"data.max_length": 128}
     unset = "data.rows", "data.self_written", "train.steps", "train.warmup_steps"
     results = train_drafter({key: value for key, value in given.items() if key not in unset})
 
     seconds = results.training["seconds"]
-    assert seconds["training steps"] - FIRST_STEP >= share * minutes * 60
-    assert 0.75 * minutes * 60 < sum(seconds.values()) < 0.97 * minutes * 60  # the rest is for measuring
+    assert seconds["training steps"] - FIRST_STEP >= share * minutes * 60, seconds
+    assert 0.75 * minutes * 60 < sum(seconds.values()) < minutes * 60 - 10  # the rest is for measuring
     assert clock.compiled == compiles
     assert f"training steps {seconds['training steps'] / sum(seconds.values()):.0%}" in " ".join(remarks(results))
 
@@ -111,5 +114,5 @@ def test_neither_a_slow_first_step_nor_a_rare_slow_one_shortens_a_run():
     for seconds in 20, 0.1, 0.1, 9, 0.1:
         pace.steps.append(seconds)
         estimates.append(pace.affordable(now=50))
-    assert estimates == [None, None, 500, 500, 500]
+    assert estimates == [None, None, *[pytest.approx(500)] * 3]
     assert Pace(deadline=100, validate_every=100, pause=0).affordable(now=101) == 0

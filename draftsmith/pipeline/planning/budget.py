@@ -11,7 +11,8 @@ from draftsmith.train.trainee import Trainee
 
 _MARGIN = 0.97
 _USUAL_MEASURING_SHARE, _MOST_MEASURING_SHARE = 0.1, 0.2
-_WRITING_SHARE = 0.55  # of what measuring and the fixed costs leave
+# Of what measuring and the fixed costs leave. Between these, it is the share that allows so many epochs.
+_LEAST_WRITING_SHARE, _MOST_WRITING_SHARE, _USEFUL_EPOCHS = 0.45, 0.55, 5
 PHASE_SHARE = 0.4  # of the minutes: about what writing and training each get in a run of some length
 # Replay, and then timing plain decoding, the drafter, lookup and both, cost about this many plain decodings.
 _MEASURED_DECODINGS = 5
@@ -38,8 +39,10 @@ class TimeBudget:
         training_ends = ends - _measuring(minutes * 60, rates, data.test_prompts * data.max_new_tokens, reloading)
         left = training_ends - now
         priming = _PRIMING_COST * priming_tokens(trainee.drafter) / rates.train
-        set_up = min(left / 4, priming + compile_seconds(trainee, left * (1 - _WRITING_SHARE)))
-        return cls(now + (left - set_up) * _WRITING_SHARE, training_ends, ends, rates, set_up)
+        balanced = rates.train / (rates.train + _USEFUL_EPOCHS * rates.write)
+        share = min(_MOST_WRITING_SHARE, max(_LEAST_WRITING_SHARE, balanced))
+        set_up = min(left / 4, priming + compile_seconds(trainee, left * (1 - share)))
+        return cls(now + (left - set_up) * share, training_ends, ends, rates, set_up)
 
     def has_enough(self, tokens: float, unwritten: float, rounds: int, features_ready: bool, rate: float) -> bool:
         """Whether to stop taking rows, with `tokens` taken, of which `unwritten` need `rounds` more rounds.

@@ -7,9 +7,11 @@ from typing import Any
 from draftsmith.data.contents import estimate_records
 from draftsmith.data.traffic import UNLOGGED, Traffic
 from draftsmith.errors import DraftsmithError
+from draftsmith.formats.support import LLAMA_CPP
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import SIZE_OPTIONS, LayerOptions
 from draftsmith.heads.draft_model import DraftModel
+from draftsmith.heads.eagle3 import Eagle3Options
 from draftsmith.heads.mask_token import choose_mask_token
 from draftsmith.models.cards import Hardware
 from draftsmith.models.loading import Target
@@ -24,6 +26,7 @@ from draftsmith.train.recipe import Data, Recipe, Train
 
 _FOLLOW_LOGS = "data.temperature", "data.max_new_tokens", "data.max_length"
 _COPIED_CODE, _SLOW_ROPE = 512, 1e7
+_WIDE = 1024
 _FEW_ROWS, _SELF_WRITTEN = 10_000, 0.5
 _BRIEF_MINUTES, _FEW_HELD_OUT = 5, {"data.validation_prompts": 4, "data.test_prompts": 12}
 
@@ -63,8 +66,10 @@ def defaults_for(
     if stored:
         sized = recipe.with_unset(_kept(recipe, stored))
     else:
-        sized = recipe.for_its_engine().with_unset(_head_sizes(recipe, shapes) | _mix(recipe, traffic))
+        sized = recipe.for_its_engine().with_unset(_head_sizes(recipe, shapes, hardware) | _mix(recipe, traffic))
     width = shapes.target.lm.width
+    if not stored:
+        sized = sized.with_unset(_norms(sized))
     if traffic.temperature is not None:
         sized = sized.with_unset({"data.temperature": traffic.temperature})
     if hardware.card:
@@ -96,13 +101,13 @@ def _kept(recipe: Recipe, stored: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _head_sizes(recipe: Recipe, shapes: Shapes) -> dict[str, Any]:
+def _head_sizes(recipe: Recipe, shapes: Shapes, hardware: Hardware) -> dict[str, Any]:
     """Those in which a new head should differ from its target. The two counts of heads are chosen only together."""
     if recipe.init_from or not isinstance(recipe.options, LayerOptions):
         return {}
     own, servable = Sizes.of(shapes.target.lm), Sizes.servable(shapes.target.lm)
     if recipe.method == "eagle3" and recipe.options.prime:
-        servable = _with_room_to_copy(servable)
+        servable = _with_room_to_copy(servable if hardware.card else _lean(servable))
     counts_given = any(option.endswith("_heads") for option in recipe.drafter.keys() & SIZE_OPTIONS)
     return {
         f"drafter.{option}": getattr(servable, name)
@@ -118,6 +123,29 @@ def _mask_token(recipe: Recipe, target: Target) -> dict[str, int]:
     return {"drafter.mask_token_id": choose_mask_token(target)}
 
 
+def _lean(sizes: Sizes) -> Sizes:
+    """For a wide target on a CPU, where no budget can teach a whole layer, and each draft token reads all of it."""
+    if sizes.width < _WIDE:
+        return sizes
+    divisors = (each for each in range(sizes.kv_heads, 0, -1) if sizes.kv_heads % each == 0)
+    kv_heads = next((each for each in divisors if each * sizes.head_size <= sizes.width // 2), 1)
+    return replace(
+        sizes, intermediate=min(sizes.intermediate, sizes.width), kv_heads=kv_heads, rope=_slower_rope(sizes)
+    )
+
+
+def _slower_rope(sizes: Sizes) -> dict[str, Any]:
+    is_plain = sizes.rope["rope_type"] == "default"
+    return sizes.rope | ({"rope_theta": max(_SLOW_ROPE, sizes.rope["rope_theta"])} if is_plain else {})
+
+
+def _norms(recipe: Recipe) -> dict[str, bool]:
+    """Where an engine rules out one of EAGLE-3's two norms, the nearest one that it has takes its place."""
+    if recipe.init_from or not isinstance(options := recipe.options, Eagle3Options) or recipe.engine != LLAMA_CPP:
+        return {}
+    return {"drafter.norm_before_fc": not options.fc_norm, "drafter.norm_before_residual": not options.norm_output}
+
+
 def _with_room_to_copy(sizes: Sizes) -> Sizes:
     """For a small target's head. A copied token must fit through the values, and be matched on slow frequencies."""
     if sizes.kv_heads * sizes.head_size >= _COPIED_CODE or sizes.width < _COPIED_CODE:
@@ -126,8 +154,7 @@ def _with_room_to_copy(sizes: Sizes) -> Sizes:
     kv_heads = next((each for each in divisors if each * sizes.head_size >= _COPIED_CODE), sizes.heads)
     # Each key head serves one query head that copies, and one that brings in the newest token.
     doubles = kv_heads == sizes.heads and sizes.width % (2 * kv_heads) == 0
-    slower = {"rope_theta": max(_SLOW_ROPE, sizes.rope["rope_theta"])} if sizes.rope["rope_type"] == "default" else {}
-    return replace(sizes, heads=sizes.heads * (1 + doubles), kv_heads=kv_heads, rope=sizes.rope | slower)
+    return replace(sizes, heads=sizes.heads * (1 + doubles), kv_heads=kv_heads, rope=_slower_rope(sizes))
 
 
 def _mix(recipe: Recipe, traffic: Traffic) -> dict[str, float]:

@@ -13,7 +13,8 @@ WANTED_STEPS = 2000
 _LARGEST_BATCH = 131_072
 _TUNED_WIDTH, _TUNED_BATCH = 576, 1024  # at which the methods' learning rates were found
 _NOISY_BATCH = 65_536  # beyond it the rate is held, as a caution
-_TOKENS_FOR_EACH_ROW = 8  # of a Muon block. A row costs 20 FLOPs for each weight, and a token about 14
+# A row of a Muon block costs 20 FLOPs for each weight, and a token of the batch about 14.
+_TOKENS_FOR_EACH_ROW, _SMALLEST_BLOCK = 16, 128
 _WARMUP_SHARE, _LONGEST_WARMUP, _VALIDATIONS = 20, 100, 10
 _TIMED_EPOCHS = 8
 # On an H100, compiling took 45 to 90 s, and made a step 1.3 to 1.6 times as fast.
@@ -34,7 +35,7 @@ def with_step_rules(recipe: Recipe, width: int, tuned_rate: float) -> Recipe:
     batch, keys = recipe.train.batch_tokens, dict[str, Any]()
     if (gain := math.sqrt(min(batch, _NOISY_BATCH) / _TUNED_BATCH) * _TUNED_WIDTH / max(width, _TUNED_WIDTH)) < 1:
         keys["train.learning_rate"] = float(f"{tuned_rate * gain:.2g}")
-    if (block := 2 ** int(math.log2(max(_TUNED_BATCH, batch) / _TOKENS_FOR_EACH_ROW))) < width:
+    if (block := 2 ** int(math.log2(max(_SMALLEST_BLOCK, batch / _TOKENS_FOR_EACH_ROW)))) < width:
         keys["train.muon_block"] = block
     if recipe.minutes:  # a few more passes are better than ending early
         keys["train.epochs"] = _TIMED_EPOCHS
