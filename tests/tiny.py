@@ -209,7 +209,7 @@ def fix_costs(decoder, pass_seconds, draft_seconds=0.0, noise=lambda: 1.0):
     def record_given_times(batch, outcome):
         drafting = outcome.steps * draft_seconds * noise()
         verifying = pass_seconds(sum(1 + each.drafted for each in outcome.verdicts)) * noise()
-        record(batch, replace(outcome, draft_seconds=drafting, seconds=drafting + verifying))
+        record(batch, replace(outcome, draft_seconds=drafting, seconds=drafting + verifying, catch_up_seconds=0.0))
 
     controller.record = record_given_times
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from draftsmith.decode.calibration import FIRST_DRAFTER_KIND
 from draftsmith.decode.sampling import DRAFT_DRAW
 from draftsmith.decode.state import Rows
-from draftsmith.decode.tree import BY_BOTH, BY_DRAFTER, BY_LOOKUP, SUREST, Candidates
+from draftsmith.decode.tree import BY_BOTH, BY_BOTH_LOOKUP_SURER, BY_DRAFTER, BY_LOOKUP, SUREST, Candidates
 
 # Greedy decoding takes the target's likeliest token, which a sharpened guess at its distribution scores better.
 _COLDEST_SCORES = 0.7
@@ -124,7 +124,7 @@ class Beam:
         beside = (self.frontier.indices[:, :, None] == lookup.parents[depth]) & alive[:, :, None]  # [.., width, chains]
         same = beside[:, :, None] & (tokens[..., None] == their_tokens[:, None, None])  # [.., width, branches, chains]
         agreed = (chances[..., None] * same).sum(dim=(1, 2))
-        lookup.sources[:, depth].masked_fill_(agreed > theirs, BY_BOTH)
+        lookup.sources[:, depth].masked_fill_(agreed > 0, BY_BOTH_LOOKUP_SURER).masked_fill_(agreed > theirs, BY_BOTH)
         theirs.addcmul_(1 - theirs, agreed).clamp_max_((1 + SUREST) / 2)
         chances.masked_fill_(same.any(dim=3), 0)
         reached, origins = beside.max(dim=1)

@@ -30,7 +30,9 @@ from draftsmith.models.pool import PAGE
 from draftsmith.options.decoding import NO_SPECULATION, Speculation
 
 _CPU_PREFILL_TOKENS, _DEVICE_PREFILL_TOKENS = 1024, 8192  # in one pass, which bounds the activations
-_SHORTEST_BACKLOG = 16  # positions that a resting drafter may fall behind
+# The positions that a resting drafter may fall behind. Catching up takes a pass, which beside a quick graph is worth
+# avoiding where the slots are few enough for longer backlogs.
+_SHORTEST_BACKLOG, _BACKLOG_OF_ALL_SLOTS = 32, 256
 # The Triton kernel reads only the pages in use, so a wide block table costs nothing and saves captures.
 _TRITON_TABLE_PAGES = 256
 
@@ -56,7 +58,9 @@ class Engine:
         self.last_round: list[int] = []  # the tokens that each sequence gained, if the last step was a round
 
         lm = target.lm
-        ring = 2 * max(_SHORTEST_BACKLOG, self.limits.nodes + 1) if drafter else 0
+        room = draft_room(self.limits, speculation.adapts, drafter)
+        graph = captures(target, drafter)
+        ring = room + max(_SHORTEST_BACKLOG, graph * _BACKLOG_OF_ALL_SLOTS // slots) if drafter else 0
         self.state, drafting = DeviceState(slots, lm.vocab_size, ring, lm.device), None
         rows = slots + 1  # with the idle one
         if drafter:
@@ -64,10 +68,9 @@ class Engine:
             drafting = Drafting(drafter, drafter.new_pool(rows), triton, self.state, speculation.min_confidence)
         draws = speculation.draws_chains(bool(drafter))
         self.round = Round(verifier(target, self.taps, rows), drafting, self.state, draws)
-        self.runner = Runner(self.round, target, captures(target, drafter))
+        self.runner = Runner(self.round, target, graph, room)
         self.pools = pools = [*self.round.verifier.pools, *([drafting.pool] if drafting else ())]
         affordable = budget.pages if budget else lambda: affordable_pages(pools)
-        room = draft_room(self.limits, speculation.adapts, drafter)
         reuses = not any(pool.states for pool in pools)  # a recurrent state cannot be cut back to a prefix
         self.scheduler = Scheduler(slots, room, affordable, contiguous=not lm.triton, reuses_prefixes=reuses)
         self._allocate()
@@ -77,7 +80,7 @@ class Engine:
 
     @property
     def execution(self) -> str:
-        return "graph" if self.runner.graph else "eager"
+        return "graph" if self.runner.replays else "eager"
 
     def clock(self) -> float:
         """In seconds. It stands still while a graph is captured, which happens once and is no part of any round."""
@@ -134,18 +137,20 @@ class Engine:
         controller = self.controllers.get(self.speculation, self.limits, self.runner.graph)
         shape = Shape() if self.paused else controller.plan(batch)
         outcome, features = self.runner.run(batch, shape, controller)
-        if not self.paused:
-            controller.record(batch, outcome)
-        width, kept = len(features) // len(batch), self._on_host(features, batch)
-        seconds = (self.clock() - started) / len(batch)
+        ran = self.clock()
         drafting = outcome.draft_seconds / len(batch)
-        shares = seconds, drafting, outcome.seconds / len(batch) - drafting
+        shares = (ran - started) / len(batch), drafting, outcome.seconds / len(batch) - drafting
 
         self.last_round = []
-        for row, (generation, verdict) in enumerate(zip(batch, outcome.verdicts, strict=True)):
+        for generation, verdict in zip(batch, outcome.verdicts, strict=True):
             self.last_round.append(count := _extend(generation, verdict, shares))
             if outcome.steps or not self.drafter:
                 generation.fed = len(generation.tokens) - 1 - (count if self.drafter else 0)
+        if not self.paused:
+            outcome.seconds += self.clock() - ran
+            controller.record(batch, outcome)
+        width, kept = len(features) // len(batch), self._on_host(features, batch)
+        for row, (generation, count) in enumerate(zip(batch, self.last_round, strict=True)):
             if kept and generation.request.keep_features:
                 generation.features.append(kept[row * width : row * width + count])
         self._score(batch, features, range(0, len(features), width))

@@ -38,26 +38,45 @@ class PromptLookup:
     def __init__(self, tokens: Sequence[int], shortest: int, longest: int) -> None:
         self.tokens, self.sizes = tokens, range(longest, shortest - 1, -1)
         self.followers: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        self.indexed = 0
+        self.indexed = self._searched = 0
         self._matches: list[Match] = []
+
+    def index(self) -> None:
+        """Take in the tokens that are new."""
+        tokens = self.tokens
+        for end in range(self.indexed, len(tokens)):
+            for size in self.sizes:
+                if size <= end:
+                    self.followers[tuple(tokens[end - size : end])].append(end)
+        self.indexed = len(tokens)
 
     def matches(self) -> list[Match]:
         """The best few that continue differently: the longest, and of equal ones the latest, first."""
         tokens = self.tokens
-        if self.indexed < len(tokens):
-            for end in range(self.indexed, len(tokens)):
-                for size in self.sizes:
-                    if size <= end:
-                        self.followers[tuple(tokens[end - size : end])].append(end)
+        if self._searched < len(tokens):
+            self.index()
             earlier = (self.followers.get(tuple(tokens[-size:]), [])[-_OCCURRENCES:] for size in self.sizes)
             found = sorted(Match(self._matched(start), start) for start in set().union(*earlier))
             best = {tokens[match.start]: match for match in found}
-            self.indexed, self._matches = len(tokens), sorted(best.values(), reverse=True)[:CONTINUATIONS]
+            self._searched, self._matches = len(tokens), sorted(best.values(), reverse=True)[:CONTINUATIONS]
         return self._matches
+
+    def latest_match(self) -> int:
+        """The length of one good match, or 0 if there is none. This is several times as quick as `matches`."""
+        self.index()
+        for size in self.sizes:
+            if starts := self.followers.get(tuple(self.tokens[-size:])):
+                return self._matched(starts[-1])
+        return 0
 
     def _matched(self, start: int) -> int:
         tokens, limit = self.tokens, min(start, _LONGEST_EVIDENCE)
         return next((back for back in range(limit) if tokens[start - 1 - back] != tokens[-1 - back]), limit)
+
+
+def chances_of_copy(matched: int, depth: int) -> np.ndarray:
+    """[depth]: the uncalibrated chance that a copy is right as far as each further token."""
+    return _CLAIMS[np.minimum(matched + np.arange(depth), _LONGEST_EVIDENCE)].cumprod()
 
 
 def lookup_chains(

@@ -30,18 +30,21 @@ class Verdict:
         return cls(tokens, path, [sources[node] for node in path], len(drafted), max(depths), nodes[-1] in drafted)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Outcome:
     verdicts: list[Verdict]
     evidence: np.ndarray | None  # [batch, 2, kinds], for calibration
     steps: int  # of the drafter
     draft_seconds: float
-    seconds: float  # of the whole round
+    seconds: float  # of the whole round, the host's work included
+    catch_up_seconds: float  # before it, for the tokens that the drafter and lookup had missed
+    captured: bool
 
-    @classmethod
-    def read(cls, report: np.ndarray, calibrated: bool, steps: int, draft_seconds: float, seconds: float) -> Self:
-        if report.shape[1] == 1:  # there was no draft
-            return cls([Verdict(tokens, [], []) for tokens in report.tolist()], None, steps, draft_seconds, seconds)
-        evidence = report[:, -2 * KINDS :].reshape(-1, 2, KINDS) if calibrated else None
-        nodes = report[:, : -2 * KINDS if calibrated else None].astype(int).reshape(len(report), _FIELDS, -1)
-        return cls([Verdict.of(each) for each in nodes.tolist()], evidence, steps, draft_seconds, seconds)
+
+def read_report(report: np.ndarray, calibrated: bool) -> tuple[list[Verdict], np.ndarray | None]:
+    """Each sequence's verdict, and the evidence for calibration."""
+    if report.shape[1] == 1:  # there was no draft
+        return [Verdict(tokens, [], []) for tokens in report.tolist()], None
+    evidence = report[:, -2 * KINDS :].reshape(-1, 2, KINDS) if calibrated else None
+    nodes = report[:, : -2 * KINDS if calibrated else None].astype(int).reshape(len(report), _FIELDS, -1)
+    return [Verdict.of(each) for each in nodes.tolist()], evidence

@@ -56,8 +56,8 @@ def _feed(drafting: Drafting, batch: Sequence[Generation], starts: Sequence[int]
     for each, start, part in zip(batch, starts, inputs, strict=True):
         if each.prefilled == each.to_prefill:
             each.fed -= 1
-            place = state.places(state.slots_of([each]), torch.tensor([[each.fed]], device=device))[0]
-            state.remember(place, torch.tensor(each.tokens[-1:], device=device), part[-1:])
+            position, token = torch.tensor([[[each.fed]], [each.tokens[-1:]]], device=device)
+            state.remember(state.slots_of([each]), position, token, part[-1:])
         stop = each.prefilled if drafter.lead else each.fed
         if tokens := each.tokens[start + 1 - drafter.lead : stop + 1 - drafter.lead]:
             chunks.append((each, start, tokens, part[: len(tokens)]))

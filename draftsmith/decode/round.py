@@ -4,7 +4,7 @@ It is a function of tensors over `[batch, nodes]`. Without a `controller` to ask
 on the host and has fixed shapes, so it can be captured whole. Plain decoding is the round with no draft.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -98,14 +98,21 @@ class Round:
         )
         return features, metadata.packing.unpack(chosen)
 
+    def catch_up(self, rows: Rows, packing: Packing) -> None:
+        """Feed the drafter up to `packing.width` positions of each backlog, but never the newest one."""
+        assert self.drafting is not None
+        before_newest = rows.context.lengths - 1
+        self.drafting.feed(replace(rows, context=replace(rows.context, lengths=before_newest)), packing)
+        self.state.advance(rows, 0, (rows.fed + packing.width).minimum(before_newest), rows.roots)
+
     def _commit(self, rows: Rows, features: Features, emitted: Tensor, count: Tensor, drafted: bool) -> None:
         """Of the `emitted` tokens [batch, n], `count` are real. Whatever lies beyond is overwritten later."""
         state, lengths, emitted = self.state, rows.context.lengths, emitted.clamp_min(0)
         places = torch.arange(emitted.shape[1], device=emitted.device)
         roots = emitted.gather(1, (count[:, None] - 1).clamp_min_(0))
         if self.drafting:
-            backlog = state.places(rows.slots, lengths[:, None] + places).flatten()
-            state.remember(backlog, emitted.flatten(), self.drafting.drafter.inputs(features))
+            positions = lengths[:, None] + places if len(places) > 1 else lengths[:, None]
+            state.remember(rows.slots, positions, emitted, self.drafting.drafter.inputs(features))
         if rows.sampler.mode.penalises:
             state.sampling.count(rows.slots, emitted, places < count[:, None])
         state.advance(rows, count, lengths if drafted else rows.fed, roots[:, 0])

@@ -1,9 +1,9 @@
 """Running rounds: eagerly, with the controller looking between the stages, or as one captured graph for each bucket."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence, Sized
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from draftsmith.decode.control.controller import Controller, batch_bucket
 from draftsmith.decode.lookup import CONTINUATIONS, lookup_chains
-from draftsmith.decode.outcome import Outcome
+from draftsmith.decode.outcome import Outcome, read_report
 from draftsmith.decode.round import Draft, Round
 from draftsmith.decode.sampling import SamplingMode
 from draftsmith.decode.sequence import Generation
@@ -25,6 +25,11 @@ from draftsmith.models.loading import Target
 from draftsmith.models.model import Features
 from draftsmith.models.packing import Packing
 from draftsmith.models.support import can_capture, run_eagerly
+from draftsmith.progress import warn
+
+T = TypeVar("T")
+
+_MOST_REPLAYS = 4  # of the captured catch-up. A longer backlog is quicker in one eager pass
 
 
 def captures(target: Target, drafter: Drafter | None) -> bool:
@@ -46,45 +51,63 @@ class _Graph:
 
 
 class Runner:
-    def __init__(self, round_: Round, target: Target, graph: bool) -> None:
-        self.round, self.state, self.lm, self.graph = round_, round_.state, target.lm, graph
+    """`draft_room` is the most entries that a round may write after a sequence's tokens."""
+
+    def __init__(self, round_: Round, target: Target, graph: bool, draft_room: int) -> None:
+        self.round, self.state, self.graph, self.draft_room = round_, round_.state, graph, draft_room
         self.capture_seconds = 0.0
+        self._failed: set[Hashable] = set()  # what could not be captured, and so runs eagerly
+        self._has_captured = False
         self.forget_graphs()
+
+    @property
+    def replays(self) -> bool:
+        """Whether rounds run as graphs, or at least some of them."""
+        return self.graph and (self._has_captured or not self._failed)
 
     def forget_graphs(self) -> None:
         """When a tensor that they use has been reallocated."""
-        self._graphs: dict[tuple[int, Shape, SamplingMode], _Graph] = {}
+        self._graphs: dict[Hashable, Any] = {}
         self._capture = Capturer(self.state.device)
 
     def run(self, batch: Sequence[Generation], shape: Shape, controller: Controller) -> tuple[Outcome, Features]:
         """The features are those of each sequence's accepted nodes, padded to one length."""
         shape, mode = self._within_reach(batch, shape), SamplingMode.of([each.sampling for each in batch])
-        self._catch_up(batch, shape)
-        graph = self._graph(batch, shape, mode, controller) if self.graph else None
+        key = self._bucket(batch), shape, mode
+        graph = self._graph(key, lambda: self._captured(self._padded(self.inputs(batch, shape, controller)), *key[1:]))
+        catching_up = self._catch_up(batch, shape, captured=graph is not None)
         started = time.perf_counter()
         inputs = self.inputs(batch, shape, controller)
         if graph:
-            _fill(graph.inputs, inputs)
+            _fill(graph.inputs, self._padded(inputs))
             (report, features), steps, drafting = graph.replay(), shape.depth, graph.draft_seconds
         else:
             slots, lookup, ratios = self.on_device(inputs)
             rows = self.state.rows(slots, mode, batch)
-            draft = self.round.draft(rows, shape, lookup, ratios, controller)
+            draft = self.round.draft(rows, shape, lookup, ratios, None if self.graph else controller)
             steps, drafting = (draft.beam.depth, time.perf_counter() - started) if draft else (0, 0.0)
             report, features = self.round.finish(rows, draft)
         features = features[: len(features) // len(report) * len(batch)] if len(report) > len(batch) else features
-        on_host, seconds = report.cpu().numpy()[: len(batch)], time.perf_counter() - started
-        return Outcome.read(on_host, inputs[2] is not None, steps, min(drafting, seconds), seconds), features
+        verdicts, evidence = read_report(report.cpu().numpy()[: len(batch)], inputs[2] is not None)
+        seconds = time.perf_counter() - started
+        return Outcome(verdicts, evidence, steps, min(drafting, seconds), seconds, catching_up, bool(graph)), features
 
     def inputs(self, batch: Sequence[Generation], shape: Shape, controller: Controller) -> list[Any]:
-        """What a round needs from the host: the slots, lookup's chains, and the calibration. A graph's are padded."""
+        """What a round needs from the host: the slots, lookup's chains, and the calibration."""
         slots, lookup = np.array([each.slot for each in batch]), None
-        ratios = controller.ratios(batch) if shape.nodes else None
+        # A graph verifies as many nodes whatever their chances, so it needs calibration only to rank two proposers'.
+        calibrated = shape.depth and shape.lookup if self.graph else shape.nodes
+        ratios = controller.ratios(batch) if calibrated else None
         lookups = [each.lookup for each in batch if each.lookup] if shape.lookup else []
         if lookups and (self.graph or any(each.matches() for each in lookups)):
             rooms, chains = [each.remaining - 1 for each in batch], min(shape.width, CONTINUATIONS)
             lookup = lookup_chains(lookups, rooms, ratios, shape.nodes, chains)
-        if self.graph and (unused := self._bucket(batch) - len(batch)):
+        return [slots, lookup, ratios]
+
+    def _padded(self, inputs: list[Any]) -> list[Any]:
+        """With idle rows, up to the size of the batch's graph."""
+        slots, lookup, ratios = inputs
+        if unused := self._bucket(slots) - len(slots):
             slots = np.pad(slots, (0, unused), constant_values=self.state.idle)
             lookup = lookup if lookup is None else np.pad(lookup, [(0, 0), (0, unused), (0, 0), (0, 0)])
             ratios = ratios if ratios is None else np.pad(ratios, [(0, unused), (0, 0)])
@@ -95,7 +118,7 @@ class Runner:
 
     def timer(self, work: Callable[[], object]) -> Callable[[], float]:
         """Each call runs `work` as rounds are run, and returns its seconds."""
-        run = self._capture(work) if self.graph else work
+        run = (self.graph and self._attempt(lambda: self._capture(work))) or work
 
         def timed() -> float:
             self._wait()
@@ -110,7 +133,7 @@ class Runner:
         if self.state.device.type != "cpu":
             torch.accelerator.synchronize(self.state.device)
 
-    def _bucket(self, batch: Sequence[Generation]) -> int:
+    def _bucket(self, batch: Sized) -> int:
         return min(batch_bucket(len(batch)), self.state.idle)
 
     def _within_reach(self, batch: Sequence[Generation], shape: Shape) -> Shape:
@@ -124,34 +147,70 @@ class Runner:
             return shape
         return replace(shape, depth=max(0, reach))
 
-    def _catch_up(self, batch: Sequence[Generation], shape: Shape) -> None:
-        """Feed the drafter all but the newest position, where the backlog is more than this round or the ring takes."""
-        most = shape.nodes + 1 if self.graph and shape.depth else self.state.ring // 2
+    def _catch_up(self, batch: Sequence[Generation], shape: Shape, captured: bool) -> float:
+        """Give the drafter and lookup the tokens that they have missed, if it is time. Returns the seconds it took."""
+        started = time.perf_counter() - self.capture_seconds
+        for each in batch if shape.lookup else ():
+            if each.lookup:
+                each.lookup.index()
+        most = self.state.ring - self.draft_room  # so that the ring holds this round's tokens too
+        if shape.depth:
+            most = shape.nodes + 1 if captured else self.draft_room
         if self.round.drafting and any(each.backlog > most for each in batch):
-            behind = [each for each in batch if each.backlog > 1]
-            rows = self.state.rows(self.state.slots_of(behind), SamplingMode(), behind)
-            self.round.drafting.feed(rows, Packing([each.backlog - 1 for each in behind], self.state.device))
-            self.state.advance(rows, 0, rows.context.lengths - 1, rows.roots)
-            for each in behind:
-                each.fed += each.backlog - 1
-            self._wait()
+            self._feed([each for each in batch if each.backlog > 1], self._bucket(batch))
+        return time.perf_counter() - self.capture_seconds - started
 
-    def _graph(
-        self, batch: Sequence[Generation], shape: Shape, mode: SamplingMode, controller: Controller
-    ) -> _Graph | None:
-        if (key := (self._bucket(batch), shape, mode)) not in self._graphs:
+    def _feed(self, behind: Sequence[Generation], bucket: int) -> None:
+        """The drafter takes in all but the newest position, which its next draft begins with."""
+        counts = [each.backlog - 1 for each in behind]
+        replays = -(-max(counts) // self.draft_room)
+        if replays <= _MOST_REPLAYS and (graph := self._graph(bucket, lambda: self._captured_feed(bucket))):
+            slots, replay = graph
+            for done in range(0, max(counts), self.draft_room):
+                waiting = [each.slot for each, count in zip(behind, counts, strict=True) if count > done]
+                _fill([slots], [np.array(waiting + [self.state.idle] * (bucket - len(waiting)))])
+                replay()
+        else:
+            rows = self.state.rows(self.state.slots_of(behind), SamplingMode(), behind)
+            self.round.catch_up(rows, Packing(counts, self.state.device))
+        for each, count in zip(behind, counts, strict=True):
+            each.fed += count
+        self._wait()
+
+    def _graph(self, key: Hashable, capture: Callable[[], T]) -> T | None:
+        """Captured on first use. Where that fails, only the work with this key runs eagerly."""
+        if self.graph and key not in self._graphs and key not in self._failed:
             started = time.perf_counter()
-            try:
-                self._graphs[key] = self._captured(self.on_device(self.inputs(batch, shape, controller)), shape, mode)
-            except Exception as error:  # noqa: BLE001  # a compiler or a driver may raise anything
-                run_eagerly(self.lm, f"Capturing a round failed ({first_line(error)})")
-                self.graph = False
-                self.forget_graphs()
+            if graph := self._attempt(capture, key):
+                self._graphs[key] = graph
             self.capture_seconds += time.perf_counter() - started
         return self._graphs.get(key)
 
-    def _captured(self, inputs: list[Any], shape: Shape, mode: SamplingMode) -> _Graph:
-        slots, lookup, ratios = inputs
+    def _attempt(self, capture: Callable[[], T], key: Hashable = None) -> T | None:
+        try:
+            return capture()
+        except Exception as error:  # noqa: BLE001  # a compiler or a driver may raise anything
+            if not self._failed:
+                warn(
+                    f"Capturing a round failed ({first_line(error)}). Each batch size and draft shape that cannot be "
+                    "captured runs eagerly instead, with the same output but more slowly."
+                )
+            self._failed.add(key)
+            self._capture = Capturer(self.state.device)  # the failure may have left its stream or memory unusable
+            return None
+
+    def _captured_feed(self, bucket: int) -> tuple[Tensor, Callable[[], None]]:
+        """Its slots, and a replay that feeds each of them up to `draft_room` positions."""
+        round_, width, device = self.round, self.draft_room, self.state.device
+        slots = torch.full([bucket], self.state.idle, device=device)
+
+        def feed() -> None:
+            round_.catch_up(round_.state.rows(slots, SamplingMode(), None), Packing([width] * bucket, device))
+
+        return slots, self._capture(feed)
+
+    def _captured(self, arrays: list[Any], shape: Shape, mode: SamplingMode) -> _Graph:
+        slots, lookup, ratios = inputs = self.on_device(arrays)
         slots.fill_(self.state.idle)  # capturing runs the round, which must not advance any sequence
         round_ = self.round  # a replay that held the runner would keep the KV pool until the next garbage collection
 
@@ -160,7 +219,9 @@ class Runner:
             return rows, round_.draft(rows, shape, lookup, ratios, None)
 
         replay = self._capture(lambda: round_.finish(*draft()))
-        timed = self.timer(draft) if shape.depth else float
+        replay()  # the first one also uploads the graph, which would make the controller think the shape slow
+        self._wait()
+        self._has_captured, timed = True, self.timer(draft) if shape.depth else float
         return _Graph(inputs, replay, min(timed(), timed()))
 
 

@@ -56,11 +56,19 @@ class DeviceState:
         """Where in the backlog these positions [batch, n] lie."""
         return torch.add(positions % self.ring, slots[:, None], alpha=self.ring)
 
-    def remember(self, places: Tensor, tokens: Tensor, inputs: Tensor) -> None:
+    def remember(
+        self,
+        slots: Tensor,  # [batch]
+        positions: Tensor,  # [batch, n]
+        tokens: Tensor,  # [batch, n]
+        inputs: Tensor,  # [batch * n, width]
+    ) -> None:
+        """Add to the backlog. These three kernels are nearly all that a resting drafter adds to a step."""
         if self.backlog_inputs.ndim == 1:
             self.backlog_inputs = inputs.new_zeros(len(self.backlog_tokens), inputs.shape[-1])
-        self.backlog_tokens[places] = tokens
-        self.backlog_inputs[places] = inputs
+        places, rings = (slots[:, None], positions % self.ring), (self.idle + 1, self.ring)
+        self.backlog_tokens.unflatten(0, rings)[places] = tokens
+        self.backlog_inputs.unflatten(0, rings)[places] = inputs.unflatten(0, tokens.shape)
 
     def start(self, generations: Sequence[Generation]) -> None:
         """Enter sequences whose prefill has ended."""

@@ -10,9 +10,9 @@ from torch import Tensor
 from draftsmith.models.packing import Packing
 
 TARGET, DRAFTER, LOOKUP = "target", "drafter", "lookup"
-# Who proposed a node, by its code. The last is a node of lookup's that the drafter was surer of.
-SOURCES = TARGET, DRAFTER, LOOKUP, DRAFTER
-BY_DRAFTER, BY_LOOKUP, BY_BOTH = 1, 2, 3
+# Who proposed a node, by its code. One that both proposed is credited to the one that was surer of it.
+SOURCES = TARGET, DRAFTER, LOOKUP, DRAFTER, LOOKUP
+BY_DRAFTER, BY_LOOKUP, BY_BOTH, BY_BOTH_LOOKUP_SURER = 1, 2, 3, 4
 # No chance is higher, so a node always scores below its parent.
 SUREST = 0.98
 

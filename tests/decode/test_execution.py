@@ -1,5 +1,6 @@
 """Captured rounds, the Triton path, falling back from either, and how much a round asks of the device."""
 
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -89,6 +90,25 @@ def test_a_failed_capture_is_said_once_and_decoding_goes_on_eagerly(llama, near_
     assert answers(decoder) == (expected(llama), "eager")
     assert decoder.generate(PROMPTS[0], max_new_tokens=3).execution == "eager"
     assert capsys.readouterr().err.count("runs eagerly instead") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("speculation", [{}, {"tree_size": 3}])
+def test_a_failed_capture_leaves_the_other_buckets_their_graphs(speculation, llama, near_copy, monkeypatch, capsys):
+    """As when experts take a kernel that waits for the device, but only in passes of many tokens."""
+    finish, rounds = Round.finish, Counter()
+
+    def waits_in_a_batch(self, rows, draft):
+        rounds[len(rows.roots), "eager" if rows.generations else "capture"] += 1
+        return (len(rows.roots) == 1 or rows.roots.tolist()) and finish(self, rows, draft)
+
+    monkeypatch.setattr(Round, "finish", waits_in_a_batch)
+    decoder = Decoder.from_pretrained(llama, near_copy, execution="graph", **speculation)
+    assert answers(decoder) == (expected(llama), "graph")
+    assert set(rounds) == {(2, "capture"), (2, "eager"), (1, "capture")}
+    assert not speculation or rounds[2, "capture"] <= 2 < rounds[2, "eager"]  # it is not tried again
+    assert capsys.readouterr().err.count("runs eagerly instead") == 1
+    assert decoder._pairing.engine(1).execution == "graph"
 
 
 @pytest.mark.gpu

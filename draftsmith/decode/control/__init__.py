@@ -2,7 +2,8 @@
 
 from draftsmith.decode.control.buckets import BucketController
 from draftsmith.decode.control.controller import Controller
-from draftsmith.decode.control.stagewise import MOST_EXPANSIONS, StagewiseController
+from draftsmith.decode.control.shapes import MOST_EXPANSIONS
+from draftsmith.decode.control.stagewise import StagewiseController
 from draftsmith.decode.tree import Shape
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads.base import Drafter

@@ -1,77 +1,115 @@
-"""The controller of captured rounds, which picks one of a few shapes before each.
+"""The controller of captured rounds, which picks a shape before each.
 
-The shapes form a ladder, each holding the one below. A tree's nodes are ranked, so one round also shows what every
-smaller shape would have accepted. Gains are thus compared on the same text, and need few rounds to tell apart.
+It picks the shape with the most tokens for its cost, separately for each batch size, and for a lone sequence by the
+length of lookup's match. Another shape is tried only if it could be better given what is still uncertain, and only
+while trials have lost less than a small share of the time.
+
+A small target's step takes a millisecond, so most rounds only count tokens and reuse the last choice.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from draftsmith.decode.control.controller import AdaptiveController, batch_bucket, nearest_bucket
-from draftsmith.decode.control.costs import CostCurve
-from draftsmith.decode.outcome import Outcome, Verdict
+from draftsmith.decode.control.costs import ShapeCosts
+from draftsmith.decode.control.gains import BATCH, LONGEST_MATCH, NO_MATCH, SITUATIONS, Gains
+from draftsmith.decode.control.shapes import shapes_within
+from draftsmith.decode.outcome import Outcome
 from draftsmith.decode.sequence import Generation
-from draftsmith.decode.tree import BY_DRAFTER, Shape
+from draftsmith.decode.tree import Shape
 
-_RUNGS = (1, 1), (3, 2), (7, 4), (15, 5), (32, 6), (64, 8)  # nodes, and steps of the drafter
-_UNTRIED_GAIN = 0.5  # tokens; it draws the controller up to a rung that it does not know
-_SLOWEST_RATE = 0.02  # of the running means, for each sequence of a round
-_PROBE_EVERY, _PROBE_EVERY_AT_FIRST, _FIRST_ROUNDS = 16, 3, 36
-
-
-def ladder(limits: Shape) -> list[Shape]:
-    shapes = {0: Shape()}
-    for most, steps in _RUNGS:
-        nodes = min(most, limits.nodes)
-        depth = min(nodes if limits.width == 1 else steps, nodes, limits.depth)
-        shapes.setdefault(nodes, Shape(nodes, depth, min(limits.width, (nodes + 1) // 2), limits.lookup))
-    return list(shapes.values())
+_TRIAL_SHARE = 0.01  # of the time
+_MOST_CREDIT = 6.0  # plain steps that trials may lose in a row
+_OPTIMISM = 1.0  # standard deviations
+_WORTH_A_TRIAL, _WORTH_A_GRAPH = 1.01, 1.05  # the speedups that a shape must promise; a new one has to be captured
+_BEST_EVERY = 4  # rounds of a trial, since costs are learnt from changes of shape
+_PLAIN_EVERY = 256  # rounds
+_LONGEST_STINT = 64  # rounds between two reviews of a choice
 
 
-def _accepted_within(verdict: Verdict, shape: Shape) -> int:
-    nodes = enumerate(zip(verdict.path, verdict.sources, strict=True))
-    outside = (at for at, (rank, by) in nodes if rank > shape.nodes or (at >= shape.depth and by == BY_DRAFTER))
-    return next(outside, len(verdict.path))
+@dataclass(slots=True)
+class _Choice:
+    """For one batch size and situation. Shapes are given by their index."""
+
+    best: int = 0
+    trial: int = 0  # the same, if no other shape is worth trying
+    loss: float = 0.0  # the plain steps that a trial is expected to lose
+    stint: int = 0  # rounds from the last review to the next
+    rounds: int = 0  # since the last review
+    reviews: int = 0
 
 
 @dataclass(slots=True)
 class _Load:
-    curve: CostCurve
+    """What is known of one batch size."""
+
+    costs: ShapeCosts
+    choices: list[_Choice] = field(default_factory=lambda: [_Choice() for _ in range(SITUATIONS)])
+    credit: float = _MOST_CREDIT
     rounds: int = 0
+    next_plain: int = 0  # the round
 
 
 class BucketController(AdaptiveController):
     def __init__(self, limits: Shape) -> None:
         super().__init__(limits)
-        self.shapes = ladder(limits)
-        self.sizes = [shape.nodes for shape in self.shapes]
-        self.gains = np.array([1.0] + [_UNTRIED_GAIN] * (len(self.shapes) - 1))  # of each rung over the one below
-        self.samples = np.ones(len(self.shapes))
-        self.loads: dict[int, _Load] = {}  # by batch size
+        self.shapes = shapes_within(limits)
+        self.gains = Gains(self.shapes, limits)
+        self.loads: dict[int, _Load] = {}
+        self._without_lookup = np.array([not shape.lookup for shape in self.shapes])
 
     def plan(self, batch: Sequence[Generation]) -> Shape:
         if (bucket := batch_bucket(len(batch))) not in self.loads:
             near = nearest_bucket(bucket, self.loads)
-            curve = self.loads[near].curve.for_batch(bucket / near, self.sizes) if near else CostCurve(self.sizes)
-            self.loads[bucket] = _Load(curve)
-        load = self._load = self.loads[bucket]
-        known = sum(size <= load.curve.largest for size in self.sizes)
-        speeds = (self.gains.cumsum() / load.curve.costs(self.sizes))[: known + 1]
-        load.rounds += 1
-        # Now and then one rung higher, whose gain nothing else would show, and in turn one lower, for its cost.
-        probes, wait = divmod(load.rounds, _PROBE_EVERY_AT_FIRST if load.rounds < _FIRST_ROUNDS else _PROBE_EVERY)
-        probe = 0 if wait else 1 if probes % 2 else -1
-        self._rung = max(0, min(int(speeds.argmax()) + probe, known, len(self.shapes) - 1))
-        return self.shapes[self._rung]
+            self.loads[bucket] = _Load(ShapeCosts(self.shapes, bucket, self.loads[near].costs if near else None))
+        load, situation = self.loads[bucket], _situation(batch)
+        choice = load.choices[situation]
+        if choice.rounds >= choice.stint:
+            self.gains.forget(choice.rounds * bucket**0.5)  # a batch has evidence to spare
+            self._review(choice, load.costs, situation)
+        index = choice.trial if load.credit > 0 and (choice.rounds + 1) % _BEST_EVERY else choice.best
+        # Plain steps come often at first and then seldom, so that no wrong estimate keeps a slower shape in use.
+        if load.rounds >= load.next_plain:
+            index, load.next_plain = 0, load.rounds + min(3 + 2 * load.rounds, _PLAIN_EVERY)
+        self._planned = load, situation, index
+        return self.shapes[index]
 
     def record(self, batch: Sequence[Generation], outcome: Outcome) -> None:
         super().record(batch, outcome)
-        self._load.curve.record(len(batch), self.sizes[self._rung], outcome.seconds)
-        drafted = [each for each in outcome.verdicts if each.path]
-        accepted = [sum(_accepted_within(each, shape) for each in drafted) for shape in self.shapes[: self._rung + 1]]
-        shown = slice(1, self._rung + 1)
-        self.samples[shown] += len(batch)
-        rates = np.minimum(len(batch) * np.maximum(1 / self.samples[shown], _SLOWEST_RATE / len(batch) ** 0.5), 1)
-        self.gains[shown] += rates * (np.diff(accepted) / len(batch) - self.gains[shown])
+        load, situation, index = self._planned
+        shape, choice = self.shapes[index], load.choices[situation]
+        self.gains.record(situation, index, shape, outcome.verdicts)
+        choice.rounds, load.rounds = choice.rounds + 1, load.rounds + 1
+        # Beyond the drafter's context, a round runs without its steps.
+        if (outcome.steps or not shape.depth) and load.costs.record(index, outcome.seconds, outcome.captured):
+            for each in load.choices:
+                each.stint = 0
+        cost = load.costs.costs[index]
+        load.credit = min(load.credit + _TRIAL_SHARE * cost, _MOST_CREDIT)
+        if index == choice.trial != choice.best:
+            load.credit -= choice.loss + cost * outcome.catch_up_seconds / outcome.seconds
+
+    def _review(self, choice: _Choice, costs: ShapeCosts, situation: int) -> None:
+        (increments, variances), holds = self.gains.increments(situation), self.gains.holds
+        tokens = 1 + holds @ increments
+        speeds = tokens / costs.costs
+        if situation == NO_MATCH:
+            speeds *= self._without_lookup
+        best = int((speeds * costs.has_run).argmax())
+        # What two shapes both hold adds no doubt to their comparison.
+        doubt = np.sqrt(abs(holds - holds[best]) @ variances / tokens[best] ** 2 + costs.variances_beside(best))
+        promise = speeds * (1 + _OPTIMISM * doubt) / np.where(costs.has_run, _WORTH_A_TRIAL, _WORTH_A_GRAPH)
+        promise[best] = speeds[best]
+        trial = int(promise.argmax())
+
+        choice.best, choice.trial, choice.rounds, choice.reviews = best, trial, 0, choice.reviews + 1
+        choice.loss = max(0.0, float(costs.costs[trial] - tokens[trial] / speeds[best]))
+        choice.stint = min(choice.reviews, _LONGEST_STINT)
+
+
+def _situation(batch: Sequence[Generation]) -> int:
+    if len(batch) > 1:
+        return BATCH
+    return min(batch[0].lookup.latest_match().bit_length(), LONGEST_MATCH) if batch[0].lookup else NO_MATCH

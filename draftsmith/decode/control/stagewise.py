@@ -17,11 +17,11 @@ from torch import Tensor
 from draftsmith.decode.beam import Beam
 from draftsmith.decode.control.controller import LOOKS, AdaptiveController, batch_bucket, nearest_bucket
 from draftsmith.decode.control.costs import CostCurve
+from draftsmith.decode.control.shapes import MOST_EXPANSIONS
 from draftsmith.decode.outcome import Outcome
 from draftsmith.decode.sequence import Generation
 from draftsmith.decode.tree import BY_DRAFTER, Shape
 
-MOST_EXPANSIONS = 40  # nodes that the drafter extends in a round, each of which takes an entry of its cache
 _ALONE = 0, 1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 24, 32, 64  # knots of the cost curve
 _TOGETHER = 0, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 16, 32, 64
 _RATE = 0.025  # of the running means
