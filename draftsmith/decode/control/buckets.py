@@ -63,7 +63,8 @@ class BucketController(AdaptiveController):
     def plan(self, batch: Sequence[Generation]) -> Shape:
         if (bucket := batch_bucket(len(batch))) not in self.loads:
             near = nearest_bucket(bucket, self.loads)
-            self.loads[bucket] = _Load(ShapeCosts(self.shapes, bucket, self.loads[near].costs if near else None))
+            similar = self.loads[near].costs if near and bucket / 2 <= near <= 2 * bucket else None
+            self.loads[bucket] = _Load(ShapeCosts(self.shapes, bucket, similar))
         load, situation = self.loads[bucket], _situation(batch)
         choice = load.choices[situation]
         if choice.rounds >= choice.stint:

@@ -133,8 +133,12 @@ class ShapeCosts:
         plain = 1 + _ROW[0] * sequences
         self._prior = 1 + parts @ prices / plain
         slopes = parts * spreads / (plain * self._prior[:, None])  # of the log costs, for a deviation of each price
-        self.costs: np.ndarray = self._prior * (similar.costs / similar._prior if similar else 1)
-        self._logs = _RatioFilter(np.log(self.costs), slopes @ slopes.T + np.diag((nodes > 0) * _SHAPE_SPREAD**2))
+        self._logs = _RatioFilter(np.log(self._prior), slopes @ slopes.T + np.diag((nodes > 0) * _SHAPE_SPREAD**2))
+        if similar:
+            shift = np.log(similar.costs / similar._prior)
+            self._logs.mean += shift
+            self._logs.covariance += np.outer(shift, shift)  # this size may not be like it at all
+        self.costs: np.ndarray = np.exp(self._logs.mean)
         self.has_run = nodes == 0
         self._changes, self._uncaptured = [0] * len(shapes), set[int]()
         self._last: tuple[int, float] | None = None
