@@ -155,6 +155,8 @@ class SampledChain(Beam):
         sampler, (likeliest, claims) = self.rows.sampler, super().children(logits, vocabulary, 1)
         spread = logits.new_full([len(logits), sampler.settings.vocab_size], -torch.inf)
         spread.index_copy_(1, vocabulary, logits[:, 0].nan_to_num(0, 1e30).clamp_min_(-1e30))
+        if sampler.mode.biases:  # q must stay a distribution even if all of the draft vocabulary is suppressed
+            spread = sampler.biased(spread).clamp_min_(-1e30)
         if sampler.mode.penalises:
             path = torch.cat([each.tokens for each in (self.root, *self.levels)], dim=1)[:, 1:]
             spread = sampler.penalised(spread, (path, torch.ones_like(path)))

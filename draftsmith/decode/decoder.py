@@ -62,8 +62,9 @@ class Decoder:
     """Generates from a target with speculative decoding. The output is distributed as the target's own.
 
     Sampling options are `max_new_tokens`, `temperature`, `top_p`, `top_k`, `min_p`, `repetition_penalty`,
-    `presence_penalty`, `frequency_penalty`, `ignore_eos`, `logprobs`, `seed` and `stop`. One that is not given comes
-    from the target's generation config. A chat also takes `tools` and `chat_template_kwargs`.
+    `presence_penalty`, `frequency_penalty`, `logit_bias`, `suppress_tokens`, `ignore_eos`, `logprobs`, `seed` and
+    `stop`. One that is not given comes from the target's generation config. A chat also takes `tools` and
+    `chat_template_kwargs`.
     """
 
     def __init__(self, pairing: Pairing) -> None:
@@ -180,6 +181,7 @@ class Decoder:
         tokens, reader = self._tokens(prompt, options.pop("tools", None), options.pop("chat_template_kwargs", None))
         sampling = Sampling.resolve(options, self._pairing.target.generation_config)
         room_after(tokens, self._pairing.target)  # refused here, it costs no engine its caches
+        sampling.require_known_tokens(self._pairing.target.lm.vocab_size)
         return Request(tokens, sampling.for_sequence(index), spells_special=reader.parses), reader
 
     def _tokens(self, prompt: Any, tools: Any, template_args: Any) -> tuple[list[int], ResponseReader]:

@@ -16,6 +16,7 @@ from draftsmith.decode.outcome import Verdict
 from draftsmith.decode.prefill import prefill
 from draftsmith.decode.round import Round
 from draftsmith.decode.runner import Runner, captures
+from draftsmith.decode.sampling import NOT_FINITE
 from draftsmith.decode.sequence import Generation, Request
 from draftsmith.decode.state import DeviceState
 from draftsmith.decode.stats import Stats
@@ -33,6 +34,7 @@ _CPU_PREFILL_TOKENS, _DEVICE_PREFILL_TOKENS = 1024, 8192  # in one pass, which b
 # The positions that a resting drafter may fall behind. Catching up takes a pass, which beside a quick graph is worth
 # avoiding where the slots are few enough for longer backlogs.
 _SHORTEST_BACKLOG, _BACKLOG_OF_ALL_SLOTS = 32, 256
+_MOST_PLAIN_ROUNDS = 64  # after a draft that overflowed. They double each time, since the next may well do so too
 # The Triton kernel reads only the pages in use, so a wide block table costs nothing and saves captures.
 _TRITON_TABLE_PAGES = 256
 
@@ -125,7 +127,12 @@ class Engine:
         if scheduler.prefilling and (self.last_round or not (batch and self.budget)):
             batch = self._prefill(started)
         else:
-            self._decode(batch, started)
+            # After an overflow a sequence has plain steps of its own, so that the others' rounds stay as they were.
+            self.last_round, recovering = [], [each for each in batch if each.plain_rounds]
+            if others := [each for each in batch if not each.plain_rounds]:
+                self._decode(others, started, self.paused)
+            if recovering:
+                self._decode(recovering, self.clock(), plain=True)
         now = time.perf_counter()
         for generation in batch:
             generation.times += [now] * (len(generation.sources) - len(generation.times))
@@ -133,27 +140,43 @@ class Engine:
                 self.remove(generation)
         return [generation for generation in batch if generation.finish_reason]
 
-    def _decode(self, batch: list[Generation], started: float) -> None:
+    def _decode(self, batch: list[Generation], started: float, plain: bool) -> None:
         controller = self.controllers.get(self.speculation, self.limits, self.runner.graph)
-        shape = Shape() if self.paused else controller.plan(batch)
+        shape = Shape() if plain else controller.plan(batch)
         outcome, features = self.runner.run(batch, shape, controller)
         ran = self.clock()
         drafting = outcome.draft_seconds / len(batch)
         shares = (ran - started) / len(batch), drafting, outcome.seconds / len(batch) - drafting
 
-        self.last_round = []
+        counts = []
         for generation, verdict in zip(batch, outcome.verdicts, strict=True):
-            self.last_round.append(count := _extend(generation, verdict, shares))
+            if shape.nodes and NOT_FINITE in verdict.tokens:
+                self._take_back(generation)
+                counts.append(0)
+                continue
+            generation.plain_rounds = max(0, generation.plain_rounds - 1)
+            counts.append(count := _extend(generation, verdict, shares))
             if outcome.steps or not self.drafter:
                 generation.fed = len(generation.tokens) - 1 - (count if self.drafter else 0)
-        if not self.paused:
+        self.last_round += counts
+        if not plain:
             outcome.seconds += self.clock() - ran
             controller.record(batch, outcome)
         width, kept = len(features) // len(batch), self._on_host(features, batch)
-        for row, (generation, count) in enumerate(zip(batch, self.last_round, strict=True)):
+        for row, (generation, count) in enumerate(zip(batch, counts, strict=True)):
             if kept and generation.request.keep_features:
                 generation.features.append(kept[row * width : row * width + count])
         self._score(batch, features, range(0, len(features), width))
+
+    def _take_back(self, generation: Generation) -> None:
+        """Undo a round whose logits were not finite, and let plain steps tell whether the answer itself overflows.
+
+        A rejected draft token may be to blame, since attention multiplies what it masks by 0, which keeps a NaN.
+        The round has changed the sequence's state on the device, so it is prefilled again from its cached pages.
+        """
+        self.scheduler.requeue(generation)
+        generation.plain_rounds = min(2**generation.overflows, _MOST_PLAIN_ROUNDS)
+        generation.overflows += 1
 
     def _prefill(self, started: float) -> list[Generation]:
         scheduler, chunks, self.last_round = self.scheduler, {}, []

@@ -34,6 +34,7 @@ def prefill(round_: Round, batch: Sequence[Generation], counts: Sequence[int]) -
     sampler = Sampler(state.sampling, SamplingMode.of([each.sampling for each in ending]), slots)
 
     def choose(logits: Tensor) -> Tensor:
+        logits = sampler.biased(logits)
         return sampler.choose(sampler.penalised(logits) if sampler.mode.penalises else logits, metadata.positions[last])
 
     features, chosen = round_.verifier(slots, torch.tensor(tokens, device=device), metadata, choose, last)

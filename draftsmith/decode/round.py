@@ -121,8 +121,9 @@ class Round:
 def _choose(logits: Tensor, rows: Rows, draft: Draft | None, metadata: AttentionMetadata) -> Tensor:
     """The target's token at every node at once, each as if the node's path had been accepted."""
     sampler, packing, chain, drawing = rows.sampler, metadata.packing, None, None
-    if draft and (sampler.mode.samples or sampler.mode.penalises):
+    if draft and (sampler.mode.samples or sampler.mode.penalises or sampler.mode.biases):
         sampler = sampler.at(packing.places[0])
+    logits = sampler.biased(logits)
     if sampler.mode.penalises:
         logits = sampler.penalised(logits, draft.tree.paths() if draft else None)
     if draft and isinstance(draft.beam, SampledChain):  # node i + 1 was drawn from the q at node i

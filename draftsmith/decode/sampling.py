@@ -8,23 +8,22 @@ from typing import Self
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from draftsmith.options.decoding import Sampling
 
 NOT_FINITE = -1  # in place of a token
 TARGET_DRAW, DRAFT_DRAW, ACCEPTANCE_DRAW = range(3)  # what a random number is for
-_FEW, _ALL = 128, 2**31  # logits of a row that are sorted
+_FEW = 128  # logits of a row that top-k ranks at least, so that all the usual values share one graph
+# Top-p resolves the logits within 32 of the largest into 4,096 × 4,096 steps, about as finely as float32 does.
+_DIGIT_BITS, _RESOLVED = 12, 32.0
 
-# On a CPU, numpy's argmax and sort are over ten times as fast as torch's. As operators they can still be recorded.
+# On a CPU, numpy's argmax is over ten times as fast as torch's. As an operator it can still be recorded.
 _kernels = torch.library.Library("draftsmith_sampling", "DEF")
 _kernels.define("argmax(Tensor rows) -> Tensor")
-_kernels.define("descending(Tensor rows) -> Tensor")
 _kernels.impl("argmax", lambda rows: rows.argmax(1), "CompositeExplicitAutograd")
 _kernels.impl("argmax", lambda rows: torch.from_numpy(rows.numpy().argmax(1)), "CPU")
-_kernels.impl("descending", lambda rows: rows.sort(1, descending=True).values, "CompositeExplicitAutograd")
-_kernels.impl("descending", lambda rows: torch.from_numpy(np.sort(rows.numpy(), 1)).flip(1), "CPU")
 likeliest = torch.ops.draftsmith_sampling.argmax.default
-_descending = torch.ops.draftsmith_sampling.descending.default
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,15 +32,23 @@ class SamplingMode:
 
     samples: bool = False
     penalises: bool = False
-    ranked: int = 0  # how many of a row's logits top-k and top-p must sort
+    ranked: int = 0  # how many of a row's logits top-k must rank
     min_p: bool = False
+    top_p_alone: bool = False  # whether some row has top-p with no top-k to narrow it
+    biases: bool = False
 
     @classmethod
     def of(cls, batch: Sequence[Sampling]) -> Self:
         drawn = [each for each in batch if not each.greedy]
-        ranked = (_FEW if 0 < each.top_k <= _FEW else _ALL for each in drawn if each.top_k > 0 or each.top_p < 1)
-        penalises, min_p = any(each.penalises for each in batch), any(each.min_p for each in drawn)
-        return cls(bool(drawn), penalises, max(ranked, default=0), min_p)
+        top_k = max((each.top_k for each in drawn), default=0)
+        return cls(
+            samples=bool(drawn),
+            penalises=any(each.penalises for each in batch),
+            ranked=max(_FEW, 1 << (top_k - 1).bit_length()) if top_k > 0 else 0,
+            min_p=any(each.min_p for each in drawn),
+            top_p_alone=any(each.top_p < 1 and each.top_k <= 0 for each in drawn),
+            biases=any(each.biases for each in batch),
+        )
 
 
 class SamplingTensors:
@@ -56,6 +63,7 @@ class SamplingTensors:
         self.top_k, self.seed = self.integers
         # Twice the times that the answer has a token, and one more if the prompt has it.
         self.seen = torch.zeros(slots, vocab_size, dtype=torch.int32, device=device)
+        self.bias = torch.zeros(slots, 0, device=device)  # [slots, vocabulary], from the first request that has one
 
     def set(self, slot: int, sampling: Sampling, seed: int, prompt: Sequence[int], answer: Sequence[int] = ()) -> None:
         penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
@@ -67,6 +75,15 @@ class SamplingTensors:
             seen = 2 * np.bincount(np.array(answer, dtype=int), minlength=self.vocab_size)
             seen[list(prompt)] |= 1
             self.seen[slot] = torch.from_numpy(seen)
+        if sampling.biases:
+            if not self.bias.shape[1]:
+                self.bias = torch.zeros_like(self.seen, dtype=torch.float32)
+            bias = np.zeros(self.vocab_size, np.float32)
+            bias[list(sampling.logit_bias)] = np.clip(list(sampling.logit_bias.values()), -1e30, 1e30)
+            bias[[token for token in sampling.suppress_tokens if 0 <= token < self.vocab_size]] = -np.inf
+            self.bias[slot] = torch.from_numpy(bias)
+        elif self.bias.shape[1]:
+            self.bias[slot] = 0
 
     def count(self, slots: Tensor, tokens: Tensor, real: Tensor) -> None:
         """Add the `real` ones of `tokens` [batch, n] to their slots' answers."""
@@ -90,6 +107,10 @@ class Sampler:
     def temperature(self) -> Tensor:  # [rows]
         return self.settings.temperature[self.slots]
 
+    def biased(self, logits: Tensor) -> Tensor:
+        """This comes before the penalties, as in transformers and vLLM."""
+        return logits + self.settings.bias[self.slots] if self.mode.biases else logits
+
     def penalised(self, logits: Tensor, drafted: tuple[Tensor, Tensor] | None = None) -> Tensor:
         """`drafted` has further tokens of each row's answer [rows, any], and a mask of those that count.
 
@@ -106,13 +127,17 @@ class Sampler:
         """[rows, vocabulary]: probabilities after temperature, top-k, top-p and min-p. Ties at a cut are kept."""
         temperature = self.temperature[:, None]
         logits = logits / temperature.masked_fill(temperature == 0, 1)
-        if size := min(self.mode.ranked, logits.shape[1]):
+        if self.mode.ranked or self.mode.top_p_alone:
             top_k, top_p = self.settings.top_k[self.slots, None], self.settings.top_p[self.slots, None]
-            ranked = _descending(logits) if size == logits.shape[1] else logits.topk(size).values
-            kth = ranked.gather(1, (top_k - 1).clamp(0, size - 1)).masked_fill(top_k == 0, -torch.inf)
+        if size := min(self.mode.ranked, logits.shape[1]):
+            ranked = logits.topk(size).values
+            kth = ranked.gather(1, (top_k - 1).clamp(0, size - 1))
             mass = ranked.masked_fill_(ranked < kth, -torch.inf).softmax(dim=1).cumsum(dim=1)
             last = ranked.gather(1, torch.searchsorted(mass, top_p).clamp_max(size - 1))
-            logits.masked_fill_(logits < kth.maximum(last.masked_fill(top_p == 1, -torch.inf)), -torch.inf)
+            cut = kth.maximum(last.masked_fill(top_p == 1, -torch.inf))
+            logits.masked_fill_(logits < cut.masked_fill(top_k == 0, -torch.inf), -torch.inf)
+        if self.mode.top_p_alone:
+            logits.masked_fill_(_beyond_nucleus(logits, top_p.masked_fill(top_k > 0, 1)), -torch.inf)
         if self.mode.min_p:
             floor = logits.amax(dim=1, keepdim=True) + self.settings.min_p[self.slots, None].log()
             logits.masked_fill_(logits < floor, -torch.inf)
@@ -138,7 +163,7 @@ class Sampler:
 
     def choose(
         self,
-        logits: Tensor,  # [rows, vocabulary], penalised already
+        logits: Tensor,  # [rows, vocabulary], biased and penalised already
         positions: Tensor,  # [rows]
         chain: tuple[Tensor, Tensor] | None = None,  # as `_by_ratio` takes them
         drawing: Tensor | None = None,  # the rows that are not greedy, if the host knows them and they are not all
@@ -167,3 +192,27 @@ class Sampler:
         residual = (p - q).clamp_min_(0)
         residual = torch.where(residual.sum(dim=1, keepdim=True) > 0, residual, p)  # only rounding rejects where p = q
         return torch.where(kept, drafted, self.draw(residual, positions, TARGET_DRAW))
+
+
+def _beyond_nucleus(logits: Tensor, top_p: Tensor) -> Tensor:
+    """[rows, vocabulary]: the tokens that `top_p` [rows, 1] cuts off, found by a radix selection and not by sorting.
+
+    A logit's distance below the largest is written as a number of two digits. A histogram of the probability by the
+    first digit shows in which of its bins the cut lies, and one of that bin by the second digit shows where.
+    """
+    base = 1 << _DIGIT_BITS
+    gaps = (logits - logits.amax(dim=1, keepdim=True)).nan_to_num_(0)  # such a row fails, but must not index wildly
+    weights = gaps.exp()
+    steps = gaps.mul_(-(base**2) / _RESOLVED).clamp_max_(base**2 - 1).long()
+
+    def cumulative(digits: Tensor, weights: Tensor) -> Tensor:
+        return weights.new_zeros(len(weights), base).scatter_add_(1, digits, weights).cumsum(dim=1)
+
+    first = steps >> _DIGIT_BITS
+    mass = cumulative(first, weights)
+    wanted = top_p * mass[:, -1:]
+    coarse = torch.searchsorted(mass, wanted).clamp_max_(base - 1)
+    before = pad(mass, (1, 0)).gather(1, coarse)
+    within = cumulative(steps & (base - 1), weights.masked_fill_(first != coarse, 0))
+    fine = torch.searchsorted(within, wanted - before).clamp_max_(base - 1)
+    return steps > (coarse * base + fine).masked_fill_(top_p == 1, base**2)

@@ -34,6 +34,7 @@ class Generation:
     """The tokens of a request so far, and the rules that end it."""
 
     def __init__(self, request: Request, target: Target) -> None:
+        request.sampling.require_known_tokens(target.lm.vocab_size)
         self.request, self.sampling = request, request.sampling
         self.tokens = list(request.prompt)
         self.sources: list[str] = []  # who proposed each new token
@@ -59,6 +60,8 @@ class Generation:
         self.hashes: list[bytes] = []  # of its full pages
         self.prefilled, self.to_prefill = 0, len(self.tokens)
         self.fed = 0  # positions that every pool holds, the drafter's included
+        self.overflows = 0  # rounds whose drafts gave it logits that are not finite
+        self.plain_rounds = 0  # that it must take before it is given a draft again
 
     @property
     def new_tokens(self) -> list[int]:

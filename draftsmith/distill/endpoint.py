@@ -82,7 +82,9 @@ class Endpoint:
     def complete(self, prompt: Sequence[int], sampling: Sampling) -> int:
         """Have the server continue these tokens. Returns how many it wrote."""
         settings = sampling.model_dump(include={"temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop"})
-        settings |= sampling.model_dump(exclude_defaults=True, exclude={"max_new_tokens"})
+        settings |= sampling.model_dump(exclude_defaults=True, exclude={"max_new_tokens", "suppress_tokens"})
+        if sampling.suppress_tokens:  # OpenAI's API has no such field, and forbids a token with the lowest bias
+            settings["logit_bias"] = sampling.logit_bias | dict.fromkeys(sampling.suppress_tokens, -100)
         try:
             return int(self.completion(prompt, sampling.max_new_tokens, settings).json()["usage"]["completion_tokens"])
         except (ValueError, LookupError, TypeError):

@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, NonNegativeInt, field_validator, model_validator
 
+from draftsmith.errors import DraftsmithError
+from draftsmith.options.generation_config import inherited_sampling
 from draftsmith.schema import Schema
 
 DraftSize = Annotated[int, Field(ge=1, le=256)]
@@ -48,6 +50,8 @@ class Sampling(Schema):
         default=0.0, ge=-2, le=2, description="Subtracted from the logit of each token that the answer has."
     )
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2, description="The same, for each time that it has it.")
+    logit_bias: dict[NonNegativeInt, float] = Field(default_factory=dict)  # by token id, added before the penalties
+    suppress_tokens: tuple[int, ...] = ()  # never generated
     ignore_eos: bool = Field(default=False, description="Write on after the end of the answer, to the full length.")
     logprobs: int | None = Field(default=None, ge=0, le=MOST_LOGPROBS)  # the likeliest tokens to list beside each
     seed: int | None = Field(default=None, description="Makes sampling repeatable.")
@@ -68,6 +72,14 @@ class Sampling(Schema):
     def penalises(self) -> bool:
         return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
+    @property
+    def biases(self) -> bool:
+        return bool(self.logit_bias or self.suppress_tokens)
+
+    def require_known_tokens(self, vocab_size: int) -> None:
+        if (token := max(self.logit_bias, default=0)) >= vocab_size:
+            raise DraftsmithError(f"logit_bias has the unknown token {token}. Ids must be from 0 to {vocab_size - 1}.")
+
     def for_sequence(self, index: int) -> Self:
         """Give each of several sequences a seed of its own."""
         return self if self.seed is None else self.model_copy(update={"seed": self.seed + index})
@@ -75,11 +87,7 @@ class Sampling(Schema):
     @classmethod
     def resolve(cls, given: Mapping[str, Any], generation_config: Any) -> Self:
         """What is given wins over the target's generation config, which wins over the defaults above."""
-        keys = "max_new_tokens", "top_p", "top_k", "min_p", "repetition_penalty"
-        inherited = {key: getattr(generation_config, key) for key in keys} | {"stop": generation_config.stop_strings}
-        if generation_config.do_sample:
-            inherited["temperature"] = 1.0 if generation_config.temperature is None else generation_config.temperature
-        return cls.parse(without_none(inherited) | without_none(given), "sampling settings")
+        return cls.parse(without_none(inherited_sampling(generation_config)) | without_none(given), "sampling settings")
 
 
 class Speculation(Schema):

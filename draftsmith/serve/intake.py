@@ -49,6 +49,10 @@ class Intake:
         usual = self.defaults.get("max_new_tokens") or config.max_new_tokens
         length = min(asked or usual or (self.context if chat else _COMPLETION_TOKENS), self.context - len(prompt))
         sampling = Sampling.resolve(self.defaults | body.sampling() | {"max_new_tokens": length}, config)
+        try:
+            sampling.require_known_tokens(self.pairing.target.lm.vocab_size)
+        except DraftsmithError as error:
+            raise Refusal(400, str(error), "logit_bias") from None
         readers = enumerate(reader() for _ in range(body.n))
         return [(Request(prompt, sampling.for_sequence(at), spells_special=each.parses), each) for at, each in readers]
 

@@ -38,9 +38,11 @@ _IGNORED = {
     *("annotations", "parsed", "parsed_arguments", "provider_specific_fields"),  # which clients add to an answer
 }
 _CONSTRAINTS = "response_format", "structured_outputs", "guided_", "tool_choice"
-_MOST_CHOICES = 128
+_MOST_CHOICES, _MOST_BIASES = 128, 4096
 
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
+_TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]  # the keys of a JSON object are strings
+_Bias = Annotated[float, Field(ge=-100, le=100)]
 _Item = TypeVar("_Item")
 _List = Annotated[list[_Item], Field(fail_fast=True)]  # an error for every wrong item would take a kilobyte each
 
@@ -131,6 +133,7 @@ class Body(_Strict):
     repetition_penalty: float | None = Field(default=None, ge=0.01, le=100)
     presence_penalty: float | None = Field(default=None, ge=-2, le=2)
     frequency_penalty: float | None = Field(default=None, ge=-2, le=2)
+    logit_bias: dict[_TokenId, _Bias] | None = None
     ignore_eos: bool | None = None
     n: int = Field(default=1, ge=1, le=_MOST_CHOICES)
     stop: _List[_Stop] | None = Field(default=None, max_length=16)
@@ -143,6 +146,14 @@ class Body(_Strict):
     @classmethod
     def _one_or_many(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _not_too_many(cls, biases: Any) -> Any:
+        """Checked first, since pydantic would report every wrong entry before it counted them."""
+        if isinstance(biases, dict) and len(biases) > _MOST_BIASES:
+            raise ValueError(f"it may have at most {_MOST_BIASES:,} tokens")
+        return biases
 
     @classmethod
     def read(cls, raw: bytes) -> Self:

@@ -205,3 +205,20 @@ def test_logits_that_are_not_finite_fail_that_request_alone(execution, sampling,
     assert found == [healthy[0], healthy[1][: len(found[1])], healthy[2], []] and 0 < len(found[1]) <= 4
     with pytest.raises(DraftsmithError, match="not finite in float32"):
         decoder.generate([200])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("execution", ["eager", "graph"])
+@pytest.mark.parametrize(("family", "speculation"), [("llama", "tree_size"), ("lfm2", "num_speculative_tokens")])
+def test_an_overflow_at_a_rejected_draft_token_changes_no_answer(execution, family, speculation, tmp_path):
+    name = tiny.build(tmp_path / "target", family, eos_token_id=tiny.VOCABULARY, tie_word_embeddings=False)
+    wrong, options = tiny.build(tmp_path / "drafter", seed=1, num_hidden_layers=1), {"repetition_penalty": 1.3}
+    healthy = [tiny.greedy(tiny.stock(name), prompt, 12, **options) for prompt in PROMPTS]
+    pairing = Decoder.from_pretrained(name, wrong, execution=execution, **{speculation: 3})._pairing
+    # A quarter of the tokens are broken, and none of them is in any prompt or answer.
+    unused = sorted(set(range(0, tiny.VOCABULARY, 4)).difference(*PROMPTS, *healthy))
+    pairing.target.lm.model.get_input_embeddings().weight[unused] = torch.nan
+
+    found = pairing.engine(2).run([Request(prompt, Sampling(max_new_tokens=12, **options)) for prompt in PROMPTS])
+    assert [each.new_tokens for each in found] == healthy
+    assert 0 < max(each.overflows for each in found) <= 4  # drafts are tried again, but ever more rarely

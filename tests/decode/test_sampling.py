@@ -25,6 +25,7 @@ from draftsmith.decode.sequence import Request
 from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.options.loading import Loading
 from tests import tiny
+from tests.operators import Operators
 
 pytestmark = pytest.mark.gpu
 
@@ -33,6 +34,7 @@ PROMPT = [2, 3, 2, 4, 2]
 PLAIN = {"temperature": 1.0}
 SHAPED = {"temperature": 1.5, "top_k": 4, "top_p": 0.9, "repetition_penalty": 1.4}
 PENALISED = {"temperature": 1.2, "min_p": 0.15, "presence_penalty": 0.8, "frequency_penalty": -0.9}
+BIASED = {"temperature": 1.1, "top_p": 0.9, "repetition_penalty": 1.3, "logit_bias": {0: 1.5, 2: -1.0, 4: -100}}
 
 
 @pytest.fixture(scope="module")
@@ -54,15 +56,25 @@ def small(tmp_path_factory):
 
 
 def processors(
-    temperature, top_k=SIZE, top_p=1.0, repetition_penalty=1.0, min_p=0.0, presence_penalty=0, frequency_penalty=0
+    temperature,
+    top_k=SIZE,
+    top_p=1.0,
+    repetition_penalty=1.0,
+    min_p=0.0,
+    presence_penalty=0,
+    frequency_penalty=0,
+    logit_bias=None,
 ):
+    def biased(ids, logits):
+        return logits + torch.tensor([(logit_bias or {}).get(token, 0) for token in range(logits.shape[1])])
+
     def as_openai_does(ids, logits):
         counts = torch.nn.functional.one_hot(ids, logits.shape[1])[:, len(PROMPT) :].sum(dim=1)
         return logits - frequency_penalty * counts - presence_penalty * (counts > 0)
 
     steps = RepetitionPenaltyLogitsProcessor(repetition_penalty), as_openai_does, TemperatureLogitsWarper(temperature)
     cuts = TopKLogitsWarper(top_k), TopPLogitsWarper(top_p), MinPLogitsWarper(min_p)
-    return lambda ids, logits: reduce(lambda scores, step: step(ids, scores), (*steps, *cuts), logits)
+    return lambda ids, logits: reduce(lambda scores, step: step(ids, scores), (biased, *steps, *cuts), logits)
 
 
 @torch.no_grad()
@@ -100,6 +112,8 @@ def misfit(small, drafter, speculation, settings, execution):
         ("model", {"tree_size": 5}, SHAPED),
         ("model", {"num_speculative_tokens": 3}, PENALISED),
         ("model", {"tree_size": 5}, PENALISED),
+        ("model", {"num_speculative_tokens": 2}, BIASED),
+        ("model", {"tree_size": 5}, BIASED),
         ("model", {}, SHAPED),  # the controller's sizes
         ("heads", {"num_speculative_tokens": 2}, SHAPED),
         ("heads", {"tree_size": 5}, PLAIN),
@@ -187,6 +201,32 @@ def test_each_row_of_a_batch_has_transformers_distribution_under_its_own_setting
     expected = [processors(**{"top_k": 2000} | row)(torch.tensor([[0]]), logits[[at]]) for at, row in enumerate(rows)]
     found = sampler_of([Sampling(**row) for row in rows], 2000).distribution(logits.to(tiny.DEVICE))
     torch.testing.assert_close(found.cpu(), torch.cat(expected).softmax(-1))
+
+
+@pytest.mark.parametrize("spread", [0.02, 1.0, 3.0, 30.0])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_top_p_keeps_what_sorting_would_without_ranking_the_vocabulary(spread, dtype):
+    shares, size = [1e-6, 0.3, 0.9, 0.999, 1.0], 50_000
+    logits = (spread * torch.randn(len(shares), size, generator=torch.Generator().manual_seed(0))).to(dtype).float()
+    logits[:, :100] = -torch.inf
+    ranked = logits.double().sort(descending=True).values
+    mass = ranked.softmax(1).cumsum(1)
+
+    def kept_by_sorting(slack):
+        """In bfloat16 many logits are tied, and those at the cut all stay."""
+        last = torch.searchsorted(mass, torch.tensor(shares).double()[:, None] + slack).clamp_max(size - 1)
+        return logits >= ranked.gather(1, last) - 0.2 * slack
+
+    sampler = sampler_of([Sampling(temperature=1, top_p=share) for share in shares], size)
+    with Operators() as operators:
+        kept = sampler.distribution(logits.to(tiny.DEVICE)).cpu() > 0
+    assert (kept_by_sorting(-1e-5) <= kept).all() and (kept <= kept_by_sorting(1e-5)).all()
+    assert torch.equal(kept[-1], logits[-1].softmax(0) > 0) and not operators.waits
+
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        sampler.distribution(logits.to(tiny.DEVICE))
+    called = {event.key.partition("::")[2] for event in profile.key_averages()}
+    assert "softmax" in called and not called & {"sort", "topk", "descending", "kthvalue"}
 
 
 @pytest.mark.parametrize(("uniform", "token"), [(2**-24, 1), (1.0, 3)])

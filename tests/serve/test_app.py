@@ -14,6 +14,7 @@ from draftsmith.models.model import CausalLM
 from draftsmith.models.pool import KVPool
 from draftsmith.options.decoding import Sampling
 from draftsmith.options.server import ServerSettings
+from draftsmith.serve.protocol import ChatBody, Refusal
 from draftsmith.serve.run import build_server
 from draftsmith.serve.speculative_config import with_speculative_config
 from draftsmith.serve.worker import Submission
@@ -36,7 +37,10 @@ def client(llama):
     [
         (CHAT, HELLO | {"n": 0}, 400, "n: "),
         (CHAT, HELLO | {"top_logprobs": 2}, 400, "needs logprobs"),
-        (CHAT, HELLO | {"logit_bias": {"1": 5}}, 400, "logit_bias is not supported"),
+        (CHAT, HELLO | {"min_tokens": 5}, 400, "min_tokens is not supported"),
+        (CHAT, HELLO | {"logit_bias": {"258": 5}}, 400, "logit_bias has the unknown token 258"),
+        (CHAT, HELLO | {"logit_bias": {"-1": 5}}, 400, "logit_bias.-1"),
+        (CHAT, HELLO | {"logit_bias": {"1": 101}}, 400, "logit_bias.1: Input should be less than or equal to 100"),
         (CHAT, HELLO | {"tools": [{"type": "function"}]}, 400, "tools.0.function"),
         (CHAT, HELLO | {"frequency_penalty": 3}, 400, "frequency_penalty"),
         (CHAT, HELLO | {"tool_choice": "required"}, 400, "tool_choice asks for constrained output"),
@@ -225,3 +229,15 @@ def test_json_that_cannot_be_obeyed_is_refused(config, drafter, words):
 def test_a_cache_too_small_for_the_context_or_too_large_for_memory_is_refused(llama, size, advice):
     with pytest.raises(DraftsmithError, match=f"{advice} --kv-cache-gb"):
         build_server(llama, "none", ServerSettings(kv_cache_gb=size, max_model_len=200), {})
+
+
+def test_logit_bias_gives_the_answer_of_transformers_sequence_bias(client, llama):
+    prompt, model = tiny.random_tokens(4) * 2, tiny.stock(llama)
+    usual = tiny.greedy(model, prompt, 8)
+    bias = {usual[0]: -100, 40: 2.5}
+    expected = tiny.greedy(model, prompt, 8, sequence_bias=[[[token], float(bias[token])] for token in bias])
+    answer = client.post(TEXT, json={"prompt": prompt, "max_tokens": 8, "logit_bias": bias}).json()
+    assert answer["choices"][0]["text"] == tiny.byte_tokenizer().decode(expected, skip_special_tokens=True)
+    assert expected != usual
+    with pytest.raises(Refusal, match="logit_bias: it may have at most 4,096 tokens"):
+        ChatBody.read(json.dumps(HELLO | {"logit_bias": dict.fromkeys(range(4097), "wrong")}).encode())

@@ -64,8 +64,7 @@ class Scheduler:
         Returns a sequence that has failed because it does not fit even alone, if there is one.
         """
         while not self._reserve():
-            self.waiting.appendleft(newest := self.running[-1])
-            self.remove(newest)
+            self.requeue(self.running[-1])
             self.counts.preemptions += 1
         while self.waiting and len(self.running) < self.slots and self._start(self.waiting[0]):
             self.waiting.popleft()
@@ -86,6 +85,11 @@ class Scheduler:
     def end_prefill(self, generation: Generation) -> None:
         del self.prefilling[generation]
         self._publish(generation)
+
+    def requeue(self, generation: Generation) -> None:
+        """Take a running sequence's slot and pages. It is the next to start, with a prefill of what is not cached."""
+        self.remove(generation)
+        self.waiting.appendleft(generation)
 
     def remove(self, generation: Generation) -> None:
         if generation in self.running:
