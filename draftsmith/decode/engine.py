@@ -28,6 +28,7 @@ from draftsmith.heads.draft_model import DraftModel
 from draftsmith.models.loading import Target
 from draftsmith.models.model import Features
 from draftsmith.models.pool import PAGE
+from draftsmith.models.single_queries import suits_single_queries
 from draftsmith.options.decoding import NO_SPECULATION, Speculation
 
 _CPU_PREFILL_TOKENS, _DEVICE_PREFILL_TOKENS = 1024, 8192  # in one pass, which bounds the activations
@@ -74,7 +75,9 @@ class Engine:
         self.pools = pools = [*self.round.verifier.pools, *([drafting.pool] if drafting else ())]
         affordable = budget.pages if budget else lambda: affordable_pages(pools)
         reuses = not any(pool.states for pool in pools)  # a recurrent state cannot be cut back to a prefix
-        self.scheduler = Scheduler(slots, room, affordable, contiguous=not lm.triton, reuses_prefixes=reuses)
+        # Attention that follows the block table gains nothing from moving pages together.
+        is_paged = lm.triton or (suits_single_queries(lm.device, lm.dtype) and not self.limits.nodes)
+        self.scheduler = Scheduler(slots, room, affordable, contiguous=not is_paged, reuses_prefixes=reuses)
         self._allocate()
 
     def __len__(self) -> int:

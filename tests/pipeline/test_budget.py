@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import pytest
 
 from draftsmith import train_drafter
+from draftsmith.decode.control.controller import batch_bucket
 from draftsmith.decode.engine import Engine
 from draftsmith.pipeline import fitting, run, targets
 from draftsmith.pipeline.planning import budget, schedule
@@ -50,8 +51,8 @@ class H100:
     def round_seconds(self, engine):
         if not (rows := len(engine.last_round)):
             return 0.0
-        is_new = rows not in self.captured  # each size of this small batch stands for a bucket
-        self.captured.add(rows)
+        is_new = batch_bucket(rows) not in self.captured
+        self.captured.add(batch_bucket(rows))
         return CAPTURE * is_new + max(self.answer_scale / DECODE, rows * self.scale / WRITE)
 
     @property
@@ -73,7 +74,7 @@ class H100:
             plans = name.startswith(("draftsmith.pipeline", "draftsmith.timesheet", "draftsmith.train.loop"))
             if plans and getattr(module, "time", None) is time:
                 monkeypatch.setattr(module, "time", self)
-        rates = Rates(DECODE / self.answer_scale, WRITE / self.scale, 1e9, TRAIN / self.scale)
+        rates = Rates(DECODE / self.answer_scale, WRITE / self.scale, 1e9, TRAIN / self.scale, CAPTURE)
         monkeypatch.setattr(run, "time_rates", self.charging(lambda _: rates, PROBE))
         monkeypatch.setattr(budget, "_TOKENS_FOR_A_SPEEDUP", budget._TOKENS_FOR_A_SPEEDUP / self.answer_scale)
         for module in fitting, schedule, loop:

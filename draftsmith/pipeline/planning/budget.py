@@ -1,5 +1,6 @@
 """The division of `--minutes` between writing data, training and measuring."""
 
+import math
 import time
 from dataclasses import dataclass
 from typing import Self
@@ -18,6 +19,7 @@ PHASE_SHARE = 0.4  # of the minutes: about what writing and training each get in
 _MEASURED_DECODINGS = 5
 _TOKENS_FOR_A_SPEEDUP = 480  # ten short answers
 _LEAST_MEASURING = 10.0  # seconds
+_MEASURING_GRAPHS = 12  # roughly, over all the ways of decoding that are compared
 _PRIMING_COST = 1.5  # of a token, in training passes over it
 
 
@@ -42,7 +44,9 @@ class TimeBudget:
         balanced = rates.train / (rates.train + _USEFUL_EPOCHS * rates.write)
         share = min(_MOST_WRITING_SHARE, max(_LEAST_WRITING_SHARE, balanced))
         set_up = min(left / 4, priming + compile_seconds(trainee, left * (1 - share)))
-        return cls(now + (left - set_up) * share, training_ends, ends, rates, set_up)
+        # As the last batch empties, a graph is captured for each smaller size: about two for each halving.
+        emptying = min(left / 8, 2 * math.log2(data.batch_size) * rates.capture)
+        return cls(now + (left - set_up) * share - emptying, training_ends, ends, rates, set_up)
 
     def has_enough(self, tokens: float, unwritten: float, rounds: int, features_ready: bool, rate: float) -> bool:
         """Whether to stop taking rows, with `tokens` taken, of which `unwritten` need `rounds` more rounds.
@@ -59,7 +63,10 @@ class TimeBudget:
 
 def _measuring(seconds: float, rates: Rates, test_tokens: int, reloading: float) -> float:
     """Its usual share, or less if that is enough for all the prompts, or more if a speedup figure needs it."""
-    fixed, token = _LEAST_MEASURING + 2 * reloading, _MEASURED_DECODINGS / rates.decode
+    fixed, token = (
+        _LEAST_MEASURING + _MEASURING_GRAPHS * rates.capture + 2 * reloading,
+        _MEASURED_DECODINGS / rates.decode,
+    )
     whole = fixed + test_tokens * token
     least = fixed + test_tokens / rates.write + _TOKENS_FOR_A_SPEEDUP * token
     return min(whole, _MOST_MEASURING_SHARE * seconds, max(least, _USUAL_MEASURING_SHARE * seconds))

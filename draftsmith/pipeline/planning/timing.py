@@ -41,6 +41,7 @@ class Rates:
     write: float  # a full batch
     prefill: float  # the target's pass over given tokens
     train: float  # given the features
+    capture: float = 0.0  # the seconds that capturing one round as a graph takes, where rounds are captured
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,13 @@ def time_rates(trainee: Trainee, probe: Probe | None = None) -> Rates:
     def prefill() -> float:
         return float(lm.features([each.tokens[:-1] for each in examples], trainee.drafter.taps)[-1].hidden.max())
 
+    captures: list[float] = []
     return Rates(
-        decode=1 / _round_seconds(target, 1, probe),
-        write=sequences / _round_seconds(target, sequences, probe),
+        decode=1 / _round_seconds(target, 1, probe, captures),
+        write=sequences / _round_seconds(target, sequences, probe, captures),
         prefill=sum(len(each.tokens) for each in examples) / _seconds(prefill),
         train=target.ranks * training_rate(trainee, probe),
+        capture=min(captures),  # the first also compiles kernels
     )
 
 
@@ -104,8 +107,11 @@ def _tokens(target: Target, length: int, seed: int = 0) -> tuple[int, ...]:
     return tuple(random.Random(seed).choices(range(target.lm.vocab_size), k=length))
 
 
-def _round_seconds(target: Target, sequences: int, probe: Probe) -> float:
-    """A round's time grows in step with its context, so two short ones tell that of a long one."""
+def _round_seconds(target: Target, sequences: int, probe: Probe, captures: list[float]) -> float:
+    """A round's time grows in step with its context, so two short ones tell that of a long one.
+
+    What each of the two spent on capturing is added to `captures`.
+    """
 
     def timed(length: int) -> float:
         engine = Engine(replace(target, eos_ids=frozenset()), slots=sequences)
@@ -118,6 +124,7 @@ def _round_seconds(target: Target, sequences: int, probe: Probe) -> float:
             started = engine.clock()  # which leaves out capture
             engine.step()
             times.append((-len(engine.last_round), engine.clock() - started))
+        captures.append(engine.runner.capture_seconds)
         written, seconds = min(times)  # the fastest of the fullest rounds
         return seconds * sequences / max(1, -written)
 
