@@ -161,3 +161,14 @@ def test_a_brief_cpu_run_writes_fewer_prompts_to_hold_out(target):
     assert chosen(minutes=3) == {"data.validation_prompts": 4, "data.test_prompts": 12}
     assert chosen(**{"minutes": 3, "data.test_prompts": 30}) == {"data.validation_prompts": 4}
     assert chosen(minutes=5) == {}
+
+
+def test_a_wide_target_on_a_cpu_gets_a_lean_head_and_a_step_that_suits_it(root):
+    on_cpu, on_gpu = (sized(root, large.QWEN, 1, card, engine="llama.cpp") for card in (None, "h100"))
+    assert (on_cpu.options.intermediate_size, on_gpu.options.intermediate_size) == (4096, None)
+    assert (on_cpu.train.batch_tokens, on_cpu.train.muon_block) == (4096, 256)
+    for recipe in on_cpu, on_gpu:
+        train = recipe.train
+        assert train.learning_rate == pytest.approx(2e-3 * (train.batch_tokens / 1024) ** 0.5 * 576 / 4096, rel=0.05)
+        assert train.batch_tokens / 32 < train.muon_block <= train.batch_tokens / 16
+        assert recipe.options.norm_before_fc and recipe.options.norm_before_residual
