@@ -172,6 +172,11 @@ class Recipe(Schema):
         return self.method == AUTO or "," in self.method
 
     @property
+    def inherits_method(self) -> bool:
+        """Whether it leaves the method to the drafter in `init_from`."""
+        return bool(self.init_from) and (self.method == AUTO or "method" not in self.model_fields_set)
+
+    @property
     def named_methods(self) -> list[str]:
         return [] if self.method == AUTO else list(dict.fromkeys(map(str.strip, self.method.split(","))))
 
@@ -202,6 +207,8 @@ class Recipe(Schema):
     def _consistent(self) -> Self:
         if unknown := [name for name in self.named_methods if name not in METHODS]:
             raise ValueError(f"unknown method {unknown[0]!r}. The methods are: {', '.join(METHODS)}, and {AUTO}")
+        if self.inherits_method:  # the rest is checked once the run has opened that drafter
+            return self
         if self.compares:
             if self.init_from or self.target_adapter:
                 raise ValueError("init_from and target_adapter go with one method. Name it")

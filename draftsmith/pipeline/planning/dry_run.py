@@ -30,6 +30,7 @@ from draftsmith.pipeline.planning.plan import (
     free_disk_bytes,
     size,
     survey_data,
+    with_starting_method,
 )
 from draftsmith.pipeline.planning.shapes import Shapes, longest_example
 from draftsmith.pipeline.planning.timing import Rates, estimate_rates, time_rates
@@ -117,6 +118,7 @@ class Plan:
 
 
 def describe_plan(recipe: Recipe, card: str | None = None, devices: int | None = None) -> dict[str, str]:
+    recipe = with_starting_method(recipe)
     if earlier := (folder := RunFolder(recipe)).shorter_minutes():
         return {"Run": f"{folder.path} has had {earlier:g} minutes, and would train on from its drafter"}
     if recipe.compares:
@@ -128,7 +130,10 @@ def describe_plan(recipe: Recipe, card: str | None = None, devices: int | None =
     sized, trainee = footprint.recipe, footprint.trainee
     serving = check_serving(plan.shapes.from_scratch(sized) if card else sized, target)
     survey = survey_data(
-        sized, ChatFormat(target.tokenizer, sized.chat, sized.data.max_length), target.lm.context_length
+        sized,
+        ChatFormat(target.tokenizer, sized.chat, sized.data.max_length),
+        target.lm.context_length,
+        target.lm.vocab_size,
     )
     rates, source = _rates(footprint, named=card is not None)
 
