@@ -100,7 +100,7 @@ def resume(scratch: Path, tokens: int) -> None:
         ((draws.integers(2, tiny.VOCABULARY, length, np.int32), mask) for _ in range(count)) for count in (rows, 1)
     )
     with folder.claimed({"target": target.identity.fingerprint, "data": survey.content}, {}):
-        folder.save_corpus(training, validation)
+        folder.save_corpus(training, validation, skipped={})
         folder.save_test_prompts(survey.held_out.test)
 
     started = time.perf_counter()

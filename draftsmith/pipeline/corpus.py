@@ -2,12 +2,15 @@
 
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count, islice, repeat
+from typing import Any
 
-from draftsmith.data.counts import Counts, listed
+from draftsmith.data.counts import Counts, listed, skipped_rows
 from draftsmith.data.rows import Example, Row
+from draftsmith.data.source import Reader, mix, skipped_in_reading
 from draftsmith.decode.engine import Engine
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.heldout import HeldOut
@@ -17,7 +20,7 @@ from draftsmith.files import Damage
 from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.parts import Merged, write_part
 from draftsmith.pipeline.planning.budget import TimeBudget
-from draftsmith.pipeline.planning.plan import Survey, training_rows, writes_beyond_the_data
+from draftsmith.pipeline.planning.plan import Survey, writes_beyond_the_data
 from draftsmith.progress import progress_bar
 from draftsmith.timesheet import spent_on
 from draftsmith.train.corpus import Shard
@@ -51,6 +54,9 @@ class CorpusWriter:
         self.tokens = self.known_tokens = 0
         self.began = time.monotonic()
         self.inventing = 0  # rows whose prompt is being written, and whose answer is still to come
+        self.readers = [Reader(source) for source in self.recipe.data.sources]
+        self.lost: dict[int, str] = {}  # why a row of the data gave no example, by its index
+        self._counted = self.generator.counts.skipped.copy()
 
     @spent_on("writing data")
     def write(self) -> None:
@@ -58,13 +64,15 @@ class CorpusWriter:
         if not self.ranks.from_main(self.folder.has_corpus):  # it has one if only the test prompts were lost
             # Every rank of a replica reports the same part.
             parts = dict(self.ranks.gather(self.generator.target.lm.lead(self._write_part)))
-            self.ranks.on_main(lambda: self._merge(list(parts), sum(parts.values(), Counts())))
+            counts = sum((counts for counts, _ in parts.values()), Counts())
+            lost = {index: reason for _, each in parts.values() for index, reason in each.items()}
+            self.ranks.on_main(lambda: self._merge(list(parts), counts, lost))
         self.ranks.on_main(lambda: self.folder.save_test_prompts(self.held_out.test))
 
-    def _write_part(self) -> tuple[Shard, Counts]:
+    def _write_part(self) -> tuple[Shard, tuple[Counts, dict[int, str]]]:
         part = write_part(self.folder.parts / f"{self.ranks.replica}.arrow", self._written_rows())
         self.generator.store.seal()
-        return part, self.generator.counts
+        return part, (self.generator.counts, self.lost)
 
     def _written_rows(self) -> Iterator[Written]:
         engine = Engine(self.generator.target, slots=self.recipe.data.batch_size, taps=self.generator.taps)
@@ -79,7 +87,7 @@ class CorpusWriter:
                     share = max(share, (time.monotonic() - began) / (self.budget.writing_ends - began))
                 show(share, f"{self.tokens * replicas:,} tokens")
 
-    def _merge(self, parts: list[Shard], counts: Counts) -> None:
+    def _merge(self, parts: list[Shard], counts: Counts, lost: dict[int, str]) -> None:
         try:
             merged = Merged(self.folder.parts, parts, self.folder.rows() or 0)
         except Damage as damage:
@@ -91,7 +99,14 @@ class CorpusWriter:
             )
         copied = self.recipe.data.answers == "dataset"
         counts.report(f"{'Regenerate them with a larger' if copied else 'Raise'} data.max_new_tokens.")
-        self.folder.save_corpus(merged.training(), merged.validation())
+        self.folder.save_corpus(merged.training(), merged.validation(), self._skipped(lost))
+
+    def _skipped(self, lost: dict[int, str]) -> dict[str, Any]:
+        """Replicas may have gone past the row at which the run ends."""
+        rows = self.folder.rows() or 0
+        reasons = Counter(reason for index, reason in sorted(lost.items()) if index < rows)
+        own = rows - int(rows * self.recipe.data.self_written)
+        return skipped_in_reading(self.readers) | skipped_rows("training", own, reasons)
 
     def _jobs(self, engine: Engine) -> Iterator[Job[Written]]:
         replica, replicas = self.ranks.replica, self.ranks.replicas
@@ -101,7 +116,9 @@ class CorpusWriter:
         rows: Iterator[Row | None] = repeat(None)
         if self.recipe.data.sources:
             rows = (
-                row for row in training_rows(self.recipe) if self.generator.chat.prompt_key(row) not in self.excluded
+                row
+                for row in mix(self.readers, self.recipe.seed)
+                if self.generator.chat.prompt_key(row) not in self.excluded
             )
             rows = _with_blanks(rows, self.recipe.data.self_written, writes_beyond_the_data(self.recipe))
         limit = self.recipe.data.rows if self.recipe.data.sources else self.survey.rows
@@ -133,17 +150,26 @@ class CorpusWriter:
         return self.budget.has_enough(new, unwritten, max(lengths, default=0), ready, max(rate, 1e-9))
 
     def _job(self, index: int, row: Row | None) -> Job[Written]:
+        examples = yield from self._examples(index, row)
+        # A job ends as soon as it skips anything, so what has been counted since the last one ended is its own.
+        skipped = self.generator.counts.skipped
+        own, self._counted = skipped - self._counted, skipped.copy()
+        if row is not None and index >= 0 and not examples:
+            self.lost[index] = next(iter(own), "no answer")
+        return index, examples
+
+    def _examples(self, index: int, row: Row | None) -> Job[list[Example]]:
         if invented := row is None:
             self.inventing += 1
             row = yield from self.generator.invent("training", index)
             self.inventing -= 1
             if row is None or row.content_key() in self.excluded:
-                return index, []
+                return []
         assert row is not None
         # Acceptance is a property of the target's own answers, so validation never uses the dataset's.
         if self.recipe.data.answers == "dataset" and index >= 0 and not invented:
-            return index, self.generator.copy(row)
-        return index, (yield from self.generator.answer(row, keeps_calls=index >= 0))
+            return self.generator.copy(row)
+        return (yield from self.generator.answer(row, keeps_calls=index >= 0))
 
 
 def _with_blanks(rows: Iterator[Row | None], share: float, endless: bool) -> Iterator[Row | None]:

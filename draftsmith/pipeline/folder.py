@@ -77,6 +77,7 @@ class _Record:
     corpus: str | None = None  # its checksum, once it is written
     format_version: int = FORMAT_VERSION
     methods: list[dict[str, Any]] | None = None  # the standings of those that were compared
+    skipped: dict[str, Any] = field(default_factory=dict)  # the rows that the corpus lacks, as in results
     revisions: dict[str, str] = field(default_factory=dict)  # each Hub dataset's name, with the commit that is read
     held_out: str | None = None  # the checksum of the test prompts, once they are written
 
@@ -215,6 +216,9 @@ class RunFolder:
         """How many rows of data the run has settled on."""
         return self._read().rows
 
+    def skipped(self) -> dict[str, Any]:
+        return self._read().skipped
+
     def settle_rows(self, rows: int) -> None:
         self._write(replace(self._read(), rows=rows))
 
@@ -222,7 +226,7 @@ class RunFolder:
         write_text(self.path / HELD_OUT, "".join(json.dumps(row.to_json(with_category=True)) + "\n" for row in rows))
         self._write(replace(self._read(), held_out=xxh3_128_hexdigest((self.path / HELD_OUT).read_bytes())))
 
-    def save_corpus(self, training: Iterable[Arrays], validation: Iterable[Arrays]) -> None:
+    def save_corpus(self, training: Iterable[Arrays], validation: Iterable[Arrays], skipped: dict[str, Any]) -> None:
         """Once there is a checkpoint, only the very corpus that it was trained on can replace a damaged one."""
         record = self._read()
         with atomic(self.corpus) as partial:
@@ -232,7 +236,7 @@ class RunFolder:
                     f"The rebuilt corpus is not the one that the checkpoints were trained on, since answers have left "
                     f"the cache or the chat template has changed. {self._restore_or_restart()}"
                 )
-            self._write(replace(record, corpus=checksum))
+            self._write(replace(record, corpus=checksum, skipped=skipped))
             remove(self.corpus)
         remove(self.parts)
 

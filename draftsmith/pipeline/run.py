@@ -118,7 +118,7 @@ def _train(
     chosen = _leading(target, ranks, lambda: choose_defaults(given, target, ranks.size, stored)) | targets.defaults
     recipe = with_defaults(given, chosen)
     chat = ChatFormat(target.tokenizer, recipe.chat, recipe.data.max_length)
-    survey = ranks.on_main(lambda: survey_data(recipe, chat, target.lm.context_length))
+    survey = ranks.on_main(lambda: survey_data(recipe, chat, target.lm.context_length, target.lm.vocab_size))
     digests = {"target": target.identity.fingerprint, "data": survey.content}
     if earlier:
         ranks.on_main(lambda: earlier.check_content(digests))
@@ -291,7 +291,7 @@ def _measure(target: Target, folder: RunFolder, survey: Survey, budget: TimeBudg
     rows = own_rows(str(folder.path), None, None)
     sampling = evaluation_sampling(pairing, {})
     deadline, serving = budget.ends if budget else None, Serving(folder.recipe.engine)
-    method = Method(deadline=deadline, training=_account(folder, survey), serving=serving)
+    method = Method(deadline=deadline, training=_account(folder, survey), serving=serving, skipped=folder.skipped())
     return measure(
         pairing, str(folder.path), rows, sampling, method, folder.path, "wandb" in folder.recipe.train.trackers
     )

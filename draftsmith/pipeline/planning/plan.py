@@ -20,7 +20,7 @@ from draftsmith.models.identity import digest
 from draftsmith.models.loading import Target
 from draftsmith.pipeline.planning.timing import Rates
 from draftsmith.progress import warn
-from draftsmith.train.recipe import AUTO, SELF_WRITTEN_ROWS, Data, Recipe
+from draftsmith.train.recipe import SELF_WRITTEN_ROWS, Data, Recipe
 from draftsmith.train.trainee import Trainee
 
 # Held-out prompts come from the first rows, so that a start takes seconds however much data there is.
@@ -45,7 +45,7 @@ class Survey:
 
 def with_starting_method(recipe: Recipe) -> Recipe:
     """A recipe that leaves its method open takes that of the drafter in `init_from`."""
-    if not recipe.init_from or ("method" in recipe.given() and recipe.method != AUTO):
+    if not (recipe.init_from and recipe.inherits_method):
         return recipe
     return recipe.with_keys({"method": DrafterFolder.open(recipe.init_from, recipe.loading.trust_remote_code).method})
 
@@ -64,10 +64,6 @@ def check_serving(recipe: Recipe, target: Target | None) -> str:
     if recipe.push:
         design.require(recipe.push.format)
     return design.serving_note()
-
-
-def training_rows(recipe: Recipe) -> Iterator[Row]:
-    return mix([Reader(source) for source in recipe.data.sources], recipe.seed)
 
 
 def writes_beyond_the_data(recipe: Recipe) -> bool:
