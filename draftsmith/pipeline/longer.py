@@ -21,6 +21,7 @@ from draftsmith.formats.folder import CONFIG, RUN
 from draftsmith.heads import HEADS
 from draftsmith.models.loading import Target
 from draftsmith.options.decoding import Speculation
+from draftsmith.pipeline.choosing import with_method
 from draftsmith.pipeline.evaluation import evaluation_sampling, own_rows
 from draftsmith.pipeline.folder import FREE_KEYS, RunFolder
 from draftsmith.report.page import write_report
@@ -38,9 +39,13 @@ def further_recipe(folder: RunFolder, earlier: float) -> Recipe:
     recipe, stored = folder.recipe, folder.stored_defaults()
     kept = {key: value for key, value in stored.items() if key.startswith(_KEPT) and key not in FREE_KEYS}
     method = stored.get("method", recipe.method)
-    keys = {"method": method, "minutes": _SHARE * ((recipe.minutes or 0) - earlier), "push": None}
+    keys = {"minutes": _SHARE * ((recipe.minutes or 0) - earlier), "push": None}
     keys |= {"out": str(folder.path / FURTHER), "init_from": str(_copy_of(folder.path, earlier))}
-    return recipe.with_unset(kept).with_keys(keys | ({"drafter.prime": False} if method in HEADS else {}))
+    return (
+        with_method(recipe, method)
+        .with_unset(kept)
+        .with_keys(keys | ({"drafter.prime": False} if method in HEADS else {}))
+    )
 
 
 def keep_a_copy(folder: Path, earlier: float) -> None:

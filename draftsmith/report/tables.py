@@ -39,6 +39,7 @@ def methods(results: Evaluation) -> list[Table]:
     formats = {"method": "{}", "steps": "{:,}", "mean_accepted_length": "{:.2f}"}
     formats |= {"num_speculative_tokens": "{}", "predicted_speedup": "{:.2f}×"}
     standings = (results.training or {}).get("methods") or []
+    standings = [each | {"method": each.get("sibling") or each["method"]} for each in standings]
     rows = [[form.format(each[key]) for key, form in formats.items()] for each in standings]
     return [Table(headings, rows)] if rows else []
 

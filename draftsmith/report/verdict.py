@@ -175,6 +175,10 @@ def _on_training(results: Evaluation) -> list[str]:
         found.append(f"By its learning curve, twice the time would bring that chain to about {forecast:.2f}.")
     else:
         found.append("There is no forecast for twice the time: its learning curve is too short or too noisy.")
+    by_basis: dict[str, list[str]] = {}
+    for each in run.get("methods") or ():
+        by_basis.setdefault(each.get("basis", "costs timed in Draftsmith's decoder"), []).append(each["method"])
+    found += [f"The comparison's speedup for {', '.join(names)} is by {basis}." for basis, names in by_basis.items()]
     if seconds := run.get("seconds"):
         found.append(_on_time(seconds))
     return found

@@ -8,6 +8,9 @@ import torch
 from draftsmith import DraftsmithError, Recipe, train_drafter
 from draftsmith.data.chat import ChatFormat
 from draftsmith.data.rows import Row
+from draftsmith.evaluate.engine_costs import DrafterShape, EngineCosts
+from draftsmith.evaluate.roofline import Roofline
+from draftsmith.formats.folder import DrafterFolder
 from draftsmith.models.cards import Hardware
 from draftsmith.models.loading import load_target
 from draftsmith.pipeline import choosing
@@ -44,6 +47,34 @@ def test_the_best_predicted_speedup_wins_and_is_trained_as_if_it_had_been_named(
     assert 4 * (winner["steps"] + loser["steps"]) <= winner["steps"] + loser["steps"] + 6
     train_drafter(Recipe.load(tmp_path / "run" / "recipe.yaml", {"out": str(tmp_path / "again")}))
     assert torch.equal(drafted_logits(tmp_path / "again", target), drafted_logits(tmp_path / "run", target))
+
+
+@pytest.mark.parametrize(("step", "winner"), [(0.0, "draft-model"), (90.0, "eagle3")])
+def test_a_named_sibling_competes_as_it_is_and_at_the_engine_s_costs(
+    step, winner, llama, near_copy, target, prompts, tmp_path
+):
+    shape = DrafterShape.of("draft-model", Roofline.of(DrafterFolder.open(str(near_copy)), llama))
+    costs = {"first_draft_step": step, "further_draft_step": step, "num_speculative_tokens": 3}
+    EngineCosts(engine="vllm", hardware="l4", drafter=shape, **costs).save(target.identity.fingerprint)
+    keys = {"method": "eagle3,draft-model", "drafter__student": str(near_copy), "data__sources": prompts}
+    results = train_drafter(tiny.recipe(llama, tmp_path / "run", **keys))
+
+    found = {each["method"]: each for each in results.training["methods"]}
+    assert (method_of(tmp_path / "run"), found["draft-model"]["steps"]) == (winner, 0)
+    assert "for draft-model is by costs measured in vLLM on l4" in " ".join(remarks(results))
+    assert "Draftsmith's decoder" in found["eagle3"]["basis"]
+
+
+def test_auto_with_a_sibling_still_tries_the_heads_and_refuses_a_wrong_one(llama, near_copy, target, tmp_path):
+    recipe = Recipe(target=llama, method="auto")
+    plain, named = (
+        candidates(each, target) for each in (recipe, recipe.with_keys({"drafter.student": str(near_copy)}))
+    )
+    assert named[:-1] == [each.with_keys({"drafter": {}}) for each in plain[:-1]] and len(named) == 6
+    assert named[-1].options.student == str(near_copy)
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(DraftsmithError, match="empty"):
+        candidates(recipe.with_keys({"drafter.student": str(tmp_path / "empty")}), target)
 
 
 def test_a_resumed_run_keeps_its_choice_and_the_command_shows_the_comparison(
