@@ -17,6 +17,7 @@ from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT, StudentOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.deployment import Serving
+from draftsmith.evaluate.engine_costs import why_no_drafter_helps
 from draftsmith.evaluate.measure import Method
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.formats.folder import DrafterFolder
@@ -47,7 +48,7 @@ from draftsmith.pipeline.planning.plan import (
 )
 from draftsmith.pipeline.planning.timing import time_rates
 from draftsmith.pipeline.targets import Targets, teaching_defaults
-from draftsmith.progress import log
+from draftsmith.progress import log, warn
 from draftsmith.timesheet import Timesheet, keeping, seconds_spent, spent_on
 from draftsmith.train.callbacks import Callbacks
 from draftsmith.train.corpus import Corpus
@@ -115,6 +116,8 @@ def _train(
     stand_in = next((each for each in rivals if hasattr(each.options, "taps")), rivals[0])
     given = next((each for each in rivals if each.method == (stored or {}).get("method")), stand_in)
     log(check_serving(given, target))
+    if warning := why_no_drafter_helps(Serving(given.engine).costs(target.identity.fingerprint)):
+        warn(warning)
     chosen = _leading(target, ranks, lambda: choose_defaults(given, target, ranks.size, stored)) | targets.defaults
     recipe = with_defaults(given, chosen)
     chat = ChatFormat(target.tokenizer, recipe.chat, recipe.data.max_length)

@@ -139,6 +139,16 @@ def test_where_verifying_is_dear_the_user_is_told_that_no_drafter_can_help(measu
     assert "No costs were measured with a F16 file" in run("estimate", trained, "--file-type", "f16")[2]
 
 
+def test_that_is_said_before_training_begins(measure, deep, prompts, tmp_path, capsys, monkeypatch):
+    measure(file_type="Q8_0")
+    monkeypatch.setattr("draftsmith.pipeline.run.survey_data", lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train_drafter(
+            tiny.recipe(deep.identity.id, tmp_path / "run", method="eagle3", engine="llama.cpp", data__sources=prompts)
+        )
+    assert "No drafter can help" in capsys.readouterr().err
+
+
 def test_a_threshold_is_printed_where_it_pays_unless_a_length_is_given(measure, trained, tmp_path):
     """Half of the drafts are sure and right, and the others neither."""
     measure()
