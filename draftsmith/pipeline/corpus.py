@@ -55,6 +55,7 @@ class CorpusWriter:
         self.began = time.monotonic()
         self.inventing = 0  # rows whose prompt is being written, and whose answer is still to come
         self.readers = [Reader(source) for source in self.recipe.data.sources]
+        self.own_rows = 0  # that the run has taken from the data
         self.lost: dict[int, str] = {}  # why a row of the data gave no example, by its index
         self._counted = self.generator.counts.skipped.copy()
 
@@ -105,8 +106,7 @@ class CorpusWriter:
         """Replicas may have gone past the row at which the run ends."""
         rows = self.folder.rows() or 0
         reasons = Counter(reason for index, reason in sorted(lost.items()) if index < rows)
-        own = rows - int(rows * self.recipe.data.self_written)
-        return skipped_in_reading(self.readers) | skipped_rows("training", own, reasons)
+        return skipped_in_reading(self.readers) | skipped_rows("training", self.own_rows, reasons)
 
     def _jobs(self, engine: Engine) -> Iterator[Job[Written]]:
         replica, replicas = self.ranks.replica, self.ranks.replicas
@@ -131,6 +131,7 @@ class CorpusWriter:
                     break
                 yield self._job(index, row)
             taken = index + 1
+            self.own_rows += row is not None and (settled is None or index < settled)
         if self.ranks.is_main and settled is None:
             self.folder.settle_rows(taken)
 

@@ -65,3 +65,10 @@ def test_regenerating_names_the_row_and_goes_on(padless, run, tmp_path):
     status, _, log = run("regenerate", rows, "--target", padless, "--out", out, "--max-new-tokens", 2)
     assert (status, len(out.read_text().splitlines())) == (0, 2)
     assert f"line 3: {UNEMBEDDED}" in log
+
+
+def test_self_written_prompts_are_not_counted_among_the_rows_taken(padless, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", ANSWERED[:10] + PADDING[:4])
+    keys = {"data__sources": rows, "data__rows": 30, "data__self_written": 0.2, "train__steps": 1}
+    results = train_drafter(tiny.recipe(padless, tmp_path / "run", **keys))
+    assert counted(results.to_dict()) == {"training": (4, 12, {UNEMBEDDED: 4})}  # two are held out
