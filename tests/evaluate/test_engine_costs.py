@@ -56,17 +56,21 @@ def deep(tmp_path_factory):
     return load_target(tiny.build(tmp_path_factory.mktemp("deep"), num_hidden_layers=4))
 
 
+def train(target, prompts, folder, **keys):
+    keys |= {"method": "eagle3", "engine": "llama.cpp", "data__sources": prompts}
+    return train_drafter(tiny.recipe(target.identity.id, folder / "run", data__cache_dir=str(folder / "cache"), **keys))
+
+
 @pytest.fixture(scope="module")
-def untrained(deep, tmp_path_factory):
-    return tiny.random_head(deep, tmp_path_factory.mktemp("untrained"), "eagle3", **HEAD)
+def untrained(deep, prompts, tmp_path_factory):
+    train(deep, prompts, folder := tmp_path_factory.mktemp("untrained"), train__steps=0)
+    return folder / "run"
 
 
 @pytest.fixture(scope="module")
 def trained(deep, prompts, tmp_path_factory):
     """A run whose results are made to say that 60% of its tokens were accepted."""
-    folder = tmp_path_factory.mktemp("trained")
-    keys = {"data__sources": prompts, "data__test_prompts": 6, "data__cache_dir": str(folder / "cache")}
-    found = train_drafter(tiny.recipe(deep.identity.id, folder / "run", method="eagle3", engine="llama.cpp", **keys))
+    found = train(deep, prompts, folder := tmp_path_factory.mktemp("trained"), data__test_prompts=6)
     chain = {"prompts": 6, "conditional_acceptance": [0.6], "room_by_position": [], "by_min_probability": []}
     replace(found, headline=found.headline | {"chain": found.headline["chain"] | chain}).save(folder / "run")
     return folder / "run"
@@ -143,9 +147,7 @@ def test_that_is_said_before_training_begins(measure, deep, prompts, tmp_path, c
     measure(file_type="Q8_0")
     monkeypatch.setattr("draftsmith.pipeline.run.survey_data", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        train_drafter(
-            tiny.recipe(deep.identity.id, tmp_path / "run", method="eagle3", engine="llama.cpp", data__sources=prompts)
-        )
+        train(deep, prompts, tmp_path)
     assert "No drafter can help" in capsys.readouterr().err
 
 
