@@ -118,7 +118,8 @@ class Runner:
 
     def timer(self, work: Callable[[], object]) -> Callable[[], float]:
         """Each call runs `work` as rounds are run, and returns its seconds."""
-        run = (self.graph and self._attempt(lambda: self._capture(work))) or work
+        replay = self._attempt(lambda: self._capture(work)) if self.graph else None
+        run = replay or work
 
         def timed() -> float:
             self._wait()
