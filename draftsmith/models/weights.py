@@ -132,7 +132,7 @@ def _all_zero(keys: set[str], folder: Path) -> set[str]:
 
 def _quantization(config: Any) -> dict[str, Any]:
     found = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
-    settings = next(filter(None, found), {})
+    settings: Any = next(filter(None, found), {})
     return settings if isinstance(settings, dict) else settings.to_dict()
 
 
