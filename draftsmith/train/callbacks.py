@@ -42,6 +42,9 @@ class Callbacks:
             returned = getattr(callback, event)(self._recipe, self._state, self.control, **self._context, **keywords)
             self.control = returned or self.control
 
+    def listen_to(self, event: str) -> bool:
+        return any(getattr(type(each), event) is not getattr(TrainerCallback, event) for each in self._objects)
+
     def log(self, position: Position, values: dict[str, float]) -> None:
         if self._objects:
             self._state.log_history.append(values | {"step": position.step})

@@ -6,7 +6,8 @@ of files and no checksums.
 
 import zlib
 from collections.abc import Iterator
-from contextlib import nullcontext
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -48,6 +49,8 @@ class _Contents:
 class Checkpoints:
     def __init__(self, folder: Path, keep: int) -> None:
         self.folder, self.keep = folder, keep
+        self._writer: ThreadPoolExecutor | None = None
+        self._pending: Future[None] | None = None
 
     def steps(self) -> list[int]:
         return sorted(int(path.name[5:]) for path in self.folder.glob("step-*") if path.name[5:].isdigit())
@@ -55,15 +58,42 @@ class Checkpoints:
     def position(self) -> Position | None:
         return self._state(steps[-1], Position) if (steps := self.steps()) else None
 
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        """Within it, `save` returns once the tensors are on the host, and a thread writes them while training goes on.
+
+        A failure to write is raised by the next `save` or `wait`, which all the ranks reach at the same step.
+        """
+        try:
+            with ThreadPoolExecutor(1, "checkpoint") as self._writer:
+                yield
+                self.wait()
+        finally:
+            self._writer = self._pending = None
+
+    def wait(self) -> None:
+        """Until the last checkpoint is on the disk."""
+        if pending := self._pending:
+            self._pending = None
+            pending.result()
+
     def save(self, position: Position, trainee: Trainee, optimizer: torch.optim.Optimizer, ranks: Ranks) -> None:
         ranks.watchdog.progress(slow=True)
+        self.wait()
         if ranks.on_main(lambda: position.step in self.steps()):
             return
-        share, suffix = _own_share(trainee, optimizer, ranks), f"-{ranks.rank}" if ranks.rank else ""
+        share = _own_share(trainee, optimizer, ranks)
+        if self._writer:
+            self._pending = self._writer.submit(self._write, position, share, ranks.for_a_thread())
+        else:
+            self._write(position, share, ranks)
+
+    def _write(self, position: Position, share: dict[str, dict[str, Tensor]], ranks: Ranks) -> None:
+        suffix = f"-{ranks.rank}" if ranks.rank else ""
         with atomic(self._path(position.step)) if ranks.is_main else nullcontext(Path()) as staging:
             staging = ranks.from_main(staging)
             paths = {part: staging / f"{part}{suffix}.safetensors" for part in share}
-            written = ranks.on_each(lambda: [_write(paths[part], share[part]) for part in share if share[part]])
+            written = ranks.on_each(lambda: [_write_file(paths[part], share[part]) for part in share if share[part]])
             if ranks.is_main:
                 files = dict(chain.from_iterable(written))
                 write_json(staging / _STATE, {"format_version": FORMAT_VERSION, **asdict(position), "files": files})
@@ -131,7 +161,7 @@ class Checkpoints:
 
 
 def _own_share(trainee: Trainee, optimizer: torch.optim.Optimizer, ranks: Ranks) -> dict[str, dict[str, Tensor]]:
-    """What this rank writes, on the host. Sharded tensors are joined one at a time, and kept by their owners alone."""
+    """A copy on the host of what this rank writes. Shards are joined one tensor at a time, and kept by its owner."""
     trained = trainee.trained()
     owners = ranks.owners([weight.numel() for weight in trained.values()])
     share: dict[str, dict[str, Tensor]] = {"weights": {}, "optimizer": {}}
@@ -140,11 +170,11 @@ def _own_share(trainee: Trainee, optimizer: torch.optim.Optimizer, ranks: Ranks)
         for part, key, tensor in ("weights", name, weight.detach()), *states:
             joined = gather_full(tensor)
             if owner == ranks.rank:
-                share[part][key] = joined.cpu()
+                share[part][key] = joined.to("cpu", copy=True)
     return share
 
 
-def _write(path: Path, tensors: dict[str, Tensor]) -> tuple[str, int]:
+def _write_file(path: Path, tensors: dict[str, Tensor]) -> tuple[str, int]:
     with atomic(path) as partial:  # which flushes it from the machine that wrote it
         save_file(tensors, partial)
         return path.name, _checksum(partial)

@@ -78,7 +78,8 @@ class Loop:
             pace = None
             if deadline is not None and position.step == 0 and self.settings.steps is None:
                 pace = Pace(deadline, self.settings.validate_every, pause=time.monotonic() - began)
-            position = self._train(position, pace)
+            with self.checkpoints.in_background():
+                position = self._train(position, pace)
         if position.steps == 0:
             self._save(position)
         self.callbacks.fire("on_train_end", position)
@@ -106,27 +107,26 @@ class Loop:
                         steps = refit(position.step, steps, most, affordable)
                 # Clocks differ, so rank 0's decides. A signal to any rank, or a callback's request, holds for them all.
                 overdue = now - saved > settings.checkpoint_minutes * 60
-                views = self.ranks.gather((steps, overdue, list(signals), self.callbacks.requests()))
-                (steps, overdue, *_), received = views[0], [number for view in views for number in view[2]]
-                asked = {request for view in views for request in view[3]}
-                position = replace(position, steps=(steps := position.step if STOP in asked else steps))
+                asked, leads = self.callbacks.requests(), self.ranks.is_main
+                wishes = STOP in asked, EVALUATE in asked, SAVE in asked or (overdue and leads)
+                agreed = self.ranks.highest([steps * leads, max(signals, default=0), *wishes])
+                steps, received, stop, evaluate, save = agreed
+                position = replace(position, steps=(steps := position.step if stop else steps))
 
-                if (
-                    validating := position.step % settings.validate_every == 0
-                    or position.step == steps
-                    or EVALUATE in asked
-                ):
+                if validating := position.step % settings.validate_every == 0 or position.step == steps or evaluate:
                     position = self._validate(position)
                 elif is_on_curve(position.step, steps, fresh):
                     self._log_validation(position, CURVE)
-                if validating or overdue or received or SAVE in asked:
+                if validating or save or received:
                     self._save(position)
                     saved = time.monotonic()
                 if pace and validating:
                     pace.pause = saved - now
                 if received:
-                    raise Interrupted(received[0])
+                    self.checkpoints.wait()
+                    raise Interrupted(received)
                 show(position.step / steps, f"step {position.step:,} of {steps:,}, {_described(figures)}")
+            self.checkpoints.wait()
         if late := [number for numbers in self.ranks.gather(signals) for number in numbers]:  # during the last save
             raise Interrupted(late[0])
         return position
@@ -200,7 +200,9 @@ class Loop:
     @spent_on("saving")
     def _save(self, position: Position) -> None:
         self.checkpoints.save(position, self.trainee, self.optimizer, self.ranks)
-        self.callbacks.fire("on_save", position)
+        if self.callbacks.listen_to("on_save"):  # they expect to find it on the disk
+            self.checkpoints.wait()
+            self.callbacks.fire("on_save", position)
 
     def _log(self, position: Position, values: dict[str, float]) -> None:
         if self.metrics:

@@ -4,6 +4,7 @@ Every rank trains the drafter on rows of its own. Each `tensor_parallel_size` ne
 holds one copy of the target.
 """
 
+import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -69,8 +70,23 @@ class Ranks:
         self.sharded = self.size > 1 and sharding == "fsdp2"
         self.watchdog = Watchdog(self.rank, self.size)
         with connecting_hosts():
-            self._hosts = dist.new_group(backend="gloo", timeout=UNLIMITED) if self.size > 1 else None
+            self._hosts, self._writers = (
+                dist.new_group(backend="gloo", timeout=UNLIMITED) if self.size > 1 else None for _ in range(2)
+            )
         self._steps = 0
+
+    def for_a_thread(self) -> "Ranks":
+        """The same ranks with a group of their own between the hosts, whose messages cannot cross the main thread's."""
+        other = copy.copy(self)
+        other._hosts = self._writers
+        return other
+
+    def highest(self, numbers: Sequence[int]) -> list[int]:
+        """Of each number over all ranks. It is one small exchange between the hosts, where `gather` pickles in two."""
+        if self.size == 1:
+            return list(numbers)
+        dist.all_reduce(found := torch.tensor(numbers, device="cpu"), dist.ReduceOp.MAX, self._hosts)
+        return found.tolist()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, between the hosts. It waits for as long as a rank is busy."""

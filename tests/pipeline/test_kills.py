@@ -84,8 +84,9 @@ def test_a_run_killed_at_random_moments_ends_with_the_weights_of_one_that_was_no
 def _train_until_the_disk_fills(recipe, messages):
     save = Checkpoints.save
 
-    def save_then_fill(*arguments):
-        save(*arguments)
+    def save_then_fill(checkpoints, *arguments):
+        save(checkpoints, *arguments)
+        checkpoints.wait()
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))  # room for the weights, but not for Adam's moments
 

@@ -1,18 +1,22 @@
 import json
 import os
 import signal
+import threading
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import TrainerCallback
 
 from draftsmith import Decoder, DraftsmithError, train_drafter
 from draftsmith.data.rows import Example
+from draftsmith.train import checkpoints
 from draftsmith.train import trainee as trainees
 from draftsmith.train.interrupts import Interrupted
 from draftsmith.train.loop import Loop
 from draftsmith.train.on_policy import with_student_answers
+from draftsmith.train.ranks import Ranks
 from draftsmith.train.trainee import Trainee
 from tests import tiny
 
@@ -187,3 +191,41 @@ def test_a_head_trains_on_the_commoner_half_of_its_vocabulary_and_is_saved_with_
     )
     assert len(wide["vocabulary"]) == 80 and torch.isin(narrow["vocabulary"], wide["vocabulary"]).all()
     assert torch.equal(wide["fc.weight"], narrow["fc.weight"])
+
+
+def test_training_goes_on_while_a_checkpoint_is_written_and_does_not_change_it(llama, prompts, tmp_path, monkeypatch):
+    went_on, write, at_the_save = threading.Event(), checkpoints.save_file, {}
+
+    class Watching(TrainerCallback):
+        def on_step_end(self, recipe, state, control, model, **_):
+            if state.global_step == 3:
+                at_the_save.update({f"drafter.{name}": each.clone() for name, each in model.named_parameters()})
+            elif state.global_step == 5:
+                went_on.set()
+
+    def write_late(tensors, path):
+        assert went_on.wait(60)
+        write(tensors, path)
+
+    monkeypatch.setattr(checkpoints, "save_file", write_late)
+    recipe = tiny.recipe(llama, tmp_path / "run", data__sources=prompts, train__validate_every=3)
+    train_drafter(recipe, callbacks=[Watching])
+
+    saved = load_file(tmp_path / "run" / "checkpoints" / "step-0000003" / "weights.safetensors")
+    assert saved and all(torch.equal(each, at_the_save[name]) for name, each in saved.items())
+
+
+def test_a_plain_step_gathers_no_pickles_and_on_save_finds_its_checkpoint(llama, prompts, tmp_path, monkeypatch):
+    gathers, gather, by_step, found = [], Ranks.gather, [], []
+
+    class Watching(TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            by_step.append(len(gathers))
+
+        def on_save(self, recipe, state, *_, **__):
+            found.append((tmp_path / "run" / "checkpoints" / f"step-{state.global_step:07d}").is_dir())
+
+    monkeypatch.setattr(Ranks, "gather", lambda self, value: gathers.append(value) or gather(self, value))
+    recipe = tiny.recipe(llama, tmp_path / "run", data__sources=prompts, train__validate_every=3)
+    train_drafter(recipe, callbacks=[Watching])
+    assert by_step[3] == by_step[5] and found == [True, True]
