@@ -25,6 +25,7 @@ from draftsmith.models.loading import Target
 from draftsmith.models.model import CausalLM
 from draftsmith.models.multimodal import beside_the_language_model
 from draftsmith.models.output import OutputLayer
+from draftsmith.models.quantization import quantization_of
 from draftsmith.train.compiling import compiled
 from draftsmith.train.losses import LOSSES, forward_kl
 from draftsmith.train.objective import Objective
@@ -58,6 +59,8 @@ class Trainee(nn.Module):
             self._choose_student_weights(self.drafter.lm.model)
         self.adapted: CausalLM | None = None
         if recipe.target_adapter:
+            if quantization_of(target.lm.model.config, target.loading):
+                raise DraftsmithError("target_adapter needs a target that is not quantized. Name its plain checkpoint.")
             self.adapted = CausalLM(target.lm.shallow_copy())
             self._peft["target"] = add_adapter(self.adapted.model, recipe.target_adapter)
         if recipe.train.gradient_checkpointing:

@@ -36,6 +36,7 @@ def quantized(name, folder, settings):
     [
         ({"method": "draft-model"}, "derived from a quantized target"),
         ({"method": "draft-model", "drafter__student": "fresh"}, "derived from a quantized target"),
+        ({"target_adapter": {}}, "not quantized"),
     ],
 )
 def test_what_needs_plain_weights_is_refused_for_a_quantized_checkpoint(keys, refusal, llama, tmp_path):
