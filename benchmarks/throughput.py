@@ -19,7 +19,6 @@ from torch.nn.utils.rnn import pad_sequence
 from benchmarks.common import SMALL_TARGET, arguments, logged_steps, prompt_rows
 from benchmarks.stock import stock_model
 from benchmarks.tables import print_table
-from benchmarks.timing import matmul_rate, timed
 from draftsmith import Recipe
 from draftsmith.data.chat import ChatFormat
 from draftsmith.data.rows import Row
@@ -27,6 +26,7 @@ from draftsmith.decode.engine import Engine
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.jobs import run_jobs
 from draftsmith.distill.store import Store
+from draftsmith.doctor.timing import matmul_rate, timed
 from draftsmith.models.arithmetic import fast_float32, prefers_bfloat16
 from draftsmith.models.footprint import active_weights
 from draftsmith.models.loading import Target

@@ -35,33 +35,33 @@ ROWS = (
     Row(
         "Plain step, batch 1",
         "ms",
-        6.9,
+        5.8,
         Measurement("draftsmith.doctor.decoding:plain_step", 80),
         Measurement("benchmarks.gpu.decoding:stock_step", 35),
     ),
     Row(
         f"Round with a tree of {TREE_NODES}",
         "plain steps",
-        1.5,
+        1.35,
         Measurement("draftsmith.doctor.decoding:tree_round", 55),
     ),
     Row(
         "Writing answers",
         "tokens/s",
-        10_000,
+        20_000,
         Measurement("benchmarks.gpu.decoding:writing", 55),
         Measurement("benchmarks.gpu.decoding:stock_writing", 55),
     ),
     Row(
         f"EAGLE-3 training, unroll {UNROLL}",
         "tokens/s",
-        20_000,
+        28_000,
         Measurement("draftsmith.doctor.training:eagle3_training", 50),
     ),
     Row(
         f"Block training, {BLOCK_LAYERS} layers",
         "draft positions/s",
-        40_000,
+        80_000,
         Measurement("benchmarks.gpu.blocks:block_training", 60),
     ),
 )

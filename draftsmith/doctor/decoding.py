@@ -12,6 +12,7 @@ from draftsmith.doctor.limits import drafting, target_pass
 from draftsmith.doctor.sizes import TREE_NODES
 from draftsmith.doctor.timing import timed
 from draftsmith.errors import DraftsmithError
+from draftsmith.heads.eagle3 import Eagle3
 from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.train.trainee import Trainee
 
@@ -30,6 +31,7 @@ def tree_round(bench: Bench) -> Figure:
     """A random head's drafts are all but never accepted, which costs the same: a captured round has fixed shapes."""
     target, context = bench.target, bench.size.context
     head = Trainee(bench.recipe({"method": "eagle3"}), target).drafter.to(bench.dtype).requires_grad_(False)
+    assert isinstance(head, Eagle3)
     head.tune("fp16")
     tree, plain = Engine(target, head, Speculation(tree_size=TREE_NODES, lookup=False)), Engine(target)
     pairs = bench.repeated(lambda: (_step_seconds(bench, tree), _step_seconds(bench, plain)))

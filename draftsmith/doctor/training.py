@@ -14,6 +14,7 @@ from draftsmith.doctor.figures import Figure
 from draftsmith.doctor.limits import eagle3_token
 from draftsmith.doctor.sizes import UNROLL, Batching
 from draftsmith.doctor.timing import timed
+from draftsmith.heads.eagle3 import Eagle3
 from draftsmith.models.checks import Check
 from draftsmith.train.checkpoints import Position
 from draftsmith.train.corpus import Corpus
@@ -46,6 +47,7 @@ def eagle3_training(bench: Bench) -> Figure:
     batching = bench.size.eagle3
     loop = new_loop(bench, "eagle3", {"unroll": UNROLL}, batching, cached=False)
     head = loop.trainee.drafter
+    assert isinstance(head, Eagle3)
     rate = training_rate(bench, loop, batching.batch)
     least = eagle3_token(bench.target.lm, head)
     detail = f"{described(loop, batching)}, {least.flops / 1e9:.3g} GFLOP a token"
