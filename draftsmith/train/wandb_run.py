@@ -19,6 +19,7 @@ def check_login() -> None:
     try:
         wandb.login()
     except wandb.Error as error:
+        wandb.teardown()  # or a notebook that then sets the variable would not have it read
         raise DraftsmithError(f"Weights & Biases: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
 
 

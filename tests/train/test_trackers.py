@@ -3,13 +3,14 @@
 import json
 import struct
 from collections import defaultdict
+from types import SimpleNamespace
 
 import pytest
 import wandb
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from wandb.proto.wandb_internal_pb2 import Record
 
-from draftsmith import Recipe, train_drafter
+from draftsmith import DraftsmithError, Recipe, train_drafter
 from draftsmith.report.tracking import send_results
 from draftsmith.train.interrupts import Interrupted
 from draftsmith.train.metrics import METRICS, check_trackers, metrics_log
@@ -104,6 +105,18 @@ def test_a_callers_run_is_logged_to_and_left_open(reinit, offline, tmp_path):
     (session,) = sessions(tmp_path)
     logged = [(key, row[key]) for row in rows(session) for key in ("own", "loss", "speedup") if key in row]
     assert logged == [("own", 1), ("loss", 1), ("loss", 2), ("speedup", 2), ("own", 2)]
+
+
+def test_a_missing_login_is_reported_and_lets_the_variables_be_read_again(monkeypatch):
+    def refuse():
+        raise wandb.Error("No API key is configured.")
+
+    session, ended = SimpleNamespace(most_recent_active_run=None, settings=SimpleNamespace(mode="online")), []
+    for name, stand_in in {"login": refuse, "setup": lambda: session, "teardown": lambda: ended.append(True)}.items():
+        monkeypatch.setattr(wandb, name, stand_in)
+    with pytest.raises(DraftsmithError, match=r"No API key is configured\. Run `wandb login`"):
+        check_trackers(["wandb"])
+    assert ended
 
 
 def test_steps_that_are_taken_again_replace_the_earlier_ones_in_the_file_and_in_tensorboard(tmp_path):

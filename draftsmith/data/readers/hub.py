@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from huggingface_hub import HfApi, RepoFile, constants
-from huggingface_hub.errors import HTTPError, RevisionNotFoundError  # type: ignore[attr-defined]
+from huggingface_hub.errors import HTTPError, RevisionNotFoundError
 
 from draftsmith.data.readers.arrow import choose_split, numbered, undecoded
 from draftsmith.data.readers.textfile import Record
