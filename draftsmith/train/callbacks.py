@@ -36,6 +36,11 @@ class Callbacks:
         self._recipe, self._context = recipe, context
         self.fire("on_train_begin", position)
 
+    def end(self, position: Position) -> None:
+        """It lets go of the drafter and the optimiser, whose memory measuring needs."""
+        self.fire("on_train_end", position)
+        self._context = {}
+
     def fire(self, event: str, position: Position, **keywords: Any) -> None:
         self._state.global_step, self._state.max_steps = position.step, position.steps
         for callback in self._objects:

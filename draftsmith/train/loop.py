@@ -82,7 +82,7 @@ class Loop:
                 position = self._train(position, pace)
         if position.steps == 0:
             self._save(position)
-        self.callbacks.fire("on_train_end", position)
+        self.callbacks.end(position)
         return position
 
     def _train(self, position: Position, pace: Pace | None) -> Position:
