@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from draftsmith import Evaluation, train_drafter
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.pipeline import longer, run
+from draftsmith.pipeline.planning.budget import TimeBudget
 from draftsmith.report.verdict import remarks
 from draftsmith.train.recipe_file import read_recipe
 from tests import tiny
@@ -50,6 +51,7 @@ def test_a_finished_one_is_left_as_it_is():
 def test_a_finished_one_takes_more_minutes_whichever_release_measured_it(results, better, monkeypatch):
     shutil.copytree("finished", "run")
     shutil.copy(Path(results, "results.json"), "run")
+    monkeypatch.setattr(TimeBudget, "has_enough", lambda *_, **__: True)  # or writing would go on for real minutes
     compare = longer._compare
     monkeypatch.setattr(
         longer, "_compare", lambda *given: (found := compare(*given)) | {"after": found["before"] + better}

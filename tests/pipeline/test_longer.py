@@ -8,7 +8,7 @@ import torch
 from draftsmith import DraftsmithError, Evaluation, Recipe, train_drafter
 from draftsmith.pipeline import longer
 from draftsmith.pipeline.folder import RunFolder
-from draftsmith.pipeline.planning.timing import TimeBudget
+from draftsmith.pipeline.planning.budget import TimeBudget
 from draftsmith.report.verdict import remarks
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.curve import growth, is_on_curve
