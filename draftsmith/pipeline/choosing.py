@@ -162,7 +162,8 @@ def _standing(
     recipe, engine = trainee.recipe, trainee.recipe.engine or _USUAL_ENGINE
     shape = DrafterShape.of(recipe.method, Roofline.of_loaded(drafter, target.lm))
     drafter.tune("fp16")
-    length, answers, drafts, tokens = chain_length(drafter), [], {}, []
+    length, answers, tokens = chain_length(drafter), [], []
+    drafts: dict[Any, Any] = {}
     replayer = Replayer(target, drafter, greedy_chain(length), _VALIDATION_PROMPTS)
     for examples in packed(corpus.validation, lambda example: len(example.tokens), TOKENS_AT_ONCE):
         recordings = [_first_answer(example, store, drafter.taps) for example in examples]

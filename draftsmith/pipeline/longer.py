@@ -39,7 +39,7 @@ def further_recipe(folder: RunFolder, earlier: float) -> Recipe:
     recipe, stored = folder.recipe, folder.stored_defaults()
     kept = {key: value for key, value in stored.items() if key.startswith(_KEPT) and key not in FREE_KEYS}
     method = stored.get("method", recipe.method)
-    keys = {"minutes": _SHARE * ((recipe.minutes or 0) - earlier), "push": None}
+    keys: dict[str, Any] = {"minutes": _SHARE * ((recipe.minutes or 0) - earlier), "push": None}
     keys |= {"out": str(folder.path / FURTHER), "init_from": str(_copy_of(folder.path, earlier))}
     return (
         with_method(recipe, method)

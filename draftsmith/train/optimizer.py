@@ -48,7 +48,7 @@ class Optimizer(torch.optim.AdamW):
     def _orthogonalise(self, updates: Sequence[Tensor]) -> None:
         """Each matrix on one rank only. The three stages stay apart, or the ranks would take turns at the second."""
         ranks = self.ranks
-        owners = ranks.owners([_cost(*update.shape, self.block) for update in updates])
+        owners = ranks.owners([_cost(update.shape, self.block) for update in updates])
         own = {at: matrix for at, matrix in enumerate(map(gather_full, updates)) if owners[at] == ranks.rank}
         for matrix in own.values():
             matrix.copy_(orthogonalised(matrix, self.block))
@@ -56,8 +56,8 @@ class Optimizer(torch.optim.AdamW):
             ranks.spread(own.pop(at, None), owners[at], into=update)
 
 
-def _cost(rows: int, columns: int, block: int | None) -> int:
+def _cost(shape: Sequence[int], block: int | None) -> int:
     """The multiplications of a Newton-Schulz iteration: the Gram matrix, its square, and their sum times the matrix."""
-    short, long = sorted((rows, columns))
+    short, long = sorted(shape)
     band = short // band_count(short, block)
     return short * band * (2 * long + band)
