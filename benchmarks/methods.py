@@ -42,6 +42,7 @@ from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.options.loading import Loading
 from draftsmith.pipeline.fitting import train_on_corpus
 from draftsmith.pipeline.folder import RunFolder
+from draftsmith.pipeline.planning.defaults import choose_defaults, with_defaults
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.recipe import METHODS
@@ -66,6 +67,7 @@ def trained(given: argparse.Namespace, target: Target, method: str, part: int = 
     recipe = Recipe.load(
         None, keys | {"out": str(given.out / f"{method}-{part}"), "method": method, "train.epochs": 99}
     )
+    recipe = with_defaults(recipe, choose_defaults(recipe, target, 1, None))
     if not (folder := RunFolder(recipe)).published:
         with folder.claimed({}, {}):
             shutil.copytree(written / "corpus", folder.corpus, dirs_exist_ok=True)
