@@ -43,6 +43,7 @@ from draftsmith.options.loading import Loading
 from draftsmith.pipeline.fitting import train_on_corpus
 from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.planning.defaults import choose_defaults, with_defaults
+from draftsmith.pipeline.targets import teaching_defaults, teaching_loading
 from draftsmith.train.corpus import Corpus
 from draftsmith.train.ranks import Ranks
 from draftsmith.train.recipe import METHODS
@@ -67,11 +68,13 @@ def trained(given: argparse.Namespace, target: Target, method: str, part: int = 
     recipe = Recipe.load(
         None, keys | {"out": str(given.out / f"{method}-{part}"), "method": method, "train.epochs": 99}
     )
-    recipe = with_defaults(recipe, choose_defaults(recipe, target, 1, None))
+    recipe = with_defaults(recipe, choose_defaults(recipe, target, 1, None) | teaching_defaults(recipe, None, None))
     if not (folder := RunFolder(recipe)).published:
+        # The features were cached in the dtype that the target teaches in.
+        store = Store(load_target(given.target, teaching_loading(recipe, target.loading)))
         with folder.claimed({}, {}):
             shutil.copytree(written / "corpus", folder.corpus, dirs_exist_ok=True)
-            train_on_corpus(recipe, Store(target), folder, Ranks(), time.monotonic() + given.minutes * 60 / part)
+            train_on_corpus(recipe, store, folder, Ranks(), time.monotonic() + given.minutes * 60 / part)
     return folder.path
 
 
