@@ -10,13 +10,11 @@ from torch.utils._pytree import tree_leaves
 from draftsmith.data.rows import Example
 from draftsmith.heads.batch import Batch
 from draftsmith.models.loading import load_target
-from draftsmith.models.model import Features
 from draftsmith.train.priming import prime, priming_bytes, priming_examples
 from draftsmith.train.trainee import Trainee
 from tests import tiny
 from tests.tiny import HEADS
 
-BLOCKS = "dflash", "dspark", "dflash2"
 PASSES = {"redrafter": 1, "eagle3": 1, "eagle": 2, "mtp": 2, "dflash": 2, "dspark": 2, "dflash2": 2}
 
 
@@ -99,11 +97,6 @@ def primed(target, method, some, **settings):
     return trainee.drafter
 
 
-def deep(method):
-    """A block drafter needs two layers for all of its priming."""
-    return {"drafter__num_layers": 2} if method in BLOCKS else {}
-
-
 def primed_by_ranks(size, target, method, some, **settings):
     """Each rank's weights, and its passes of the target."""
     board, barrier = [None] * size, threading.Barrier(size, timeout=60)
@@ -136,36 +129,6 @@ def test_a_primed_eagle3_copies_from_its_context_before_any_training(settings, t
     assert copied(True).min() > 0.7 and copied(False).max() < 0.1
 
 
-class TracingStore:
-    """Features like a trained model's, which hold the token before their own. A random model's do not."""
-
-    def __init__(self, target):
-        self.lm = target.lm
-
-    def features(self, examples, taps, cached=None):
-        tokens = [example.tokens[:-1] for example in examples]
-        own = self.lm.embed(torch.tensor([token for sequence in tokens for token in sequence]))
-        return Features(self.lm.forward_full(tokens, ()).hidden, torch.cat([own, own.roll(1, 0), own.roll(2, 0)], 1))
-
-
-@pytest.mark.parametrize("method", BLOCKS)
-@torch.no_grad()
-def test_a_primed_block_drafter_copies_from_its_context_in_its_second_layer(method, tmp_path):
-    sizes = {"hidden_size": 192, "head_dim": 64, "num_attention_heads": 6, "initializer_range": 0.02}
-    target = load_target(tiny.build(tmp_path, **sizes, num_hidden_layers=4, rope_parameters={"rope_theta": 1e7}))
-    target.lm.model.get_input_embeddings().weight.add_(0.02)  # trained embeddings share a direction
-    store, repeated = TracingStore(target), examples(range(100, 108), length=20, repeats=2)
-
-    def copied(layers):
-        trainee = trainee_of(target, method, drafter__num_layers=layers, train__micro_batch_tokens=1024)
-        prime(trainee, Examples(examples(range(60))), store, ThreadRanks())
-        head, batch = trainee.drafter, Batch.pack(repeated, store.features(repeated, ()))
-        right = head.logits(head(batch).states[0]).argmax(dim=-1) == batch.at_anchors(batch.labels, 1)
-        return right[(batch.positions > 23) & (batch.positions < 37)].float().mean()
-
-    assert copied(2) > 0.6 and copied(1) < 0.1
-
-
 @pytest.mark.parametrize("method", [method for method in HEADS if method != "medusa"])
 def test_priming_brings_a_head_closer_to_the_targets_states_on_unseen_text(method, tmp_path, monkeypatch):
     monkeypatch.setattr(f"draftsmith.heads.{method}._BOOST", 0.0, raising=False)  # copying aims at tokens, not states
@@ -188,12 +151,12 @@ def test_priming_brings_a_head_closer_to_the_targets_states_on_unseen_text(metho
 def test_the_weights_do_not_depend_on_how_the_examples_are_divided(method, size, count, target, monkeypatch):
     lengths = [40 + 5 * seed for seed in range(count)]
     some = [Example(tuple(tiny.random_tokens(each, each)), (False,) * 9 + (True,) * (each - 9)) for each in lengths]
-    at_once = primed(target, method, some, train__micro_batch_tokens=1024, **deep(method)).own_tensors()
+    at_once = primed(target, method, some, train__micro_batch_tokens=1024).own_tensors()
     for module in "sample", "positional":
         monkeypatch.setattr(f"draftsmith.heads.priming.{module}.ROWS_AT_ONCE", 50)
-    weights, calls = primed_by_ranks(size, target, method, some, train__micro_batch_tokens=128, **deep(method))
+    weights, calls = primed_by_ranks(size, target, method, some, train__micro_batch_tokens=128)
 
-    torch.testing.assert_close(weights[0], at_once, atol=1e-5, rtol=1e-6 * (method in BLOCKS))
+    torch.testing.assert_close(weights[0], at_once, atol=1e-5, rtol=0)
     torch.testing.assert_close(weights, weights[:1] * size, atol=0, rtol=0)
     assert len({len(each) for each in calls}) == 1  # or ranks that share a target would wait for ever
     read = [example for rank in calls for call in rank for example in call]
@@ -222,7 +185,7 @@ def test_the_tokens_follow_the_widest_fit_and_come_from_enough_examples():
 @pytest.mark.parametrize("method", PASSES)
 def test_examples_with_next_to_nothing_to_fit_give_finite_weights(method, target):
     for some in examples([0], length=3), examples([0], length=4), [Example((5,) * 30, (True,) * 30)]:
-        assert all(each.isfinite().all() for each in primed(target, method, some, **deep(method)).parameters())
+        assert all(each.isfinite().all() for each in primed(target, method, some).parameters())
 
 
 def test_a_head_with_no_fit_reads_no_features(target):

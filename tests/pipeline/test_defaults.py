@@ -110,16 +110,6 @@ def test_the_choices_follow_the_budget_the_card_and_the_template(root):
     assert [(each.num_layers, each.block_size) for each in blocks] == [(2, 8), (5, 16)]
 
 
-@pytest.mark.parametrize("card", [None, "h100"])
-def test_a_new_block_drafter_has_room_to_copy_unless_it_cannot_learn_to(card, root):
-    def options(**keys):
-        return sized(root, large.QWEN, 1, card, method="dspark", minutes=5, **keys).options
-
-    assert (options().num_layers, options().rope_parameters["rope_theta"]) == (2, 1e7)
-    for keys in {"drafter__num_layers": 1}, {"drafter__prime": False}:
-        assert options(**keys).rope_parameters is None
-
-
 def test_a_key_that_is_given_is_never_chosen_even_at_its_default(root):
     given = {
         "train__batch_tokens": 1024,

@@ -38,28 +38,12 @@ def low_rank(matrix: Tensor, rank: int) -> Tensor:
     return _basis(spectrum(matrix.T @ matrix)[1][-rank:])
 
 
-class EmbeddingSpace:
-    """How the normalised embeddings of the draft vocabulary are spread."""
-
-    def __init__(self, head: Head) -> None:
-        moments = Moments.zeros(head.width, 0, head.device)
-        for tokens in head.vocabulary.split(ROWS_AT_ONCE):
-            moments.add(unit(head.embed(tokens)))
-        self.mean = moments.mean.float()
-        self._whitening, self._directions = _whitening(moments, 1e-3)
-
-    def code(self, size: int) -> Tensor:
-        """[size, width]: their `principal_code`."""
-        return mixed(_basis(self._directions[-size:]) @ self._whitening, size).float()
-
-    def least_used(self, *sizes: int) -> list[Tensor]:
-        """Sets of orthonormal directions [size, width], from the narrowest on. The mean's is not among them."""
-        return [_basis(part).float() for part in self._directions[1 : 1 + sum(sizes)].split(sizes)]
-
-
 def token_code(head: Head, size: int) -> Tensor:
     """[size, width], on the normalised embeddings of the draft vocabulary."""
-    return EmbeddingSpace(head).code(size)
+    moments = Moments.zeros(head.width, 0, head.device)
+    for tokens in head.vocabulary.split(ROWS_AT_ONCE):
+        moments.add(unit(head.embed(tokens)))
+    return principal_code(moments, size)
 
 
 class SharedCode:

@@ -1,6 +1,5 @@
 """The defaults that follow the hardware and the budget. The schema's own suit a small target on one CPU."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,7 +10,6 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.formats.support import LLAMA_CPP
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import SIZE_OPTIONS, LayerOptions
-from draftsmith.heads.dflash import BlockOptions
 from draftsmith.heads.draft_model import DraftModel
 from draftsmith.heads.eagle3 import Eagle3Options
 from draftsmith.heads.mask_token import choose_mask_token
@@ -29,7 +27,6 @@ from draftsmith.train.recipe import Data, Recipe, Train
 _FOLLOW_LOGS = "data.temperature", "data.max_new_tokens", "data.max_length"
 _COPIED_CODE, _SLOW_ROPE = 512, 1e7
 _WIDE = 1024
-_MATCHING_HEAD, _FEWEST_HEADS = 128, 8
 _FEW_ROWS, _SELF_WRITTEN = 10_000, 0.5
 _BRIEF_MINUTES, _FEW_HELD_OUT = 5, {"data.validation_prompts": 4, "data.test_prompts": 12}
 
@@ -111,14 +108,8 @@ def _head_sizes(recipe: Recipe, shapes: Shapes, hardware: Hardware) -> dict[str,
     own, servable = Sizes.of(shapes.target.lm), Sizes.servable(shapes.target.lm)
     if recipe.method == "eagle3" and recipe.options.prime:
         servable = _with_room_to_copy(servable if hardware.card else _lean(servable))
-    layers: dict[str, Any] = {}
-    if _can_copy_in_blocks(recipe, own):
-        servable = _with_room_to_match(servable)
-        if not hardware.card:  # each MLP is half as wide, in the multiples of 32 that quantization needs
-            servable, layers = _lean(servable), {"drafter.num_layers": 2}
-            servable = replace(servable, intermediate=math.ceil(servable.intermediate / 64) * 32)
     counts_given = any(option.endswith("_heads") for option in recipe.drafter.keys() & SIZE_OPTIONS)
-    return layers | {
+    return {
         f"drafter.{option}": getattr(servable, name)
         for option, name in (SIZE_OPTIONS | {"rope_parameters": "rope"}).items()
         if getattr(servable, name) != getattr(own, name) and not (counts_given and option.endswith("_heads"))
@@ -164,21 +155,6 @@ def _with_room_to_copy(sizes: Sizes) -> Sizes:
     # Each key head serves one query head that copies, and one that brings in the newest token.
     doubles = kv_heads == sizes.heads and sizes.width % (2 * kv_heads) == 0
     return replace(sizes, heads=sizes.heads * (1 + doubles), kv_heads=kv_heads, rope=_slower_rope(sizes))
-
-
-def _can_copy_in_blocks(recipe: Recipe, sizes: Sizes) -> bool:
-    """Whether priming will teach this block drafter to copy, which takes two layers and a wide enough stream."""
-    is_primed = isinstance(options := recipe.options, BlockOptions) and options.prime
-    return is_primed and recipe.drafter.get("num_layers") != 1 and sizes.width >= _COPIED_CODE
-
-
-def _with_room_to_match(sizes: Sizes) -> Sizes:
-    """For a block drafter. Its keys hold only a trace of the earlier tokens, so one head must compare a long code."""
-    heads = sizes.heads
-    if 2 * sizes.head_size <= _MATCHING_HEAD and heads % 2 == 0 and heads >= 2 * _FEWEST_HEADS:
-        heads //= 2
-    kv_heads, head_size = math.gcd(heads, sizes.kv_heads), max(sizes.head_size, _MATCHING_HEAD)
-    return replace(sizes, heads=heads, kv_heads=kv_heads, head_size=head_size, rope=_slower_rope(sizes))
 
 
 def _mix(recipe: Recipe, traffic: Traffic) -> dict[str, float]:

@@ -26,17 +26,17 @@ _SPARE_MEMORY = 0.05  # for the estimate's error
 _DRAFTERS: dict[str, list[tuple[float, dict[str, int]]]] = {
     "dflash": [
         (100e6, {"num_layers": 5, "block_size": 16}),
-        (0, {"num_layers": 2, "block_size": 8}),
+        (20e6, {"num_layers": 2, "block_size": 8}),
         (0, {"num_layers": 1, "block_size": 8}),
     ],
     "dspark": [
         (100e6, {"num_layers": 5, "block_size": 7, "factored": False}),
-        (0, {"num_layers": 2, "block_size": 7}),
+        (20e6, {"num_layers": 2, "block_size": 7}),
         (0, {"num_layers": 1, "block_size": 7}),
     ],
     "dflash2": [
         (100e6, {"num_layers": 5, "block_size": 8, "factored": False}),
-        (0, {"num_layers": 2, "block_size": 8}),
+        (20e6, {"num_layers": 2, "block_size": 8}),
         (0, {"num_layers": 1, "block_size": 8}),
     ],
     **{method: [(0, {"unroll": 4}), (0, {"unroll": 2})] for method in ("eagle", "eagle3", "mtp", "redrafter")},
