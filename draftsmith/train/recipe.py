@@ -44,6 +44,7 @@ class Data(Schema):
     sources: list[Source] = Field(default_factory=list)
     rows: PositiveInt | None = None
     self_written: float = Field(default=0.0, ge=0, lt=1)  # the share of training prompts that the target adds to those
+    top_up: bool = False  # with self-written prompts, once the sources have run out
     steer_prompts: bool = True
     answers: Literal["target", "dataset"] = "target"
     dtype: Literal["float32", "bfloat16", "float16"] | None = None  # of the target as it teaches, if not `loading`'s

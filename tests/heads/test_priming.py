@@ -114,13 +114,29 @@ def guesses(head, target, some):
     return batch, head(batch).states
 
 
-@pytest.mark.parametrize("settings", [{"num_key_value_heads": 2}, {"num_key_value_heads": 4}])
-def test_a_primed_eagle3_copies_from_its_context_before_any_training(settings, tmp_path):
+FOR_LLAMA_CPP = {
+    f"drafter__{name}": name.startswith("norm_before")
+    for name in ("fc_norm", "norm_output", "norm_before_fc", "norm_before_residual")
+}
+
+
+def test_under_one_norm_every_tap_reaches_the_head_at_the_same_size(target):
+    head = primed(target, "eagle3", some := examples(range(20)), **FOR_LLAMA_CPP)
+    tapped = target.lm.forward_full([example.tokens[:-1] for example in some], head.taps).tapped
+    by_tap = (each.unflatten(1, (len(head.taps), -1)) for each in (tapped, head.input_norm(tapped)))
+    before, after = (each.square().mean(dim=(0, 2)).sqrt() for each in by_tap)
+    assert before.max() / before.min() > 1.2 and after.max() / after.min() < 1.05
+
+
+@pytest.mark.parametrize(
+    ("settings", "norms"), [({"num_key_value_heads": 2}, {}), ({"num_key_value_heads": 4}, {}), ({}, FOR_LLAMA_CPP)]
+)
+def test_a_primed_eagle3_copies_from_its_context_before_any_training(settings, norms, tmp_path):
     sizes = {"hidden_size": 128, "head_dim": 64, "initializer_range": 0.02, "rope_parameters": {"rope_theta": 1e5}}
     target = load_target(tiny.build(tmp_path, **sizes, **settings))
 
     def copied(prime):
-        head = primed(target, "eagle3", examples(range(60)), drafter__prime=prime)
+        head = primed(target, "eagle3", examples(range(60)), drafter__prime=prime, **norms)
         batch, states = guesses(head, target, examples(range(100, 104), length=20, repeats=2))
         wanted = torch.stack([batch.at_anchors(batch.labels, ahead) for ahead in (1, 2)])
         right = head.logits(states).argmax(dim=-1) == wanted

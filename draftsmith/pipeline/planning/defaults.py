@@ -163,7 +163,11 @@ def _mix(recipe: Recipe, traffic: Traffic) -> dict[str, float]:
     if not (recipe.minutes and data.sources and data.answers == "target") or recipe.init_from or traffic != UNLOGGED:
         return {}
     counts = [estimate_records(source) for source in data.sources]
-    return {"data.self_written": _SELF_WRITTEN} if all(counts) and sum(filter(None, counts)) < _FEW_ROWS else {}
+    if not all(counts) or sum(filter(None, counts)) >= _FEW_ROWS:
+        return {}
+    return {"data.self_written": _SELF_WRITTEN} | (
+        {} if "data.self_written" in recipe.given() else {"data.top_up": True}
+    )
 
 
 def _held_out_for_cpus(recipe: Recipe) -> Recipe:

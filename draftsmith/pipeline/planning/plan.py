@@ -68,7 +68,7 @@ def check_serving(recipe: Recipe, target: Target | None) -> str:
 
 def writes_beyond_the_data(recipe: Recipe) -> bool:
     """Whether self-written prompts go on once the data has run out, until `minutes` or `data.rows` end them."""
-    return bool(recipe.data.self_written and (recipe.minutes or recipe.data.rows))
+    return bool(recipe.data.top_up and (recipe.minutes or recipe.data.rows))
 
 
 def check_sources(recipe: Recipe) -> None:

@@ -34,7 +34,7 @@ def with_step_rules(recipe: Recipe, width: int, tuned_rate: float) -> Recipe:
     """
     batch, keys = recipe.train.batch_tokens, dict[str, Any]()
     if (gain := math.sqrt(min(batch, _NOISY_BATCH) / _TUNED_BATCH) * _TUNED_WIDTH / max(width, _TUNED_WIDTH)) < 1:
-        keys["train.learning_rate"] = float(f"{tuned_rate * gain:.2g}")
+        keys["train.learning_rate"] = float(f"{tuned_rate * gain:.3g}")
     if (block := 2 ** int(math.log2(max(_SMALLEST_BLOCK, batch / _TOKENS_FOR_EACH_ROW)))) < width:
         keys["train.muon_block"] = block
     if recipe.minutes:  # a few more passes are better than ending early
