@@ -169,6 +169,8 @@ def test_a_wide_target_on_a_cpu_gets_a_lean_head_and_a_step_that_suits_it(root):
     assert (on_cpu.train.batch_tokens, on_cpu.train.muon_block) == (4096, 256)
     for recipe in on_cpu, on_gpu:
         train = recipe.train
-        assert train.learning_rate == pytest.approx(2e-3 * (train.batch_tokens / 1024) ** 0.5 * 576 / 4096, rel=0.05)
+        assert train.learning_rate == pytest.approx(
+            2e-3 * (min(16_384, train.batch_tokens) / 1024) ** 0.5 * 576 / 4096, rel=0.05
+        )
         assert train.batch_tokens / 32 < train.muon_block <= train.batch_tokens / 16
         assert recipe.options.norm_before_fc and recipe.options.norm_before_residual

@@ -12,7 +12,7 @@ from draftsmith.train.trial import may_compile
 WANTED_STEPS = 2000
 _LARGEST_BATCH = 131_072
 _TUNED_WIDTH, _TUNED_BATCH = 576, 1024  # at which the methods' learning rates were found
-_NOISY_BATCH = 65_536  # beyond it the rate is held, as a caution
+_NOISY_BATCH = 16_384  # Beyond it the rate is held. At a width of 4,096 it is then about the 1e-3 that peers use.
 # A row of a Muon block costs 20 FLOPs for each weight, and a token of the batch about 14.
 _TOKENS_FOR_EACH_ROW, _SMALLEST_BLOCK = 16, 128
 _WARMUP_SHARE, _LONGEST_WARMUP, _VALIDATIONS = 20, 100, 10
