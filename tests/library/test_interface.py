@@ -35,7 +35,8 @@ def test_the_version_is_printed(run):
 def test_every_option_is_a_flag_of_the_server():
     flags = {each.name for each in get_command(app).commands["serve"].params}
     schemas = Loading, Speculation, Arrangement, Sampling, ServerSettings
-    assert {key for schema in schemas for key in schema.model_fields} - flags == {"logprobs"}
+    of_a_request = {"logprobs", "logit_bias", "suppress_tokens"}
+    assert {key for schema in schemas for key in schema.model_fields} - flags == of_a_request
 
 
 def test_a_misspelt_keyword_is_looked_for_among_all_the_options():
