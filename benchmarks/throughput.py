@@ -8,7 +8,6 @@ the matrix products of the forward and backward passes, over the time of whole s
 as time, but not as operations. The plain product is timed in each precision before, between and after them.
 """
 
-import os
 import tempfile
 from pathlib import Path
 from statistics import harmonic_mean
@@ -20,6 +19,7 @@ from benchmarks.common import SMALL_TARGET, arguments, logged_steps, prompt_rows
 from benchmarks.stock import stock_model
 from benchmarks.tables import print_table
 from draftsmith import Recipe
+from draftsmith.allocator import reuse_freed_memory
 from draftsmith.data.chat import ChatFormat
 from draftsmith.data.rows import Row
 from draftsmith.decode.engine import Engine
@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--optimizer")
     parser.add_argument("--stock", action="store_true", help="also write with transformers' batched generate")
     given = parser.parse_args()
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # as `draftsmith train` does
+    reuse_freed_memory()  # as `draftsmith train` does
     keys = {"target": given.target, "method": given.method, "data.max_new_tokens": given.max_new_tokens}
     keys |= {"loading.device": given.device, "train.steps": STEPS, "train.optimizer": given.optimizer}
     recipe = Recipe.load(None, keys)

@@ -1,11 +1,11 @@
 """`draftsmith train`."""
 
-import os
 import time
 from typing import Annotated
 
 import typer
 
+from draftsmith.allocator import reuse_freed_memory
 from draftsmith.cli.summary import print_summary
 from draftsmith.errors import DraftsmithError
 from draftsmith.progress import log, printable
@@ -42,8 +42,7 @@ def train(
 ) -> None:
     """Write data, train a drafter, and measure it on held-out prompts. The same command resumes."""
     started = time.monotonic()
-    # A step makes many large tensors, and torch's huge pages spare it most of their page faults.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    reuse_freed_memory()
     if (hardware or gpus) and not dry_run:
         raise DraftsmithError(
             "--hardware and --gpus go with --dry-run. A run uses the GPUs that `accelerate launch` gives it."

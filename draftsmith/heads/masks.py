@@ -21,7 +21,7 @@ from draftsmith.models.sdpa import grouped_sdpa
 
 TILE = 128  # FlexAttention's, in queries and in keys. A padded row's tokens and anchors are multiples of it
 _SMALLEST_FLEX_HEAD = 16
-_QUERIES_AT_ONCE = 256
+_CPU_QUERIES, _DEVICE_QUERIES = 128, 256  # that attend at once under a dense mask
 _MOST_KEYS_KEPT = 1024  # a wider dense mask is built again for the backward pass, so memory is linear in the context
 
 MaskFunction = Callable[[Tensor, Tensor], Tensor]  # from the indices of queries and keys to whether they see them
@@ -83,7 +83,7 @@ def _mask(
 
     if uses_flex(batch):
         return _FlexMask(_block_mask(sees, earliest, latest, layout))
-    size = max(1, _QUERIES_AT_ONCE // len(ahead)) * len(ahead)
+    size = max(1, (_CPU_QUERIES if batch.labels.is_cpu else _DEVICE_QUERIES) // len(ahead)) * len(ahead)
     if batch.is_padded:  # nothing that differs between rows may reach a compiled graph
         return _DenseMask(sees, layout, size, ((0, layout.rows),) * -(-len(last) // size))
     starts = range(0, len(last), size)
@@ -162,4 +162,13 @@ class _DenseMask:
         )
         mask = self.sees(torch.arange(at, at + len(queries), device=keys.device)[:, None], indices)
         query, key, value = (each.transpose(0, 1)[None] for each in (queries, keys, values))
-        return grouped_sdpa(query, key, value, mask)[0].transpose(0, 1)
+        attention = _by_products if query.is_cpu and query.dtype == torch.bfloat16 else grouped_sdpa
+        return attention(query, key, value, mask)[0].transpose(0, 1)
+
+
+def _by_products(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Tensor:
+    """As `grouped_sdpa`. With its backward pass, it takes half the time of torch's CPU kernel for bfloat16."""
+    (_, heads, count, size), kv_heads = query.shape, key.shape[1]
+    scores = ((query * size**-0.5).reshape(kv_heads, -1, size) @ key[0].mT).view(heads, count, -1)
+    weights = (scores + torch.where(mask, 0, -torch.inf).to(scores.dtype)).softmax(dim=-1)
+    return (weights.view(kv_heads, -1, key.shape[2]) @ value[0]).view(1, heads, count, -1)

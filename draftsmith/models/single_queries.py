@@ -15,6 +15,8 @@ from draftsmith.models.metadata import AttentionMetadata, AttentionOptions
 from draftsmith.models.pool import PAGE
 
 _PADDED_TO = 2 * PAGE  # so that few shapes occur, since oneDNN generates code for each
+# Up to this score, rounding it moves a weight by 13% at most. Keys with a large bias, such as Qwen2's, go far beyond.
+_LARGEST_SCORE = 32
 _BUCKET_BYTES = 4 << 20  # of gathered keys, which should stay in the cache until they are multiplied
 
 
@@ -41,6 +43,9 @@ class _Bucket:
     entries: Tensor  # [sequences * heads, length]: likewise. Padding repeats the last, as it may hold NaN itself
     padding: Tensor  # [sequences, 1, 1, length]
 
+    def scores(self, queries: Tensor, keys: Tensor, scale: float) -> Tensor:
+        return (queries @ keys.mT).float().mul_(scale).masked_fill_(self.padding, -torch.inf)
+
 
 class SingleQueries:
     """One pass. Layers of the same shape share its indices."""
@@ -65,8 +70,11 @@ class SingleQueries:
         for bucket in self._buckets[shape]:
             count = len(bucket.rows)
             own_keys = pages.index_select(0, bucket.pages).view(count, kv_heads, -1, size)
-            scores = queries.index_select(0, bucket.rows).view(count, kv_heads, -1, size) @ own_keys.mT
-            weights = scores.float().mul_(scale or size**-0.5).masked_fill_(bucket.padding, -torch.inf).softmax(dim=-1)
+            own_queries = queries.index_select(0, bucket.rows).view(count, kv_heads, -1, size)
+            scores = bucket.scores(own_queries, own_keys, scale or size**-0.5)
+            if scores.amax(dim=-1).abs().amax() > _LARGEST_SCORE:
+                scores = bucket.scores(own_queries.float(), own_keys.float(), scale or size**-0.5)
+            weights = scores.softmax(dim=-1)
             # A weighted sum of table rows, which reads the values where they lie.
             weights = weights.to(values.dtype).view(bucket.entries.shape)
             summed = embedding_bag(bucket.entries, values.flatten(0, 2), mode="sum", per_sample_weights=weights)
