@@ -95,13 +95,17 @@ def _on_one_device(name: str | None, loading: Loading, size: sizes.Size, shared:
     rates: dict[str, Figure] = {}
     with TemporaryDirectory() as scratch:
 
-        def examined(subject: str, loading: Loading, load: Callable[[Loading], Target]) -> Bench | None:
-            """None if the model cannot decode here."""
+        def examined(
+            subject: str, loading: Loading, load: Callable[[Loading], Target], is_users: bool = False
+        ) -> Bench | None:
+            """None if the model cannot decode here. Only the user's model can be at fault itself."""
             log(f"Checking {(subject := f'{subject} in {dtype_name(loading.torch_dtype())}')}.")
             bench = Bench(size, loading, Path(scratch))
             try:
                 bench.target = replace(load(loading), eos_ids=frozenset())
-            except WrongResult:
+            except DraftsmithError as error:
+                if is_users and not isinstance(error, WrongResult):
+                    raise
                 checks[subject] = [Check(TREES, "wrong", "differs from its reference")]
                 return None
             checks[subject] = _decoding_checks(bench)
@@ -110,10 +114,11 @@ def _on_one_device(name: str | None, loading: Loading, size: sizes.Size, shared:
         def random(config: dict[str, Any]) -> Callable[[Loading], Target]:
             return lambda loading: random_target(Qwen3Config(**config), loading)
 
+        loading.torch_device()  # a device that is not there is the user's mistake
         plain = Loading(device=loading.device, execution=loading.execution)
         machine = Bench(size, plain.model_copy(update={"dtype": loading.dtype}), Path(scratch))
         if name:
-            bench = examined("the target", loading, lambda loading: load_target(name, loading))
+            bench = examined("the target", loading, lambda loading: load_target(name, loading), is_users=True)
         else:
             bench = examined("a random model", machine.loading, random(size.config))
         main = next(iter(checks.values()))

@@ -8,7 +8,6 @@ from typing import Any
 
 from draftsmith.distill.store import Store
 from draftsmith.models.arithmetic import fast_float32
-from draftsmith.models.loading import Target
 from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.planning.budget import TimeBudget
 from draftsmith.pipeline.planning.schedule import compile_seconds, expected_steps, for_steps
@@ -29,16 +28,20 @@ _CALIBRATION_EXAMPLES = 8
 Deadline = Callable[[], float | None]  # on the monotonic clock. It is asked when the first step is about to begin
 
 
-def paced(recipe: Recipe, target: Target, folder: RunFolder, ranks: Ranks, budget: TimeBudget | None) -> Recipe:
+def paced(recipe: Recipe, store: Store, folder: RunFolder, ranks: Ranks, budget: TimeBudget | None) -> Recipe:
     """With the settings that follow the number of steps, which only the written data and the time that is left tell."""
-    may_skip = recipe.train.compile == "auto" and may_compile(recipe, target.lm.device)
+    may_skip = recipe.train.compile == "auto" and may_compile(recipe, store.target.lm.device)
     if not (budget or may_skip):
         return recipe
 
     def choose() -> dict[str, Any]:
-        trainee, lengths = Trainee(recipe, target), Corpus(folder.corpus).training.lengths
+        trainee, lengths = Trainee(recipe, store.target), Corpus(folder.corpus).training.lengths
         rate = budget.rates.train * ranks.replicas if budget else training_rate(trainee) * ranks.size
-        tokens = (budget.training_ends - budget.set_up - time.monotonic()) * rate if budget else None
+        tokens = None
+        if budget:
+            is_online = not (store.keeps_features and recipe.data.answers == "target")
+            seconds = 1 / rate + is_online / (budget.rates.prefill * ranks.replicas)  # of a token
+            tokens = (budget.training_ends - budget.set_up - time.monotonic()) / seconds
         steps, keys = expected_steps(recipe, lengths, tokens), {}
         if budget and not folder.has_checkpoint():
             keys = {key: value for key, value in for_steps(steps).items() if key not in folder.recipe.given()}

@@ -139,7 +139,7 @@ def _train(
         _release_memory(target)
         if len(rivals) > 1 and "method" not in (stored or {}):
             recipe = _choose(rivals, chosen, generator.store, folder, ranks, budget)
-        recipe = paced(recipe, target, folder, ranks, budget)
+        recipe = paced(recipe, generator.store, folder, ranks, budget)
         train_on_corpus(recipe, generator.store, folder, ranks, budget.training_ends if budget else None, callbacks)
         _release_memory(target)
     return survey, budget

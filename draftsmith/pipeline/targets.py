@@ -24,7 +24,7 @@ def teaching_defaults(recipe: Recipe, borrowed: Borrowed | None, stored: Mapping
         return {key: value for key, value in stored.items() if key == TEACHING_DTYPE}
     loading, device = recipe.loading, recipe.loading.torch_device()
     is_plain = not (borrowed or loading.quantization or loading.device_map or loading.tensor_parallel_size > 1)
-    if TEACHING_DTYPE in recipe.given() or loading.dtype != "auto" or device.type != "cpu" or not is_plain:
+    if {TEACHING_DTYPE, "loading.dtype"} & recipe.given().keys() or device.type != "cpu" or not is_plain:
         return {}
     config = load_config(recipe.target, loading.trust_remote_code)
     width = getattr(config.get_text_config(), "hidden_size", 0)

@@ -25,7 +25,7 @@ from draftsmith.train.metrics import Log, metrics_log
 from draftsmith.train.on_policy import with_student_answers
 from draftsmith.train.optimizer import Optimizer
 from draftsmith.train.order import global_batches, rate_factor, refit, steps_for
-from draftsmith.train.pace import Pace
+from draftsmith.train.pace import FEWEST_STEPS, Pace
 from draftsmith.train.ranks import Ranks, gather_full
 from draftsmith.train.trainee import Trainee
 from draftsmith.train.trial import Arithmetic, compiles, may_compile
@@ -60,12 +60,12 @@ class Loop:
         self.arithmetic = self.card and Arithmetic.of(trainee, sum(training.supervised) / sum(training.lengths))
         self.model = ranks.prepare(trainee)
         self.optimizer = Optimizer(
-            trainee.parameter_groups(), self.settings.weight_decay, ranks, self.settings.muon_block
+            trainee.parameter_groups(), self.settings.weight_decay, ranks, self.settings.muon_block, trainee.in_bfloat16
         )
         self.metrics: Log | None = None
 
     def run(self, deadline: float | None = None) -> Position:
-        """Train from the last checkpoint to the end. A fresh run sizes itself to end by `deadline`, if there is one."""
+        """Train from the last checkpoint to the end. A run that has no length yet sizes itself to end by `deadline`."""
         position = self._resume()
         metrics = metrics_log(self.folder, self.recipe, position.step) if self.ranks.is_main else nullcontext()
         with metrics as self.metrics:
@@ -76,7 +76,7 @@ class Loop:
             elif position.step < position.steps:
                 log(f"Resuming at step {position.step:,} of {position.steps:,}.")
             pace = None
-            if deadline is not None and position.step == 0 and self.settings.steps is None:
+            if deadline is not None and position.step < FEWEST_STEPS and self.settings.steps is None:
                 pace = Pace(deadline, self.settings.validate_every, pause=time.monotonic() - began)
             with self.checkpoints.in_background():
                 position = self._train(position, pace)

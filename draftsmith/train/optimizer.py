@@ -18,11 +18,16 @@ _ADAM_RMS = 0.2  # of a typical update, so that one learning rate serves both
 
 class Optimizer(torch.optim.AdamW):
     def __init__(
-        self, groups: list[dict[str, Any]], weight_decay: float, ranks: Ranks, block: int | None = None
+        self,
+        groups: list[dict[str, Any]],
+        weight_decay: float,
+        ranks: Ranks,
+        block: int | None = None,
+        bfloat16: bool = False,
     ) -> None:
         # The fused kernel keeps its step counts on the device, and never reads them.
         super().__init__(groups, betas=(0.9, 0.95), weight_decay=weight_decay, fused=True)
-        self.ranks, self.block = ranks, block
+        self.ranks, self.block, self.bfloat16 = ranks, block, bfloat16
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -51,7 +56,7 @@ class Optimizer(torch.optim.AdamW):
         owners = ranks.owners([_cost(update.shape, self.block) for update in updates])
         own = {at: matrix for at, matrix in enumerate(map(gather_full, updates)) if owners[at] == ranks.rank}
         for matrix in own.values():
-            matrix.copy_(orthogonalised(matrix, self.block))
+            matrix.copy_(orthogonalised(matrix, self.block, self.bfloat16))
         for at, update in enumerate(updates):
             ranks.spread(own.pop(at, None), owners[at], into=update)
 

@@ -4,25 +4,22 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from draftsmith.models.arithmetic import prefers_bfloat16
-
 _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 
 
-def orthogonalised(matrix: Tensor, block: int | None = None) -> Tensor:
-    """The matrix with its singular values near 1, in whichever way is faster on its device.
+def orthogonalised(matrix: Tensor, block: int | None = None, bfloat16: bool = False) -> Tensor:
+    """The matrix with its singular values near 1, by iterations on a GPU or where `bfloat16` is allowed.
 
     With a `block`, that holds for each band of at most so many rows, counted along the shorter side. The work for each
     weight then grows with the block, and not with the layer's width.
     """
     rows, columns = matrix.shape
     if rows > columns:
-        return orthogonalised(matrix.T, block).T
+        return orthogonalised(matrix.T, block, bfloat16).T
     count = band_count(rows, block)
     bands = (pad(matrix, (0, 0, 0, -rows % count)) if rows % count else matrix).reshape(count, -1, columns)
     bands = bands / (torch.linalg.vector_norm(bands, dim=(1, 2), keepdim=True) + 1e-30)
-    iterates = not matrix.is_cpu or prefers_bfloat16(matrix.device, columns)
-    return (newton_schulz if iterates else exact)(bands).flatten(0, 1)[:rows]
+    return (exact if matrix.is_cpu and not bfloat16 else newton_schulz)(bands).flatten(0, 1)[:rows]
 
 
 def band_count(rows: int, block: int | None) -> int:

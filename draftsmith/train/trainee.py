@@ -96,9 +96,11 @@ class Trainee(nn.Module):
 
     @property
     def in_bfloat16(self) -> bool:
-        """Whether its matrix products are. Its weights and their updates never are."""
+        """Whether its matrix products are. Its weights never are. On a CPU it follows the target."""
         lm, precision = self.target.lm, self.recipe.train.precision
-        return precision == "bf16" or (precision == "auto" and prefers_bfloat16(lm.device, lm.width))
+        if precision != "auto":
+            return precision == "bf16"
+        return prefers_bfloat16(lm.device, lm.width) and (lm.device.type != "cpu" or lm.dtype == torch.bfloat16)
 
     def language_models(self) -> list[CausalLM]:
         return [part for part in self.modules() if isinstance(part, CausalLM)]

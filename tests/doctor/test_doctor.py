@@ -9,7 +9,7 @@ from draftsmith import DraftsmithError, diagnose
 from draftsmith.decode.verifier import Verifier
 from draftsmith.doctor import sizes
 from draftsmith.doctor.rounds import CAPTURED_ROUNDS, ROUNDS
-from draftsmith.models import fused
+from draftsmith.models import fused, sdpa
 from draftsmith.models.attention import KVCache
 from draftsmith.models.support import CAPTURED, FUSED, TREES
 from draftsmith.train import compiling
@@ -57,7 +57,11 @@ def verifying_as_a_chain(self, slots, tokens, metadata, *rest, verify=Verifier._
 
 @pytest.mark.parametrize(
     ("name", "fault"),
-    [(TREES, (KVCache, "commit", lambda *_: None)), (ROUNDS, (Verifier, "__call__", verifying_as_a_chain))],
+    [
+        (TREES, (KVCache, "commit", lambda *_: None)),
+        (TREES, (sdpa, "grouped_sdpa", lambda queries, *_, **__: queries)),
+        (ROUNDS, (Verifier, "__call__", verifying_as_a_chain)),
+    ],
 )
 def test_a_planted_fault_ends_it_with_status_1(name, fault, run, monkeypatch):
     monkeypatch.setattr(*fault)

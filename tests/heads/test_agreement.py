@@ -37,7 +37,7 @@ VARIANTS = [
 @pytest.mark.parametrize(("method", "options"), VARIANTS)
 @torch.no_grad()
 def test_the_teacher_forced_and_incremental_passes_agree(method, options, llama, target, tmp_path, monkeypatch):
-    monkeypatch.setattr(masks, "_QUERIES_AT_ONCE", 10)
+    monkeypatch.setattr(masks, "_CPU_QUERIES", 10)
     recipe = tiny.recipe(llama, tmp_path, method=method, drafter=OPTIONS.get(method, {}) | options)
     drafter = Trainee(recipe, target).drafter
     for weight in drafter.parameters():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from draftsmith.heads import masks
 from draftsmith.models import arithmetic, sdpa
 from draftsmith.models.attention import Attention
 from draftsmith.models.metadata import AttentionMetadata, AttentionOptions, Context
@@ -38,8 +39,8 @@ def test_float32_products_through_onednn_equal_torchs_own(monkeypatch):
     assert len(routed) == 5
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(4, 4), (6, 2)])
-def test_single_queries_attend_to_their_own_pages_alone(heads, kv_heads, monkeypatch):
+@pytest.mark.parametrize(("heads", "kv_heads", "bias"), [(4, 4, 0), (6, 2, 0), (4, 4, 200)])
+def test_single_queries_attend_to_their_own_pages_alone(heads, kv_heads, bias, monkeypatch):
     draws, lengths, table = torch.Generator().manual_seed(0), [0, 31, 32, 17, 5], [[9], [7, 2], [3, 8, 1], [7, 5], [4]]
     plane = Plane(kv_heads, 8, torch.bfloat16, CPU)
     (pool := KVPool(CacheShapes({0: (plane, plane)}))).grow(10)
@@ -51,6 +52,8 @@ def test_single_queries_attend_to_their_own_pages_alone(heads, kv_heads, monkeyp
         for each in keys, values:
             each[:, :, own[:-1]] = torch.randn(1, kv_heads, len(own) - 1, 8, generator=draws).bfloat16()
     query, key, value = (torch.randn(1, n, 5, 8, generator=draws).bfloat16() for n in (heads, kv_heads, kv_heads))
+    for each in keys, key:
+        each[..., 0] += bias
 
     metadata = AttentionMetadata(Packing([1] * 5, CPU), Context.of(table, lengths, CPU))
     monkeypatch.setattr(sdpa, "scaled_dot_product_attention", lambda *_, **__: pytest.fail("the slow kernel ran"))
@@ -73,3 +76,10 @@ def test_an_output_matrix_is_cast_once_if_frozen_and_follows_its_updates_if_not(
         torch.testing.assert_close(layer(hidden), expected * (1 + trained), atol=0.05, rtol=0.02)
     casts = [each for each in profiler.events() if each.name == "aten::_to_copy" and each.input_shapes[0] == [50, 8]]
     assert len(casts) == trained
+
+
+def test_a_heads_attention_by_products_is_torchs_own():
+    draws = torch.Generator().manual_seed(0)
+    given = [torch.randn(1, heads, rows, 8, generator=draws) for heads, rows in ((6, 5), (2, 9), (2, 9))]
+    mask = torch.ones(5, 9, dtype=torch.bool).tril(2)
+    torch.testing.assert_close(masks._by_products(*given, mask), sdpa.grouped_sdpa(*given, mask))

@@ -5,6 +5,7 @@ fixed costs are not scaled. The rates and compiling were measured on that card, 
 """
 
 import json
+import signal
 import sys
 import time
 from dataclasses import dataclass, field
@@ -20,6 +21,7 @@ from draftsmith.pipeline.planning.timing import Rates
 from draftsmith.report.verdict import remarks
 from draftsmith.train import loop
 from draftsmith.train.checkpoints import Checkpoints
+from draftsmith.train.interrupts import Interrupted
 from draftsmith.train.pace import Pace
 from tests import tiny
 
@@ -117,3 +119,20 @@ def test_neither_a_slow_first_step_nor_a_rare_slow_one_shortens_a_run():
         estimates.append(pace.affordable(now=50))
     assert estimates == [None, None, *[pytest.approx(500)] * 3]
     assert Pace(deadline=100, validate_every=100, pause=0).affordable(now=101) == 0
+
+
+def test_slow_steps_that_recur_count_toward_the_pace():
+    pace = Pace(deadline=150, validate_every=100, pause=0)
+    pace.steps.extend([*[1] * 9, 6] * 10)
+    assert pace.affordable(now=0) == pytest.approx(100, rel=0.1)
+
+
+def test_a_run_that_is_stopped_before_it_knows_its_pace_still_keeps_to_its_budget(
+    llama, prompts, tmp_path, monkeypatch
+):
+    recipe = tiny.recipe(llama, tmp_path / "run", minutes=10, data__sources=prompts, train__steps=None)
+    with pytest.raises(Interrupted):
+        train_drafter(recipe, callbacks=[lambda figures: "loss" in figures and signal.raise_signal(signal.SIGTERM)])
+    monkeypatch.setattr(Pace, "affordable", lambda *_: 0.0)
+    train_drafter(recipe)
+    assert tiny.metrics(tmp_path / "run")[-1]["step"] == 4  # the fewest that decay after two at the full rate
