@@ -75,7 +75,8 @@ REFUSED = {
     "legacy.csv": ("prompt\nok\ncafé\n".encode("cp1252"), "line 3: byte 0xE9 .*encoding=cp1252"),
     "open-quote.csv": ('prompt,response\n"a\nb",c\n"d,e\nf,g\n', "line 4: a quoted cell is cut off"),
     "unquoted.csv": ("prompt,response\na, b,c\n", "line 2: the row has 3 cells and the header 2"),
-    "spilled.csv": ("prompt,\nYes, or no?,\n", "line 2: the row has 3 cells and the header 2"),
+    "spilled.csv": ("prompt,\nHello, world\n", "line 2: what follows ',' may be more of 'prompt'"),
+    "indexed.csv": (',prompt,\n0,"a\nb",\n1,Hello, world\n', "line 4: what follows ',' may be more of 'prompt'"),
     "twice.csv": ("prompt,prompt\na,b\n", "line 1: two columns are named 'prompt'"),
     "unknown.csv": ("Title\na;b\nc;d\n", "unknown columns 'a', 'b'"),
     "unknown-with-a-known-word.csv": ("a,b\nc,d\ne,question\nf,g\n", "unknown columns 'a', 'b'"),
@@ -258,6 +259,8 @@ def test_a_source_that_cannot_be_found_says_what_there_is(hub, source, cause):
     [
         'prompt,\n"Yes, or no?",\nWhy,\n',
         '"prompt",,\r\n"Yes, or no?",,\r\n"Why",,\r\n,,\r\n',
+        "prompt,\nYes, or no?,\nWhy,\n",
+        ",prompt,,\r\n0,Yes, or no?,,\r\n1,Why,,\r\n",
         "prompt;\nYes, or no?;\nWhy;\n",
         "prompt\t\nYes, or no?\t\nWhy\t\n",
         ',prompt\n0,"Yes, or no?"\n1,Why\n',  # with pandas' index

@@ -3,7 +3,7 @@
 import csv
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, tee
 
 from draftsmith.data.limits import MAX_ROW_CHARACTERS
 from draftsmith.data.readers.textfile import Record, TextFile
@@ -45,14 +45,26 @@ def find_header(preview: str, columns: Columns) -> Header:
 def csv_records(file: TextFile, header: Header, columns: Columns) -> Iterator[Record]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     rows = _rows(file, header)
-    _, names = next(rows, (0, []))
+    _, names, _ = next(rows, (0, [], ""))
     known = columns.match(names).values()
     if repeated := [name for name in known if names.count(name) > 1]:
         raise file.error(header.line, f"two columns are named {repeated[0]!r}. Rename one")
     named = max((place for place, name in enumerate(names, 1) if name.strip()), default=0)
-    for line, cells in rows:
+    # Empty columns after the only one add delimiters to each line of a file in which text needs no quotes.
+    ending = "" if "".join(names[: named - 1]).strip() else header.delimiter * (len(names) - named)
+    for line, cells, text in rows:
         if cells == names or "".join(cells).strip() in ("", _FENCE):
             continue
+        text = text.split(header.delimiter, named - 1)[-1].rstrip("\r\n ")
+        if named and ending and not text.lstrip(" ").startswith('"'):
+            if len(cells) > len(names) and text.endswith(ending):
+                cells = [*cells[: named - 1], text.removesuffix(ending)]
+            elif "".join(cells[named:]).strip():
+                raise file.error(
+                    line,
+                    f"what follows {header.delimiter!r} may be more of {names[named - 1]!r} or a column without a "
+                    f"name. Remove {ending!r} from the end of the header, name that column, or quote the text",
+                )
         if len(cells) > len(names) and "".join(cells[named:]).strip():
             raise file.error(
                 line,
@@ -63,15 +75,15 @@ def csv_records(file: TextFile, header: Header, columns: Columns) -> Iterator[Re
         yield file.origin(line), {name: cell or None for name, cell in zip(names, padded, strict=False)}
 
 
-def _rows(file: TextFile, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """The cells of the header and of each row below it, with the line on which they start."""
+def _rows(file: TextFile, header: Header) -> Iterator[tuple[int, list[str], str]]:
+    """The header and each row below it: the line on which it starts, its cells and its text."""
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
-    lines = islice(file.lines(), header.line - 1, None)
+    lines, again = tee(islice(file.lines(), header.line - 1, None))
     reader = csv.reader(lines, delimiter=header.delimiter, skipinitialspace=spaced, strict=True)
     line = header.line
     try:
         for cells in reader:
-            yield line, cells
+            yield line, cells, "".join(islice(again, header.line + reader.line_num - line))
             line = header.line + reader.line_num
     except csv.Error as error:
         raise file.error(
