@@ -47,3 +47,11 @@ def test_a_new_drafter_records_its_mask_and_earlier_ones_keep_the_padding_token(
     masks = [DrafterFolder.open(str(each)).load(target, torch.float32).mask_token for each in (recipe.out, unrecorded)]
     assert masks == [PADDED - 1, tiny.END]
     assert "drafter.mask_token_id" not in choose_defaults(recipe, target, 1, stored={"data.self_written": 0})
+
+
+def test_a_reserved_token_is_the_mask_where_no_row_is_spare(tmp_path):
+    tokenizer = tiny.byte_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<|im_end|>"})
+    tokenizer.add_tokens(["<|reserved_special_token_0|>", "<|python_tag|>"], special_tokens=True)
+    target = load_target(tiny.build(tmp_path, tokenizer=tokenizer, vocab_size=len(tokenizer)))
+    assert choose_mask_token(target) == tiny.VOCABULARY
