@@ -158,6 +158,11 @@ class DrafterFolder:
         else:
             tensors = read_tensors(self.path, [WEIGHTS])
         vocabulary = tensors.get("vocabulary", torch.empty(0))
+        resized = self.card is not None and self.card.target.vocab_size != target.lm.vocab_size
+        if resized and (vocabulary >= target.lm.vocab_size).any():
+            raise self._needs_its_rows(target, "its draft vocabulary includes rows that are gone")
+        if resized and (getattr(options, "mask_token_id", None) or 0) >= target.lm.vocab_size:
+            raise self._needs_its_rows(target, "its mask token is in a row that is gone")
         if not torch.equal(vocabulary, vocabulary.clamp(0, target.lm.vocab_size - 1).unique()) or not len(vocabulary):
             raise DraftsmithError(
                 f"{self.name} has no valid draft vocabulary for this target. Restore it, or train again."
@@ -166,12 +171,22 @@ class DrafterFolder:
         expected = {name: tensor.shape for name, tensor in head.own_tensors().items()}
         found = {name: tensor.shape for name, tensor in tensors.items()}
         if wrong := sorted(name for name in expected | found if expected.get(name) != found.get(name)):
+            if resized and all(name in found and expected.get(name, [])[:1] == (head.vocab_size,) for name in wrong):
+                raise self._needs_its_rows(target, f"its {wrong[0]} has a row for each of those")
             raise DraftsmithError(
                 f"{self.name} does not match its config and {target.identity.id}: {', '.join(wrong[:4])} missing, "
                 "unexpected or of another shape. Check the target, restore the folder, or train again."
             )
         head.float().load_state_dict(tensors, strict=False)
         return head
+
+    def _needs_its_rows(self, target: Target, cause: str) -> DraftsmithError:
+        assert self.card
+        rows = self.card.target.vocab_size
+        return DraftsmithError(
+            f"{self.name} was trained for an embedding of {rows:,} rows, and {cause}: {target.identity.id} has "
+            f"{target.lm.vocab_size:,}. Save it after resize_token_embeddings({rows}), or train a drafter for it."
+        )
 
     def _drop_embedding(self, tensors: dict[str, torch.Tensor], target: Target) -> None:
         shipped, own = tensors.pop("embed_tokens.weight", None), target.lm.model.get_input_embeddings().weight
@@ -181,9 +196,11 @@ class DrafterFolder:
             warn(f"{self.name} brings an embedding that is not this target's. The target's is used, as SGLang does.")
 
     def _require_same_shape(self, trained_for: Identity, target: Target) -> None:
+        """The embeddings may differ by rows that hold no token, since `resize_token_embeddings` trims the padding."""
+        fits_both = max(target.tokenizer.get_vocab().values()) < min(trained_for.vocab_size, target.lm.vocab_size)
         differences = [
             f"{key} {getattr(target.identity, key)} instead of {getattr(trained_for, key)}"
-            for key in ("hidden_size", "num_layers", "vocab_size")
+            for key in ("hidden_size", "num_layers", *(() if fits_both else ("vocab_size",)))
             if getattr(target.identity, key) != getattr(trained_for, key)
         ]
         if not shares_tokens(trained_for, target.tokenizer, target.loading.trust_remote_code):

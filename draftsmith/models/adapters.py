@@ -25,6 +25,7 @@ _LANGUAGE_MODEL = r"^(model\.language_model|language_model\.model|model)\.(?=lay
 _ROW_FOR_EACH_TOKEN = (
     r"(\.(base_layer|modules_to_save|original_module|token_adapter|lora_B))*\.(weight|lora_embedding_A)$"
 )
+_COPY = re.compile(r"\.(base_layer|original_module|modules_to_save)\.(weight|bias)$")  # saved beside what is loaded
 
 
 class Lora(Schema):
@@ -128,7 +129,8 @@ def merge_adapter(model: Any, folder: Path) -> Any:
             f"The adapter in {folder} lacks weights for layers that its config names. Check that it is complete, and "
             "that it was trained on this base model."
         )
-    if unused := in_language_model(merged, re.findall(r"'base_model\.model\.([^']*\.lora_[^']*)'", said)):
+    unexpected = re.findall(r"'base_model\.model\.([^']*)'", "".join(re.findall(r"unexpected adapter keys.*", said)))
+    if unused := in_language_model(merged, [key for key in unexpected if not _COPY.search(key)]):
         raise DraftsmithError(
             f"The adapter in {folder} has {len(unused):,} weights that would be left out, such as {unused[0]}. Check "
             "its adapter_config.json, and that it was trained on this base model."

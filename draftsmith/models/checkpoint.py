@@ -27,6 +27,7 @@ from transformers.utils import cached_file
 from draftsmith.errors import DraftsmithError, first_line
 
 _OTHERWISE = "Give the Hub id or the folder of a causal language model"
+_ADAPTER_CONFIG = "adapter_config.json"
 
 
 class MissingRevision(DraftsmithError):
@@ -42,6 +43,11 @@ class Checkpoint:
     def has(self, filename: str) -> bool:
         return _find(self.name, self.revision, filename) is not None
 
+    @property
+    def has_adapter(self) -> bool:
+        """Alone, or beside its weights."""
+        return (self.folder / _ADAPTER_CONFIG).is_file()
+
 
 def hub_parts(name: str) -> tuple[str, str | None]:
     repo, _, revision = name.partition("@")
@@ -49,25 +55,31 @@ def hub_parts(name: str) -> tuple[str, str | None]:
 
 
 def lineage(name: str) -> list[Checkpoint]:
-    """The base model, and then the adapter if `name` is one."""
+    """The base model, and then the adapter if `name` is one.
+
+    As in transformers, an adapter in a folder applies to any weights beside it, and one on the Hub to the base model
+    that it names. Some trainers save that model's config beside an adapter.
+    """
     repo, revision = hub_parts(name)
     with fetching(name):
-        if (config := _find(repo, revision, "config.json")) and not _holds_only_an_adapter(Path(repo)):
-            return [Checkpoint(repo, revision, config.parent)]
-        if not (file := _find(repo, revision, "adapter_config.json")):
+        config = _find(repo, revision, "config.json")
+        if not (file := _find(repo, revision, _ADAPTER_CONFIG)):
+            if config:
+                return [Checkpoint(repo, revision, config.parent)]
             if not Path(repo).is_dir():  # transformers keeps to itself why it found nothing
                 hf_hub_download(repo, "config.json", revision=revision)
             raise FileNotFoundError("no config.json was found")
         adapter, settings = Checkpoint(repo, revision, file.parent), json.loads(file.read_bytes())
         _ = adapter.has("adapter_model.safetensors") or adapter.has("adapter_model.bin")  # which fetches it
-    base, base_revision = settings["base_model_name_or_path"], settings.get("revision")
+    base, base_revision = settings.get("base_model_name_or_path"), settings.get("revision")
+    weights = [*Path(repo).glob("model*.safetensors"), *Path(repo).glob("pytorch_model*.bin")]
+    if config and (weights or base == repo):
+        return [adapter]
+    if not (base and isinstance(base, str)) or base == repo:
+        raise DraftsmithError(
+            f"The adapter {name} does not name its base model. Set base_model_name_or_path in its {_ADAPTER_CONFIG}."
+        )
     return [*lineage(f"{base}@{base_revision}" if base_revision and not Path(base).is_dir() else base), adapter]
-
-
-def _holds_only_an_adapter(folder: Path) -> bool:
-    """Some trainers save the base model's config beside it."""
-    weights = [*folder.glob("model*.safetensors"), *folder.glob("pytorch_model*.bin")]
-    return (folder / "adapter_config.json").is_file() and not weights
 
 
 def load_config(name: str, trust_remote_code: bool = False) -> Any:

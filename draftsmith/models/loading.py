@@ -102,13 +102,16 @@ def _from_files(
     name: str, tokenizer: Any, loading: Loading, adapted: bool, replicas: int
 ) -> tuple[Any, dict[str, Any]]:
     checkpoints = lineage(name)
-    if loading.tensor_parallel_size > 1 and (adapted or checkpoints[1:] or loading.device_map or loading.quantization):
+    adapted = adapted or any(each.has_adapter for each in checkpoints)
+    if loading.tensor_parallel_size > 1 and (adapted or loading.device_map or loading.quantization):
         raise DraftsmithError(
             "A tensor-parallel target cannot have an adapter, a device map or quantization. Run it in one process."
         )
     model, folders = load_model(name, loading, replicas, towers=False), [each.folder for each in checkpoints]
-    weights = None if loading.device == "meta" else files_digest(folders)  # a plan reads no weight
     local = Path(name).is_dir()
+    if not local and (folders[-1] / "config.json").is_file():
+        folders = folders[-1:]  # stored runs and caches know such a repository by its own files, even an adapter
+    weights = None if loading.device == "meta" else files_digest(folders)  # a plan reads no weight
     return model, {
         "id": str(Path(name).resolve()) if local else checkpoints[-1].name,
         "revision": None if local else folders[-1].name,
@@ -139,8 +142,7 @@ def load_model(name: str, loading: Loading, replicas: int = 1, towers: bool = Tr
     (base, *adapters), trusted = lineage(name), loading.trust_remote_code
     config = load_config(name, trusted)
     check_architecture(name, config)
-    embedded = (Path(base.name) / "adapter_config.json").is_file()  # beside the weights
-    adapters = [base] * embedded + adapters
+    adapters = [base] * base.has_adapter + adapters
     device = loading.torch_device()
     places = loading.device_map.values() if isinstance(loading.device_map, dict) else [loading.device_map]
     for place in set(places) - _PLACEMENTS if device.type != "meta" else ():
@@ -154,7 +156,7 @@ def load_model(name: str, loading: Loading, replicas: int = 1, towers: bool = Tr
     with (
         loading_weights(name, config, loading.quantization),
         fetching(base.name),
-        hiding_adapters() if embedded else nullcontext(),
+        hiding_adapters() if base.has_adapter else nullcontext(),
     ):
         load = partial(
             (auto_class(config) if towers else text_only_class(config, trusted)).from_pretrained,

@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from transformers.core_model_loading import WeightRenaming
+from transformers.modeling_utils import load_state_dict
 
 from draftsmith.errors import DraftsmithError, first_line
-from draftsmith.models.multimodal import backbone_name
+from draftsmith.models.multimodal import backbone_name, beside_the_language_model
 
 _UNQUANTIZED = "Give the checkpoint that it was quantized from, or one that transformers loads, such as block-wise FP8."
 # Buffers that older releases saved, and scales for quantizing the KV cache or the activations. None changes a weight.
@@ -22,9 +24,14 @@ _INERT = re.compile(
     r"|\.(q|k|v|kv|prob|input|activation)_scale)$"
 )
 _OFFSET = re.compile(r"(\.bias|_zero_point)$")  # quantizers write these for every layer, as zeros where there is none
-_SCALE = re.compile(r"scale|zero|qweight|packed|absmax|SCB")
+_SCALE = re.compile(r"\..*(scale|zero|qweight|packed|absmax|SCB)")
 _LAYER = re.compile(r"layers\.(\d+)\.")
-_MTP = re.compile(r"eh_proj|[eh]norm|shared_head|mtp|nextn")
+_MTP = re.compile(r"eh_proj|\b[eh]norm\b|shared_head|mtp|nextn")
+# Towers, their projectors, and heads that predict something other than the next token.
+_BESIDE = re.compile(
+    r"vision|visual|image|video|audio|speech|talker|token2wav|code2wav|tower|projector|connector|resampler"
+    r"|multi_?modal|\b(mm_\w+|(v|value|reward|medusa|multiple_choice)_heads?|score|classifier)\b"
+)
 
 
 def check_quantizer(name: str, config: Any) -> None:
@@ -75,7 +82,7 @@ def _quantizer_failed(name: str, settings: Mapping[str, Any], cause: Exception) 
 
 def require_all_loaded(name: str, model: Any, report: Mapping[str, Any], folder: Path) -> None:
     """`report` is what `from_pretrained` says of the checkpoint in `folder`."""
-    unused = _significant(in_language_model(model, report["unexpected_keys"]), model.config.get_text_config(), folder)
+    unused = _significant(in_language_model(model, report["unexpected_keys"]), model, folder)
     if scales := [key for key in unused if _SCALE.search(key)]:
         settings = _quantization(model.config)
         cause = f"its quantizer ({_described(settings)}) does not read" if settings else "transformers would drop"
@@ -101,33 +108,54 @@ def require_all_loaded(name: str, model: Any, report: Mapping[str, Any], folder:
 
 
 def in_language_model(model: Any, keys: Collection[str]) -> list[str]:
-    """Those that lie in a module that text passes through, unlike a tower, an MTP module or a value head."""
+    """All but those of a tower, a projector, an MTP module or a value head, and those that are inert."""
     backbone, output = backbone_name(model), model.get_output_embeddings()
     children = [child for child, _ in model.get_submodule(backbone).named_children()]
     parts = [name for name, part in model.named_modules() if part is output] + [f"{backbone}.{x}" for x in children]
     # A checkpoint may leave out the base model's prefix.
     prefixes = {f"{name}." for part in parts for name in (part, part.removeprefix(f"{model.base_model_prefix}."))}
-    return sorted(key for key in keys if key.startswith(tuple(prefixes)))
+    beside = {None, *beside_the_language_model(model)}  # a tower that is not held is None
+    holders = [part for part in model.modules() if part not in beside]
+    others = {name for holder in holders for name, part in holder._modules.items() if part in beside}
+
+    def is_beside(key: str) -> bool:
+        known = _BESIDE.search(key) or _MTP.search(key) or others.intersection(key.split("."))
+        return bool(known) and not key.startswith(tuple(prefixes))
+
+    return sorted(key for key in keys if not (is_beside(key) or _INERT.search(key)))
 
 
-def _significant(keys: list[str], config: Any, folder: Path) -> list[str]:
-    def is_past_the_last_layer(key: str) -> bool:
-        return (layer := _LAYER.search(key)) is not None and int(layer[1]) >= config.num_hidden_layers
-
-    further = {key for key in keys if is_past_the_last_layer(key)}
-    declared = [setting for setting, value in vars(config).items() if value]
-    mtp = further if any(map(_MTP.search, [*further, *declared])) else set()
-    keys = [key for key in keys if key not in mtp and not _INERT.search(key)]
-    zeros = _all_zero({key for key in keys if _OFFSET.search(key)}, folder)
+def _significant(keys: list[str], model: Any, folder: Path) -> list[str]:
+    """DeepSeek's MTP modules are numbered as further layers, and each has tensors that no layer has."""
+    layers = {key: int(layer[1]) for key in keys if (layer := _LAYER.search(key))}
+    depth = model.config.get_text_config().num_hidden_layers if layers else 0
+    mtp = {layer for key, layer in layers.items() if layer >= depth and _MTP.search(key)}
+    keys = [key for key in keys if layers.get(key) not in mtp]
+    zeros = _all_zero({key for key in keys if _OFFSET.search(key)}, model, folder)
     return [key for key in keys if key not in zeros]
 
 
-def _all_zero(keys: set[str], folder: Path) -> set[str]:
-    zeros: set[str] = set()
-    for file in folder.glob("*.safetensors") if keys else ():
-        with safe_open(file, "pt") as tensors:
-            zeros |= {key for key in keys.intersection(tensors.keys()) if not tensors.get_tensor(key).float().any()}
+def _all_zero(keys: set[str], model: Any, folder: Path) -> set[str]:
+    """`keys` are as transformers has renamed them."""
+    if not keys:
+        return set()
+    renamings = [each for each in model._weight_conversions if isinstance(each, WeightRenaming)]
+    zeros = set()
+    for key, tensor in _stored_offsets(folder):
+        for renaming in renamings:
+            key = renaming.rename_source_key(key)[0]
+        if key in keys and not tensor.float().any():
+            zeros.add(key)
     return zeros
+
+
+def _stored_offsets(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
+    if not any(folder.glob("model*.safetensors")):
+        for file in folder.glob("pytorch_model*.bin"):
+            yield from ((key, tensor) for key, tensor in load_state_dict(str(file)).items() if _OFFSET.search(key))
+    for file in folder.glob("*.safetensors"):
+        with safe_open(file, "pt") as tensors:
+            yield from ((key, tensors.get_tensor(key)) for key in filter(_OFFSET.search, tensors.keys()))
 
 
 def _quantization(config: Any) -> dict[str, Any]:

@@ -10,8 +10,11 @@ from huggingface_hub import constants, file_download
 from draftsmith import Decoder, DraftsmithError
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.models.checkpoint import fetching
+from draftsmith.models.identity import digest, files_digest
 from draftsmith.models.loading import load_target
 from tests import tiny
+from tests.models.test_fine_tunes import PROMPT, WHOLE, answer, lora
+from tests.models.test_weights import rewrite
 
 REPO, FIRST, SECOND = "them/model", "1" * 40, "2" * 40
 
@@ -27,15 +30,16 @@ def test_a_drafter_loads_its_target_at_the_revision_that_it_recorded(hub, llama,
     publish(hub, SECOND, newer := tiny.build(tmp_path / "newer", seed=1))
     prompt = tiny.random_tokens(6)
 
-    def answer(cache, **target):
+    def answer_from(cache, **target):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / cache))
         return Decoder.from_pretrained(drafter=head, **target).generate(prompt, max_new_tokens=8).token_ids
 
     first, second = (tiny.greedy(tiny.stock(each), prompt, 8) for each in (llama, newer))
-    assert (answer("a"), answer("b", target=REPO), answer("c", target=f"{REPO}@{FIRST}")) == (first, second, first)
+    assert (answer_from("a"), answer_from("b", target=REPO)) == (first, second)
+    assert answer_from("c", target=f"{REPO}@{FIRST}") == first
     del hub.commits[REPO][0]
     capsys.readouterr()
-    assert answer("d") == second != first
+    assert answer_from("d") == second != first
     assert "no longer has the revision" in capsys.readouterr().err
 
 
@@ -94,3 +98,31 @@ def test_an_unreachable_hub_is_reported_as_that(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(DraftsmithError, match="cannot be reached"):
         load_target(REPO)
+
+
+@pytest.mark.parametrize("with_weights", [False, True])
+def test_an_adapter_with_a_models_files_keeps_its_fingerprint_and_hides_no_fault(with_weights, hub, tmp_path):
+    tuned = lora(base := tiny.build(tmp_path / "base"), folder := tmp_path / "lora", 260, **WHOLE)
+    if with_weights:
+        tiny.build(tmp_path / "other", seed=1)
+        (tmp_path / "other" / "model.safetensors").rename(folder / "model.safetensors")
+    tuned.config.save_pretrained(folder)
+    publish(hub, FIRST, folder)
+    assert answer(REPO) == tiny.greedy(tuned, PROMPT, 8)
+    (folder / "model.safetensors").unlink(missing_ok=True)  # which is never fetched
+    identity = load_target(REPO).identity
+    assert (identity.pinned, identity.fingerprint) == (
+        f"{REPO}@{FIRST}",
+        digest(files_digest([folder]), identity.tokenizer),
+    )
+    rewrite(base, intermediate_size=40)
+    with pytest.raises(DraftsmithError, match="do not fit its config"):
+        load_target(REPO)
+
+
+def test_an_adapter_that_names_its_own_repository_applies_to_the_weights_there(hub, tmp_path):
+    tuned = lora(tiny.build(folder := tmp_path / "model"), folder, 260, **WHOLE)
+    file = folder / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"base_model_name_or_path": REPO}))
+    publish(hub, FIRST, folder)
+    assert answer(REPO) == tiny.greedy(tuned, PROMPT, 8)

@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
 
 from draftsmith import Decoder, DraftsmithError, train_drafter
 from draftsmith.models.loading import load_target
@@ -133,3 +134,44 @@ def test_an_adapter_beside_its_models_weights_is_applied_and_hides_no_fault_of_t
     rewrite(name, {"model.layers.0.mlp.up_proj.weight_scale": torch.ones(1)})
     with pytest.raises(DraftsmithError, match="is quantized"):
         load_target(name)
+
+
+def test_an_adapter_beside_its_models_weights_is_not_tensor_parallel(tmp_path):
+    lora(name := tiny.build(tmp_path), tmp_path, tiny.VOCABULARY)
+    with pytest.raises(DraftsmithError, match="cannot have an adapter"):
+        load_target(name, Loading(tensor_parallel_size=2))
+
+
+@pytest.mark.parametrize("key", ["model.layers.0.mlp.down_proj.ia3_l", "model.layers.3.input_layernorm.weight"])
+def test_an_adapters_unused_weight_is_refused_whatever_its_name(key, llama, tmp_path):
+    lora(llama, tmp_path, tiny.VOCABULARY)
+    file = tmp_path / "adapter_model.safetensors"
+    save_file(load_file(file) | {f"base_model.model.{key}": torch.ones(32)}, tmp_path / "changed")
+    (tmp_path / "changed").replace(file)
+    with pytest.raises(DraftsmithError, match=f"left out, such as {key}"):
+        load_target(str(tmp_path))
+
+
+@pytest.mark.parametrize("settings", [{}, {"base_model_name_or_path": None}])
+def test_an_adapter_without_a_base_model_is_refused(settings, tmp_path):
+    (tmp_path / "adapter_config.json").write_text(json.dumps(settings))
+    with pytest.raises(DraftsmithError, match="does not name its base model"):
+        load_target(str(tmp_path))
+
+
+def test_a_trimmed_embedding_keeps_the_heads_that_do_not_need_its_padding(prompts, tmp_path):
+    base = load_target(tiny.build(tmp_path / "base", vocab_size=PADDED))
+    tuned = tiny.build(tmp_path / "tuned", tokenizer=with_tokens("<a>", "</a>"), vocab_size=260)
+    head = tiny.random_head(base, tmp_path / "head", "eagle3", draft_vocab_size=200)
+    assert answer(tuned, head) == tiny.greedy(tiny.stock(tuned), PROMPT, 8)
+    keys = {"method": "eagle3", "init_from": str(head), "data__sources": prompts, "drafter__prime": False}
+    assert train_drafter(tiny.recipe(tuned, tmp_path / "run", train__steps=1, **keys)).identical == 2
+
+    for cause, options in {
+        "draft vocabulary": {"draft_vocab_size": PADDED},
+        "mask token": {"mask_token_id": PADDED - 1},
+        "bias_in": {"previous_token_rank": 2},
+    }.items():
+        head = tiny.random_head(base, tmp_path / cause, "dflash", **{"draft_vocab_size": 200} | options)
+        with pytest.raises(DraftsmithError, match=rf"its {cause}.*resize_token_embeddings\({PADDED}\)"):
+            answer(tuned, head)

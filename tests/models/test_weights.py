@@ -81,6 +81,10 @@ def test_fp8_that_transformers_reads_gives_the_dequantized_model(tmp_path):
         ("llama", {"model.layers.1.self_attn.q_norm.weight": ONES}, {}, "leave out, such as .*q_norm"),
         ("llama", {"model.layers.1.mlp.up_proj.lora_A.weight": ONES}, {}, "leave out, such as .*lora_A"),
         ("llama", {"lm_head.bias": ONES}, {}, "leave out, such as lm_head.bias"),
+        ("llama", {"model.embed_norm.weight": ONES}, {}, "leave out, such as model.embed_norm"),
+        ("llama", {"lm_head_scale": ONES}, {}, "leave out, such as lm_head_scale"),
+        ("llama", {"model.layers.3.eh_proj.weight": ONES}, {"num_hidden_layers": 2}, r"such as model\.layers\.2"),
+        ("llama", {}, {"num_hidden_layers": 1, "num_nextn_predict_layers": 1}, r"such as model\.layers\.1"),
         ("llama", {}, {"num_hidden_layers": 2}, r"leave out, such as model\.layers\.2"),
         ("llama", {}, {"vocab_size": 250}, r"lm_head.weight has the shape \[258, 32\], not \[250, 32\]"),
         ("gemma3", {"language_model.model.layers.0.mlp.up_proj.weight_scale": ONES}, {}, "is quantized"),
@@ -101,3 +105,24 @@ def test_tensors_that_text_does_not_pass_through_change_nothing(tmp_path):
     extra = dict.fromkeys(keys, ONES) | {"model.layers.0.self_attn.q_proj.bias": 0 * ONES}
     extra["lm_head.weight"] = load_file(tmp_path / "model.safetensors")["model.embed_tokens.weight"]
     assert answer(rewrite(name, extra)) == expected
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "pickled"),
+    [
+        ("llama", "model.layers.0.mlp.up_proj.bias", True),
+        ("gemma3", "language_model.model.layers.0.mlp.up_proj.bias", False),
+        ("mixtral", "model.layers.0.block_sparse_moe.gate.bias", False),
+    ],
+)
+def test_a_bias_of_zeros_is_ignored_however_it_is_stored(family, key, pickled, tmp_path):
+    def saved(bias):
+        name = rewrite(tiny.build(tmp_path, family), {key: bias})
+        if pickled:
+            torch.save(load_file(file := tmp_path / "model.safetensors"), tmp_path / "pytorch_model.bin")
+            file.unlink()
+        return name
+
+    assert load_target(saved(0 * ONES)).lm.width == 32
+    with pytest.raises(DraftsmithError, match=r"leave out, such as .*bias"):
+        load_target(saved(ONES))
