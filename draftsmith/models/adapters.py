@@ -130,6 +130,8 @@ def merge_adapter(model: Any, folder: Path) -> Any:
             "that it was trained on this base model."
         )
     unexpected = re.findall(r"'base_model\.model\.([^']*)'", "".join(re.findall(r"unexpected adapter keys.*", said)))
+    if getattr(merged.config.get_text_config(), "tie_word_embeddings", False):  # peft saves trained rows for both
+        unexpected = [key for key in unexpected if "lm_head.token_adapter." not in key]
     if unused := in_language_model(merged, [key for key in unexpected if not _COPY.search(key)]):
         raise DraftsmithError(
             f"The adapter in {folder} has {len(unused):,} weights that would be left out, such as {unused[0]}. Check "

@@ -50,6 +50,7 @@ def answer(target, drafter="ngram", prompt=PROMPT, length=8):
         ({}, 260, {"target_modules": ["embed_tokens", "lm_head"]}),
         ({"vocab_size": PADDED}, 260, WHOLE),  # which trims the padding
         ({"tie_word_embeddings": True}, 260, {"trainable_token_indices": NEW, "save_embedding_layers": False}),
+        ({"tie_word_embeddings": True}, 260, {"trainable_token_indices": NEW}),
     ],
 )
 def test_an_adapter_that_resized_the_embedding_gives_its_own_tokens(base, rows, settings, tmp_path):
