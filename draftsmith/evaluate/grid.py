@@ -61,6 +61,11 @@ def cell_of(result: dict[str, Any]) -> Cell:
     return Cell.model_validate({key: result[key] for key in Cell.model_fields})
 
 
+def measured_cells(folder: Path) -> list[Cell]:
+    file = folder / SWEEP
+    return list(map(cell_of, read_versioned(file, FORMAT_VERSION)["results"])) if file.is_file() else []
+
+
 def speed(result: dict[str, Any]) -> float:
     return result["speedup"] or result["predicted_speedup"] or 0.0
 

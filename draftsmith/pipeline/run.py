@@ -300,10 +300,10 @@ def _measure(target: Target, folder: RunFolder, survey: Survey, budget: TimeBudg
     )
 
 
-def _account(folder: RunFolder, survey: Survey) -> dict[str, Any] | None:
+def _account(folder: RunFolder, survey: Survey) -> dict[str, Any]:
     """What the run used, unless its corpus or its metrics have been deleted."""
     if not (folder.corpus.exists() and (metrics := folder.path / METRICS).exists()):
-        return None
+        return {"deleted": METRICS if folder.corpus.exists() else "corpus"}
     examples, steps = Corpus(folder.corpus).training, read_metrics(metrics)
     data = folder.recipe.data
     chosen, rows = folder.stored_defaults(), folder.rows() or 0

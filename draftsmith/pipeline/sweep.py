@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from draftsmith.data.rows import Row
-from draftsmith.data.source import reader_of
+from draftsmith.data.source import reader_of, skipped_in_reading
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.pairing import NGRAM, NONE, Pairing, drafter_name, load_pairing
 from draftsmith.decode.sequence import Generation
@@ -19,7 +19,7 @@ from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.cost_model import LONGEST, CostModel
 from draftsmith.evaluate.costs import step_costs
 from draftsmith.evaluate.figures import counts, figures
-from draftsmith.evaluate.grid import Cell, Sweep, cell_of, cells
+from draftsmith.evaluate.grid import Cell, Sweep, cell_of, cells, measured_cells
 from draftsmith.evaluate.machine import environment
 from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE
 from draftsmith.evaluate.replay import Recording, Replayer, can_replay, record
@@ -69,9 +69,9 @@ def sweep_drafters(
     if not isinstance(target, str | PathLike | None):
         raise DraftsmithError("A sweep resumes by its target's name. Give a Hub id or a folder.")
     names = [drafter_name(each) for each in _listed(drafters)]
-    temperatures = _listed(temperature) or [_own_temperature(name, options) for name in names]
-    grid = cells(names, *map(_listed, (num_speculative_tokens, tree_size, temperatures, top_p, batch_size)))
     folder, flags = output_path(out), without_none({"target": target and fspath(target), **options})
+    temperatures = _listed(temperature) or [each for name in names for each in _own_temperatures(name, options, folder)]
+    grid = cells(names, *map(_listed, (num_speculative_tokens, tree_size, temperatures, top_p, batch_size)))
     check_trackers(["wandb"] if wandb else [])
     sweep = run_sweep(grid, data, folder, limit, not acceptance_only, flags)
     if wandb:
@@ -79,10 +79,16 @@ def sweep_drafters(
     return sweep
 
 
-def _own_temperature(drafter: str, options: dict[str, Any]) -> float:
-    """That at which `eval` measures it."""
-    folder = None if drafter in (NONE, NGRAM) else DrafterFolder.open(drafter, bool(options.get("trust_remote_code")))
-    return float(recorded_sampling(folder)["temperature"])
+def _own_temperatures(drafter: str, options: dict[str, Any], out: Path) -> list[float]:
+    """That at which `eval` measures it. One that has been removed since keeps those at which `out` has it."""
+    trusted = bool(options.get("trust_remote_code"))
+    try:
+        folder = None if drafter in (NONE, NGRAM) else DrafterFolder.open(drafter, trusted)
+    except DraftsmithError:
+        if measured := [cell.temperature for cell in measured_cells(out) if cell.drafter == drafter]:
+            return measured
+        raise
+    return [float(recorded_sampling(folder)["temperature"])]
 
 
 def _listed(values: Any) -> list[Any]:
@@ -97,7 +103,8 @@ def run_sweep(
     name, options = flags.get("target"), Options.of(flags | {"target": None})
     if options.arrangement != Arrangement() or options.loading.tensor_parallel_size > 1:
         raise DraftsmithError("A sweep runs ordinary decoding in one process. Use `eval` for the other options.")
-    rows, flags = read_rows(reader_of(data), limit), json.loads(json.dumps(flags))  # as they will be read back
+    rows = read_rows(reader := reader_of(data), limit)
+    flags = json.loads(json.dumps(flags))  # as they will be read back
     fixed = {"prompts": digest([row.to_json() for row in rows]), "acceptance_only": not timed, "flags": flags}
     Sweep.open(out, fixed)
 
@@ -114,7 +121,7 @@ def run_sweep(
                     warn(f"{seen} of these {len(rows)} prompts were in the training data of {drafter}.")
             for number, cell in enumerate(pending, start=len(grid) - len(pending) + 1):
                 if result := bench.measure(cell, pairings[cell.drafter], timed):
-                    sweep.add(result)
+                    sweep.add(result | {"skipped": skipped_in_reading([reader]) | result["skipped"]})
                     write_csv(out / "sweep.csv", [_scalars(each) for each in sweep.results])
                     log(f"Setting {number} of {len(grid)}: {result['mean_accepted_length']:.2f} tokens per round.")
         if not sweep.results:
@@ -178,7 +185,7 @@ class _Bench:
             predicted = self._predicted_speedup(pairing, cell, answers, slots)
         found = figures(range(len(answers)), answers, plain)
         known = {"target": target.identity.id, "lookup": lookup, "predicted_speedup": predicted}
-        return cell.model_dump() | known | {key: found[key] for key in _KEPT}
+        return cell.model_dump() | known | {key: found[key] for key in _KEPT} | {"skipped": cases.skipped}
 
     def _recordings(self, target: Target, cases: Cases) -> list[Recording]:
         requests = [case.request for case in cases.pending]

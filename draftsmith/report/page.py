@@ -13,7 +13,7 @@ from draftsmith.evaluate.results import Evaluation
 from draftsmith.files import write_text
 from draftsmith.progress import printable
 from draftsmith.report import charts, tables
-from draftsmith.report.verdict import conditions, remarks, verdict
+from draftsmith.report.verdict import conditions, on_skipped, remarks, verdict
 from draftsmith.train.metrics import METRICS, read_metrics
 
 REPORT = "report.html"
@@ -42,11 +42,12 @@ def write_report(folder: Path, results: Evaluation) -> None:
 def write_sweep_report(sweep: Sweep) -> None:
     best = max(sweep.results, key=speed)
     kind = "is predicted to reach" if sweep.fixed["acceptance_only"] else "reaches"
+    skipped = [remark for each in sweep.results for remark in on_skipped(each.get("skipped"))]
     _render(
         sweep.folder,
         verdict=f"The best setting {kind} {speed(best):.2f}× the speed of plain decoding.",
         subject=f"{len(sweep.results)} settings for {best['target']}, on {best['prompts']} prompts",
-        remarks=["The fastest setting for each temperature, top-p and batch size:"],
+        remarks=[*dict.fromkeys(skipped), "The fastest setting for each temperature, top-p and batch size:"],
         commands=[each["flags"] for each in sweep.recommended()],
         headline=[],
         charts=[*_sweep_charts(sweep), *_round_charts(best, "best setting")],

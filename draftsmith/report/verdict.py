@@ -96,7 +96,7 @@ def remarks(results: Evaluation) -> list[str]:
     found += [*_on_acceptance(results), *_on_the_engine(results)]
     if results.seen_in_training:
         found.append(f"{results.seen_in_training} of the prompts were in the drafter's training data.")
-    return [*found, *_on_skipped(results), *_on_training(results), *_on_continuation(results)]
+    return [*found, *on_skipped(results.skipped), *_on_training(results), *_on_continuation(results)]
 
 
 def _on_divergences(divergences: list[dict[str, Any]]) -> Iterator[str]:
@@ -148,15 +148,18 @@ def _on_the_engine(results: Evaluation) -> Iterator[str]:
         yield f"There is no predicted speedup: {results.no_prediction}."
 
 
-def _on_skipped(results: Evaluation) -> Iterator[str]:
-    for stage, found in (results.skipped or {}).items():
+def on_skipped(skipped: Mapping[str, Any] | None) -> Iterator[str]:
+    for stage, found in (skipped or {}).items():
         reasons = listed(Counter({each["reason"]: each["rows"] for each in found["reasons"]}))
         which = "that were read" if stage == "reading" else f"taken for {stage}"
         yield f"Skipped {found['rows']:,} of the {found['of']:,} rows {which} ({reasons})."
 
 
 def _on_training(results: Evaluation) -> list[str]:
-    if not (run := results.training) or "rows" not in run:  # the first release recorded none of this
+    run = results.training or {}
+    if deleted := run.get("deleted"):
+        return [f"There is no forecast for twice the time, and no account of its data: its {deleted} had been deleted."]
+    if "rows" not in run:  # the first release recorded none of this
         return []
     own = run["rows"] - run["self_written_rows"] - (results.skipped or {}).get("training", {}).get("rows", 0)
     of = f" of about {run['available_rows']:,}" if (run["available_rows"] or 0) > own else ""
@@ -170,11 +173,13 @@ def _on_training(results: Evaluation) -> list[str]:
         found.append("The held-out prompts are from the rows that remain, so these figures say nothing of the others.")
     elif run["sources"]:
         found.append("The held-out prompts are from your data, so these figures speak for traffic like it alone.")
-    if run["growth"] is not None and (chain := results.credited["chain"]):
+    if run["growth"] is None:
+        found.append("There is no forecast for twice the time: its learning curve is too short or too noisy.")
+    elif chain := results.credited["chain"]:
         forecast = 1 + (chain["mean_accepted_length"] - 1) * (1 + run["growth"])
         found.append(f"By its learning curve, twice the time would bring that chain to about {forecast:.2f}.")
     else:
-        found.append("There is no forecast for twice the time: its learning curve is too short or too noisy.")
+        found.append("There is no forecast for twice the time: no chain was measured for it to start from.")
     by_basis: dict[str, list[str]] = {}
     for each in run.get("methods") or ():
         by_basis.setdefault(each.get("basis", "costs timed in Draftsmith's decoder"), []).append(each["method"])

@@ -68,6 +68,7 @@ class _Strict(BaseModel):
         if not isinstance(values, dict):
             return values
         asked = {key: value for key, value in values.items() if key not in _IGNORED and value not in (None, [])}
+        asked |= {key: [] for key, field in cls.model_fields.items() if field.is_required() and values.get(key) == []}
         unknown = (key for key in asked if key not in cls.model_fields)
         return {key: asked[key] for key in (*filter(asked.__contains__, cls.model_fields), *islice(unknown, 1))}
 
@@ -188,7 +189,7 @@ class Body(_Strict):
 
 
 class ChatBody(Body):
-    messages: _List[_Message]
+    messages: _List[_Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(default=None, ge=1)
     tools: _List[_Tool] = Field(default_factory=list)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

@@ -40,7 +40,7 @@ def wandb_run(job: str, config: dict[str, Any], folder: Path | None, run_id: str
             job_type=os.environ.get("WANDB_JOB_TYPE") or job,
             dir=os.environ.get("WANDB_DIR") or folder,
             id=os.environ.get("WANDB_RUN_ID") or run_id,
-            resume="allow",
+            resume=os.environ.get("WANDB_RESUME") or "allow",
             config=config,
         )
     except wandb.Error as error:

@@ -13,6 +13,7 @@ from draftsmith.evaluate.cost_model import CostModel, monotone
 from draftsmith.evaluate.roofline import Machine, Roofline, Work
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.models.loading import load_target
+from draftsmith.report.verdict import remarks
 from tests import tiny
 
 
@@ -91,6 +92,19 @@ def test_with_an_engine_the_summary_the_report_and_the_card_lead_with_its_chain(
 
 def test_a_run_too_short_for_a_forecast_says_so(trained):
     assert "There is no forecast for twice the time" in (trained / "report.html").read_text()
+
+
+def test_a_forecast_without_a_chain_does_not_blame_the_curve(trained):
+    results = Evaluation.load(trained)
+    results = replace(results, training=results.training | {"growth": 0.1}, chain=None, headline=None)
+    assert "no chain was measured" in "\n".join(remarks(results))
+
+
+def test_a_forecast_that_lost_its_metrics_says_so(llama, prompts, tmp_path):
+    train_drafter(recipe := tiny.recipe(llama, tmp_path / "run", data__sources=prompts, train__steps=1))
+    for name in "results.json", "metrics.jsonl":
+        (tmp_path / "run" / name).unlink()
+    assert "its metrics.jsonl had been deleted" in "\n".join(remarks(train_drafter(recipe)))
 
 
 def test_results_display_as_a_short_table_in_which_names_stay_text(trained):

@@ -105,3 +105,12 @@ def test_the_default_temperature_is_that_of_eval(run, medusa, prompts, tmp_path)
     )
     evaluated = evaluate_drafter(warm, data=prompts, limit=1, acceptance_only=True)
     assert [cell["temperature"] for cell in stored(tmp_path)["results"]] == [evaluated.settings["temperature"]] == [0.7]
+
+
+def test_a_sweep_goes_on_without_a_drafter_that_it_has_measured(run, medusa, prompts, tmp_path):
+    flags = ["--data", prompts, "--limit", 1, "--tree-size", 2, "--acceptance-only", "--out", tmp_path / "out"]
+    gone = shutil.copytree(medusa, tmp_path / "gone")
+    assert run("sweep", gone, *flags)[0] == 0
+    shutil.rmtree(gone)
+    assert run("sweep", gone, medusa, *flags)[0] == 0
+    assert [cell["drafter"] for cell in stored(tmp_path)["results"]] == [str(gone), str(medusa)]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from draftsmith import evaluate_drafter, train_drafter
+from draftsmith import evaluate_drafter, sweep_drafters, train_drafter
 from draftsmith.report.verdict import remarks
 from tests import tiny
 
@@ -58,6 +58,15 @@ def test_an_evaluation_tells_what_it_skipped(padless, tmp_path):
     found = counted(results.to_dict())
     assert (results.prompts, found["reading"][:2], found["measuring"]) == (2, (3, 6), (1, 3, {UNEMBEDDED: 1}))
     assert f"Skipped 1 of the 3 rows taken for measuring ({UNEMBEDDED}: 1)." in remarks(results)
+
+
+def test_a_sweep_tells_what_it_skipped(padless, tmp_path):
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", ANSWERED[:2] + BLANK + PADDING[:1])
+    settings = {"tree_size": [2, 3], "max_new_tokens": 4, "acceptance_only": True}
+    sweep_drafters("ngram", target=padless, data=rows, out=tmp_path / "out", **settings)
+    found = counted(json.loads((tmp_path / "out" / "sweep.json").read_text())["results"][0])
+    assert (found["reading"][:2], found["measuring"]) == ((3, 6), (1, 3, {UNEMBEDDED: 1}))
+    assert (tmp_path / "out" / "report.html").read_text().count("Skipped 1 of the 3 rows taken for measuring") == 1
 
 
 def test_regenerating_names_the_row_and_goes_on(padless, run, tmp_path):

@@ -4,6 +4,7 @@ import json
 import struct
 from collections import defaultdict
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import wandb
@@ -14,6 +15,7 @@ from draftsmith import DraftsmithError, Recipe, train_drafter
 from draftsmith.report.tracking import send_results
 from draftsmith.train.interrupts import Interrupted
 from draftsmith.train.metrics import METRICS, check_trackers, metrics_log
+from draftsmith.train.wandb_run import wandb_run
 from tests import tiny
 
 WANDB = Recipe.load(None, {"target": "any", "train.trackers": ["wandb"]})
@@ -129,3 +131,11 @@ def test_steps_that_are_taken_again_replace_the_earlier_ones_in_the_file_and_in_
     expected = [(1, 1), (2, 2), (3, 23), (4, 24)]
     assert [(event.step, event.tensor_proto.float_val[0]) for event in events] == expected
     assert [(line["step"], line["loss"]) for line in tiny.metrics(tmp_path)] == expected
+
+
+def test_the_variable_for_resuming_is_obeyed(tmp_path, monkeypatch):
+    monkeypatch.setenv("WANDB_RESUME", "never")
+    monkeypatch.setattr(wandb, "setup", lambda: Mock(most_recent_active_run=None))
+    monkeypatch.setattr(wandb, "init", init := Mock())
+    with wandb_run("train", {}, tmp_path):
+        assert init.call_args.kwargs["resume"] == "never"
