@@ -30,6 +30,6 @@ def test_a_model_gives_its_own_streams_whether_or_not_the_fused_layers_fit(famil
 
 
 def test_without_packed_kernels_joined_weights_are_held_once(llama):
-    attention = load_target(llama, Loading(dtype="bfloat16")).lm.layers[0].self_attn
+    attention = load_target(llama, Loading(dtype="float16")).lm.layers[0].self_attn
     places = {each.weight.untyped_storage().data_ptr() for each in (attention.q_proj, attention.v_proj)}
     assert len(places) == 1

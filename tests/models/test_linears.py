@@ -30,7 +30,7 @@ def test_without_the_private_kernels_the_stock_layer_stays(monkeypatch):
         raise AttributeError
 
     monkeypatch.setattr(linears, "_fbgemm_fp16", missing)
-    monkeypatch.setattr(linears, "_onednn_fp32", missing)
+    monkeypatch.setattr(linears, "_onednn", missing)
     pack_linears(model := layer(torch.bfloat16))
     assert kernels_in_use(model) == ["stock"]
 
