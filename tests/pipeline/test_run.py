@@ -1,5 +1,6 @@
 import re
 import shutil
+import time
 from dataclasses import replace
 from datetime import datetime, timedelta
 from types import SimpleNamespace
@@ -15,7 +16,7 @@ from draftsmith.data.source import Reader, Source
 from draftsmith.decode.engine import Engine
 from draftsmith.files import exclusive
 from draftsmith.pipeline import run
-from draftsmith.pipeline.planning import timing
+from draftsmith.pipeline.planning.budget import TimeBudget
 from draftsmith.pipeline.planning.timing import Rates
 from draftsmith.train.corpus import Corpus
 from tests import tiny
@@ -104,11 +105,12 @@ def test_minutes_resolve_into_counts_that_repeat_the_run(llama, prompts, tmp_pat
             return self.now
 
     clock = Clock()
-    for module in "pipeline.training", "pipeline.run", "pipeline.planning.timing", "train.loop", "evaluate.trial":
+    planners = "training", "run", "corpus", "fitting", "planning.budget"
+    for module in *(f"pipeline.{name}" for name in planners), "train.loop", "evaluate.trial":
         monkeypatch.setattr(f"draftsmith.{module}.time", clock)
     clock.perf_counter = clock.monotonic
     monkeypatch.setattr(run, "time_rates", lambda _: Rates(decode=50, write=500, prefill=500, train=500))
-    timed = {"minutes": 0.6, "data__rows": None, "train__steps": None, "data__batch_size": 2, "train__epochs": 50}
+    timed = {"minutes": 1, "data__rows": None, "train__steps": None, "data__batch_size": 2, "train__epochs": 50}
     train_drafter(tiny.recipe(llama, tmp_path / "timed", data__sources=prompts, **timed))
 
     stored = yaml.safe_load((tmp_path / "timed" / "recipe.yaml").read_text())
@@ -173,8 +175,8 @@ def test_the_disk_estimate_decides_whether_features_are_cached(llama, prompts, c
 
 
 def test_writing_stops_at_its_share_of_the_time_or_once_one_pass_would_fill_the_rest(monkeypatch):
-    monkeypatch.setattr(timing.time, "monotonic", lambda: 0)
-    budget = timing.TimeBudget(
+    monkeypatch.setattr(time, "monotonic", lambda: 0)
+    budget = TimeBudget(
         writing_ends=50, training_ends=100, ends=120, rates=Rates(decode=10, write=100, prefill=50, train=50)
     )
     assert not budget.has_enough(tokens=2000, unwritten=1000, rounds=100, features_ready=True)

@@ -48,15 +48,16 @@ class TimeBudget:
         emptying = min(left / 8, 2 * math.log2(data.batch_size) * rates.capture)
         return cls(now + (left - set_up) * share - emptying, training_ends, ends, rates, set_up)
 
-    def has_enough(self, tokens: float, unwritten: float, rounds: int, features_ready: bool, rate: float) -> bool:
+    def has_enough(
+        self, tokens: float, unwritten: float, rounds: int, features_ready: bool, rate: float = math.inf
+    ) -> bool:
         """Whether to stop taking rows, with `tokens` taken, of which `unwritten` need `rounds` more rounds.
 
         Writing stops at its share of the time, or sooner if one pass over the data would fill the rest. Its `rate` so
         far includes what the first timing leaves out, such as sampling, storing features and capturing graphs. The
         batch empties toward the end, so the longest answer sets a time of its own.
         """
-        in_batches, alone = unwritten / min(rate, self.rates.write), rounds / self.rates.decode
-        written_by = time.monotonic() + max(in_batches, alone) + min(in_batches, alone) / 2
+        written_by = time.monotonic() + unwritten / min(rate, self.rates.write) + rounds / self.rates.decode
         one_pass = tokens / self.rates.train + (0 if features_ready else tokens / self.rates.prefill)
         return written_by >= self.writing_ends or written_by + self.set_up + one_pass >= self.training_ends
 
