@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from draftsmith.errors import DraftsmithError, first_line
 
@@ -40,7 +40,7 @@ def wandb_run(job: str, config: dict[str, Any], folder: Path | None, run_id: str
             job_type=os.environ.get("WANDB_JOB_TYPE") or job,
             dir=os.environ.get("WANDB_DIR") or folder,
             id=os.environ.get("WANDB_RUN_ID") or run_id,
-            resume=os.environ.get("WANDB_RESUME") or "allow",
+            resume=cast(Any, os.environ.get("WANDB_RESUME") or "allow"),  # which wandb checks itself
             config=config,
         )
     except wandb.Error as error:
