@@ -67,20 +67,20 @@ def write(
 ) -> tuple[list, int, float, float]:
     """The examples, and the answer tokens, operations and seconds until the batch could no longer be filled."""
     lm, engine = generator.target.lm, Engine(generator.target, slots=slots, taps=taps)
-    output, passed, scored, examples = lm.vocab_size * lm.width, [], [], []
-    hook = lm.register_forward_pre_hook(lambda _, given: passed.append(len(given[0])))
+    passed, generations, examples, add = [], [], [], engine.add
+    engine.add = lambda request: generations.append(add(request)) or generations[-1]
 
     def work() -> None:
-        for finished, each in enumerate(run_jobs(engine, map(generator.answer, rows)), start=1):
-            examples.extend(each)
+        for finished, written in enumerate(run_jobs(engine, map(generator.answer, rows)), start=1):
+            examples.extend(written)
             if finished + slots > len(rows):
-                scored.extend(len(generation.new_tokens) for generation in engine.generations())
                 return
 
-    with hook:
+    with lm.register_forward_pre_hook(lambda _, given: passed.append(len(given[0]))):
         _, seconds = timed(work, lm.device)
-    answered = sum(scored) + sum(sum(example.mask) for example in examples)
-    return examples, answered, 2 * (sum(passed) * active_weights(lm) + answered * output), seconds
+    answered = sum(len(generation.new_tokens) for generation in generations)
+    operations = 2 * (sum(passed) * active_weights(lm) + answered * lm.vocab_size * lm.width)
+    return examples, answered, operations, seconds
 
 
 def main() -> None:
