@@ -114,7 +114,6 @@ def _on_one_device(name: str | None, loading: Loading, size: sizes.Size, shared:
         def random(config: dict[str, Any]) -> Callable[[Loading], Target]:
             return lambda loading: random_target(Qwen3Config(**config), loading)
 
-        loading.torch_device()  # a device that is not there is the user's mistake
         plain = Loading(device=loading.device, execution=loading.execution)
         machine = Bench(size, plain.model_copy(update={"dtype": loading.dtype}), Path(scratch))
         if name:

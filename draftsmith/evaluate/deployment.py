@@ -53,11 +53,6 @@ class Serving:
         return stored_costs(target, self.engine, self.hardware, self.file_type) if self.engine else []
 
 
-def can_predict(results: Evaluation) -> bool:
-    """Whether the chain was measured on enough prompts for a speedup to be stated."""
-    return not why_no_prediction(results)
-
-
 def why_no_prediction(results: Evaluation) -> str | None:
     if not (chain := results.credited["chain"]):
         return "it takes a drafter, and this is lookup or plain decoding alone"

@@ -19,6 +19,7 @@ from draftsmith.models.linears import Precision, pack_linears
 from draftsmith.models.model import CausalLM
 from draftsmith.models.multimodal import backbone_of
 from draftsmith.models.sizes import RECURRENT_TYPES, layer_configs
+from draftsmith.options.loading import dtype_name
 from draftsmith.progress import warn
 
 TREES = "Attention over a tree, with its commit"
@@ -89,7 +90,7 @@ def adopt(name: str, model: Any, kind: Callable[[Any], CausalLM] = CausalLM) -> 
             raise WrongResult(*_refusal(name, config, reason).args)
         if lm.tolerance != _EXACT and not trials.attention_agrees(lm, triton=False):
             raise WrongResult(
-                f"In {str(lm.dtype).removeprefix('torch.')}, attention over a tree gives wrong results on this device. "
+                f"In {dtype_name(lm.dtype)}, attention over a tree gives wrong results on this device. "
                 "Try --dtype float32, or another version of torch."
             )
     lm.checks.append(Check(TREES, "passed"))
@@ -127,7 +128,7 @@ def run_eagerly(lm: CausalLM, cause: str) -> None:
 
 def non_finite_logits(name: str, dtype: torch.dtype) -> str:
     remedy = "Its range is too small for some models: try --dtype bfloat16 or float32."
-    return f"{name} gave logits that are not finite in {str(dtype).removeprefix('torch.')}. " + (
+    return f"{name} gave logits that are not finite in {dtype_name(dtype)}. " + (
         remedy if dtype == torch.float16 else "Check that its weights are intact."
     )
 

@@ -192,8 +192,8 @@ def _on_training(results: Evaluation) -> list[str]:
 def _on_time(seconds: Mapping[str, float]) -> str:
     total = sum(seconds.values())
     shares = {phase: seconds[phase] / total for phase in sorted(seconds, key=seconds.__getitem__, reverse=True)}
-    listed = ", ".join(f"{phase} {share:.0%}" for phase, share in shares.items() if share >= 0.005)
-    return f"It took {total / 60:,.1f} minutes before measuring: {listed}."
+    phases = ", ".join(f"{phase} {share:.0%}" for phase, share in shares.items() if share >= 0.005)
+    return f"It took {total / 60:,.1f} minutes before measuring: {phases}."
 
 
 def _on_continuation(results: Evaluation) -> Iterator[str]:

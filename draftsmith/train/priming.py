@@ -76,7 +76,7 @@ def refit_if_behind(trainee: Trainee, corpus: Corpus, store: Store, ranks: Ranks
 
 def priming_examples(lengths: Sequence[int], inputs: int, fewest: int = _FEWEST_TOKENS) -> range:
     """The first ones, enough for a fit with this many inputs."""
-    tokens = max(fewest, _TOKENS_PER_INPUT * inputs)
+    tokens = _tokens_for(inputs, fewest)
     within = sum(1 for _ in takewhile(lambda total: total <= tokens, accumulate(map(int, lengths))))
     return range(min(len(lengths), max(_FEWEST_EXAMPLES, within)))
 
@@ -84,7 +84,7 @@ def priming_examples(lengths: Sequence[int], inputs: int, fewest: int = _FEWEST_
 def priming_tokens(drafter: Drafter) -> int:
     """How many it is primed on, if the data has them."""
     inputs = _widest_fit(drafter) if isinstance(drafter, Head) else 0
-    return inputs and max(_FEWEST_TOKENS, _TOKENS_PER_INPUT * inputs)
+    return inputs and _tokens_for(inputs, _FEWEST_TOKENS)
 
 
 def priming_bytes(drafter: Drafter, row_tokens: int) -> int:
@@ -93,6 +93,10 @@ def priming_bytes(drafter: Drafter, row_tokens: int) -> int:
         return 0
     width = drafter.width
     return 4 * (inputs * (inputs + 2 * width) + 12 * width**2)
+
+
+def _tokens_for(inputs: int, fewest: int) -> int:
+    return max(fewest, _TOKENS_PER_INPUT * inputs)
 
 
 def _widest_fit(head: Head) -> int:
