@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.common import accepted_length, arguments, estimates, record_answers, shown
 from draftsmith.data.rows import Example
-from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.model_pair import load_pair
 from draftsmith.evaluate.replay import Recording, Replayer
 from draftsmith.heads.base import Drafter
 from draftsmith.heads.batch import Batch
@@ -43,18 +43,18 @@ def main() -> None:
     given = parser.parse_args()
 
     speculation = Speculation(num_speculative_tokens=given.chain)
-    pairings = [load_pairing(given.target, given.drafters[0], speculation, Loading(device=given.device))]
-    target, chat = pairings[0].target, pairings[0].chat
-    pairings += [load_pairing(target, name, speculation, target.loading) for name in given.drafters[1:]]
-    taps = sorted({tap for pairing in pairings if pairing.drafter for tap in pairing.drafter.taps})
+    pairs = [load_pair(given.target, given.drafters[0], speculation, Loading(device=given.device))]
+    target, chat = pairs[0].target, pairs[0].chat
+    pairs += [load_pair(target, name, speculation, target.loading) for name in given.drafters[1:]]
+    taps = sorted({tap for pair in pairs if pair.drafter for tap in pair.drafter.taps})
     recordings = record_answers(given, target, chat, taps, BATCH_SIZE)
 
     before = {}
-    for name, pairing in zip(given.drafters, pairings, strict=True):
+    for name, pair in zip(given.drafters, pairs, strict=True):
         if given.everywhere:
-            figures = {"first position": estimates([matches(pairing.drafter, each) for each in recordings])}
+            figures = {"first position": estimates([matches(pair.drafter, each) for each in recordings])}
         else:
-            answers = Replayer(target, pairing.drafter, pairing.speculation, BATCH_SIZE).replay(recordings)
+            answers = Replayer(target, pair.drafter, pair.speculation, BATCH_SIZE).replay(recordings)
             firsts = [(sum(a.stats.accepted_by_position[:1]), sum(a.stats.drafted_by_position[:1])) for a in answers]
             figures = {"tokens per round": accepted_length(answers), "first position": estimates(firsts)}
         print(f"{name}: {len(recordings)} prompts", flush=True)

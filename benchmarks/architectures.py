@@ -28,9 +28,9 @@ from draftsmith import Decoder, DraftsmithError
 from draftsmith.data.rows import Example
 from draftsmith.distill.students import StudentOptions, derive_student
 from draftsmith.errors import first_line
-from draftsmith.models.loading import load_target
-from draftsmith.models.multimodal import auto_class, skeleton
-from draftsmith.models.support import adopt, check_architecture
+from draftsmith.models.checks.support import adopt, check_architecture
+from draftsmith.models.loading.multimodal import auto_class, skeleton
+from draftsmith.models.loading.target import load_target
 from draftsmith.options.loading import Loading
 from draftsmith.pipeline.planning.dry_run import Plan
 from draftsmith.progress import console

@@ -15,8 +15,8 @@ from pathlib import Path
 
 from benchmarks.common import SMALL_TARGET, arguments, estimates, first_prompts, shown
 from benchmarks.tables import print_table
-from draftsmith.data.chat import ChatFormat
-from draftsmith.models.checkpoint import load_tokenizer
+from draftsmith.data.chat.format import ChatFormat
+from draftsmith.models.loading.checkpoint import load_tokenizer
 
 # Answers each line of its input. `python -c` imports from the working directory first.
 WORKER = """

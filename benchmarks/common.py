@@ -7,16 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.rows import Row
 from draftsmith.data.source import Reader, Source, evenly_spaced
 from draftsmith.decode.sequence import Generation
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.figures import bootstrap, interval, ratio
 from draftsmith.evaluate.replay import Recording, record
-from draftsmith.models.loading import Target
+from draftsmith.models.loading.target import Target
 from draftsmith.options.decoding import Sampling
-from draftsmith.train.metrics import METRICS
+from draftsmith.train.tracking.metrics import METRICS
 
 Pairs = Sequence[tuple[float, float]]  # by prompt: a numerator and a denominator
 

@@ -23,12 +23,12 @@ from pathlib import Path
 import numpy as np
 
 from draftsmith import Recipe, train_drafter
-from draftsmith.data.chat import ChatFormat
-from draftsmith.models.loading import load_target
-from draftsmith.pipeline.folder import RunFolder
+from draftsmith.data.chat.format import ChatFormat
+from draftsmith.models.loading.target import load_target
 from draftsmith.pipeline.planning.plan import survey_data
+from draftsmith.pipeline.run.folder import RunFolder
+from draftsmith.train.batches.corpus import Corpus
 from draftsmith.train.checkpoints import Checkpoints
-from draftsmith.train.corpus import Corpus
 from tests import tiny
 
 TURNS, TURN_TOKENS, CHARACTERS_PER_TOKEN = 10, 200, 4

@@ -19,7 +19,7 @@ from benchmarks.tables import print_table
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
 from draftsmith.doctor.bench import random_target
-from draftsmith.models.loading import Target
+from draftsmith.models.loading.target import Target
 from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.options.loading import Loading
 

@@ -20,18 +20,18 @@ from typing import Any
 from benchmarks.common import arguments, estimates, prompt_rows, shown
 from benchmarks.tables import print_table
 from draftsmith import Evaluation
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
+from draftsmith.data.chat.template import ChatOptions
 from draftsmith.data.rows import Row
-from draftsmith.data.template import ChatOptions
-from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.model_pair import load_pair
 from draftsmith.distill.endpoint import Endpoint
 from draftsmith.evaluate.deployment import Predictor, Serving
 from draftsmith.evaluate.llama_server import file_type
-from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE, Method
+from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE, Procedure
 from draftsmith.evaluate.replay import chain_length, greedy_chain
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.formats.support import LLAMA_CPP
-from draftsmith.models.checkpoint import load_tokenizer
+from draftsmith.models.loading.checkpoint import load_tokenizer
 from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.options.loading import Loading
 from draftsmith.pipeline.evaluation import measure
@@ -57,13 +57,16 @@ def race(servers: dict[str, Endpoint], prompts: list[list[int]], tokens: int) ->
 
 def predict(run: str, rows: list[Row], serving: Serving, given: argparse.Namespace) -> tuple[str, float, float]:
     """The flags that `export` chooses by the run's own results, and their tokens per round and speedup on `rows`."""
-    pairing = load_pairing(given.target, run, Speculation(), Loading(device=given.device))
-    assert pairing.drafter is not None
-    pairing = replace(pairing, speculation=greedy_chain(chain_length(pairing.drafter)))
-    sampling, method = Sampling(max_new_tokens=given.max_new_tokens), Method(UNTIMED_BATCH_SIZE, timed=False, turns=1)
-    here = replace(measure(pairing, run, rows, sampling, method, None, False), headline=None)  # the servers loop too
+    pair = load_pair(given.target, run, Speculation(), Loading(device=given.device))
+    assert pair.drafter is not None
+    pair = replace(pair, speculation=greedy_chain(chain_length(pair.drafter)))
+    sampling, method = (
+        Sampling(max_new_tokens=given.max_new_tokens),
+        Procedure(UNTIMED_BATCH_SIZE, timed=False, turns=1),
+    )
+    here = replace(measure(pair, run, rows, sampling, method, None, False), headline=None)  # the servers loop too
 
-    predictor = Predictor.of(Evaluation.load(run), pairing.folder, serving)
+    predictor = Predictor.of(Evaluation.load(run), pair.folder, serving)
     print(f"{Path(run).name} is predicted by {predictor.deployment()['basis']}.")
     length, threshold = (chosen := predictor.model()).best_length(), chosen.min_probability
     fixed = replace(predictor, results=replace(here, costs=predictor.results.costs)).fixed_chain()

@@ -25,8 +25,8 @@ import numpy as np
 
 from benchmarks.common import arguments, estimates, first_prompts, shown
 from benchmarks.tables import print_table
-from draftsmith.data.chat import ChatFormat
-from draftsmith.models.checkpoint import load_tokenizer
+from draftsmith.data.chat.format import ChatFormat
+from draftsmith.models.loading.checkpoint import load_tokenizer
 
 PREFIX_TOKENS, PREFIX_REPEATS = 500, 3
 

@@ -29,23 +29,23 @@ from benchmarks.common import (
 )
 from benchmarks.tables import print_table
 from draftsmith import Recipe, train_drafter
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.model_pair import load_pair
 from draftsmith.distill.store import Store
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.replay import Recording, Replayer
 from draftsmith.evaluate.trial import PLAIN, Trial
 from draftsmith.heads.base import choose_taps
-from draftsmith.models.loading import Target, load_target
+from draftsmith.models.loading.target import Target, load_target
 from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.options.loading import Loading
-from draftsmith.pipeline.fitting import train_on_corpus
-from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.planning.defaults import choose_defaults, with_defaults
-from draftsmith.pipeline.targets import teaching_defaults, teaching_loading
-from draftsmith.train.corpus import Corpus
-from draftsmith.train.ranks import Ranks
+from draftsmith.pipeline.run.fitting import train_on_corpus
+from draftsmith.pipeline.run.folder import RunFolder
+from draftsmith.pipeline.run.targets import teaching_defaults, teaching_loading
+from draftsmith.train.batches.corpus import Corpus
+from draftsmith.train.distributed.ranks import Ranks
 from draftsmith.train.recipe import METHODS
 from draftsmith.train.trainee import Trainee
 
@@ -82,7 +82,7 @@ def figures(run: Path, target: Target, recordings: Callable[[], list[Recording]]
     if not kept.exists():
         found: dict[str, Any] = {}
         for name, speculation in DRAFTS.items():
-            drafter = load_pairing(target, str(run), speculation, target.loading).drafter
+            drafter = load_pair(target, str(run), speculation, target.loading).drafter
             lengths = accepted_length(Replayer(target, drafter, speculation, 48).replay(recordings()))
             found |= {name: shown(lengths), f"resampled {name}": lengths.tolist()}
         weights = Trainee(Recipe.load(run / "recipe.yaml"), target).trained().values()
@@ -124,7 +124,7 @@ def main() -> None:
     speedups = dict.fromkeys(runs, "")
     if given.timed:
         engines = {
-            name: load_pairing(target, str(run), Speculation(), target.loading).engine(1) for name, run in runs.items()
+            name: load_pair(target, str(run), Speculation(), target.loading).engine(1) for name, run in runs.items()
         }
         trial = Trial({PLAIN: Engine(target), **engines})
         trial.run(Cases(target, chat, prompt_rows(given, chat, given.timed), sampling, turns=1), 1)

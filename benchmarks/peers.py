@@ -21,9 +21,9 @@ from benchmarks.common import arguments, estimates, first_prompts, shown
 from benchmarks.stock import stock_model, stock_tokens
 from benchmarks.tables import print_table
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.model_pair import load_pair
 from draftsmith.decode.sequence import Request
-from draftsmith.models.loading import Target
+from draftsmith.models.loading.target import Target
 from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.options.loading import Loading
 
@@ -86,11 +86,11 @@ def main() -> None:
     parser.add_argument("--gguf")
     parser.add_argument("--modes", nargs="+", choices=["plain", "prompt lookup", "assisted"], help="of transformers")
     given = parser.parse_args()
-    pairing = load_pairing(given.target, given.drafter, Speculation(), Loading(device=given.device))
-    target = pairing.target
-    prompts = first_prompts(given, pairing.chat)
+    pair = load_pair(given.target, given.drafter, Speculation(), Loading(device=given.device))
+    target = pair.target
+    prompts = first_prompts(given, pair.chat)
 
-    runners: dict[str, Runner] = {OURS: partial(ours, pairing.engine(1)), OUR_PLAIN: partial(ours, Engine(target))}
+    runners: dict[str, Runner] = {OURS: partial(ours, pair.engine(1)), OUR_PLAIN: partial(ours, Engine(target))}
     for runner in runners.values():  # a pool that grew later would have its graphs captured again, inside a timing
         runner(max(prompts, key=len), given.max_new_tokens)
     warm_up = target.tokenizer.encode("one two one two one")

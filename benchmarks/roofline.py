@@ -30,7 +30,7 @@ _TAPS = 5
 class Published:
     source: str
     target: str
-    card: str
+    gpu: str
     requests: int
     context: int
     plain: float | None  # tokens a second, of all requests
@@ -62,7 +62,7 @@ def predicted(row: Published) -> tuple[float, float]:
     layers = work_of("five of its layers")
     drafter = replace(layers, dense=layers.dense + _TAPS * _8B["hidden_size"] ** 2)
     roofline = Roofline(work_of(row.target), drafter, block_size=row.verified)
-    costs = roofline.costs(Machine.parse(row.card), row.requests, row.context, row.verified)
+    costs = roofline.costs(Machine.parse(row.gpu), row.requests, row.context, row.verified)
     cost = CostModel([], costs["first_draft_step"], costs["further_draft_step"], costs["verify"]).cost(row.verified - 1)
     plain = row.requests / costs["plain_step_seconds"]
     return plain, plain * row.accepted_length / cost
@@ -81,7 +81,7 @@ def main() -> None:
             beside(row.speculative, speculative),
             beside(speedup, speculative / plain, ".2f"),
         )
-        rows.append([row.source, f"{row.target}, {row.card.upper()}", row.requests, *figures])
+        rows.append([row.source, f"{row.target}, {row.gpu.upper()}", row.requests, *figures])
     print_table(["source", "target", "requests", "plain, published / predicted", "speculative", "speedup"], rows)
 
 

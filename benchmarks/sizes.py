@@ -9,7 +9,7 @@ one ordinary evaluation records. `--trees` with no size compares the controller 
 from benchmarks.common import accepted_length, arguments, prompt_rows, shown, speed
 from benchmarks.tables import print_table
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.model_pair import load_pair
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.cost_model import CostModel
 from draftsmith.evaluate.results import Evaluation
@@ -28,15 +28,15 @@ def main() -> None:
     parser.add_argument("--temperature", type=float, default=0)
     parser.add_argument("--batch-size", type=int, default=1)
     given = parser.parse_args()
-    pairing = load_pairing(given.target, given.drafter, Speculation(), Loading(device=given.device))
-    target, chains = pairing.target, given.chains if given.results else []
+    pair = load_pair(given.target, given.drafter, Speculation(), Loading(device=given.device))
+    target, chains = pair.target, given.chains if given.results else []
 
     trees = {"controller": Speculation()} | {f"tree of {size}": Speculation(tree_size=size) for size in given.trees}
     settings = trees | {f"chain of {length}": Speculation(num_speculative_tokens=length) for length in chains}
-    engines = {name: Engine(target, pairing.drafter, each, given.batch_size) for name, each in settings.items()}
+    engines = {name: Engine(target, pair.drafter, each, given.batch_size) for name, each in settings.items()}
     trial = Trial({PLAIN: Engine(target, slots=given.batch_size), **engines})
     sampling = Sampling(max_new_tokens=given.max_new_tokens, temperature=given.temperature, seed=0)
-    trial.run(Cases(target, pairing.chat, prompt_rows(given, pairing.chat), sampling, 1), given.batch_size)
+    trial.run(Cases(target, pair.chat, prompt_rows(given, pair.chat), sampling, 1), given.batch_size)
     speeds = {name: speed(answers) for name, answers in trial.answers.items()}
     speedups = {name: each / speeds[PLAIN] for name, each in speeds.items()}
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from draftsmith.models.loading import Target
+from draftsmith.models.loading.target import Target
 
 
 def stock_model(target: Target) -> Any:

@@ -20,21 +20,21 @@ from benchmarks.stock import stock_model
 from benchmarks.tables import print_table
 from draftsmith import Recipe
 from draftsmith.allocator import reuse_freed_memory
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.rows import Row
 from draftsmith.decode.engine import Engine
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.jobs import run_jobs
 from draftsmith.distill.store import Store
 from draftsmith.doctor.timing import matmul_rate, timed
-from draftsmith.models.arithmetic import fast_float32, prefers_bfloat16
+from draftsmith.models.fast_paths.arithmetic import fast_float32, prefers_bfloat16
 from draftsmith.models.footprint import active_weights
-from draftsmith.models.loading import Target
+from draftsmith.models.loading.target import Target
 from draftsmith.pipeline.planning.defaults import choose_defaults
-from draftsmith.pipeline.targets import Targets, teaching_defaults
-from draftsmith.train.corpus import Corpus
+from draftsmith.pipeline.run.targets import Targets, teaching_defaults
+from draftsmith.train.batches.corpus import Corpus
+from draftsmith.train.distributed.ranks import Ranks
 from draftsmith.train.loop import Loop
-from draftsmith.train.ranks import Ranks
 from draftsmith.train.trainee import Trainee
 from draftsmith.train.trial import Arithmetic
 

@@ -14,7 +14,7 @@ import torch
 
 from draftsmith import train_drafter
 from draftsmith.cli import main
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.target import load_target
 from draftsmith.options.loading import Loading
 from tests import tiny
 

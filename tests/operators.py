@@ -5,7 +5,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from draftsmith.models.capture import waits_for_the_device
+from draftsmith.models.fast_paths.capture import waits_for_the_device
 
 
 class Operators(TorchDispatchMode):

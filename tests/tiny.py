@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, PreTrainedTokenizerFast
 
 from draftsmith import Recipe, heads
-from draftsmith.models.multimodal import auto_class
+from draftsmith.models.loading.multimodal import auto_class
 from draftsmith.train.trainee import Trainee
 from tests.data.templates import CHATML
 
@@ -202,7 +202,7 @@ def recipe(target, out, **overrides):
 
 def fix_costs(decoder, pass_seconds, draft_seconds=0.0, noise=lambda: 1.0):
     """Give the decoder's controller a machine whose times are these, whatever the clock says."""
-    engine = decoder._pairing.engine(slots=1)
+    engine = decoder._pair.engine(slots=1)
     controller = engine.controllers.get(engine.speculation, engine.limits, engine.runner.graph)
     record = controller.record
 

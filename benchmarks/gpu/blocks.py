@@ -5,7 +5,7 @@ from draftsmith.doctor.bench import Bench
 from draftsmith.doctor.figures import Figure, Work
 from draftsmith.doctor.limits import weights_of
 from draftsmith.doctor.training import described, new_loop, path_of, training_rate
-from draftsmith.heads.dflash import DFlash
+from draftsmith.heads.methods.dflash import DFlash
 
 
 def block_training(bench: Bench) -> Figure:
@@ -17,7 +17,7 @@ def block_training(bench: Bench) -> Figure:
     rate = training_rate(bench, loop, BLOCK_SIZE * sum(loop.feed.packer.anchors))  # padding does not count
     least = block_position(head)
     detail = f"{described(loop, batching)}, blocks of {BLOCK_SIZE}, {least.flops / 1e9:.3g} GFLOP a position"
-    return Figure(rate, f"{path_of(loop)}; features: cached", detail, 1 / bench.card.seconds(least))
+    return Figure(rate, f"{path_of(loop)}; features: cached", detail, 1 / bench.limits.seconds(least))
 
 
 def block_position(head: DFlash) -> Work:

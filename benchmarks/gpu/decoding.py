@@ -5,7 +5,7 @@ from statistics import harmonic_mean, median
 import torch
 
 from benchmarks.stock import stock_model, stock_tokens
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.rows import Row
 from draftsmith.decode.engine import Engine
 from draftsmith.distill.generator import DataGenerator
@@ -53,7 +53,7 @@ def writing(bench: Bench) -> Figure:
     lengths = range(size.prompt, size.prompt + size.answer - 1)
     steps = (target_pass(target.lm, size.writers, size.writers, size.writers * length) for length in lengths)
     detail = f"{size.writers} prompts of {size.prompt} tokens and sampled answers of {size.answer}, prefill included"
-    limit = size.writers * size.answer / bench.card.seconds(prefill, *steps)
+    limit = size.writers * size.answer / bench.limits.seconds(prefill, *steps)
     return Figure(rate, path_of(bench, engine), detail, limit)
 
 

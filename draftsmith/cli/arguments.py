@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 import typer
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.options.decoding import Arrangement, Sampling, Speculation
+from draftsmith.options.decoding import PairConfig, Sampling, Speculation
 from draftsmith.options.loading import Loading
 from draftsmith.progress import console
 from draftsmith.schema import Schema
@@ -95,7 +95,7 @@ def with_decoding_flags(command: Command) -> Command:
     return with_flags(Loading, "Loading", without=["tensor_parallel_size"])(command)
 
 
-def with_arrangement_flags(command: Command) -> Command:
+def with_pair_flags(command: Command) -> Command:
     """Under torchrun the target is split over all the ranks, and only the first one speaks."""
 
     @wraps(command)
@@ -106,4 +106,4 @@ def with_arrangement_flags(command: Command) -> Command:
         with redirect_stdout(io.StringIO()) if silent else nullcontext():
             command(**arguments)
 
-    return with_flags(Arrangement, "Ranks and contrastive decoding")(with_flags(Loading, "Loading")(run))
+    return with_flags(PairConfig, "Ranks and contrastive decoding")(with_flags(Loading, "Loading")(run))

@@ -14,13 +14,13 @@ from draftsmith.cli.arguments import (
     Target,
     Wandb,
     numbers,
-    with_arrangement_flags,
     with_decoding_flags,
+    with_pair_flags,
 )
 from draftsmith.cli.summary import print_summary
 
 
-@with_arrangement_flags
+@with_pair_flags
 @with_decoding_flags
 def evaluate(
     drafter: Drafter,

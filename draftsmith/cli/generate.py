@@ -7,14 +7,14 @@ from typing import Annotated, Any
 import typer
 from rich.console import Console
 
-from draftsmith.cli.arguments import Drafter, Target, with_arrangement_flags, with_decoding_flags
+from draftsmith.cli.arguments import Drafter, Target, with_decoding_flags, with_pair_flags
 from draftsmith.options.decoding import Sampling
 from draftsmith.progress import console, log, printable
 
 _COLOURS = {"drafter": "green", "lookup": "cyan"}
 
 
-@with_arrangement_flags
+@with_pair_flags
 @with_decoding_flags
 def generate(
     drafter: Drafter,

@@ -60,7 +60,7 @@ def _json_line(value: object) -> str:
 
 
 def _summarise(reader: "Reader", target: str | None) -> None:
-    from draftsmith.data.traffic import SAMPLED_ROWS, Traffic
+    from draftsmith.data.records.traffic import SAMPLED_ROWS, Traffic
 
     answered, categories = 0, Counter[str]()
     first_rows: list[Row] = []
@@ -93,9 +93,9 @@ def _show_row(row: Row) -> None:
 
 
 def _show_tokens(rows: list[Row], target: str) -> None:
-    from draftsmith.data.chat import ChatFormat
-    from draftsmith.data.template import TemplateRefusal
-    from draftsmith.models.checkpoint import load_tokenizer
+    from draftsmith.data.chat.format import ChatFormat
+    from draftsmith.data.chat.template import TemplateRefusal
+    from draftsmith.models.loading.checkpoint import load_tokenizer
 
     chat = ChatFormat(load_tokenizer(target), longest=_LONGEST_EXAMPLE)
     tokens, supervised, counts = 0, 0, Counts()

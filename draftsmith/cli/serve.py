@@ -5,13 +5,13 @@ from typing import Annotated, Any
 
 import typer
 
-from draftsmith.cli.arguments import with_arrangement_flags, with_decoding_flags, with_flags
+from draftsmith.cli.arguments import with_decoding_flags, with_flags, with_pair_flags
 from draftsmith.errors import DraftsmithError
 from draftsmith.options.server import ServerSettings
 from draftsmith.progress import log
 
 
-@with_arrangement_flags
+@with_pair_flags
 @with_decoding_flags
 @with_flags(ServerSettings, "Server")
 def serve(

@@ -12,13 +12,13 @@ from pydantic import Field, field_validator, model_validator
 
 from draftsmith.data.counts import skipped_rows
 from draftsmith.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, UnusableRow
-from draftsmith.data.messages import UNKNOWN_ROLE
 from draftsmith.data.readers import hub
 from draftsmith.data.readers.containers import is_on_hub, records
 from draftsmith.data.readers.in_memory import NAME, dataset_records
 from draftsmith.data.readers.textfile import Record
+from draftsmith.data.records.messages import UNKNOWN_ROLE
+from draftsmith.data.records.shapes import Columns, to_row
 from draftsmith.data.rows import Row
-from draftsmith.data.shapes import Columns, to_row
 from draftsmith.errors import DraftsmithError
 from draftsmith.progress import warn
 from draftsmith.schema import Schema

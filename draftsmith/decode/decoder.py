@@ -10,15 +10,15 @@ from typing import Any, Self
 from torch import nn
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
-from draftsmith.data.responses import ResponseReader, verbatim_reader
+from draftsmith.data.chat.responses import ResponseReader, verbatim_reader
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.logprobs import Logprob
-from draftsmith.decode.pairing import NONE, Pairing, drafter_name, load_pairing
+from draftsmith.decode.model_pair import NONE, ModelPair, drafter_name, load_pair
 from draftsmith.decode.sequence import FinishReason, Generation, Request, room_after
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.tree import TARGET
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.borrowing import either, target_source
+from draftsmith.models.loading.in_memory import either, target_source
 from draftsmith.options import Options
 from draftsmith.options.decoding import PRESETS, Sampling
 from draftsmith.progress import warn
@@ -67,9 +67,9 @@ class Decoder:
     `chat_template_kwargs`.
     """
 
-    def __init__(self, pairing: Pairing) -> None:
-        self._pairing = pairing
-        self._chat = pairing.chat
+    def __init__(self, pair: ModelPair) -> None:
+        self._pair = pair
+        self._chat = pair.chat
         self._idle: list[Engine] = []  # the last one used, with its pool, its cached prefixes and its graphs
 
     @classmethod
@@ -96,7 +96,7 @@ class Decoder:
         if (given := Options.of(options)).sampling:
             raise DraftsmithError(f"{next(iter(given.sampling))} is an option of `generate`. Give it there.")
         source = target_source(either(target, model), tokenizer, given.loading.trust_remote_code)
-        return cls(load_pairing(source, drafter_name(drafter), given.speculation, given.loading, given.arrangement))
+        return cls(load_pair(source, drafter_name(drafter), given.speculation, given.loading, given.pair_config))
 
     def generate(self, prompt: Prompt, **sampling: Any) -> Result:
         (result,) = self._answers([prompt], sampling.pop("batch_size", None), sampling)
@@ -119,11 +119,11 @@ class Decoder:
     def stream(self, prompt: Prompt, **sampling: Any) -> Iterator[Chunk]:
         """Yield the answer as it is written. The chunks' texts add up to the last one's `result.text`."""
         with closing(self._chunks(*self._request(prompt, sampling))) as chunks:
-            while chunk := self._pairing.target.lm.lead(lambda: next(chunks, None)):
+            while chunk := self._pair.target.lm.lead(lambda: next(chunks, None)):
                 yield chunk
 
     def _answers(self, prompts: Sequence[Prompt], batch_size: int | None, sampling: Mapping[str, Any]) -> list[Result]:
-        size = PRESETS[self._pairing.speculation.preset].batch_size if batch_size is None else batch_size
+        size = PRESETS[self._pair.speculation.preset].batch_size if batch_size is None else batch_size
         if isinstance(prompts, str) or size < 1:
             raise DraftsmithError("generate_batch takes a list of prompts, and a batch_size of at least 1.")
         requests = [self._request(prompt, sampling, index) for index, prompt in enumerate(prompts)]
@@ -136,7 +136,7 @@ class Decoder:
                         engine.step()
                 return [_result(each, engine, reader) for each, (_, reader) in zip(generations, requests, strict=True)]
 
-        return self._pairing.target.lm.lead(answer) if requests else []
+        return self._pair.target.lm.lead(answer) if requests else []
 
     def _chunks(self, request: Request, reader: ResponseReader) -> Generator[Chunk, None, None]:
         with self._engine(slots=1) as engine:
@@ -161,11 +161,11 @@ class Decoder:
     @contextmanager
     def _engine(self, slots: int) -> Iterator[Engine]:
         """Calls that overlap each get their own. One that was interrupted within a step is not used again."""
-        if borrowed := self._pairing.target.borrowed:
-            borrowed.require_unchanged()
+        if loaded_model := self._pair.target.loaded_model:
+            loaded_model.require_unchanged()
         with _turn():
             idle, self._idle = [each for each in self._idle if each.slots >= slots], []
-            engine = idle[0] if idle else self._pairing.engine(slots)
+            engine = idle[0] if idle else self._pair.engine(slots)
         engine.scheduler.slots = slots
         try:
             yield engine
@@ -179,9 +179,9 @@ class Decoder:
     def _request(self, prompt: Prompt, options: Mapping[str, Any], index: int = 0) -> tuple[Request, ResponseReader]:
         options = dict(options)
         tokens, reader = self._tokens(prompt, options.pop("tools", None), options.pop("chat_template_kwargs", None))
-        sampling = Sampling.resolve(options, self._pairing.target.generation_config)
-        room_after(tokens, self._pairing.target)  # refused here, it costs no engine its caches
-        sampling.require_known_tokens(self._pairing.target.lm.vocab_size)
+        sampling = Sampling.resolve(options, self._pair.target.generation_config)
+        room_after(tokens, self._pair.target)  # refused here, it costs no engine its caches
+        sampling.require_known_tokens(self._pair.target.lm.vocab_size)
         return Request(tokens, sampling.for_sequence(index), spells_special=reader.parses), reader
 
     def _tokens(self, prompt: Any, tools: Any, template_args: Any) -> tuple[list[int], ResponseReader]:
@@ -189,7 +189,7 @@ class Decoder:
             prompt = [{"role": "user", "content": prompt}] if prompt else []
         if not (isinstance(tools, list | tuple | None) and isinstance(template_args, Mapping | None)):
             raise DraftsmithError("tools is a list of JSON schemas or functions, and chat_template_kwargs a dict.")
-        vocabulary = range(self._pairing.target.lm.vocab_size)
+        vocabulary = range(self._pair.target.lm.vocab_size)
         if isinstance(prompt, Sequence) and all(isinstance(each, int) and each in vocabulary for each in prompt):
             if prompt and (tools or template_args):
                 raise DraftsmithError("Token ids are used as they are. Give messages, for tools or template arguments.")

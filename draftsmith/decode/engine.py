@@ -9,11 +9,11 @@ import torch
 from draftsmith.decode.batching.memory import KVBudget, affordable_pages
 from draftsmith.decode.batching.scheduler import Scheduler
 from draftsmith.decode.control import Controllers, draft_room, limits_of
-from draftsmith.decode.drafting import Drafting
 from draftsmith.decode.logprobs import logprobs_of
-from draftsmith.decode.lookup import PromptLookup
 from draftsmith.decode.outcome import Verdict
 from draftsmith.decode.prefill import prefill
+from draftsmith.decode.proposals.drafting import Drafting
+from draftsmith.decode.proposals.lookup import PromptLookup
 from draftsmith.decode.round import Round
 from draftsmith.decode.runner import Runner, captures
 from draftsmith.decode.sampling import NOT_FINITE
@@ -24,11 +24,11 @@ from draftsmith.decode.tree import SOURCES, TARGET, Shape
 from draftsmith.decode.verifier import Verifier
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads.base import Drafter
-from draftsmith.heads.draft_model import DraftModel
-from draftsmith.models.loading import Target
+from draftsmith.heads.methods.draft_model import DraftModel
+from draftsmith.models.attention.pool import PAGE
+from draftsmith.models.attention.single_queries import suits_single_queries
+from draftsmith.models.loading.target import Target
 from draftsmith.models.model import Features
-from draftsmith.models.pool import PAGE
-from draftsmith.models.single_queries import suits_single_queries
 from draftsmith.options.decoding import NO_SPECULATION, Speculation
 
 _CPU_PREFILL_TOKENS, _DEVICE_PREFILL_TOKENS = 1024, 8192  # in one pass, which bounds the activations

@@ -5,7 +5,7 @@ from typing import Self
 
 import numpy as np
 
-from draftsmith.decode.calibration import KINDS
+from draftsmith.decode.proposals.calibration import KINDS
 
 _FIELDS = 5  # for each node: the target's token after it, whether it was accepted, its parent, depth and source
 

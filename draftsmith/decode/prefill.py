@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from draftsmith.decode.drafting import Drafting
+from draftsmith.decode.proposals.drafting import Drafting
 from draftsmith.decode.round import Round
 from draftsmith.decode.sampling import Sampler, SamplingMode
 from draftsmith.decode.sequence import Generation
 from draftsmith.decode.tree import TARGET
-from draftsmith.models.attention import KVCache
-from draftsmith.models.metadata import AttentionMetadata, Context
+from draftsmith.models.attention.interface import KVCache
+from draftsmith.models.attention.metadata import AttentionMetadata, Context
+from draftsmith.models.attention.packing import Packing
 from draftsmith.models.model import Features
-from draftsmith.models.packing import Packing
 
 
 def prefill(round_: Round, batch: Sequence[Generation], counts: Sequence[int]) -> Features:

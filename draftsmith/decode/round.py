@@ -11,17 +11,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from draftsmith.decode.beam import Beam, SampledChain
-from draftsmith.decode.calibration import evidence
 from draftsmith.decode.control.controller import Controller
-from draftsmith.decode.drafting import Drafting
+from draftsmith.decode.proposals.beam import Beam, SampledChain
+from draftsmith.decode.proposals.calibration import evidence
+from draftsmith.decode.proposals.drafting import Drafting
 from draftsmith.decode.state import DeviceState, Rows
 from draftsmith.decode.tree import Candidates, Shape, Tree
 from draftsmith.decode.verifier import Verifier
-from draftsmith.models.attention import KVCache
-from draftsmith.models.metadata import AttentionMetadata
+from draftsmith.models.attention.interface import KVCache
+from draftsmith.models.attention.metadata import AttentionMetadata
+from draftsmith.models.attention.packing import Packing
 from draftsmith.models.model import Features
-from draftsmith.models.packing import Packing
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from draftsmith.decode.control.controller import Controller, batch_bucket
-from draftsmith.decode.lookup import CONTINUATIONS, lookup_chains
 from draftsmith.decode.outcome import Outcome, read_report
+from draftsmith.decode.proposals.lookup import CONTINUATIONS, lookup_chains
 from draftsmith.decode.round import Draft, Round
 from draftsmith.decode.sampling import SamplingMode
 from draftsmith.decode.sequence import Generation
@@ -19,12 +19,12 @@ from draftsmith.decode.state import Rows
 from draftsmith.decode.tree import Shape
 from draftsmith.errors import first_line
 from draftsmith.heads.base import Drafter
-from draftsmith.heads.draft_model import DraftModel
-from draftsmith.models.capture import Capturer
-from draftsmith.models.loading import Target
+from draftsmith.heads.methods.draft_model import DraftModel
+from draftsmith.models.attention.packing import Packing
+from draftsmith.models.checks.support import can_capture, run_eagerly
+from draftsmith.models.fast_paths.capture import Capturer
+from draftsmith.models.loading.target import Target
 from draftsmith.models.model import Features
-from draftsmith.models.packing import Packing
-from draftsmith.models.support import can_capture, run_eagerly
 from draftsmith.progress import warn
 
 T = TypeVar("T")

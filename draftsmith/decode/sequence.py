@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from draftsmith.decode.calibration import no_evidence
 from draftsmith.decode.logprobs import Logprob
-from draftsmith.decode.lookup import PromptLookup
+from draftsmith.decode.proposals.calibration import no_evidence
+from draftsmith.decode.proposals.lookup import PromptLookup
 from draftsmith.decode.sampling import NOT_FINITE
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.text import Transcript
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.loading import Target
+from draftsmith.models.checks.support import non_finite_logits
+from draftsmith.models.loading.target import Target
 from draftsmith.models.model import Features
-from draftsmith.models.support import non_finite_logits
 from draftsmith.options.decoding import Sampling
 
 FinishReason = Literal["stop", "length", "error"]

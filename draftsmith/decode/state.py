@@ -9,8 +9,8 @@ from torch import Tensor
 
 from draftsmith.decode.sampling import Sampler, SamplingMode, SamplingTensors
 from draftsmith.decode.sequence import Generation
-from draftsmith.models.metadata import Context
-from draftsmith.models.pool import NULL_PAGE
+from draftsmith.models.attention.metadata import Context
+from draftsmith.models.attention.pool import NULL_PAGE
 
 
 @dataclass(frozen=True, slots=True)

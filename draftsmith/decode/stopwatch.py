@@ -14,7 +14,7 @@ from draftsmith.decode.sequence import Request
 from draftsmith.decode.state import Rows
 from draftsmith.decode.tree import Shape
 from draftsmith.heads.base import Drafter
-from draftsmith.models.loading import Target
+from draftsmith.models.loading.target import Target
 from draftsmith.options.decoding import Sampling, Speculation
 
 Timer = Callable[[], float]  # runs a stage, and returns its seconds

@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from draftsmith.models.packing import Packing
+from draftsmith.models.attention.packing import Packing
 
 TARGET, DRAFTER, LOOKUP = "target", "drafter", "lookup"
 # Who proposed a node, by its code. One that both proposed is credited to the one that was surer of it.

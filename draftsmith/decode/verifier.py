@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from draftsmith.models.attention import Attention
-from draftsmith.models.loading import Target
-from draftsmith.models.metadata import AttentionMetadata
+from draftsmith.models.attention.interface import Attention
+from draftsmith.models.attention.metadata import AttentionMetadata
+from draftsmith.models.attention.pool import KVPool
+from draftsmith.models.loading.target import Target
 from draftsmith.models.model import Features
-from draftsmith.models.pool import KVPool
 
 
 class Verifier:

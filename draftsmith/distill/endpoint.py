@@ -11,8 +11,8 @@ from typing import Any
 
 import httpx
 
+from draftsmith.data.chat.template import ChatOptions, Tools
 from draftsmith.data.rows import Message
-from draftsmith.data.template import ChatOptions, Tools
 from draftsmith.errors import DraftsmithError
 from draftsmith.options.decoding import Sampling
 

@@ -2,18 +2,18 @@
 
 from collections.abc import Sequence
 
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
+from draftsmith.data.chat.template import TemplateRefusal
+from draftsmith.data.chat.turns import Turns, answer_turns
 from draftsmith.data.counts import Counts
 from draftsmith.data.limits import why_unreadable
 from draftsmith.data.rows import CUT_OFF, NO_TURNS, Example, Message, Row
-from draftsmith.data.template import TemplateRefusal
-from draftsmith.data.turns import Turns, answer_turns
 from draftsmith.decode.sequence import Request
 from draftsmith.distill.jobs import Job
 from draftsmith.distill.steering import UNSTEERED, choose_opening
 from draftsmith.distill.store import Store
 from draftsmith.distill.turns import turns_to_answer
-from draftsmith.models.identity import digest
+from draftsmith.models.loading.identity import digest
 from draftsmith.models.model import Features
 from draftsmith.options.decoding import Sampling
 

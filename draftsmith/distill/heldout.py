@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import count
 
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
+from draftsmith.data.chat.template import TemplateRefusal
 from draftsmith.data.counts import Counts, listed
 from draftsmith.data.limits import why_unreadable
 from draftsmith.data.rows import Row
-from draftsmith.data.template import TemplateRefusal
 from draftsmith.decode.engine import Engine
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.jobs import Job, run_jobs

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
+from draftsmith.data.chat.template import ChatOptions, TemplateRefusal
 from draftsmith.data.counts import Counts, listed
 from draftsmith.data.limits import BrokenRow, UnusableRow, why_unreadable
-from draftsmith.data.messages import normalised, on_the_wire
+from draftsmith.data.records.messages import normalised, on_the_wire
 from draftsmith.data.rows import CUT_OFF, Message, Row, is_cut_off
 from draftsmith.data.source import Reader, Source
-from draftsmith.data.template import ChatOptions, TemplateRefusal
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request, fits
 from draftsmith.distill.endpoint import Endpoint, RowRefused
@@ -23,7 +23,7 @@ from draftsmith.distill.jobs import Job, run_jobs
 from draftsmith.distill.journal import Journal
 from draftsmith.distill.turns import turns_to_answer
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.target import load_target
 from draftsmith.options.decoding import Sampling
 from draftsmith.options.loading import Loading
 from draftsmith.progress import log, progress_bar, warn

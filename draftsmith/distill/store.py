@@ -14,10 +14,10 @@ from torch import Tensor
 from draftsmith.data.rows import Example
 from draftsmith.distill.arrays import FORMAT_VERSION, ArrayCache
 from draftsmith.distill.tensors import TensorCache
-from draftsmith.distill.version_1 import FileCache
 from draftsmith.files import default_cache, write_text
-from draftsmith.models.identity import digest
-from draftsmith.models.loading import Target
+from draftsmith.legacy.cache_version_1 import FileCache
+from draftsmith.models.loading.identity import digest
+from draftsmith.models.loading.target import Target
 from draftsmith.models.model import Features
 
 

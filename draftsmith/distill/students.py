@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM
 
 from draftsmith.data.rows import Example
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.adapters import Lora
 from draftsmith.models.induction import copying_layers
-from draftsmith.models.loading import Target
+from draftsmith.models.loading.adapters import Lora
+from draftsmith.models.loading.target import Target
 from draftsmith.models.model import CausalLM
 from draftsmith.models.surgery import check_derivable, copy_weights, layer_influence, smaller_config, with_attention
 from draftsmith.schema import Schema

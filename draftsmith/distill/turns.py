@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.rows import Message, Row, is_cut_off
 
 

@@ -15,13 +15,13 @@ import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
-from draftsmith.doctor.figures import Card
+from draftsmith.doctor.figures import DeviceLimits
 from draftsmith.doctor.sizes import Size
 from draftsmith.doctor.timing import fastest, matmul_rate
 from draftsmith.evaluate.machine import device_name
-from draftsmith.models.identity import Identity, digest, tokenizer_digest
-from draftsmith.models.loading import Target
-from draftsmith.models.support import adopt, speed_up
+from draftsmith.models.checks.support import adopt, speed_up
+from draftsmith.models.loading.identity import Identity, digest, tokenizer_digest
+from draftsmith.models.loading.target import Target
 from draftsmith.options.loading import Loading
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.seeding import seed
@@ -66,11 +66,11 @@ class Bench:
         return random_target(Qwen3Config(**self.size.config), self.loading)
 
     @cached_property
-    def card(self) -> Card:
+    def limits(self) -> DeviceLimits:
         source, copy = torch.ones(2, self.size.buffer_bytes // 4, device=self.device)
         # Either may be the one that saturates the memory. A copy moves every byte twice.
         seconds = min(fastest(source.sum, self.device), fastest(lambda: copy.copy_(source), self.device) / 2)
-        return Card(source.nbytes / seconds, matmul_rate(self.size.matrix_side, self.dtype, self.device))
+        return DeviceLimits(source.nbytes / seconds, matmul_rate(self.size.matrix_side, self.dtype, self.device))
 
     @property
     def path(self) -> str:
@@ -86,7 +86,7 @@ class Bench:
         for package in "torch", "triton", "transformers":
             with suppress(PackageNotFoundError):
                 versions[package] = version(package)
-        return {"device": name, "versions": versions, **vars(self.card)}
+        return {"device": name, "versions": versions, **vars(self.limits)}
 
     def tokens(self, count: int) -> list[int]:
         """New ones at each call, so that no prefix is found in a cache."""

@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 from draftsmith.doctor.figures import Figure
 from draftsmith.doctor.timing import fastest
-from draftsmith.models.checks import Check
-from draftsmith.train.ranks import Ranks
+from draftsmith.models.checks.outcome import Check
+from draftsmith.train.distributed.ranks import Ranks
 
 _NUMBERS = 1 << 16  # few enough for every sum below to be exact in float32
 

@@ -12,7 +12,7 @@ from draftsmith.doctor.limits import drafting, target_pass
 from draftsmith.doctor.sizes import TREE_NODES
 from draftsmith.doctor.timing import timed
 from draftsmith.errors import DraftsmithError
-from draftsmith.heads.eagle3 import Eagle3
+from draftsmith.heads.methods.eagle3 import Eagle3
 from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.train.trainee import Trainee
 
@@ -24,7 +24,7 @@ def plain_step(bench: Bench) -> Figure:
     seconds = median(bench.repeated(lambda: _step_seconds(bench, engine)))
     least = target_pass(bench.target.lm, 1, 1, context)
     detail = f"greedy, {context} tokens of context, {least.bytes_read / 1e9:.3g} GB to read"
-    return Figure(1000 * seconds, path_of(bench, engine), detail, 1000 * bench.card.seconds(least))
+    return Figure(1000 * seconds, path_of(bench, engine), detail, 1000 * bench.limits.seconds(least))
 
 
 def tree_round(bench: Bench) -> Figure:
@@ -39,8 +39,8 @@ def tree_round(bench: Bench) -> Figure:
 
     shape = tree.limits
     verifying = target_pass(target.lm, 1 + shape.nodes, 1 + shape.nodes, context)
-    least = bench.card.seconds(*drafting(head, shape.depth, shape.width, context), verifying)
-    limit = least / bench.card.seconds(target_pass(target.lm, 1, 1, context))
+    least = bench.limits.seconds(*drafting(head, shape.depth, shape.width, context), verifying)
+    limit = least / bench.limits.seconds(target_pass(target.lm, 1, 1, context))
     detail = (
         f"{1000 * tree_seconds:.2f} ms against {1000 * plain_seconds:.2f}; an EAGLE-3 head with a draft vocabulary of "
         f"{len(head.vocabulary):,} takes {shape.depth} steps of width {shape.width}"

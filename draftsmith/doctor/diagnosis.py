@@ -18,13 +18,13 @@ from draftsmith.doctor.figures import Figure
 from draftsmith.doctor.rounds import check_rounds
 from draftsmith.doctor.training import check_compiled_step, eagle3_training
 from draftsmith.errors import DraftsmithError, WrongResult
-from draftsmith.models.arithmetic import prefers_bfloat16
-from draftsmith.models.checks import Check
-from draftsmith.models.loading import Target, load_target
-from draftsmith.models.support import CAPTURED, FUSED, TREES, TRITON
+from draftsmith.models.checks.outcome import Check
+from draftsmith.models.checks.support import CAPTURED, FUSED, TREES, TRITON
+from draftsmith.models.fast_paths.arithmetic import prefers_bfloat16
+from draftsmith.models.loading.target import Target, load_target
 from draftsmith.options.loading import Loading, dtype_name
 from draftsmith.progress import log, quiet_unless
-from draftsmith.train.ranks import Ranks, own_sharding
+from draftsmith.train.distributed.ranks import Ranks, own_sharding
 from draftsmith.train.seeding import restoring_random_state
 
 FORMAT_VERSION = 1

@@ -13,7 +13,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Card:
+class DeviceLimits:
     bytes_per_second: float
     flops_per_second: float
 

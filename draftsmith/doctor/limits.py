@@ -7,9 +7,9 @@ and the optimiser are left out, so no implementation quite reaches these limits.
 from torch import nn
 
 from draftsmith.doctor.figures import Work
-from draftsmith.heads.eagle3 import Eagle3
+from draftsmith.heads.methods.eagle3 import Eagle3
+from draftsmith.models.attention.pool import PAGE, KVShapes
 from draftsmith.models.model import CausalLM
-from draftsmith.models.pool import PAGE, KVShapes
 
 
 def target_pass(lm: CausalLM, tokens: int, scored: int, cached: int) -> Work:

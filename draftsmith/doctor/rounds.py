@@ -6,12 +6,12 @@ from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Generation, Request
 from draftsmith.decode.stats import Stats
 from draftsmith.doctor.bench import Bench
-from draftsmith.heads.draft_model import DraftModel
-from draftsmith.models.attention import Attention
-from draftsmith.models.checks import Check
-from draftsmith.models.metadata import AttentionMetadata
+from draftsmith.heads.methods.draft_model import DraftModel
+from draftsmith.models.attention.interface import Attention
+from draftsmith.models.attention.metadata import AttentionMetadata
+from draftsmith.models.attention.packing import Packing
+from draftsmith.models.checks.outcome import Check
 from draftsmith.models.model import CausalLM
-from draftsmith.models.packing import Packing
 from draftsmith.options.decoding import Sampling, Speculation
 
 ROUNDS, CAPTURED_ROUNDS = "A round of speculative decoding", "The capture of a round"

@@ -14,13 +14,13 @@ from draftsmith.doctor.figures import Figure
 from draftsmith.doctor.limits import eagle3_token
 from draftsmith.doctor.sizes import UNROLL, Batching
 from draftsmith.doctor.timing import timed
-from draftsmith.heads.eagle3 import Eagle3
-from draftsmith.models.checks import Check
+from draftsmith.heads.methods.eagle3 import Eagle3
+from draftsmith.models.checks.outcome import Check
+from draftsmith.train.batches.corpus import Corpus
+from draftsmith.train.batches.feed import Feed
 from draftsmith.train.checkpoints import Position
-from draftsmith.train.corpus import Corpus
-from draftsmith.train.feed import Feed
+from draftsmith.train.distributed.ranks import Ranks
 from draftsmith.train.loop import Loop
-from draftsmith.train.ranks import Ranks
 from draftsmith.train.trainee import Trainee
 from draftsmith.train.trial import COMPILED, check_compiled
 
@@ -51,7 +51,7 @@ def eagle3_training(bench: Bench) -> Figure:
     rate = training_rate(bench, loop, batching.batch)
     least = eagle3_token(bench.target.lm, head)
     detail = f"{described(loop, batching)}, {least.flops / 1e9:.3g} GFLOP a token"
-    return Figure(rate, f"{path_of(loop)}; features: {bench.path}", detail, 1 / bench.card.seconds(least))
+    return Figure(rate, f"{path_of(loop)}; features: {bench.path}", detail, 1 / bench.limits.seconds(least))
 
 
 def new_loop(bench: Bench, method: str, options: dict[str, Any], batching: Batching, cached: bool) -> Loop:

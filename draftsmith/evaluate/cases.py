@@ -4,15 +4,15 @@ from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
+from draftsmith.data.chat.template import TemplateRefusal
 from draftsmith.data.counts import Counts, listed, skipped_rows
 from draftsmith.data.limits import why_unreadable
 from draftsmith.data.rows import Message, Row
-from draftsmith.data.template import TemplateRefusal
 from draftsmith.decode.sequence import Request, fits, room_after
 from draftsmith.distill.turns import turns_to_answer
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.loading import Target
+from draftsmith.models.loading.target import Target
 from draftsmith.options.decoding import Sampling
 from draftsmith.progress import warn
 

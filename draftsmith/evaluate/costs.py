@@ -7,7 +7,7 @@ from draftsmith.decode.stopwatch import Stopwatch
 from draftsmith.evaluate.cost_model import LONGEST
 from draftsmith.evaluate.replay import chain_length
 from draftsmith.heads.base import Drafter
-from draftsmith.models.loading import Target
+from draftsmith.models.loading.target import Target
 
 
 def step_costs(target: Target, drafter: Drafter | None, context: Sequence[int], sequences: int) -> dict[str, Any]:

@@ -21,8 +21,8 @@ from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.roofline import Machine, Roofline
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.formats.support import ENGINES, LLAMA_CPP
-from draftsmith.models.borrowing import Borrowed
-from draftsmith.models.cards import CARDS, card_of
+from draftsmith.models.hardware import GPUS, gpu_of
+from draftsmith.models.loading.in_memory import LoadedModel
 
 _CONCURRENCIES = 1, 8, 32, 128
 _USUAL_CONTEXT = 1024  # for results that do not record theirs
@@ -61,10 +61,10 @@ def why_no_prediction(results: Evaluation) -> str | None:
     return None
 
 
-def usual_hardware(engine: str | None, device: torch.device, cards: int) -> str | None:
+def usual_hardware(engine: str | None, device: torch.device, gpus: int) -> str | None:
     """The cards in use. From a CPU, vLLM and SGLang are taken to be bound for an H100, and llama.cpp for that CPU."""
-    if name := next((name for name, card in CARDS.items() if card == card_of(device)), None):
-        return f"{cards}x{name}" if cards > 1 else name
+    if name := next((name for name, gpu in GPUS.items() if gpu == gpu_of(device)), None):
+        return f"{gpus}x{name}" if gpus > 1 else name
     return "h100" if engine not in (None, LLAMA_CPP) and device.type == "cpu" else None
 
 
@@ -95,7 +95,7 @@ class Predictor:
         folder: DrafterFolder | None,
         serving: Serving,
         trust_remote_code: bool = False,
-        borrowed: Borrowed | None = None,
+        loaded_model: LoadedModel | None = None,
         usual: str | None = None,
     ) -> "Predictor":
         """`usual` is the hardware to assume if none is named. By default it is that of the results' own prediction."""
@@ -108,7 +108,7 @@ class Predictor:
         stored = serving.costs(results.target_fingerprint or (folder.card.target.fingerprint if folder.card else None))
         if not (hardware or stored):
             return cls(results, serving.engine, None)
-        roofline = Roofline.of(folder, borrowed or results.target, trust_remote_code)
+        roofline = Roofline.of(folder, loaded_model or results.target, trust_remote_code)
         return cls(results, serving.engine, hardware, roofline, stored, DrafterShape.of(folder.method, roofline))
 
     @property

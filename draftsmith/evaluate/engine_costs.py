@@ -18,7 +18,7 @@ from draftsmith.evaluate.cost_model import CostModel, monotone
 from draftsmith.evaluate.roofline import Roofline
 from draftsmith.files import default_cache, read_record, write_record
 from draftsmith.formats.support import ENGINES
-from draftsmith.models.identity import digest
+from draftsmith.models.loading.identity import digest
 from draftsmith.progress import warn
 
 FORMAT_VERSION = 1

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import torch
 
-from draftsmith.models.loading import Target
+from draftsmith.models.loading.target import Target
 from draftsmith.options.loading import dtype_name
 from draftsmith.version import __version__
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from draftsmith.data.rows import Row
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.pairing import Pairing
+from draftsmith.decode.model_pair import ModelPair
 from draftsmith.evaluate.cases import Case, Cases
 from draftsmith.evaluate.costs import step_costs
 from draftsmith.evaluate.deployment import Predictor, Serving, usual_hardware, why_no_prediction
@@ -33,7 +33,7 @@ _DECODINGS = 4.5  # plain decoding and the three proposers cost about this many 
 
 
 @dataclass(frozen=True)
-class Method:
+class Procedure:
     """How to measure."""
 
     batch_size: int = 1
@@ -54,61 +54,63 @@ class Measured:
     chains: Trial  # the one that replayed the drafter's chain
     costs: dict[str, Any] | None
     sampling: Sampling
-    method: Method
+    procedure: Procedure
 
 
-def run_trials(pairing: Pairing, rows: Sequence[Row], sampling: Sampling, method: Method) -> Measured:
-    if method.deadline and method.timed and pairing.drafter:
-        return _acceptance_first(pairing, rows, sampling, method, method.deadline)
-    trial = _trial(pairing, rows, sampling, method, with_chain=True)
+def run_trials(pair: ModelPair, rows: Sequence[Row], sampling: Sampling, procedure: Procedure) -> Measured:
+    if procedure.deadline and procedure.timed and pair.drafter:
+        return _acceptance_first(pair, rows, sampling, procedure, procedure.deadline)
+    trial = _trial(pair, rows, sampling, procedure, with_chain=True)
     if not trial.cases:  # the deadline came first
-        return run_trials(pairing, rows[:1], sampling, replace(method, deadline=None))
-    speculates = method.timed and asked_for(trial) != PLAIN
-    costs = _costs(trial, pairing, min(method.batch_size, len(rows))) if speculates else None
-    return Measured(trial, trial, costs, sampling, method)
+        return run_trials(pair, rows[:1], sampling, replace(procedure, deadline=None))
+    speculates = procedure.timed and asked_for(trial) != PLAIN
+    costs = _costs(trial, pair, min(procedure.batch_size, len(rows))) if speculates else None
+    return Measured(trial, trial, costs, sampling, procedure)
 
 
 def _acceptance_first(
-    pairing: Pairing, rows: Sequence[Row], sampling: Sampling, method: Method, end: float
+    pair: ModelPair, rows: Sequence[Row], sampling: Sampling, procedure: Procedure, end: float
 ) -> Measured:
     """Acceptance needs no quiet machine and comes from a batch. Timing gets what is left, with shorter answers."""
-    assert pairing.drafter is not None
+    assert pair.drafter is not None
     share = time.monotonic() + _ACCEPTANCE_SHARE * (end - time.monotonic())
-    untimed = replace(method, batch_size=UNTIMED_BATCH_SIZE, timed=False, deadline=share)
-    alone = replace(pairing, speculation=greedy_chain(chain_length(pairing.drafter)))
+    untimed = replace(procedure, batch_size=UNTIMED_BATCH_SIZE, timed=False, deadline=share)
+    alone = replace(pair, speculation=greedy_chain(chain_length(pair.drafter)))
     chains = _trial(alone, rows, sampling, untimed, with_chain=True)
-    costs = _costs(chains, pairing, min(method.batch_size, len(rows))) if time.monotonic() < end else None
+    costs = _costs(chains, pair, min(procedure.batch_size, len(rows))) if time.monotonic() < end else None
 
     prefills = 4 * fmean(each.stats.prefill_seconds for each in chains.answers[PLAIN])
     spare = (end - time.monotonic()) / min(_TIMED_PROMPTS, len(rows)) - prefills
     if costs and (tokens := int(spare / (_DECODINGS * costs["plain_step_seconds"]))) >= _FEWEST_TIMED_TOKENS // 2:
         length = min(sampling.max_new_tokens, max(_FEWEST_TIMED_TOKENS, tokens))
         shorter = sampling.model_copy(update={"max_new_tokens": length})
-        turns = method.turns if tokens > 2 * length else 1  # more prompts tell more than more turns do
-        trial = _trial(pairing, rows, shorter, replace(method, turns=turns), with_chain=False)
+        turns = procedure.turns if tokens > 2 * length else 1  # more prompts tell more than more turns do
+        trial = _trial(pair, rows, shorter, replace(procedure, turns=turns), with_chain=False)
         if len({case.row for case in trial.cases}) >= min(FEWEST_PROMPTS, len(rows)):
-            return Measured(trial, chains, costs, shorter, method)
+            return Measured(trial, chains, costs, shorter, procedure)
     warn("There was too little time to measure a speedup with an interval. `draftsmith eval` takes the time for it.")
     longest = max(len(each.new_tokens) for each in chains.answers[PLAIN])
     shorter = sampling.model_copy(update={"max_new_tokens": longest})
-    return Measured(chains, chains, costs, shorter, replace(method, timed=False))
+    return Measured(chains, chains, costs, shorter, replace(procedure, timed=False))
 
 
-def _trial(pairing: Pairing, rows: Sequence[Row], sampling: Sampling, method: Method, with_chain: bool) -> Trial:
-    slots = min(method.batch_size, len(rows))
+def _trial(pair: ModelPair, rows: Sequence[Row], sampling: Sampling, procedure: Procedure, with_chain: bool) -> Trial:
+    slots = min(procedure.batch_size, len(rows))
     # A timed baseline does nothing but decode, so the features are those that the drafter needed anyway.
-    recorder = "drafter" if pairing.drafter and method.timed else PLAIN
-    trial = Trial(_engines(pairing, sampling, method, slots, with_chain), recorder)
-    trial.run(Cases(pairing.target, pairing.chat, rows, sampling, method.turns), slots, method.deadline)
+    recorder = "drafter" if pair.drafter and procedure.timed else PLAIN
+    trial = Trial(_engines(pair, sampling, procedure, slots, with_chain), recorder)
+    trial.run(Cases(pair.target, pair.chat, rows, sampling, procedure.turns), slots, procedure.deadline)
     return trial
 
 
-def _engines(pairing: Pairing, sampling: Sampling, method: Method, slots: int, with_chain: bool) -> dict[str, Engine]:
-    target, drafter = pairing.target, pairing.drafter
-    engines = {PLAIN: Engine(target, slots=slots, taps=drafter.taps if drafter and not method.timed else ())}
-    for name, speculation in _proposers(pairing, method.timed).items():
+def _engines(
+    pair: ModelPair, sampling: Sampling, procedure: Procedure, slots: int, with_chain: bool
+) -> dict[str, Engine]:
+    target, drafter = pair.target, pair.drafter
+    engines = {PLAIN: Engine(target, slots=slots, taps=drafter.taps if drafter and not procedure.timed else ())}
+    for name, speculation in _proposers(pair, procedure.timed).items():
         own = None if name == "lookup" else drafter
-        replays = not method.timed and can_replay(speculation, sampling, own is not None)
+        replays = not procedure.timed and can_replay(speculation, sampling, own is not None)
         engines[name] = (Replayer if replays else Engine)(target, own, speculation, slots)
     if drafter and with_chain:
         chain, alone = greedy_chain(chain_length(drafter)), engines["drafter"]
@@ -122,28 +124,30 @@ def asked_for(trial: Trial) -> str:
     return [name for name in trial.setups if name != CHAIN][-1]
 
 
-def evaluation_of(measured: Measured, pairing: Pairing, name: str) -> Evaluation:
-    results, serving, target = _results(measured, pairing, name), measured.method.serving, pairing.target
+def evaluation_of(measured: Measured, pair: ModelPair, name: str) -> Evaluation:
+    results, serving, target = _results(measured, pair, name), measured.procedure.serving, pair.target
     if not (serving.engine or serving.hardware):
         return results
     if reason := why_no_prediction(results):
         return replace(results, no_prediction=reason)
     usual = usual_hardware(serving.engine, target.lm.device, target.ranks)
-    predictor = Predictor.of(results, pairing.folder, serving, target.loading.trust_remote_code, target.borrowed, usual)
+    predictor = Predictor.of(
+        results, pair.folder, serving, target.loading.trust_remote_code, target.loaded_model, usual
+    )
     if not predictor.has_costs():
         reason = "no round was timed. `eval --endpoint` measures the engine's costs, and --hardware estimates a GPU's"
         return replace(results, no_prediction=reason)
     return replace(results, deployment=predictor.deployment())
 
 
-def _results(measured: Measured, pairing: Pairing, name: str) -> Evaluation:
-    trial, sampling, method = measured.trial, measured.sampling, measured.method
-    cases, target, chosen = trial.cases, pairing.target, asked_for(trial)
+def _results(measured: Measured, pair: ModelPair, name: str) -> Evaluation:
+    trial, sampling, procedure = measured.trial, measured.sampling, measured.procedure
+    cases, target, chosen = trial.cases, pair.target, asked_for(trial)
     plain, answers, asked = trial.answers[PLAIN], trial.answers[chosen], trial.setups[chosen]
     everything, memory = range(len(cases)), peak_memory(target)
 
     def summary(engine: str, indices: Sequence[int]) -> dict[str, Any]:
-        baseline = [plain[at] for at in indices] if method.timed else None
+        baseline = [plain[at] for at in indices] if procedure.timed else None
         return figures([cases[at].row for at in indices], [trial.answers[engine][at] for at in indices], baseline)
 
     def grouped(key: Callable[[Case], str], order: Sequence[int]) -> dict[str, dict[str, Any]]:
@@ -153,21 +157,21 @@ def _results(measured: Measured, pairing: Pairing, name: str) -> Evaluation:
     compared = sampling.greedy and not asked.replayed
     divergences = [
         {"prompt": case.row, "turn": case.turn, **found}
-        for case, *pair in zip(cases, plain, answers, strict=True)
-        if compared and (found := first_divergence(target, *pair))
+        for case, *both in zip(cases, plain, answers, strict=True)
+        if compared and (found := first_divergence(target, *both))
     ]
     first_turns = [case.request for case in cases if case.turn == 0]
-    seen = seen_in_training(pairing.folder, [request.prompt for request in first_turns])
+    seen = seen_in_training(pair.folder, [request.prompt for request in first_turns])
     if seen:
         warn(f"{seen} of these {len(first_turns)} prompts were in the drafter's training data, which flatters it.")
-    adapted = pairing.folder and pairing.folder.adapter
+    adapted = pair.folder and pair.folder.adapter
     return Evaluation(
         target=target.identity.id,
         target_fingerprint=target.identity.fingerprint,
         drafter=name,
         settings=sampling.model_dump(mode="json")
         | asked.speculation.model_dump()
-        | {"lookup": asked.lookup, "batch_size": method.batch_size, "acceptance_only": not method.timed}
+        | {"lookup": asked.lookup, "batch_size": procedure.batch_size, "acceptance_only": not procedure.timed}
         | ({"contrastive_alpha": each.alpha, "contrastive_beta": each.beta} if (each := target.contrast) else {}),
         environment=environment(target, asked.execution),
         **summary(chosen, everything),
@@ -177,17 +181,17 @@ def _results(measured: Measured, pairing: Pairing, name: str) -> Evaluation:
         by_context_length=grouped(_context_length, sorted(everything, key=lambda at: len(cases[at].request.prompt))),
         by_proposer={engine: summary(engine, everything) for engine in trial.setups if engine not in (PLAIN, CHAIN)},
         chain=chain_figures(measured.chains, range(len(measured.chains.cases))),
-        headline=headline(trial, method.timed, measured.chains),
+        headline=headline(trial, procedure.timed, measured.chains),
         costs=measured.costs,
-        served=method.served,
-        training=method.training,
-        skipped=(method.skipped or {}) | trial.skipped,
+        served=procedure.served,
+        training=procedure.training,
+        skipped=(procedure.skipped or {}) | trial.skipped,
         peak_memory_bytes=memory,
         seen_in_training=seen,
         perplexity=None
-        if sampling.greedy or not method.timed
+        if sampling.greedy or not procedure.timed
         else {"plain": perplexity(target, plain), "speculative": perplexity(target, answers)},
-        drift=drift(pairing.original(), target, first_turns, method.batch_size) if adapted else None,
+        drift=drift(pair.original(), target, first_turns, procedure.batch_size) if adapted else None,
         samples=[
             {"prompt": cases[at].question, "answer": coloured(answers[at])}
             for at in everything[:: max(1, len(cases) // _SAMPLES)][:_SAMPLES]
@@ -195,9 +199,9 @@ def _results(measured: Measured, pairing: Pairing, name: str) -> Evaluation:
     )
 
 
-def _proposers(pairing: Pairing, timed: bool) -> dict[str, Speculation]:
+def _proposers(pair: ModelPair, timed: bool) -> dict[str, Speculation]:
     """Last comes what was asked for. Drafter and lookup also run alone, to share the credit."""
-    drafter, speculation = pairing.drafter, pairing.speculation
+    drafter, speculation = pair.drafter, pair.speculation
     if speculation.adapts and not timed:  # the controller has no times to go by
         speculation = speculation.model_copy(update={"tree_size": _UNTIMED_TREE})
     lookup, proposers = speculation.uses_lookup(drafter is not None), {}
@@ -218,7 +222,7 @@ def _context_length(case: Case) -> str:
     return next((f"up to {most:,}" for most in _CONTEXT_LENGTHS if length <= most), f"over {_CONTEXT_LENGTHS[-1]:,}")
 
 
-def _costs(trial: Trial, pairing: Pairing, slots: int) -> dict[str, Any]:
+def _costs(trial: Trial, pair: ModelPair, slots: int) -> dict[str, Any]:
     plain = trial.answers[PLAIN]
     typical = sorted(plain, key=lambda each: len(each.tokens))[len(plain) // 2]
-    return step_costs(pairing.target, pairing.drafter, typical.tokens, slots)
+    return step_costs(pair.target, pair.drafter, typical.tokens, slots)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Generation, Request
-from draftsmith.models.loading import Target
+from draftsmith.models.loading.target import Target
 from draftsmith.models.model import Features
 from draftsmith.options.decoding import Sampling
 

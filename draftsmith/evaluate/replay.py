@@ -17,11 +17,11 @@ from draftsmith.decode.state import Rows
 from draftsmith.decode.verifier import Verifier
 from draftsmith.evaluate.stopping import Drafts, top_probability
 from draftsmith.heads.base import Drafter
-from draftsmith.models.loading import Target
-from draftsmith.models.metadata import AttentionMetadata
+from draftsmith.models.attention.metadata import AttentionMetadata
+from draftsmith.models.loading.target import Target
 from draftsmith.models.model import Features
 from draftsmith.options.decoding import Sampling, Speculation
-from draftsmith.train.order import packed
+from draftsmith.train.batches.order import packed
 
 _CHAIN_LENGTH = 4
 TOKENS_AT_ONCE = 32_768  # whose features are on the device: 2 GB for a 70B target

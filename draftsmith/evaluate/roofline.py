@@ -17,11 +17,11 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import Drafter, Head
-from draftsmith.heads.draft_model import DraftModel
-from draftsmith.models.borrowing import Borrowed
-from draftsmith.models.cards import CARDS, Gpu
+from draftsmith.heads.methods.draft_model import DraftModel
 from draftsmith.models.footprint import kv_bytes, state_bytes
-from draftsmith.models.loading import load_target
+from draftsmith.models.hardware import GPUS, Gpu
+from draftsmith.models.loading.in_memory import LoadedModel
+from draftsmith.models.loading.target import load_target
 from draftsmith.models.model import CausalLM
 from draftsmith.models.sizes import Sizes
 from draftsmith.options.loading import Loading
@@ -90,41 +90,41 @@ def _bits(quantization: dict[str, object]) -> int:
 class Machine:
     """The cards that one copy of the target is split over."""
 
-    card: Gpu
+    gpu: Gpu
     count: int | None = None  # by default as many as the weights need
 
     @classmethod
     def parse(cls, text: str) -> Self:
         """From `h100`, `4xh100`, or bytes and FLOPs a second, as in `3.35e12,989e12`."""
-        if (match := re.fullmatch(r"(?:([1-9]\d{0,2}) *[x×] *)?(.+)", text.strip().lower())) and match[2] in CARDS:
-            return cls(CARDS[match[2]], int(match[1]) if match[1] else None)
+        if (match := re.fullmatch(r"(?:([1-9]\d{0,2}) *[x×] *)?(.+)", text.strip().lower())) and match[2] in GPUS:
+            return cls(GPUS[match[2]], int(match[1]) if match[1] else None)
         try:
             bandwidth, flops = map(float, text.split(","))
         except ValueError:
             bandwidth = flops = 0
         if not (1e9 <= bandwidth < math.inf and 1e9 <= flops < math.inf):
             raise DraftsmithError(
-                f"There is no hardware {text!r}. Give one of {', '.join(CARDS)}, several as in 4xh100, or bytes and "
+                f"There is no hardware {text!r}. Give one of {', '.join(GPUS)}, several as in 4xh100, or bytes and "
                 "FLOPs a second as in 3.35e12,989e12."
             )
         return cls(Gpu(f"{bandwidth / 1e9:,.0f} GB/s and {flops / 1e12:,g} TFLOP/s", math.inf, bandwidth, flops), 1)
 
     @property
     def name(self) -> str:
-        return f"{self.count} × {self.card.name}" if (self.count or 1) > 1 else self.card.name
+        return f"{self.count} × {self.gpu.name}" if (self.count or 1) > 1 else self.gpu.name
 
     def holding(self, target: Work) -> Self:
-        needed = (target.dense + target.experts) * target.weight_bytes / (_WEIGHTS_SHARE * self.card.memory)
+        needed = (target.dense + target.experts) * target.weight_bytes / (_WEIGHTS_SHARE * self.gpu.memory)
         return replace(self, count=self.count or 2 ** math.ceil(math.log2(max(1, needed))))
 
     def seconds(self, work: Work, sequences: int, tokens: int, context: float) -> float:
         """Of a pass over `tokens` of each sequence. Tokens choose their experts independently."""
-        cards, total = self.count or 1, sequences * tokens
+        gpus, total = self.count or 1, sequences * tokens
         weights = work.dense + work.experts * (1 - (1 - work.visited) ** total)
         read = weights * work.weight_bytes + sequences * (context * work.kv_bytes + (1 + tokens) * work.state_bytes)
         flops = total * (2 * (work.dense + work.experts * work.visited) + context * work.attention_flops)
-        busy = read / (_BANDWIDTH_SHARE * self.card.bandwidth) + flops / (_FLOPS_SHARE * self.card.flops)
-        return busy / cards + work.layers * (_LAYER_SECONDS + 2 * _ALL_REDUCE_SECONDS * (cards > 1))
+        busy = read / (_BANDWIDTH_SHARE * self.gpu.bandwidth) + flops / (_FLOPS_SHARE * self.gpu.flops)
+        return busy / gpus + work.layers * (_LAYER_SECONDS + 2 * _ALL_REDUCE_SECONDS * (gpus > 1))
 
 
 @dataclass(frozen=True)
@@ -134,7 +134,7 @@ class Roofline:
     block_size: int = 0  # of a drafter that makes its whole draft in one pass
 
     @classmethod
-    def of(cls, folder: DrafterFolder, source: str | Borrowed, trust_remote_code: bool = False) -> Self:
+    def of(cls, folder: DrafterFolder, source: str | LoadedModel, trust_remote_code: bool = False) -> Self:
         """It reads configs, and no weight of the target."""
         loading = Loading(dtype="bfloat16", trust_remote_code=trust_remote_code).shapes_only()
         target = load_target(source, loading)

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass
 from itertools import cycle, islice
 from typing import Any, Self
 
-from draftsmith.data.template import ChatOptions
+from draftsmith.data.chat.template import ChatOptions
 from draftsmith.decode.sequence import Request
 from draftsmith.distill.endpoint import Endpoint, RowRefused
 from draftsmith.errors import DraftsmithError

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from draftsmith.formats import blocks
 from draftsmith.formats.portable import Config, Exported, Imported, renamed, trained_tensors
-from draftsmith.heads.dflash import DFlash
+from draftsmith.heads.methods.dflash import DFlash
 
 MODEL_TYPE = "muse_glimmer_assistant"
 _NAMES = {"fc.": "encoder.fc.", "hidden_norm.": "encoder.output_norm_enc."}

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.functional import pad
 
-from draftsmith.data.values import first_of
+from draftsmith.data.records.values import first_of
 from draftsmith.formats.portable import (
     Config,
     Exported,
@@ -20,9 +20,9 @@ from draftsmith.formats.portable import (
     trained_tensors,
     widened,
 )
-from draftsmith.heads.dflash import BlockHead
-from draftsmith.heads.dflash2 import DFlash2
-from draftsmith.heads.dspark import DSpark
+from draftsmith.heads.methods.dflash import BlockHead
+from draftsmith.heads.methods.dflash2 import DFlash2
+from draftsmith.heads.methods.dspark import DSpark
 
 # Theirs, by ours.
 _MARKOV = {

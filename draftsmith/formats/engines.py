@@ -17,8 +17,8 @@ from draftsmith.formats.portable import (
     renamed,
     trained_tensors,
 )
-from draftsmith.heads.eagle import Eagle
-from draftsmith.heads.eagle3 import Eagle3
+from draftsmith.heads.methods.eagle import Eagle
+from draftsmith.heads.methods.eagle3 import Eagle3
 
 _EAGLE3_SWITCHES = "fc_norm", "norm_output", "norm_before_fc", "norm_before_residual"
 _TAPS = "eagle_aux_hidden_state_layer_ids"

@@ -11,21 +11,22 @@ import torch
 from safetensors.torch import save_file
 from transformers import GenerationConfig
 
-from draftsmith.data.template import ChatOptions
+from draftsmith.data.chat.template import ChatOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import read_json, read_versioned, share_like, write_json, writing
 from draftsmith.formats import native_mtp
 from draftsmith.formats.foreign import may_be_foreign, read_foreign, read_tensors, recorded_target
 from draftsmith.formats.locate import fetch_config, fetch_folder
 from draftsmith.formats.portable import Imported
-from draftsmith.heads import HEADS, draft_model
+from draftsmith.heads import HEADS
 from draftsmith.heads.base import Drafter, Head
-from draftsmith.heads.draft_model import DraftModel
-from draftsmith.heads.native_mtp import METHOD as NATIVE_MTP
-from draftsmith.models.checkpoint import MissingRevision, hub_parts, lineage, load_config, load_tokenizer
-from draftsmith.models.identity import Identity, require_same_tokens, shares_tokens
-from draftsmith.models.loading import Target, load_model
-from draftsmith.models.support import adopt
+from draftsmith.heads.methods import draft_model
+from draftsmith.heads.methods.draft_model import DraftModel
+from draftsmith.heads.methods.native_mtp import METHOD as NATIVE_MTP
+from draftsmith.models.checks.support import adopt
+from draftsmith.models.loading.checkpoint import MissingRevision, hub_parts, lineage, load_config, load_tokenizer
+from draftsmith.models.loading.identity import Identity, require_same_tokens, shares_tokens
+from draftsmith.models.loading.target import Target, load_model
 from draftsmith.options.loading import Loading, dtype_name
 from draftsmith.progress import warn
 from draftsmith.schema import Schema
@@ -46,7 +47,7 @@ class Answers(Schema):
     max_new_tokens: int
 
 
-class Card(Schema):
+class DrafterConfig(Schema):
     """What a drafter records about itself."""
 
     method: str
@@ -64,7 +65,7 @@ class DrafterFolder:
 
     name: str  # as it was given
     path: Path | None = None  # None for a language model that transformers will fetch
-    card: Card | None = None
+    card: DrafterConfig | None = None
     imported: Imported | None = None
     recorded_target: str | None = None
 
@@ -212,22 +213,22 @@ class DrafterFolder:
             )
 
 
-def _read_card(name: str, file: Path) -> Card:
+def _read_card(name: str, file: Path) -> DrafterConfig:
     content = read_versioned(file, FORMAT_VERSION)
-    card = Card.parse({key: content[key] for key in Card.model_fields if key in content}, str(file))
+    card = DrafterConfig.parse({key: content[key] for key in DrafterConfig.model_fields if key in content}, str(file))
     if card.method not in (*HEADS, draft_model.METHOD):
         raise DraftsmithError(f"{name} uses the method {card.method!r}, which this release lacks. Upgrade it.")
     return card
 
 
-def card_content(card: Card) -> dict[str, Any]:
+def card_content(card: DrafterConfig) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, _MARK: __version__, **card.model_dump(mode="json")}
 
 
 def forget_card(config: Any) -> None:
     """transformers takes our keys for its own, and would write them into every copy of a draft model."""
     if hasattr(config, _MARK):
-        for key in "format_version", _MARK, *Card.model_fields:
+        for key in "format_version", _MARK, *DrafterConfig.model_fields:
             vars(config).pop(key, None)
 
 
@@ -239,7 +240,7 @@ def save_language_model(folder: Path, model: Any, tokenizer: Any, **settings: in
     tokenizer.save_pretrained(folder)
 
 
-def save_drafter(folder: Path, drafter: Drafter, card: Card, tokenizer: Any) -> None:
+def save_drafter(folder: Path, drafter: Drafter, card: DrafterConfig, tokenizer: Any) -> None:
     config = card_content(card)
     with writing(folder):
         if isinstance(drafter, DraftModel):

@@ -6,7 +6,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, snapshot_download
 
 from draftsmith.files import read_json
-from draftsmith.models.checkpoint import fetching, hub_parts
+from draftsmith.models.loading.checkpoint import fetching, hub_parts
 
 _SMALL_AND_SAFE = ["*.json", "*.jinja", "*.txt", "*.model", "token_map.pt", "*.safetensors"]
 _LEGACY = ["pytorch_model*.bin", "medusa_lm_head.pt"]

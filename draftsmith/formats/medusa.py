@@ -5,7 +5,7 @@ from torch import Tensor
 
 from draftsmith.formats.portable import Config, Exported, Imported, is_reduced, renamed, trained_tensors, widened
 from draftsmith.heads.base import OWN_OUTPUT
-from draftsmith.heads.medusa import Medusa
+from draftsmith.heads.methods.medusa import Medusa
 
 ORIGINAL_WEIGHTS = "medusa_lm_head.safetensors"
 

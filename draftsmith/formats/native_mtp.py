@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.portable import Imported, trained_tensors
-from draftsmith.heads.native_mtp import METHOD, NativeMtp
-from draftsmith.models.checkpoint import load_config
-from draftsmith.models.native_mtp import MtpCheckpoint
+from draftsmith.heads.methods.native_mtp import METHOD, NativeMtp
+from draftsmith.models.loading.checkpoint import load_config
+from draftsmith.models.loading.native_mtp import MtpCheckpoint
 
 _COPIED = ".json", ".jinja", ".txt", ".model", ".py", ""  # the config, the tokenizer and the licence
 

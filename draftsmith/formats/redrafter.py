@@ -4,7 +4,7 @@ from torch import Tensor
 
 from draftsmith.formats.portable import Config, Exported, Imported, renamed, require, trained_tensors, widened
 from draftsmith.heads.base import OWN_OUTPUT
-from draftsmith.heads.redrafter import Redrafter
+from draftsmith.heads.methods.redrafter import Redrafter
 
 MODEL_TYPE = "recurrent_drafting_drafter"
 

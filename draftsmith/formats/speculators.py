@@ -7,8 +7,8 @@ from torch import Tensor
 
 from draftsmith.formats import blocks, engines
 from draftsmith.formats.portable import Config, Exported, Imported, output_tensors, renamed, require, trained_tensors
-from draftsmith.heads.dflash import BlockHead
-from draftsmith.heads.eagle3 import Eagle3
+from draftsmith.heads.methods.dflash import BlockHead
+from draftsmith.heads.methods.eagle3 import Eagle3
 
 VERSION = "0.9.0"
 _BLOCK_ARCHITECTURES = {"dflash": "DFlashSpeculator", "dspark": "DSparkSpeculator", "dflash2": "DFlash2Speculator"}

@@ -12,10 +12,10 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import choose_taps
-from draftsmith.heads.native_mtp import METHOD as NATIVE_MTP
-from draftsmith.heads.native_mtp import has_mtp
-from draftsmith.models.checkpoint import lineage
-from draftsmith.models.loading import Target
+from draftsmith.heads.methods.native_mtp import METHOD as NATIVE_MTP
+from draftsmith.heads.methods.native_mtp import has_mtp
+from draftsmith.models.loading.checkpoint import lineage
+from draftsmith.models.loading.target import Target
 
 FormatName = Literal[
     "draftsmith", "vllm", "sglang", "llama.cpp", "speculators", "transformers", "medusa", "vllm-medusa", "redrafter"

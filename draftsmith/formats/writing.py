@@ -8,20 +8,20 @@ from safetensors.torch import save_file
 
 from draftsmith.files import read_json, write_json, writing
 from draftsmith.formats import assistant, blocks, engines, medusa, native_mtp, redrafter, speculators
-from draftsmith.formats.folder import CONFIG, SIDECAR, Card, card_content, save_drafter, save_language_model
+from draftsmith.formats.folder import CONFIG, SIDECAR, DrafterConfig, card_content, save_drafter, save_language_model
 from draftsmith.formats.foreign import TOKEN_MAP
 from draftsmith.formats.portable import Exported
 from draftsmith.formats.support import NATIVE
 from draftsmith.heads.base import Drafter
-from draftsmith.heads.draft_model import DraftModel
-from draftsmith.heads.native_mtp import NativeMtp, checkpoint_of
-from draftsmith.models.checkpoint import fetch_small_files, load_config
-from draftsmith.models.loading import Target
+from draftsmith.heads.methods.draft_model import DraftModel
+from draftsmith.heads.methods.native_mtp import NativeMtp, checkpoint_of
+from draftsmith.models.loading.checkpoint import fetch_small_files, load_config
+from draftsmith.models.loading.target import Target
 from draftsmith.options.loading import dtype_name
 
 
 def write_drafter(
-    folder: Path, name: str, drafter: Drafter, card: Card, target: Target, base: str, length: int
+    folder: Path, name: str, drafter: Drafter, card: DrafterConfig, target: Target, base: str, length: int
 ) -> None:
     """`base` is the model that an engine loads and `length` the chain to suggest, where the format records them."""
     write_json(folder / SIDECAR, card_content(card))
@@ -53,7 +53,7 @@ def _checkpoint_config(target: Target) -> Any:
     return load_config(target.identity.pinned, target.loading.trust_remote_code)
 
 
-def _convert(name: str, head: Any, card: Card, target: Target, base: str, length: int) -> Exported:
+def _convert(name: str, head: Any, card: DrafterConfig, target: Target, base: str, length: int) -> Exported:
     match name, method := blocks.served_as(card.method, head.options):
         case "speculators", _:
             architectures = list(_checkpoint_config(target).architectures or ())

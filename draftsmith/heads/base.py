@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads.batch import Batch
-from draftsmith.heads.frozen import fuse_blocks
-from draftsmith.heads.masks import Mask
+from draftsmith.heads.parts.frozen import fuse_blocks
+from draftsmith.heads.parts.masks import Mask
 from draftsmith.heads.priming.sample import Sample
-from draftsmith.models.attention import Attention, KVCache
-from draftsmith.models.linears import Precision, kernels_in_use, pack_linears
-from draftsmith.models.loading import Target
+from draftsmith.models.attention.interface import Attention, KVCache
+from draftsmith.models.attention.pool import CacheShapes, KVPool, KVShapes, Plane
+from draftsmith.models.fast_paths.linears import Precision, kernels_in_use, pack_linears
+from draftsmith.models.loading.target import Target
 from draftsmith.models.model import Features
-from draftsmith.models.pool import CacheShapes, KVPool, KVShapes, Plane
 from draftsmith.models.sizes import Sizes
 from draftsmith.schema import Schema
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from draftsmith.data.rows import Example
+from draftsmith.models.attention.packing import upload
 from draftsmith.models.model import Features
-from draftsmith.models.packing import upload
 
 
 @dataclass(frozen=True, slots=True)

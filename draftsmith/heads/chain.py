@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from draftsmith.heads.base import Drafter
-from draftsmith.models.attention import KVCache
-from draftsmith.models.metadata import Context
+from draftsmith.models.attention.interface import KVCache
+from draftsmith.models.attention.metadata import Context
+from draftsmith.models.attention.packing import Packing
+from draftsmith.models.attention.pool import pages_for
 from draftsmith.models.model import Features
-from draftsmith.models.packing import Packing
-from draftsmith.models.pool import pages_for
 
 
 @torch.inference_mode()

@@ -12,7 +12,7 @@ import yaml
 from huggingface_hub import metadata_load
 
 from draftsmith.files import atomic
-from draftsmith.models.checkpoint import fetching, lineage
+from draftsmith.models.loading.checkpoint import fetching, lineage
 from draftsmith.progress import with_interval
 
 _TAGS = "speculative-decoding", "draftsmith"

@@ -13,7 +13,7 @@ from draftsmith.formats.folder import SIDECAR
 from draftsmith.formats.foreign import TOKEN_MAP
 from draftsmith.hub.card import card_header, front_matter
 from draftsmith.hub.refusals import pushing
-from draftsmith.models.checkpoint import hub_parts
+from draftsmith.models.loading.checkpoint import hub_parts
 
 # An engine loads every weight file that it finds, so those of an earlier push must not stay beside the new ones.
 _REPLACED = ".safetensors", ".safetensors.index.json", TOKEN_MAP

@@ -10,10 +10,10 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from draftsmith.models.attention import Attention
-from draftsmith.models.metadata import AttentionMetadata, AttentionOptions
+from draftsmith.models.attention.interface import Attention
+from draftsmith.models.attention.metadata import AttentionMetadata, AttentionOptions
+from draftsmith.models.attention.packing import Packing
 from draftsmith.models.model import CausalLM
-from draftsmith.models.packing import Packing
 
 _PERIOD = 40
 _CLEAR = 0.5  # the share of a head's attention that makes it an induction head

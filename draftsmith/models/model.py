@@ -9,15 +9,15 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from draftsmith.models.attention import IMPLEMENTATION, Attention, take_over_query_scaling
-from draftsmith.models.checks import Check
-from draftsmith.models.fused import FusedBackbone, fits_fused
-from draftsmith.models.linears import Precision, kernels_in_use, pack_linears
-from draftsmith.models.metadata import AttentionMetadata
-from draftsmith.models.multimodal import backbone_name
+from draftsmith.models.attention.interface import IMPLEMENTATION, Attention, take_over_query_scaling
+from draftsmith.models.attention.metadata import AttentionMetadata
+from draftsmith.models.attention.packing import Packing, upload
+from draftsmith.models.attention.pool import CacheShapes, KVPool, Plane
+from draftsmith.models.checks.outcome import Check
+from draftsmith.models.fast_paths.fused import FusedBackbone, fits_fused
+from draftsmith.models.fast_paths.linears import Precision, kernels_in_use, pack_linears
+from draftsmith.models.loading.multimodal import backbone_name
 from draftsmith.models.output import OutputLayer
-from draftsmith.models.packing import Packing, upload
-from draftsmith.models.pool import CacheShapes, KVPool, Plane
 from draftsmith.models.recurrent.dispatch import checkpoint_contexts, divert_mixers
 from draftsmith.models.recurrent.states import StateShape
 

@@ -23,10 +23,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from draftsmith.errors import DraftsmithError, first_line
-from draftsmith.models.attention import Attention
-from draftsmith.models.metadata import AttentionMetadata
+from draftsmith.models.attention.interface import Attention
+from draftsmith.models.attention.metadata import AttentionMetadata
+from draftsmith.models.attention.pool import CacheShapes, KVPool
 from draftsmith.models.model import CausalLM, Features
-from draftsmith.models.pool import CacheShapes, KVPool
 from draftsmith.models.sizes import splittable_heads
 
 T = TypeVar("T")

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
 from draftsmith.errors import DraftsmithError, first_line
-from draftsmith.models.loading import Target
+from draftsmith.models.loading.multimodal import backbone_of
+from draftsmith.models.loading.quantization import quantization_of
+from draftsmith.models.loading.target import Target
 from draftsmith.models.model import CausalLM
-from draftsmith.models.multimodal import backbone_of
-from draftsmith.models.quantization import quantization_of
 from draftsmith.models.sizes import RECURRENT_TYPES
 from draftsmith.options.loading import Loading
 
@@ -37,7 +37,7 @@ def layer_influence(lm: CausalLM, sequences: Sequence[Sequence[int]]) -> Tensor:
 def check_derivable(target: Target | None, loading: Loading, cut: bool) -> None:
     """Refuse a target, loaded or not yet, of which no smaller model can be made, or none that keeps its weights."""
     stored = target.lm.model.config if target else None
-    if quantization_of(stored, loading) or (target and target.borrowed and target.borrowed.is_quantized):
+    if quantization_of(stored, loading) or (target and target.loaded_model and target.loaded_model.is_quantized):
         raise DraftsmithError("A student cannot be derived from a quantized target. Name one in drafter.student.")
     if target is None:
         return

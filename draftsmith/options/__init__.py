@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.options.decoding import Arrangement, Sampling, Speculation, without_none
+from draftsmith.options.decoding import PairConfig, Sampling, Speculation, without_none
 from draftsmith.options.loading import Loading
 from draftsmith.schema import suggestion
 
@@ -20,19 +20,19 @@ _WHAT = "decoding settings"
 class Options:
     loading: Loading = field(default_factory=Loading)
     speculation: Speculation = field(default_factory=Speculation)
-    arrangement: Arrangement = field(default_factory=Arrangement)
+    pair_config: PairConfig = field(default_factory=PairConfig)
     sampling: dict[str, Any] = field(default_factory=dict)  # only what was given: the rest depends on the target
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
         """Check keywords or flags, and sort them into the sections. None stands for one that was not given."""
         given = without_none(keywords)
-        known = [key for schema in (Loading, Speculation, Arrangement, Sampling) for key in schema.model_fields]
+        known = [key for schema in (Loading, Speculation, PairConfig, Sampling) for key in schema.model_fields]
         if unknown := [key for key in given if key not in known]:
             raise DraftsmithError(f"Invalid {_WHAT}: unknown key {unknown[0]!r}. {suggestion(unknown[0], known)}")
         return cls(
             Loading.take(given, _WHAT),
             Speculation.take(given, _WHAT),
-            Arrangement.take(given, _WHAT),
+            PairConfig.take(given, _WHAT),
             Sampling.take(given, _WHAT).model_dump(exclude_unset=True),
         )

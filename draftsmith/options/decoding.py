@@ -149,7 +149,7 @@ class Speculation(Schema):
         return not (has_drafter and self.num_speculative_tokens)
 
 
-class Arrangement(Schema):
+class PairConfig(Schema):
     """How the target and the drafter are put together."""
 
     speculative_draft_tensor_parallel_size: int = Field(default=1, description="Only 1: the first rank drafts alone.")

@@ -12,7 +12,7 @@ from torch import nn
 
 from draftsmith.data.rows import Row
 from draftsmith.data.source import Reader, Source, evenly_spaced, reader_of, skipped_in_reading
-from draftsmith.decode.pairing import Pairing, drafter_name, load_pairing
+from draftsmith.decode.model_pair import ModelPair, drafter_name, load_pair
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.heldout import invent_rows
 from draftsmith.distill.store import Store
@@ -21,7 +21,7 @@ from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.deployment import Serving, usual_hardware
 from draftsmith.evaluate.engine_costs import DrafterShape, hardware_name
 from draftsmith.evaluate.machine import device_name
-from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE, Method, evaluation_of, run_trials
+from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE, Procedure, evaluation_of, run_trials
 from draftsmith.evaluate.replay import greedy_chain
 from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.evaluate.roofline import Roofline
@@ -29,15 +29,15 @@ from draftsmith.evaluate.served import Servers, Subject
 from draftsmith.files import output_path, writing
 from draftsmith.formats.folder import HELD_OUT, DrafterFolder
 from draftsmith.formats.support import Design
-from draftsmith.models.borrowing import either, target_source
-from draftsmith.models.checkpoint import lineage
+from draftsmith.models.loading.checkpoint import lineage
+from draftsmith.models.loading.in_memory import either, target_source
 from draftsmith.options import Options
 from draftsmith.options.decoding import LARGEST_BATCH, Sampling
 from draftsmith.progress import log, warn, warning_once
 from draftsmith.report.outputs import BLIND_TEST, save_outputs
 from draftsmith.report.page import REPORT
 from draftsmith.report.tracking import send_results
-from draftsmith.train.metrics import check_trackers
+from draftsmith.train.tracking.metrics import check_trackers
 
 # With no prompts and no limit given, the answer should come soon however large the target is.
 _QUICK_PROMPTS, _QUICK_SECONDS = 8, 120
@@ -88,27 +88,27 @@ def evaluate_drafter(
     reader = None if data is None else reader_of(data)
     rows = read_rows(reader, limit) if reader else own_rows(name, None, limit)
     source = target_source(either(target, model), tokenizer, given.loading.trust_remote_code)
-    pairing = load_pairing(source, name, given.speculation, given.loading, given.arrangement)
-    if endpoint is not None and (pairing.target.contrast or pairing.target.ranks > 1):
+    pair = load_pair(source, name, given.speculation, given.loading, given.pair_config)
+    if endpoint is not None and (pair.target.contrast or pair.target.ranks > 1):
         raise DraftsmithError("--endpoint compares ordinary decoding in one process. Leave out the other options.")
-    if engine and pairing.folder:
-        Design.of(pairing.folder, pairing.target).require(engine)
+    if engine and pair.folder:
+        Design.of(pair.folder, pair.target).require(engine)
     batch_size = batch_size or (UNTIMED_BATCH_SIZE if acceptance_only or endpoint else 1)
-    method = Method(
+    method = Procedure(
         batch_size, not acceptance_only, turns, serving=serving, skipped=skipped_in_reading([reader] if reader else [])
     )
-    return pairing.target.lm.lead(
-        lambda: _evaluate(pairing, name, rows, limit, given.sampling, method, servers, folder, wandb)
+    return pair.target.lm.lead(
+        lambda: _evaluate(pair, name, rows, limit, given.sampling, method, servers, folder, wandb)
     )
 
 
 def _evaluate(
-    pairing: Pairing,
+    pair: ModelPair,
     name: str,
     rows: list[Row],
     limit: int | None,
     options: dict[str, Any],
-    method: Method,
+    method: Procedure,
     servers: Servers | None,
     folder: Path | None,
     wandb: bool,
@@ -118,38 +118,36 @@ def _evaluate(
             folder.mkdir(parents=True, exist_ok=True)
 
     quick = not rows and limit is None
-    rows = rows or self_written(pairing, limit or _QUICK_PROMPTS)
-    sampling = evaluation_sampling(pairing, options)
+    rows = rows or self_written(pair, limit or _QUICK_PROMPTS)
+    sampling = evaluation_sampling(pair, options)
     if servers:
         # Ours then drafts as the engine did, for comparison.
-        requests = [case.request for case in Cases(pairing.target, pairing.chat, rows, sampling, 1).pending]
-        adapted = len(lineage(pairing.target.identity.pinned)) > 1
-        served = servers.measure(requests, adapted, _subject(pairing, method.serving.hardware))
-        pairing = replace(
-            pairing, speculation=greedy_chain(served["num_speculative_tokens"], lookup=not pairing.drafter)
-        )
+        requests = [case.request for case in Cases(pair.target, pair.chat, rows, sampling, 1).pending]
+        adapted = len(lineage(pair.target.identity.pinned)) > 1
+        served = servers.measure(requests, adapted, _subject(pair, method.serving.hardware))
+        pair = replace(pair, speculation=greedy_chain(served["num_speculative_tokens"], lookup=not pair.drafter))
         method = replace(method, timed=False, turns=1, served=served)
     elif quick:
         method = replace(method, deadline=time.monotonic() + _QUICK_SECONDS)
-    return measure(pairing, name, rows, sampling, method, folder, wandb)
+    return measure(pair, name, rows, sampling, method, folder, wandb)
 
 
-def _subject(pairing: Pairing, hardware: str | None) -> Subject | None:
-    if not (pairing.folder and pairing.drafter):
+def _subject(pair: ModelPair, hardware: str | None) -> Subject | None:
+    if not (pair.folder and pair.drafter):
         return None
-    target, device = pairing.target, pairing.target.lm.device
+    target, device = pair.target, pair.target.lm.device
     cores = f" with {os.cpu_count()} CPUs" if device.type == "cpu" else ""
     local = usual_hardware(None, device, 1) or device_name(device) + cores
-    roofline = Roofline.of(pairing.folder, target.borrowed or target.identity.pinned, target.loading.trust_remote_code)
-    shape = DrafterShape.of(pairing.folder.method, roofline)
+    roofline = Roofline.of(pair.folder, target.loaded_model or target.identity.pinned, target.loading.trust_remote_code)
+    shape = DrafterShape.of(pair.folder.method, roofline)
     return Subject(target.identity.fingerprint, shape, hardware and hardware_name(hardware), local)
 
 
 def measure(
-    pairing: Pairing, name: str, rows: list[Row], sampling: Sampling, method: Method, folder: Path | None, wandb: bool
+    pair: ModelPair, name: str, rows: list[Row], sampling: Sampling, method: Procedure, folder: Path | None, wandb: bool
 ) -> Evaluation:
-    measured = run_trials(pairing, rows, sampling, method)
-    evaluation = evaluation_of(measured, pairing, name)
+    measured = run_trials(pair, rows, sampling, method)
+    evaluation = evaluation_of(measured, pair, name)
     if folder:
         save_outputs(folder, evaluation, measured.trial)
     if wandb:
@@ -178,12 +176,12 @@ def recorded_sampling(folder: DrafterFolder | None) -> dict[str, Any]:
     return defaults | (folder.card.answers.model_dump() if folder and folder.card and folder.card.answers else {})
 
 
-def evaluation_sampling(pairing: Pairing, given: dict[str, Any]) -> Sampling:
-    return Sampling.resolve(recorded_sampling(pairing.folder) | given, pairing.target.generation_config)
+def evaluation_sampling(pair: ModelPair, given: dict[str, Any]) -> Sampling:
+    return Sampling.resolve(recorded_sampling(pair.folder) | given, pair.target.generation_config)
 
 
-def self_written(pairing: Pairing, count: int) -> list[Row]:
+def self_written(pair: ModelPair, count: int) -> list[Row]:
     log(f"No --data was given, so the target writes {count} prompts.")
-    target = pairing.original()  # whose cache it is
-    generator = DataGenerator(Store(target, None), pairing.chat, Sampling(seed=0), target.context_length or 2048)
+    target = pair.original()  # whose cache it is
+    generator = DataGenerator(Store(target, None), pair.chat, Sampling(seed=0), target.context_length or 2048)
     return invent_rows(generator, "evaluation", count, batch_size=count)

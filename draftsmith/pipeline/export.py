@@ -11,7 +11,7 @@ from typing import Any, get_args
 import torch
 from huggingface_hub.utils import HFValidationError, validate_repo_id
 
-from draftsmith.data.template import ChatOptions
+from draftsmith.data.chat.template import ChatOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.deployment import Predictor, Serving, why_no_prediction
 from draftsmith.evaluate.engine_costs import why_no_drafter_helps
@@ -19,25 +19,25 @@ from draftsmith.evaluate.replay import chain_length
 from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.files import atomic, output_path, read_json, removed_if_killed, share_like, write_json, write_text
 from draftsmith.formats.blocks import served_as
-from draftsmith.formats.folder import ADAPTER, SIDECAR, Card, DrafterFolder, forget_card
+from draftsmith.formats.folder import ADAPTER, SIDECAR, DrafterConfig, DrafterFolder, forget_card
 from draftsmith.formats.foreign import TOKEN_MAP
 from draftsmith.formats.portable import trained_tensors
 from draftsmith.formats.support import ENGINES, LLAMA_CPP, NATIVE, Design, FormatName, gguf_type
 from draftsmith.formats.writing import write_drafter
 from draftsmith.heads.base import Drafter, Head
 from draftsmith.heads.chain import chain_logits
-from draftsmith.heads.draft_model import DraftModel
-from draftsmith.heads.native_mtp import NativeMtp, checkpoint_of
+from draftsmith.heads.methods.draft_model import DraftModel
+from draftsmith.heads.methods.native_mtp import NativeMtp, checkpoint_of
 from draftsmith.hub.card import card_header, copy_licence, markdown_table, model_card
 from draftsmith.hub.launch import Launch
 from draftsmith.hub.upload import claim_repo, upload
-from draftsmith.models.checkpoint import lineage
-from draftsmith.models.loading import Target, load_target
-from draftsmith.models.multimodal import auto_class
+from draftsmith.models.loading.checkpoint import lineage
+from draftsmith.models.loading.multimodal import auto_class
+from draftsmith.models.loading.target import Target, load_target
 from draftsmith.options.decoding import Speculation
 from draftsmith.options.loading import Loading
-from draftsmith.pipeline.folder import RECIPE
 from draftsmith.pipeline.publishable import publishable_card, publishable_recipe
+from draftsmith.pipeline.run.folder import RECIPE
 from draftsmith.progress import log, warn, warning_once
 from draftsmith.report.tables import predicted
 from draftsmith.report.verdict import prediction
@@ -212,13 +212,13 @@ def _base_and_adapter(target: Target, name: str, is_public: bool) -> tuple[str, 
     return "BASE_MODEL" if is_public and Path(base.name).is_dir() else base.name, name, rank
 
 
-def _card(source: DrafterFolder, target: Target, base_model: str | None) -> Card:
+def _card(source: DrafterFolder, target: Target, base_model: str | None) -> DrafterConfig:
     identity = target.identity.model_copy(update={"id": base_model, "revision": None} if base_model else {})
     known: dict[str, Any] = {"method": source.method, "options": source.options, "target": identity}
     return (
         source.card.model_copy(update=known)
         if source.card
-        else Card(taps=(), chat=ChatOptions(), answers=None, **known)
+        else DrafterConfig(taps=(), chat=ChatOptions(), answers=None, **known)
     )
 
 

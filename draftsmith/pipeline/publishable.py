@@ -6,10 +6,10 @@ from typing import Any
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError
 
-from draftsmith.data.template import ChatOptions
+from draftsmith.data.chat.template import ChatOptions
 from draftsmith.distill.students import CUT, FRESH
-from draftsmith.formats.folder import CONFIG, Card
-from draftsmith.models.checkpoint import hub_parts
+from draftsmith.formats.folder import CONFIG, DrafterConfig
+from draftsmith.models.loading.checkpoint import hub_parts
 from draftsmith.progress import log
 from draftsmith.train.recipe import Recipe
 
@@ -25,7 +25,7 @@ def _public_name(name: str) -> str:
     return _WITHHELD
 
 
-def publishable_card(card: Card) -> Card:
+def publishable_card(card: DrafterConfig) -> DrafterConfig:
     options = card.options | ({"student": _public_name(card.options["student"])} if "student" in card.options else {})
     switches = {key: value for key, value in card.chat.template_args.items() if isinstance(value, bool | int | float)}
     if (chat := ChatOptions(template_args=switches)) != card.chat:

@@ -10,7 +10,7 @@ from typing import Any
 from draftsmith.data.rows import Row
 from draftsmith.data.source import reader_of, skipped_in_reading
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.pairing import NGRAM, NONE, Pairing, drafter_name, load_pairing
+from draftsmith.decode.model_pair import NGRAM, NONE, ModelPair, drafter_name, load_pair
 from draftsmith.decode.sequence import Generation
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.stopwatch import Stopwatch
@@ -28,16 +28,16 @@ from draftsmith.evaluate.trial import PLAIN, Trial
 from draftsmith.files import exclusive, output_path
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.formats.seen import seen_in_training
-from draftsmith.models.identity import digest
-from draftsmith.models.loading import Target
+from draftsmith.models.loading.identity import digest
+from draftsmith.models.loading.target import Target
 from draftsmith.options import Options
-from draftsmith.options.decoding import Arrangement, Sampling, without_none
+from draftsmith.options.decoding import PairConfig, Sampling, without_none
 from draftsmith.pipeline.evaluation import evaluation_sampling, read_rows, recorded_sampling
 from draftsmith.progress import log, warn, warning_once
 from draftsmith.report.page import write_sweep_report
 from draftsmith.report.spreadsheet import write_csv
 from draftsmith.report.tracking import send_results
-from draftsmith.train.metrics import check_trackers
+from draftsmith.train.tracking.metrics import check_trackers
 
 _KEPT = (
     *("prompts", "rounds", "drafted", "accepted", "tokens", "mean_accepted_length", "acceptance_rate"),
@@ -101,7 +101,7 @@ def run_sweep(
 ) -> Sweep:
     """Measure the cells that `out` does not hold yet. Each is on the first turn of every row."""
     name, options = flags.get("target"), Options.of(flags | {"target": None})
-    if options.arrangement != Arrangement() or options.loading.tensor_parallel_size > 1:
+    if options.pair_config != PairConfig() or options.loading.tensor_parallel_size > 1:
         raise DraftsmithError("A sweep runs ordinary decoding in one process. Use `eval` for the other options.")
     rows = read_rows(reader := reader_of(data), limit)
     flags = json.loads(json.dumps(flags))  # as they will be read back
@@ -113,14 +113,14 @@ def run_sweep(
         done = set(map(cell_of, sweep.results))
         if pending := [cell for cell in grid if cell not in done]:
             name = sweep.results[0]["target"] if sweep.results else name
-            pairings = _load(list(dict.fromkeys(cell.drafter for cell in pending)), name, options)
-            bench = _Bench(rows, options.sampling, sorted({tap for each in pairings.values() for tap in _taps(each)}))
-            for drafter, pairing in pairings.items():
-                cases = Cases(pairing.target, pairing.chat, rows, Sampling(), turns=1).pending
-                if seen := seen_in_training(pairing.folder, [case.request.prompt for case in cases]):
+            pairs = _load(list(dict.fromkeys(cell.drafter for cell in pending)), name, options)
+            bench = _Bench(rows, options.sampling, sorted({tap for each in pairs.values() for tap in _taps(each)}))
+            for drafter, pair in pairs.items():
+                cases = Cases(pair.target, pair.chat, rows, Sampling(), turns=1).pending
+                if seen := seen_in_training(pair.folder, [case.request.prompt for case in cases]):
                     warn(f"{seen} of these {len(rows)} prompts were in the training data of {drafter}.")
             for number, cell in enumerate(pending, start=len(grid) - len(pending) + 1):
-                if result := bench.measure(cell, pairings[cell.drafter], timed):
+                if result := bench.measure(cell, pairs[cell.drafter], timed):
                     sweep.add(result | {"skipped": skipped_in_reading([reader]) | result["skipped"]})
                     write_csv(out / "sweep.csv", [_scalars(each) for each in sweep.results])
                     log(f"Setting {number} of {len(grid)}: {result['mean_accepted_length']:.2f} tokens per round.")
@@ -134,17 +134,17 @@ def _scalars(result: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in result.items() if not isinstance(value, list | dict)}
 
 
-def _load(drafters: Sequence[str], name: str | None, options: Options) -> dict[str, Pairing]:
+def _load(drafters: Sequence[str], name: str | None, options: Options) -> dict[str, ModelPair]:
     """All against one target: the named one, or else the first drafter's."""
-    pairings, target = {}, None
+    pairs, target = {}, None
     for drafter in drafters:
-        pairing = pairings[drafter] = load_pairing(target or name, drafter, options.speculation, options.loading)
-        target = target or pairing.original()
-    return pairings
+        pair = pairs[drafter] = load_pair(target or name, drafter, options.speculation, options.loading)
+        target = target or pair.original()
+    return pairs
 
 
-def _taps(pairing: Pairing) -> tuple[int, ...]:
-    return pairing.drafter.taps if pairing.drafter else ()
+def _taps(pair: ModelPair) -> tuple[int, ...]:
+    return pair.drafter.taps if pair.drafter else ()
 
 
 @dataclass
@@ -158,9 +158,9 @@ class _Bench:
     _costs: dict[tuple[str, int], dict[str, Any]] = field(default_factory=dict)
     _passes: dict[object, float] = field(default_factory=dict)
 
-    def measure(self, cell: Cell, pairing: Pairing, timed: bool) -> dict[str, Any] | None:
-        target, drafter = pairing.target, pairing.drafter
-        speculation = pairing.speculation.model_copy(
+    def measure(self, cell: Cell, pair: ModelPair, timed: bool) -> dict[str, Any] | None:
+        target, drafter = pair.target, pair.drafter
+        speculation = pair.speculation.model_copy(
             update=cell.model_dump(include={"num_speculative_tokens", "tree_size"})
         )
         lookup = speculation.uses_lookup(drafter is not None)
@@ -168,12 +168,12 @@ class _Bench:
             warn(f"{cell.drafter} cannot draft {cell.num_speculative_tokens} tokens ahead, so that is left out.")
             return None
         given = self.options | without_none({"temperature": cell.temperature, "top_p": cell.top_p})
-        sampling, slots = evaluation_sampling(pairing, given), min(cell.batch_size, len(self.rows))
-        cases, plain, predicted = Cases(target, pairing.chat, self.rows, sampling, turns=1), None, None
+        sampling, slots = evaluation_sampling(pair, given), min(cell.batch_size, len(self.rows))
+        cases, plain, predicted = Cases(target, pair.chat, self.rows, sampling, turns=1), None, None
         if timed:
             engines = {
                 PLAIN: Engine(target, slots=slots),
-                "cell": replace(pairing, speculation=speculation).engine(slots),
+                "cell": replace(pair, speculation=speculation).engine(slots),
             }
             (trial := Trial(engines)).run(cases, slots)
             plain, answers = trial.answers[PLAIN], trial.answers["cell"]
@@ -182,7 +182,7 @@ class _Bench:
                 answers = Replayer(target, drafter, speculation, slots).replay(self._recordings(target, cases))
             else:
                 answers = Engine(target, drafter, speculation, slots).run([case.request for case in cases.pending])
-            predicted = self._predicted_speedup(pairing, cell, answers, slots)
+            predicted = self._predicted_speedup(pair, cell, answers, slots)
         found = figures(range(len(answers)), answers, plain)
         known = {"target": target.identity.id, "lookup": lookup, "predicted_speedup": predicted}
         return cell.model_dump() | known | {key: found[key] for key in _KEPT} | {"skipped": cases.skipped}
@@ -194,19 +194,19 @@ class _Bench:
         return self._recorded[1]
 
     def _predicted_speedup(
-        self, pairing: Pairing, cell: Cell, answers: Sequence[Generation], slots: int
+        self, pair: ModelPair, cell: Cell, answers: Sequence[Generation], slots: int
     ) -> float | None:
         """A drafter's chain has the costs that `export` goes by. Other drafts are timed here."""
-        total, target = sum((each.stats for each in answers), Stats()), pairing.target
+        total, target = sum((each.stats for each in answers), Stats()), pair.target
         if not total.rounds:
             return None
         typical, length = (
             sorted((each.tokens for each in answers), key=len)[len(answers) // 2],
             cell.num_speculative_tokens,
         )
-        if pairing.drafter and length and length <= LONGEST and not pairing.speculation.lookup:
+        if pair.drafter and length and length <= LONGEST and not pair.speculation.lookup:
             if (key := (cell.drafter, slots)) not in self._costs:
-                self._costs[key] = _own_costs(pairing, slots) or step_costs(target, pairing.drafter, typical, slots)
+                self._costs[key] = _own_costs(pair, slots) or step_costs(target, pair.drafter, typical, slots)
             model = CostModel.of(counts(total) | {"longest": length}, self._costs[key])
             return total.mean_accepted_length / model.cost(length)
 
@@ -220,11 +220,11 @@ class _Bench:
         return total.tokens / (drafting + total.rounds * self._passes[id(target), slots, size])
 
 
-def _own_costs(pairing: Pairing, slots: int) -> dict[str, Any] | None:
+def _own_costs(pair: ModelPair, slots: int) -> dict[str, Any] | None:
     """Those in the drafter's own results, if they were timed as they would be now."""
-    folder = pairing.folder
+    folder = pair.folder
     if not (folder and folder.card and folder.path and (folder.path / RESULTS).is_file()):
         return None
     results = Evaluation.load(folder.path)
-    same = results.environment == environment(pairing.target, results.environment.get("execution", ""))
+    same = results.environment == environment(pair.target, results.environment.get("execution", ""))
     return results.costs if same and results.settings["batch_size"] == slots else None

@@ -14,16 +14,16 @@ from draftsmith.data.readers.in_memory import saved_copy
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.files import default_cache
-from draftsmith.models.borrowing import Borrowed, target_source
+from draftsmith.models.loading.in_memory import LoadedModel, target_source
 from draftsmith.pipeline.planning.plan import with_starting_method
 from draftsmith.pipeline.planning.timing import on_idle_cores
-from draftsmith.pipeline.run import check_layout, run
+from draftsmith.pipeline.run.phases import check_layout, run
 from draftsmith.progress import quiet_unless, warning_once
-from draftsmith.train.callbacks import Callbacks
-from draftsmith.train.ranks import Ranks, own_sharding
+from draftsmith.train.distributed.ranks import Ranks, own_sharding
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.recipe_file import read_recipe, with_override
 from draftsmith.train.seeding import restoring_random_state
+from draftsmith.train.tracking.callbacks import Callbacks
 
 
 def train_drafter(
@@ -55,12 +55,12 @@ def train_drafter(
     elif dataset is not None:
         copy = saved_copy(dataset, Path(checked.data.cache_dir or default_cache()))
         checked = checked.with_keys({"data.sources": [{"path": str(copy)}]})
-    return run_recipe(checked, started, source if isinstance(source, Borrowed) else None, callbacks or ())
+    return run_recipe(checked, started, source if isinstance(source, LoadedModel) else None, callbacks or ())
 
 
 @warning_once()
 def run_recipe(
-    recipe: Recipe, started: float, borrowed: Borrowed | None = None, callbacks: Sequence[Any] = ()
+    recipe: Recipe, started: float, loaded_model: LoadedModel | None = None, callbacks: Sequence[Any] = ()
 ) -> Evaluation | None:
     """`started` is when the user's wait began, on the monotonic clock."""
     recipe = with_starting_method(recipe)
@@ -72,7 +72,7 @@ def run_recipe(
         stack.enter_context(ranks.watchdog.watching())
         if recipe.minutes and ranks.size == 1 and recipe.loading.torch_device().type == "cpu":
             stack.enter_context(on_idle_cores())
-        evaluation = run(recipe, ranks, started, borrowed, Callbacks(callbacks, ranks.is_main))
+        evaluation = run(recipe, ranks, started, loaded_model, Callbacks(callbacks, ranks.is_main))
     return evaluation if ranks.is_main else None
 
 

@@ -14,7 +14,7 @@ from draftsmith.files import write_text
 from draftsmith.progress import printable
 from draftsmith.report import charts, tables
 from draftsmith.report.verdict import conditions, on_skipped, remarks, verdict
-from draftsmith.train.metrics import METRICS, read_metrics
+from draftsmith.train.tracking.metrics import METRICS, read_metrics
 
 REPORT = "report.html"
 _SIZES = {"num_speculative_tokens": "draft length K", "tree_size": "tree size"}

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from draftsmith.train.wandb_run import wandb_run
+from draftsmith.train.tracking.wandb_run import wandb_run
 
 
 def _numbers(content: Mapping[str, Any], prefix: str = "") -> dict[str, float]:

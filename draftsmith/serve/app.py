@@ -16,7 +16,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from draftsmith.data.responses import ResponseReader
+from draftsmith.data.chat.responses import ResponseReader
 from draftsmith.decode import sequence
 from draftsmith.options.server import ServerSettings
 from draftsmith.serve.intake import Intake
@@ -108,7 +108,7 @@ class Server:
         for job in jobs:
             self.worker.inbox.put(job)
 
-        tokenizer, chat = self.intake.pairing.target.tokenizer, kind is ChatBody
+        tokenizer, chat = self.intake.pair.target.tokenizer, kind is ChatBody
         reply = Reply(self.intake.name, [Choice(at, *each, tokenizer, chat) for at, each in enumerate(wanted)])
         if stream_options:
             events = reply.events(updates(), stream_options)

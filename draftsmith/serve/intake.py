@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from draftsmith.data.chat import ChatFormat
-from draftsmith.data.logs import template_args
-from draftsmith.data.responses import ResponseReader, verbatim_reader
-from draftsmith.decode.pairing import Pairing
+from draftsmith.data.chat.format import ChatFormat
+from draftsmith.data.chat.responses import ResponseReader, verbatim_reader
+from draftsmith.data.records.logs import template_args
+from draftsmith.decode.model_pair import ModelPair
 from draftsmith.decode.sequence import Request, room_after
 from draftsmith.errors import DraftsmithError
 from draftsmith.options.decoding import Sampling
@@ -19,7 +19,7 @@ _COMPLETION_TOKENS = 16  # OpenAI's default for that route
 
 @dataclass(frozen=True)
 class Intake:
-    pairing: Pairing
+    pair: ModelPair
     name: str
     context: int
     defaults: dict[str, Any]  # the sampling flags that the server was started with
@@ -28,12 +28,12 @@ class Intake:
         """One for each of the `n` answers."""
         if body.model not in (None, self.name):
             raise Refusal(404, f"This server has only the model {self.name!r}.", "model", "model_not_found")
-        chat, config = isinstance(body, ChatBody), self.pairing.target.generation_config
+        chat, config = isinstance(body, ChatBody), self.pair.target.generation_config
         key = "messages" if chat else "prompt"
         try:
             prompt, reader = self._tokens(body)
             if len(prompt) < self.context:
-                room_after(prompt, self.pairing.target)
+                room_after(prompt, self.pair.target)
         except DraftsmithError as error:
             raise Refusal(400, str(error), key) from None
         asked = getattr(body, "max_completion_tokens", None) or body.max_tokens
@@ -50,7 +50,7 @@ class Intake:
         length = min(asked or usual or (self.context if chat else _COMPLETION_TOKENS), self.context - len(prompt))
         sampling = Sampling.resolve(self.defaults | body.sampling() | {"max_new_tokens": length}, config)
         try:
-            sampling.require_known_tokens(self.pairing.target.lm.vocab_size)
+            sampling.require_known_tokens(self.pair.target.lm.vocab_size)
         except DraftsmithError as error:
             raise Refusal(400, str(error), "logit_bias") from None
         readers = enumerate(reader() for _ in range(body.n))
@@ -59,7 +59,7 @@ class Intake:
     @cached_property
     def _chat(self) -> ChatFormat:
         """It stops tokenizing once the context is full, since a tokenizer takes hundreds of bytes for each token."""
-        return ChatFormat(self.pairing.target.tokenizer, self.pairing.chat.options, longest=self.context)
+        return ChatFormat(self.pair.target.tokenizer, self.pair.chat.options, longest=self.context)
 
     def _tokens(self, body: ChatBody | CompletionBody) -> tuple[list[int], Callable[[], ResponseReader]]:
         if isinstance(body, CompletionBody):

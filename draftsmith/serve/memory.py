@@ -5,18 +5,18 @@ from collections import Counter
 import torch
 
 from draftsmith.decode.batching.memory import KVBudget, free_bytes, page_bytes
-from draftsmith.decode.pairing import Pairing
+from draftsmith.decode.model_pair import ModelPair
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.pool import PAGE, pages_for
+from draftsmith.models.attention.pool import PAGE, pages_for
 from draftsmith.options.server import ServerSettings
 
 _UNLIMITED_CONTEXT = 32_768
 _SHARE_OF_A_GPU, _SHARE_OF_MAIN_MEMORY = 0.7, 0.1  # of what is free
 
 
-def plan_budget(pairing: Pairing, serving: ServerSettings) -> tuple[KVBudget, int]:
+def plan_budget(pair: ModelPair, serving: ServerSettings) -> tuple[KVBudget, int]:
     """The budget, and the most tokens that a request may have."""
-    probe = pairing.engine(slots=1)
+    probe = pair.engine(slots=1)
     sizes, spare = page_bytes(probe.pools), probe.scheduler.draft_room
     states = Counter[torch.device]()
     for shape in (shape for pool in probe.pools for shape in pool.states.shapes.values()):
@@ -31,7 +31,7 @@ def plan_budget(pairing: Pairing, serving: ServerSettings) -> tuple[KVBudget, in
     free = size * min((free_bytes(device) - states[device]) // each for device, each in sizes.items())
     share = _SHARE_OF_A_GPU if all(device.type == "cuda" for device in sizes) else _SHARE_OF_MAIN_MEMORY
 
-    own = pairing.target.context_length
+    own = pair.target.context_length
     context = serving.max_model_len or own or _UNLIMITED_CONTEXT
     if own and context > own:
         raise DraftsmithError(f"The target's context holds {own:,} tokens. Lower --max-model-len.")

@@ -10,8 +10,8 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from draftsmith.data.messages import on_the_wire
-from draftsmith.data.responses import Delta, ResponseReader
+from draftsmith.data.chat.responses import Delta, ResponseReader
+from draftsmith.data.records.messages import on_the_wire
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.stats import Stats
 from draftsmith.serve.protocol import Refusal, StreamOptions

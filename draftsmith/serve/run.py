@@ -8,10 +8,10 @@ from typing import Any
 import uvicorn
 
 from draftsmith.decode.batching.scheduler import SchedulerCounts
-from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.model_pair import load_pair
 from draftsmith.decode.sequence import Request
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.pool import PAGE
+from draftsmith.models.attention.pool import PAGE
 from draftsmith.options import Options
 from draftsmith.options.decoding import Sampling
 from draftsmith.options.server import ServerSettings
@@ -42,21 +42,21 @@ def build_server(target: str, drafter: str, serving: ServerSettings, keywords: d
     options = Options.of(keywords)
     if options.loading.tensor_parallel_size > 1:
         raise DraftsmithError("The server runs in one process. Split a large target with --device-map auto.")
-    pairing = load_pairing(target, drafter, options.speculation, options.loading, options.arrangement)
-    if serving.max_tpot_p99 and not (pairing.drafter or pairing.speculation.lookup):
+    pair = load_pair(target, drafter, options.speculation, options.loading, options.pair_config)
+    if serving.max_tpot_p99 and not (pair.drafter or pair.speculation.lookup):
         raise DraftsmithError("--max-tpot-p99 switches speculation off, and there is none. Add --speculative-model.")
-    budget, context = plan_budget(pairing, serving)
+    budget, context = plan_budget(pair, serving)
     guard = Guard(serving.max_tpot_p99 / 1000) if serving.max_tpot_p99 else None
     name = serving.served_model_name or target
     metrics = Metrics(name, options.speculation.num_speculative_tokens or 0)
 
-    engine = pairing.engine(serving.batch_size, budget)
+    engine = pair.engine(serving.batch_size, budget)
     engine.run([Request([0], Sampling(max_new_tokens=2))])  # compiles the kernels before a client waits for them
     engine.scheduler.counts = SchedulerCounts()
     log(f"The KV cache holds {budget.pages * PAGE:,} tokens, and a request may have {context:,}.")
     log(f"Execution: {engine.execution}.")
     worker = Worker(engine, guard, metrics)
-    return Server(worker, Intake(pairing, name, context, options.sampling), serving)
+    return Server(worker, Intake(pair, name, context, options.sampling), serving)
 
 
 def run_server(target: str, drafter: str, options: dict[str, Any]) -> None:

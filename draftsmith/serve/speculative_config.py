@@ -3,7 +3,7 @@
 import json
 from typing import Any, Literal
 
-from draftsmith.decode.pairing import NGRAM, NONE
+from draftsmith.decode.model_pair import NGRAM, NONE
 from draftsmith.errors import DraftsmithError
 from draftsmith.options.decoding import without_none
 from draftsmith.schema import Schema

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from draftsmith.errors import DraftsmithError, first_line
 from draftsmith.files import PARTIAL, Damage, atomic, read_record, remove, write_json
-from draftsmith.train.ranks import Ranks, gather_full, laid_out_like
+from draftsmith.train.distributed.ranks import Ranks, gather_full, laid_out_like
 from draftsmith.train.trainee import Trainee
 
 T = TypeVar("T")

@@ -12,21 +12,21 @@ import torch
 
 from draftsmith.distill.store import Store
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.cards import card_of
+from draftsmith.models.hardware import gpu_of
 from draftsmith.progress import log, progress_bar
 from draftsmith.timesheet import spent_on
-from draftsmith.train.callbacks import EVALUATE, SAVE, STOP, Callbacks
+from draftsmith.train.batches.corpus import Corpus, Examples
+from draftsmith.train.batches.feed import Feed, PackedRow, Step
+from draftsmith.train.batches.on_policy import with_student_answers
+from draftsmith.train.batches.order import global_batches, rate_factor, refit, steps_for
 from draftsmith.train.checkpoints import Checkpoints, Position
-from draftsmith.train.corpus import Corpus, Examples
-from draftsmith.train.curve import CURVE, fresh_steps, is_on_curve
-from draftsmith.train.feed import Feed, PackedRow, Step
+from draftsmith.train.distributed.ranks import Ranks, gather_full
 from draftsmith.train.interrupts import Interrupted, deferred_signals
-from draftsmith.train.metrics import Log, metrics_log
-from draftsmith.train.on_policy import with_student_answers
 from draftsmith.train.optimizer import Optimizer
-from draftsmith.train.order import global_batches, rate_factor, refit, steps_for
 from draftsmith.train.pace import FEWEST_STEPS, Pace
-from draftsmith.train.ranks import Ranks, gather_full
+from draftsmith.train.tracking.callbacks import EVALUATE, SAVE, STOP, Callbacks
+from draftsmith.train.tracking.curve import CURVE, fresh_steps, is_on_curve
+from draftsmith.train.tracking.metrics import Log, metrics_log
 from draftsmith.train.trainee import Trainee
 from draftsmith.train.trial import Arithmetic, compiles, may_compile
 from draftsmith.train.validation import validate
@@ -56,8 +56,8 @@ class Loop:
         if compiling:
             with spent_on("compiling"):
                 self.feed = self.feed if compiles(trainee, self.feed) else feed(training)
-        self.card = card_of(device)
-        self.arithmetic = self.card and Arithmetic.of(trainee, sum(training.supervised) / sum(training.lengths))
+        self.gpu = gpu_of(device)
+        self.arithmetic = self.gpu and Arithmetic.of(trainee, sum(training.supervised) / sum(training.lengths))
         self.model = ranks.prepare(trainee)
         self.optimizer = Optimizer(
             trainee.parameter_groups(), self.settings.weight_decay, ranks, self.settings.muon_block, trainee.in_bfloat16
@@ -159,10 +159,10 @@ class Loop:
                 "train.learning_rate, or load the target in bfloat16 or float32, and use a new --out."
             )
         rate = step.tokens / (time.perf_counter() - started)
-        if self.card and self.arithmetic:
+        if self.gpu and self.arithmetic:
             computed = sum(row.cached is None for row in step.rows) / len(step.rows)
             flops = self.arithmetic.training + computed * self.arithmetic.features
-            figures["share_of_peak"] = rate * flops / (self.ranks.size * self.card.flops)
+            figures["share_of_peak"] = rate * flops / (self.ranks.size * self.gpu.flops)
         return figures | {
             "learning_rate": self.optimizer.param_groups[0]["lr"],
             "supervised_tokens": step.supervised,

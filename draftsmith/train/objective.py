@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from draftsmith.heads.base import Prediction
 from draftsmith.heads.batch import Batch
-from draftsmith.models.packing import upload
+from draftsmith.models.attention.packing import upload
 from draftsmith.train.compiling import compiled
 from draftsmith.train.losses import Loss, TeacherDistribution, d_pace, label_columns, overlap
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from draftsmith.train.distributed.ranks import Ranks, gather_full
 from draftsmith.train.orthogonal import band_count, orthogonalised
-from draftsmith.train.ranks import Ranks, gather_full
 
 _MOMENTUM = 0.9
 _ADAM_RMS = 0.2  # of a typical update, so that one learning rate serves both

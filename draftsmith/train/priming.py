@@ -8,13 +8,13 @@ import torch
 from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT
 from draftsmith.heads.base import Drafter, Head
-from draftsmith.heads.draft_model import DraftModel
+from draftsmith.heads.methods.draft_model import DraftModel
 from draftsmith.heads.priming.gaps import bridge_gaps, output_projections
 from draftsmith.heads.priming.sample import Sample
 from draftsmith.progress import warn
-from draftsmith.train.corpus import Corpus, Examples
-from draftsmith.train.feed import Feed
-from draftsmith.train.ranks import Ranks
+from draftsmith.train.batches.corpus import Corpus, Examples
+from draftsmith.train.batches.feed import Feed
+from draftsmith.train.distributed.ranks import Ranks
 from draftsmith.train.trainee import Trainee
 from draftsmith.train.validation import validate
 

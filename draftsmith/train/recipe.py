@@ -17,13 +17,14 @@ from pydantic import (
     model_validator,
 )
 
+from draftsmith.data.chat.template import ChatOptions
 from draftsmith.data.source import Source
-from draftsmith.data.template import ChatOptions
 from draftsmith.distill.students import StudentOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.support import FormatName, options_for
-from draftsmith.heads import HEADS, draft_model
-from draftsmith.models.adapters import Lora
+from draftsmith.heads import HEADS
+from draftsmith.heads.methods import draft_model
+from draftsmith.models.loading.adapters import Lora
 from draftsmith.options.decoding import BatchSize, Sampling
 from draftsmith.options.loading import Loading
 from draftsmith.schema import Schema

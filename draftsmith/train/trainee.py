@@ -14,18 +14,18 @@ from draftsmith.data.rows import Example
 from draftsmith.distill.students import CUT, FRESH, derive_student
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import writing
-from draftsmith.formats.folder import ADAPTER, Answers, Card, DrafterFolder, save_drafter
+from draftsmith.formats.folder import ADAPTER, Answers, DrafterConfig, DrafterFolder, save_drafter
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import Drafter, Head, Prediction, default_vocab_size, frequent_tokens
 from draftsmith.heads.batch import Batch, padded
-from draftsmith.heads.draft_model import DraftModel
-from draftsmith.models.adapters import add_adapter
-from draftsmith.models.arithmetic import fast_float32, prefers_bfloat16
-from draftsmith.models.loading import Target
+from draftsmith.heads.methods.draft_model import DraftModel
+from draftsmith.models.fast_paths.arithmetic import fast_float32, prefers_bfloat16
+from draftsmith.models.loading.adapters import add_adapter
+from draftsmith.models.loading.multimodal import beside_the_language_model
+from draftsmith.models.loading.quantization import quantization_of
+from draftsmith.models.loading.target import Target
 from draftsmith.models.model import CausalLM
-from draftsmith.models.multimodal import beside_the_language_model
 from draftsmith.models.output import OutputLayer
-from draftsmith.models.quantization import quantization_of
 from draftsmith.train.compiling import compiled
 from draftsmith.train.losses import LOSSES, forward_kl
 from draftsmith.train.objective import Objective
@@ -76,7 +76,7 @@ class Trainee(nn.Module):
             batch = replace(batch, features=padded(features, len(teacher)))
             if not validating:
                 own = Prediction(batch.at_anchors(batch.features.hidden)[None], first=0)
-                drift = settings.kl_weight / batch.anchor_share * self._restraint().total(own, batch, teacher)
+                drift = settings.kl_weight / batch.anchor_share * self._kl_penalty().total(own, batch, teacher)
         predict = type(drafter).predict
         if batch.is_padded and isinstance(drafter, Head):  # a stock model runs its own forward pass, unpadded
             predict = compiled(predict)
@@ -138,7 +138,7 @@ class Trainee(nn.Module):
             self._peft["target"].peft_config["default"].base_model_name_or_path = self.target.identity.id
             with writing(folder):
                 self._peft["target"].save_pretrained(folder / ADAPTER, save_embedding_layers=False)
-        card = Card(
+        card = DrafterConfig(
             method=recipe.method,
             target=self.target.identity,
             taps=self.drafter.taps,
@@ -179,7 +179,7 @@ class Trainee(nn.Module):
             else None
         )
 
-    def _restraint(self) -> Objective:
+    def _kl_penalty(self) -> Objective:
         """KL from the original target to the adapted one, over the whole vocabulary."""
         lm = self.target.lm
         vocabulary = torch.arange(lm.vocab_size, device=lm.device)

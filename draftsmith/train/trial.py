@@ -9,11 +9,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from draftsmith.data.rows import Example
 from draftsmith.heads.batch import Batch
-from draftsmith.models.checks import Check
+from draftsmith.models.checks.outcome import Check
 from draftsmith.models.footprint import active_weights
 from draftsmith.models.model import Features
 from draftsmith.progress import log, warn
-from draftsmith.train.feed import Feed, PackedRow
+from draftsmith.train.batches.feed import Feed, PackedRow
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 

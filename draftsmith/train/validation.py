@@ -2,9 +2,9 @@
 
 import torch
 
-from draftsmith.train.feed import Feed
+from draftsmith.train.batches.feed import Feed
+from draftsmith.train.distributed.ranks import Ranks
 from draftsmith.train.objective import FIGURES
-from draftsmith.train.ranks import Ranks
 from draftsmith.train.trainee import Trainee
 
 

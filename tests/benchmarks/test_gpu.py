@@ -15,10 +15,10 @@ from benchmarks.gpu.sizes import SIZES
 from benchmarks.gpu.worker import Failure, Worker
 from draftsmith import Recipe
 from draftsmith.doctor.bench import NAME, random_target
-from draftsmith.doctor.figures import Card, Figure, Work
+from draftsmith.doctor.figures import DeviceLimits, Figure, Work
 from draftsmith.doctor.limits import eagle3_token, target_pass
 from draftsmith.doctor.sizes import UNROLL
-from draftsmith.heads.eagle3 import Eagle3
+from draftsmith.heads.methods.eagle3 import Eagle3
 from draftsmith.options.loading import Loading
 
 
@@ -42,7 +42,7 @@ def test_the_limits_count_what_is_known_of_qwen3_8b():
 
 
 def test_each_pass_is_bound_by_the_slower_of_its_arithmetic_and_its_reading():
-    assert Card(bytes_per_second=2, flops_per_second=10).seconds(Work(10, 6), Work(50, 6)) == 3 + 5
+    assert DeviceLimits(bytes_per_second=2, flops_per_second=10).seconds(Work(10, 6), Work(50, 6)) == 3 + 5
 
 
 def test_the_time_boxes_leave_half_a_minute_of_the_eight():

@@ -18,7 +18,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from draftsmith import Recipe, evaluate_drafter, export_drafter, train_drafter
-from draftsmith.models.adapters import Lora, add_adapter
+from draftsmith.models.loading.adapters import Lora, add_adapter
 from tests import tiny
 from tests.consumers.test_vllm import LOOPBACK, QUIET
 

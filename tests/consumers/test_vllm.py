@@ -11,7 +11,7 @@ from draftsmith import export_drafter
 from draftsmith.data.rows import Example
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads.batch import Batch
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.target import load_target
 from tests import tiny
 from tests.formats.drafts import TOKENS, drafted_logits
 

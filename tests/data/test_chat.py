@@ -2,9 +2,9 @@ from itertools import groupby
 
 import pytest
 
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
+from draftsmith.data.chat.template import ChatOptions
 from draftsmith.data.rows import Example, Row
-from draftsmith.data.template import ChatOptions
 from draftsmith.errors import DraftsmithError
 from tests.data.samples import assistant, reader, system, user, write_jsonl
 from tests.data.templates import CHATML, GEMMA, LLAMA3, MISTRAL, THINKING, tiny_tokenizer

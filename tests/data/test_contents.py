@@ -10,7 +10,7 @@ from datasets import Dataset
 from draftsmith.data import contents, digests
 from draftsmith.data.contents import estimate_records, file_digests
 from draftsmith.data.source import Source
-from draftsmith.models.identity import files_digest
+from draftsmith.models.loading.identity import files_digest
 from tests.data.samples import write_jsonl
 
 

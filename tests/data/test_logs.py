@@ -6,9 +6,9 @@ import json
 import pytest
 
 from draftsmith import DraftsmithError
+from draftsmith.data.records.traffic import Traffic
 from draftsmith.data.rows import Logged
 from draftsmith.data.source import Reader, Source
-from draftsmith.data.traffic import Traffic
 from tests.data.samples import assistant, system, user, write_jsonl
 
 ASKED, SAID = user("Peru?"), assistant("Lima")

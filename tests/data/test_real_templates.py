@@ -8,9 +8,9 @@ from itertools import product
 import pytest
 from jinja2 import TemplateError
 
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
+from draftsmith.data.chat.template import ChatOptions, ChatTemplate
 from draftsmith.data.rows import Row
-from draftsmith.data.template import ChatOptions, ChatTemplate
 from tests.data.samples import assistant, system, user
 from tests.data.templates import shipped, tokenizer_for
 from tests.data.test_chat import supervised_turns

@@ -1,6 +1,6 @@
 import pytest
 
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.rows import Row
 from tests.data.samples import assistant, user
 from tests.data.templates import CHATML, tiny_tokenizer

@@ -15,11 +15,11 @@ import torch
 from draftsmith.decode import engine as engine_module
 from draftsmith.decode import runner as runner_module
 from draftsmith.decode.batching.memory import KVBudget
-from draftsmith.decode.calibration import KINDS
 from draftsmith.decode.control import buckets, costs
-from draftsmith.decode.drafting import Drafting
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.lookup import CONTINUATIONS, PromptLookup, lookup_chains
+from draftsmith.decode.proposals.calibration import KINDS
+from draftsmith.decode.proposals.drafting import Drafting
+from draftsmith.decode.proposals.lookup import CONTINUATIONS, PromptLookup, lookup_chains
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.tree import BY_BOTH, BY_DRAFTER, BY_LOOKUP
 from draftsmith.models.model import Features

@@ -10,17 +10,17 @@ import torch
 
 from draftsmith import Decoder
 from draftsmith.decode import engine, runner
-from draftsmith.decode.beam import Beam
 from draftsmith.decode.control import draft_room, limits_of
 from draftsmith.decode.control.buckets import BucketController
 from draftsmith.decode.control.controller import Controller
 from draftsmith.decode.control.shapes import shapes_within
-from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.model_pair import load_pair
+from draftsmith.decode.proposals.beam import Beam
 from draftsmith.decode.round import Round
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.tree import Shape
-from draftsmith.heads.medusa import Medusa, MedusaOptions
-from draftsmith.models.loading import load_target
+from draftsmith.heads.methods.medusa import Medusa, MedusaOptions
+from draftsmith.models.loading.target import load_target
 from draftsmith.options.decoding import PRESETS, Sampling, Speculation
 from draftsmith.options.loading import Loading
 from tests import tiny
@@ -155,8 +155,8 @@ def test_a_drafter_that_caught_up_in_a_graph_drafts_as_if_it_had_never_paused(me
 
     def first_logits(execution):
         """After backlogs of ten, five and one, in a batch that has an idle row."""
-        pairing = load_pairing(name, drafter, Speculation(num_speculative_tokens=2), Loading(execution=execution))
-        decoding = pairing.engine(4)
+        pair = load_pair(name, drafter, Speculation(num_speculative_tokens=2), Loading(execution=execution))
+        decoding = pair.engine(4)
         decoding.paused = True
         for seed, steps in enumerate([6, 5, 1]):
             decoding.add(Request(tiny.random_tokens(5, seed), Sampling(max_new_tokens=30)))

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 from draftsmith.decode.batching.memory import KVBudget
-from draftsmith.decode.beam import Beam
-from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.model_pair import load_pair
+from draftsmith.decode.proposals.beam import Beam
 from draftsmith.decode.sequence import Request
-from draftsmith.models.loading import load_target
-from draftsmith.models.pool import PAGE
+from draftsmith.models.attention.pool import PAGE
+from draftsmith.models.loading.target import load_target
 from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.options.loading import Loading
 from tests import tiny
@@ -19,18 +19,18 @@ PROMPTS = [SHARED[: 50 - 9 * (seed % 3)] + tiny.random_tokens(seed + 1, seed + 1
 
 
 def paired(target, drafter, **speculation):
-    return load_pairing(target, str(drafter), Speculation(**speculation), Loading())
+    return load_pair(target, str(drafter), Speculation(**speculation), Loading())
 
 
 @pytest.mark.parametrize(("temperature", "size"), [(0.0, "tree_size"), (1.0, "num_speculative_tokens")])
 def test_preempted_sequences_finish_as_if_they_had_run_alone(target, near_copy, temperature, size):
-    pairing = paired(target, near_copy, **{size: 4})
+    pair = paired(target, near_copy, **{size: 4})
     requests = [Request(each, Sampling(max_new_tokens=45, temperature=temperature, seed=3)) for each in PROMPTS]
-    engine = pairing.engine(4, KVBudget(pages=12, prefill_tokens=7))
+    engine = pair.engine(4, KVBudget(pages=12, prefill_tokens=7))
     answers = engine.run(requests)
 
     assert engine.scheduler.counts.preemptions
-    assert [each.tokens for each in answers] == [pairing.engine(1).run([each])[0].tokens for each in requests]
+    assert [each.tokens for each in answers] == [pair.engine(1).run([each])[0].tokens for each in requests]
     assert engine.scheduler.blocks.held == 1  # the null page
     assert [pool.pages for pool in engine.pools] == [13, 13]
 
@@ -40,7 +40,7 @@ def test_a_drafter_drafts_the_same_after_a_cached_prefix_and_a_chunked_prefill(
     method, target, near_copy, tmp_path, monkeypatch
 ):
     drafter = near_copy if method == "draft-model" else tiny.random_head(target, tmp_path, method)
-    pairing, seen, grow = paired(target, drafter, num_speculative_tokens=3), [], Beam.grow
+    pair, seen, grow = paired(target, drafter, num_speculative_tokens=3), [], Beam.grow
     monkeypatch.setattr(Beam, "grow", lambda self, logits, *rest: seen.append(logits) or grow(self, logits, *rest))
 
     def drafted(engine, prompt):
@@ -48,9 +48,9 @@ def test_a_drafter_drafts_the_same_after_a_cached_prefix_and_a_chunked_prefill(
         (generation,) = engine.run([Request(prompt, Sampling(max_new_tokens=6))])
         return generation.cached, torch.cat(seen)
 
-    engine = pairing.engine(2, KVBudget(pages=30, prefill_tokens=11))
+    engine = pair.engine(2, KVBudget(pages=30, prefill_tokens=11))
     drafted(engine, [*SHARED, 5, 6])
-    (cached, shared), (_, alone) = drafted(engine, [*SHARED, 7]), drafted(pairing.engine(1), [*SHARED, 7])
+    (cached, shared), (_, alone) = drafted(engine, [*SHARED, 7]), drafted(pair.engine(1), [*SHARED, 7])
     assert cached == 3 * PAGE
     torch.testing.assert_close(shared, alone, atol=1e-3, rtol=1e-3)
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from draftsmith import Decoder, DraftsmithError
-from draftsmith.decode.calibration import Calibration, evidence, no_evidence
 from draftsmith.decode.control.costs import CostCurve
+from draftsmith.decode.proposals.calibration import Calibration, evidence, no_evidence
 from draftsmith.decode.tree import Candidates
-from draftsmith.heads.draft_model import DraftModel
+from draftsmith.heads.methods.draft_model import DraftModel
 from tests import tiny
 
 BOTH_PATHS = pytest.mark.parametrize("execution", ["eager", "graph"])

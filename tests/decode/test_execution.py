@@ -11,11 +11,13 @@ from draftsmith.decode import engine as engine_module
 from draftsmith.decode.round import Round
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.state import DeviceState
-from draftsmith.models import attention, fused, support
-from draftsmith.models.attention import TritonBackend
-from draftsmith.models.capture import Capturer
-from draftsmith.models.loading import load_target
-from draftsmith.models.pool import PAGE
+from draftsmith.models.attention import interface as attention
+from draftsmith.models.attention.interface import TritonBackend
+from draftsmith.models.attention.pool import PAGE
+from draftsmith.models.checks import support
+from draftsmith.models.fast_paths import fused
+from draftsmith.models.fast_paths.capture import Capturer
+from draftsmith.models.loading.target import load_target
 from draftsmith.options.decoding import Sampling
 from tests import tiny
 from tests.operators import Copies, Operators
@@ -52,7 +54,7 @@ def test_a_python_value_goes_stale_in_a_captured_round_and_spoils_its_output(lla
         return replace(found, context=replace(found.context, lengths=lengths))
 
     def decoded(execution):
-        engine = Decoder.from_pretrained(llama, execution=execution)._pairing.engine(slots=1)
+        engine = Decoder.from_pretrained(llama, execution=execution)._pair.engine(slots=1)
         generation = engine.add(Request(PROMPTS[0], Sampling(max_new_tokens=7)))
         while len(engine):
             host["length"] = len(generation.tokens) - 1
@@ -108,7 +110,7 @@ def test_a_failed_capture_leaves_the_other_buckets_their_graphs(speculation, lla
     assert set(rounds) == {(2, "capture"), (2, "eager"), (1, "capture")}
     assert not speculation or rounds[2, "capture"] <= 2 < rounds[2, "eager"]  # it is not tried again
     assert capsys.readouterr().err.count("runs eagerly instead") == 1
-    assert decoder._pairing.engine(1).execution == "graph"
+    assert decoder._pair.engine(1).execution == "graph"
 
 
 @pytest.mark.gpu
@@ -135,7 +137,7 @@ def test_captured_rounds_over_the_triton_kernels_decode_as_transformers_does(fam
     request.getfixturevalue("triton")
     decoder = Decoder.from_pretrained(name, drafter, execution="graph", tree_size=3)
     assert answers(decoder, 4) == (expected(name, 4), "graph")
-    assert decoder._pairing.target.lm.triton
+    assert decoder._pair.target.lm.triton
 
 
 @pytest.mark.gpu
@@ -150,7 +152,7 @@ def test_in_half_precision_captured_rounds_choose_tokens_that_float32_rates_as_h
 
 def costliest_round(decoder, batch_size):
     """The most reads of the device, and the most operators, of some sampled rounds that captured nothing."""
-    engine, costs = decoder._pairing.engine(batch_size), []
+    engine, costs = decoder._pair.engine(batch_size), []
     for seed in [0, 1] * (batch_size // 2):  # the same texts at any size, so that drafts go equally deep
         sampling = Sampling(temperature=0.8, top_p=0.9, top_k=50, repetition_penalty=1.1, seed=seed)
         engine.add(Request(tiny.random_tokens(5 + 2 * seed, seed) * 2, sampling))
@@ -197,7 +199,7 @@ def test_logits_that_are_not_finite_fail_that_request_alone(execution, sampling,
     prompts, options = [*PROMPTS, [200, 9]], {"batch_size": 4, "max_new_tokens": 8, **sampling}
     healthy, decoder = [each.token_ids for each in load().generate_batch(prompts, **options)], load()
     # One request meets a broken token in its prompt, and one in its answer.
-    decoder._pairing.target.lm.model.get_input_embeddings().weight[[200, healthy[1][3]]] = torch.nan
+    decoder._pair.target.lm.model.get_input_embeddings().weight[[200, healthy[1][3]]] = torch.nan
     results = decoder.generate_batch(prompts, **options)
 
     assert [each.finish_reason for each in results] == ["length", "error", "length", "error"]
@@ -214,11 +216,11 @@ def test_an_overflow_at_a_rejected_draft_token_changes_no_answer(execution, fami
     name = tiny.build(tmp_path / "target", family, eos_token_id=tiny.VOCABULARY, tie_word_embeddings=False)
     wrong, options = tiny.build(tmp_path / "drafter", seed=1, num_hidden_layers=1), {"repetition_penalty": 1.3}
     healthy = [tiny.greedy(tiny.stock(name), prompt, 12, **options) for prompt in PROMPTS]
-    pairing = Decoder.from_pretrained(name, wrong, execution=execution, **{speculation: 3})._pairing
+    pair = Decoder.from_pretrained(name, wrong, execution=execution, **{speculation: 3})._pair
     # A quarter of the tokens are broken, and none of them is in any prompt or answer.
     unused = sorted(set(range(0, tiny.VOCABULARY, 4)).difference(*PROMPTS, *healthy))
-    pairing.target.lm.model.get_input_embeddings().weight[unused] = torch.nan
+    pair.target.lm.model.get_input_embeddings().weight[unused] = torch.nan
 
-    found = pairing.engine(2).run([Request(prompt, Sampling(max_new_tokens=12, **options)) for prompt in PROMPTS])
+    found = pair.engine(2).run([Request(prompt, Sampling(max_new_tokens=12, **options)) for prompt in PROMPTS])
     assert [each.new_tokens for each in found] == healthy
     assert 0 < max(each.overflows for each in found) <= 4  # drafts are tried again, but ever more rarely

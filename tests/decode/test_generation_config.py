@@ -81,7 +81,7 @@ def test_a_bias_is_exact_under_speculation_and_stays_with_its_request(execution,
     usual = tiny.greedy(model, PROMPT, 10)
     # The fourth request takes over the slot of a biased one, beside another that has a bias.
     biases, lengths = [{}, {usual[1]: -100.0}, {usual[4]: -3.0, 77: 2.0}, {}], [3, 6, 10, 10]
-    engine = decoder._pairing.engine(2)
+    engine = decoder._pair.engine(2)
     asked = list(zip(biases, lengths, strict=True))
     found = engine.run([Request(PROMPT, Sampling(max_new_tokens=length, logit_bias=bias)) for bias, length in asked])
     for answer, (bias, length) in zip(found, asked, strict=True):

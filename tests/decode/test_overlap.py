@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from draftsmith import Decoder
 from draftsmith.decode.runner import Runner
-from draftsmith.models.pool import PAGE
+from draftsmith.models.attention.pool import PAGE
 from tests import tiny
 
 PROMPT = tiny.random_tokens(PAGE, 1) * 2

@@ -6,8 +6,8 @@ from draftsmith.decode import engine as engine_module
 from draftsmith.decode.batching.blocks import BlockManager, extend_hashes
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
+from draftsmith.models.attention.pool import PAGE
 from draftsmith.models.model import Features
-from draftsmith.models.pool import PAGE
 from draftsmith.options.decoding import Sampling
 from tests import tiny
 
@@ -33,7 +33,7 @@ def test_a_shared_prefix_is_computed_once_and_changes_no_answer_or_draft(batch_s
 
     model = tiny.stock(llama)
     assert [result.token_ids for result in results] == [tiny.greedy(model, prompt, 8) for prompt in PROMPTS]
-    alone = [Decoder(decoder._pairing).generate(prompt, max_new_tokens=8) for prompt in PROMPTS]
+    alone = [Decoder(decoder._pair).generate(prompt, max_new_tokens=8) for prompt in PROMPTS]
     assert [each.stats.accepted_by_position for each in results] == [each.stats.accepted_by_position for each in alone]
 
 

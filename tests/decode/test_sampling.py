@@ -19,7 +19,7 @@ from transformers import (
 
 from draftsmith import Decoder, train_drafter
 from draftsmith.decode.batching.memory import KVBudget
-from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.model_pair import load_pair
 from draftsmith.decode.sampling import Sampler, SamplingMode, SamplingTensors
 from draftsmith.decode.sequence import Request
 from draftsmith.options.decoding import Sampling, Speculation
@@ -153,8 +153,8 @@ def test_a_seed_gives_the_same_answer_with_any_tree_and_in_any_batch(llama, near
 
 @pytest.mark.parametrize("execution", ["eager", "graph"])
 def test_penalties_and_logprobs_are_exact_in_a_mixed_batch_that_is_preempted(llama, near_copy, execution):
-    pairing = load_pairing(llama, near_copy, Speculation(tree_size=6), Loading(execution=execution))
-    engine, model = pairing.engine(3, KVBudget(pages=9, prefill_tokens=7)), tiny.stock(llama)
+    pair = load_pair(llama, near_copy, Speculation(tree_size=6), Loading(execution=execution))
+    engine, model = pair.engine(3, KVBudget(pages=9, prefill_tokens=7)), tiny.stock(llama)
     penalties = {"presence_penalty": -1.0, "frequency_penalty": 0.6, "repetition_penalty": 1.2}
     asked = [penalties | {"logprobs": 3}, {}, {"frequency_penalty": -0.3, "logprobs": 0}]
     requests = [Request(PROMPT, Sampling(max_new_tokens=60, ignore_eos=True, **each)) for each in asked]

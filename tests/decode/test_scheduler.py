@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from draftsmith.decode.batching.compaction import is_contiguous
 from draftsmith.decode.batching.scheduler import Scheduler
 from draftsmith.decode.sequence import Generation, Request
-from draftsmith.models.pool import NULL_PAGE, PAGE
+from draftsmith.models.attention.pool import NULL_PAGE, PAGE
 from draftsmith.options.decoding import Sampling
 from tests import tiny
 

@@ -32,9 +32,9 @@ def test_the_length_limit_holds_at_every_offset(decoder, answer, offset):
 
 @pytest.mark.parametrize("offset", OFFSETS)
 def test_an_eos_ends_the_answer_at_every_offset(decoder, answer, offset):
-    pairing = decoder._pairing
-    target = replace(pairing.target, eos_ids=frozenset([tiny.END, answer[offset]]))
-    result = Decoder(replace(pairing, target=target)).generate(PROMPT, max_new_tokens=16)
+    pair = decoder._pair
+    target = replace(pair.target, eos_ids=frozenset([tiny.END, answer[offset]]))
+    result = Decoder(replace(pair, target=target)).generate(PROMPT, max_new_tokens=16)
     assert (result.token_ids, result.finish_reason) == (answer[: answer.index(answer[offset]) + 1], "stop")
 
 

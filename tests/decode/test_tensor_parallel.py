@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from draftsmith import Decoder, DraftsmithError, evaluate_drafter
-from draftsmith.models.loading import load_target
-from draftsmith.models.pool import PAGE
+from draftsmith.models.attention.pool import PAGE
+from draftsmith.models.loading.target import load_target
 from tests import tiny
 from tests.decode.two_turns import PROMPT
 

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from draftsmith import Decoder, DraftsmithError
-from draftsmith.decode.lookup import PromptLookup, lookup_chains
+from draftsmith.decode.proposals.lookup import PromptLookup, lookup_chains
 from draftsmith.decode.round import Round
 from draftsmith.decode.sampling import SamplingMode
 from draftsmith.decode.state import DeviceState

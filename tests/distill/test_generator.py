@@ -4,9 +4,9 @@ import torch
 from datasets import Dataset
 
 from draftsmith import DraftsmithError
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
+from draftsmith.data.chat.template import ChatOptions
 from draftsmith.data.rows import Row
-from draftsmith.data.template import ChatOptions
 from draftsmith.decode.engine import Engine
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.heldout import invent_rows, split_rows
@@ -14,7 +14,7 @@ from draftsmith.distill.jobs import run_jobs
 from draftsmith.distill.steering import TOPICS
 from draftsmith.distill.store import Store
 from draftsmith.distill.turns import turns_to_answer
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.target import load_target
 from draftsmith.options.decoding import Sampling
 from tests import tiny
 

@@ -9,8 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from draftsmith import Decoder, DraftsmithError
+from draftsmith.data.chat.template import ChatOptions
 from draftsmith.data.source import Source
-from draftsmith.data.template import ChatOptions
 from draftsmith.distill import endpoint
 from draftsmith.distill.regenerate import Regeneration
 from draftsmith.options.decoding import Sampling

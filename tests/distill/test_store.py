@@ -6,7 +6,7 @@ from draftsmith.data.rows import NO_TURNS
 from draftsmith.distill import arrays
 from draftsmith.distill.store import Store
 from draftsmith.distill.tensors import TensorCache
-from draftsmith.models.identity import digest
+from draftsmith.models.loading.identity import digest
 from tests import tiny
 
 ANSWERS = {digest(index): tiny.random_tokens(1 + index % 7, index) for index in range(25)}

@@ -7,7 +7,7 @@ from draftsmith.data.rows import Example
 from draftsmith.distill.students import StudentOptions, derive_student
 from draftsmith.models import induction
 from draftsmith.models.induction import induction_scores
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.target import load_target
 from tests import tiny
 
 TOKENS = tiny.random_tokens(20)

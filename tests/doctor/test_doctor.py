@@ -9,9 +9,10 @@ from draftsmith import DraftsmithError, diagnose
 from draftsmith.decode.verifier import Verifier
 from draftsmith.doctor import sizes
 from draftsmith.doctor.rounds import CAPTURED_ROUNDS, ROUNDS
-from draftsmith.models import fused, sdpa
-from draftsmith.models.attention import KVCache
-from draftsmith.models.support import CAPTURED, FUSED, TREES
+from draftsmith.models.attention import sdpa
+from draftsmith.models.attention.interface import KVCache
+from draftsmith.models.checks.support import CAPTURED, FUSED, TREES
+from draftsmith.models.fast_paths import fused
 from draftsmith.train import compiling
 from draftsmith.train.trial import COMPILED
 

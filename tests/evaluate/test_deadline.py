@@ -6,9 +6,9 @@ import pytest
 
 from draftsmith import evaluate_drafter
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.model_pair import load_pair
 from draftsmith.evaluate import headline, measure, trial
-from draftsmith.evaluate.measure import Method
+from draftsmith.evaluate.measure import Procedure
 from draftsmith.evaluate.replay import Replayer
 from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.pipeline.evaluation import measure as measured
@@ -31,8 +31,8 @@ def within(medusa, target, prompts, monkeypatch):
     monkeypatch.setattr(measure, "step_costs", lambda *_: costs)
 
     def run(steps):
-        pairing, rows = load_pairing(target, str(medusa), Speculation(), target.loading), own_rows("", prompts, 12)
-        found = measured(pairing, "it", rows, Sampling(max_new_tokens=60), Method(deadline=1 + steps), None, False)
+        pair, rows = load_pair(target, str(medusa), Speculation(), target.loading), own_rows("", prompts, 12)
+        found = measured(pair, "it", rows, Sampling(max_new_tokens=60), Procedure(deadline=1 + steps), None, False)
         assert clock.now <= 2 + steps
         return found
 

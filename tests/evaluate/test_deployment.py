@@ -12,7 +12,7 @@ from draftsmith import DraftsmithError, Evaluation, evaluate_drafter, export_dra
 from draftsmith.evaluate.cost_model import CostModel, monotone
 from draftsmith.evaluate.roofline import Machine, Roofline, Work
 from draftsmith.formats.folder import DrafterFolder
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.target import load_target
 from draftsmith.report.verdict import remarks
 from tests import tiny
 

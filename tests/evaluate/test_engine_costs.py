@@ -11,7 +11,7 @@ import pytest
 from draftsmith import DraftsmithError, Evaluation, estimate_speedup, evaluate_drafter, export_drafter, train_drafter
 from draftsmith.evaluate import llama_server
 from draftsmith.evaluate.engine_costs import EngineCosts
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.target import load_target
 from tests import tiny
 from tests.loopback import serving
 
@@ -145,7 +145,7 @@ def test_where_verifying_is_dear_the_user_is_told_that_no_drafter_can_help(measu
 
 def test_that_is_said_before_training_begins(measure, deep, prompts, tmp_path, capsys, monkeypatch):
     measure(file_type="Q8_0")
-    monkeypatch.setattr("draftsmith.pipeline.run.survey_data", lambda *_: 1 / 0)
+    monkeypatch.setattr("draftsmith.pipeline.run.phases.survey_data", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train(deep, prompts, tmp_path)
     assert "No drafter can help" in capsys.readouterr().err

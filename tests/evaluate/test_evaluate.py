@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from draftsmith import DraftsmithError, Evaluation, evaluate_drafter, train_drafter
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
 from draftsmith.decode import engine
 from draftsmith.decode import round as round_module
 from draftsmith.decode.batching import memory
 from draftsmith.evaluate.trial import Trial
-from draftsmith.models.pool import KVPool
+from draftsmith.models.attention.pool import KVPool
 from draftsmith.report.verdict import remarks
 from tests import tiny
 

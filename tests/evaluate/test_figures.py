@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from draftsmith import Decoder, evaluate_drafter
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
 from draftsmith.decode import engine
 from draftsmith.evaluate.figures import bootstrap, interval, latency, loops, ratio, repetition
-from draftsmith.heads.draft_model import DraftModel
+from draftsmith.heads.methods.draft_model import DraftModel
 from tests import tiny
 
 

@@ -5,7 +5,7 @@ from operator import eq
 import pytest
 import torch
 
-from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.model_pair import load_pair
 from draftsmith.decode.sequence import Request
 from draftsmith.evaluate.replay import Replayer, record
 from draftsmith.options.decoding import Sampling, Speculation
@@ -28,12 +28,12 @@ def test_replay_and_real_decoding_give_equal_counts(drafter, speculation, temper
         drafter = tiny.random_head(target, tmp_path, drafter, taps=[1, 3])
     elif drafter != "ngram":
         drafter = request.getfixturevalue(drafter)
-    pairing = load_pairing(target, str(drafter), Speculation(**speculation), Loading())
+    pair = load_pair(target, str(drafter), Speculation(**speculation), Loading())
     sampling, shared = Sampling(max_new_tokens=30, temperature=temperature, seed=1), tiny.random_tokens(20)
     requests = [Request(shared + tiny.random_tokens(40 * seed, seed), sampling) for seed in range(4)]
 
-    real = pairing.engine(1).run(requests)
-    replayed = Replayer(target, pairing.drafter, pairing.speculation, 3).replay(record(target, requests, (1, 2, 3), 2))
+    real = pair.engine(1).run(requests)
+    replayed = Replayer(target, pair.drafter, pair.speculation, 3).replay(record(target, requests, (1, 2, 3), 2))
 
     assert [untimed(each.stats) for each in replayed] == [untimed(each.stats) for each in real]
     assert [each.sources for each in replayed] == [each.sources for each in real]
@@ -55,8 +55,8 @@ def test_replay_accepts_what_the_draft_model_itself_would_write(llama, target, n
         expected += ["drafter"] * agreed + ["target"]
     assert 5 < expected.count("drafter") < 28
 
-    pairing = load_pairing(target, str(near_copy), Speculation(num_speculative_tokens=chain), Loading())
+    pair = load_pair(target, str(near_copy), Speculation(num_speculative_tokens=chain), Loading())
     recordings = record(target, [Request(prompt, Sampling(max_new_tokens=length))], (), 1)
-    (replayed,) = Replayer(target, pairing.drafter, pairing.speculation, 1).replay(recordings)
+    (replayed,) = Replayer(target, pair.drafter, pair.speculation, 1).replay(recordings)
     assert replayed.sources[:-1] == expected[:-1]  # the last token ends a round, whoever proposed it
     assert (replayed.stats.accepted, replayed.stats.rounds) == (expected.count("drafter"), expected.count("target") - 1)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from draftsmith import evaluate_drafter
-from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.model_pair import load_pair
 from draftsmith.decode.sequence import Request
 from draftsmith.evaluate.cost_model import CostModel
 from draftsmith.evaluate.replay import Replayer, greedy_chain, record
@@ -35,9 +35,9 @@ def test_each_threshold_is_counted_as_llama_cpp_would_stop(execution, llama, nea
             rounds.append((sure, right := sum(takewhile(bool, map(int.__eq__, draft, answer[done:])))))
             done += right + 1
 
-    pairing = load_pairing(llama, str(near_copy), greedy_chain(length), Loading(execution=execution))
-    replayer = Replayer(pairing.target, pairing.drafter, pairing.speculation, 3)
-    replayer.replay(record(pairing.target, [Request(each, Sampling(max_new_tokens=14)) for each in prompts], (), 3))
+    pair = load_pair(llama, str(near_copy), greedy_chain(length), Loading(execution=execution))
+    replayer = Replayer(pair.target, pair.drafter, pair.speculation, 3)
+    replayer.replay(record(pair.target, [Request(each, Sampling(max_new_tokens=14)) for each in prompts], (), 3))
     found = by_min_probability(list(replayer.drafts.values()))
     for row in found:
         kept = [(sum(takewhile(bool, (p >= row["min_probability"] for p in sure))), right) for sure, right in rounds]

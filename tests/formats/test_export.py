@@ -11,9 +11,9 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from draftsmith import Decoder, DraftsmithError, export_drafter, train_drafter
 from draftsmith.formats import engines
 from draftsmith.formats.support import BLOCK_METHODS, HELD_METHODS
-from draftsmith.models.adapters import Lora, add_adapter
-from draftsmith.models.loading import load_target
-from draftsmith.train.corpus import Corpus
+from draftsmith.models.loading.adapters import Lora, add_adapter
+from draftsmith.models.loading.target import load_target
+from draftsmith.train.batches.corpus import Corpus
 from tests import tiny
 from tests.formats.drafts import drafted_logits
 

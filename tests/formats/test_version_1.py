@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from draftsmith import Decoder, Evaluation
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.target import load_target
 from tests.formats.drafts import TOKENS, drafted_logits
 
 FOLDER = Path(__file__).with_name("version-1")

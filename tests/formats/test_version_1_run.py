@@ -12,10 +12,11 @@ from draftsmith import DraftsmithError, Recipe, train_drafter
 from draftsmith.data.rows import Example
 from draftsmith.decode.engine import Engine
 from draftsmith.distill.store import Store
-from draftsmith.models.loading import load_target
+from draftsmith.legacy import run_version_1 as version_1
+from draftsmith.models.loading.target import load_target
 from draftsmith.models.model import CausalLM
-from draftsmith.pipeline import run, version_1
-from draftsmith.train.corpus import Corpus
+from draftsmith.pipeline.run import phases as run
+from draftsmith.train.batches.corpus import Corpus
 from tests import tiny
 
 FOLDER = Path(__file__).with_name("version-1")

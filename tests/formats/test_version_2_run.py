@@ -9,8 +9,9 @@ from safetensors.torch import load_file
 
 from draftsmith import Evaluation, train_drafter
 from draftsmith.distill.generator import DataGenerator
-from draftsmith.pipeline import longer, run
 from draftsmith.pipeline.planning.budget import TimeBudget
+from draftsmith.pipeline.run import longer
+from draftsmith.pipeline.run import phases as run
 from draftsmith.report.verdict import remarks
 from draftsmith.train.recipe_file import read_recipe
 from tests import tiny

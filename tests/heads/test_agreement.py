@@ -5,14 +5,14 @@ import torch
 
 from draftsmith import Decoder, train_drafter
 from draftsmith.data.rows import Example
-from draftsmith.heads import masks
 from draftsmith.heads.base import frequent_tokens
 from draftsmith.heads.batch import Batch
 from draftsmith.heads.chain import chain_logits
-from draftsmith.models.loading import load_target
+from draftsmith.heads.parts import masks
+from draftsmith.models.loading.target import load_target
 from draftsmith.models.model import Features
 from draftsmith.options.loading import Loading
-from draftsmith.train.corpus import Corpus
+from draftsmith.train.batches.corpus import Corpus
 from draftsmith.train.trainee import Trainee
 from tests import tiny
 from tests.tiny import HEADS
@@ -140,7 +140,7 @@ def test_a_drafter_s_confidence_is_what_the_controller_is_told(llama, target, tm
     folder, drafted = tiny.random_head(target, tmp_path, "dspark"), []
     for bias in -9.0, 9.0:
         decoder = Decoder.from_pretrained(llama, folder, tree_size=4, preset="code", min_confidence=0.5, lookup=False)
-        head = decoder._pairing.drafter.confidence_head
+        head = decoder._pair.drafter.confidence_head
         head.register_forward_hook(lambda _, __, output, bias=bias: output * 0 + bias)
         drafted.append(len(decoder.generate("x", max_new_tokens=20).stats.drafted_by_position))
     assert drafted == [1, 4]

@@ -34,7 +34,7 @@ def test_vocabularies_may_differ_by_their_padding(target_size, draft_size, tempe
 
     result = decoder.generate(PROMPT, max_new_tokens=40, temperature=temperature, seed=0)
 
-    assert decoder._pairing.drafter.vocabulary.tolist() == list(range(tiny.VOCABULARY))
+    assert decoder._pair.drafter.vocabulary.tolist() == list(range(tiny.VOCABULARY))
     assert max(result.token_ids) < target_size
     assert temperature or result.token_ids == tiny.greedy(tiny.stock(name), PROMPT, 40)
 
@@ -59,8 +59,8 @@ def test_an_int8_draft_still_drafts_well_and_leaves_the_target_exact(llama):
     result = decoder.generate(PROMPT, max_new_tokens=40)
     assert result.token_ids == tiny.greedy(tiny.stock(llama), PROMPT, 40)
     assert result.stats.acceptance_rate > 0.4
-    assert decoder._pairing.drafter.lm.kernels == ["int8"]
-    assert decoder._pairing.target.lm.dtype == torch.float32
+    assert decoder._pair.drafter.lm.kernels == ["int8"]
+    assert decoder._pair.target.lm.dtype == torch.float32
 
 
 def test_a_primed_cut_student_starts_nearer_to_its_target(prompts, tmp_path):

@@ -5,8 +5,8 @@ import torch
 
 from draftsmith import train_drafter
 from draftsmith.formats.folder import DrafterFolder
-from draftsmith.heads.mask_token import choose_mask_token
-from draftsmith.models.loading import load_target
+from draftsmith.heads.parts.mask_token import choose_mask_token
+from draftsmith.models.loading.target import load_target
 from draftsmith.pipeline.planning.defaults import choose_defaults
 from tests import tiny
 

@@ -12,11 +12,11 @@ from draftsmith.data.rows import Example
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads.batch import Batch
 from draftsmith.heads.chain import chain_logits
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.native_mtp import MtpCheckpoint
+from draftsmith.models.loading.target import load_target
 from draftsmith.models.model import Features
-from draftsmith.models.native_mtp import MtpCheckpoint
 from draftsmith.options.loading import Loading
-from draftsmith.pipeline.choosing import candidates
+from draftsmith.pipeline.run.choosing import candidates
 from draftsmith.train.trainee import Trainee
 from tests import tiny
 from tests.formats.drafts import drafted_logits

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from draftsmith.data.rows import Example
 from draftsmith.heads.batch import Batch
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.target import load_target
 from draftsmith.train.priming import prime, priming_bytes, priming_examples
 from draftsmith.train.trainee import Trainee
 from tests import tiny
@@ -147,7 +147,9 @@ def test_a_primed_eagle3_copies_from_its_context_before_any_training(settings, n
 
 @pytest.mark.parametrize("method", [method for method in HEADS if method != "medusa"])
 def test_priming_brings_a_head_closer_to_the_targets_states_on_unseen_text(method, tmp_path, monkeypatch):
-    monkeypatch.setattr(f"draftsmith.heads.{method}._BOOST", 0.0, raising=False)  # copying aims at tokens, not states
+    monkeypatch.setattr(
+        f"draftsmith.heads.methods.{method}._BOOST", 0.0, raising=False
+    )  # copying aims at tokens, not states
     target = load_target(tiny.build(tmp_path, hidden_size=64, initializer_range=0.05))
     # Text that can be foreseen from the last token, as random tokens cannot.
     cycles = [Example(tuple((start + 7 * at) % 40 + 2 for at in range(50)), (True,) * 50) for start in range(40)]

@@ -13,8 +13,8 @@ from huggingface_hub import HfFileSystem, constants
 from draftsmith import DraftsmithError, Recipe, train_drafter
 from draftsmith.data.contents import file_digests
 from draftsmith.data.source import Source, evenly_spaced, reader_of
-from draftsmith.pipeline import run
-from draftsmith.train.corpus import Corpus
+from draftsmith.pipeline.run import phases as run
+from draftsmith.train.batches.corpus import Corpus
 from tests import tiny
 
 REPO, FIRST, SECOND = "them/rows", "1" * 40, "2" * 40

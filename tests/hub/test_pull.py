@@ -9,9 +9,9 @@ from huggingface_hub import constants, file_download
 
 from draftsmith import Decoder, DraftsmithError
 from draftsmith.formats.folder import DrafterFolder
-from draftsmith.models.checkpoint import fetching
-from draftsmith.models.identity import digest, files_digest
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.checkpoint import fetching
+from draftsmith.models.loading.identity import digest, files_digest
+from draftsmith.models.loading.target import load_target
 from tests import tiny
 from tests.models.test_fine_tunes import PROMPT, WHOLE, answer, lora
 from tests.models.test_weights import rewrite

@@ -14,7 +14,7 @@ from typer.main import get_command
 import draftsmith
 from draftsmith import DraftsmithError, estimate_speedup, evaluate_drafter, sweep_drafters
 from draftsmith.cli import app
-from draftsmith.options import Arrangement, Loading, Sampling, Speculation
+from draftsmith.options import Loading, PairConfig, Sampling, Speculation
 from draftsmith.options.server import ServerSettings
 from tests import tiny
 
@@ -34,7 +34,7 @@ def test_the_version_is_printed(run):
 
 def test_every_option_is_a_flag_of_the_server():
     flags = {each.name for each in get_command(app).commands["serve"].params}
-    schemas = Loading, Speculation, Arrangement, Sampling, ServerSettings
+    schemas = Loading, Speculation, PairConfig, Sampling, ServerSettings
     of_a_request = {"logprobs", "logit_bias", "suppress_tokens"}
     assert {key for schema in schemas for key in schema.model_fields} - flags == of_a_request
 

@@ -7,8 +7,8 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from transformers import AutoModel, AutoModelForCausalLM
 
 from draftsmith import Decoder, DraftsmithError, evaluate_drafter, export_drafter, train_drafter
-from draftsmith.models.borrowing import Borrowed
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.in_memory import LoadedModel
+from draftsmith.models.loading.target import load_target
 from tests import tiny
 
 PROMPT = tiny.random_tokens(9)
@@ -78,7 +78,7 @@ def test_other_families_are_borrowed_too(family, tmp_path):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_no_weight_is_held_twice(llama, dtype):
     model = AutoModelForCausalLM.from_pretrained(llama, dtype=dtype)
-    lm = load_target(Borrowed.of(model)).lm
+    lm = load_target(LoadedModel.of(model)).lm
     assert lm.fused
     assert {weight.data_ptr() for weight in lm.parameters()} == {weight.data_ptr() for weight in model.parameters()}
 

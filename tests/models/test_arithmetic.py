@@ -3,13 +3,14 @@
 import pytest
 import torch
 
-from draftsmith.heads import masks
-from draftsmith.models import arithmetic, sdpa
-from draftsmith.models.attention import Attention
-from draftsmith.models.metadata import AttentionMetadata, AttentionOptions, Context
+from draftsmith.heads.parts import masks
+from draftsmith.models.attention import sdpa
+from draftsmith.models.attention.interface import Attention
+from draftsmith.models.attention.metadata import AttentionMetadata, AttentionOptions, Context
+from draftsmith.models.attention.packing import Packing
+from draftsmith.models.attention.pool import PAGE, CacheShapes, KVPool, Plane
+from draftsmith.models.fast_paths import arithmetic
 from draftsmith.models.output import OutputLayer
-from draftsmith.models.packing import Packing
-from draftsmith.models.pool import PAGE, CacheShapes, KVPool, Plane
 
 CPU = torch.device("cpu")
 

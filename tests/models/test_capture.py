@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from draftsmith import Decoder
-from draftsmith.models import capture
-from draftsmith.models.capture import Capturer
+from draftsmith.models.fast_paths import capture
+from draftsmith.models.fast_paths.capture import Capturer
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from benchmarks import architectures
 from draftsmith import Decoder, DraftsmithError, export_drafter, train_drafter
 from draftsmith.data.rows import Example
 from draftsmith.distill.students import StudentOptions, derive_student
-from draftsmith.models.loading import load_target
+from draftsmith.models.checks.support import adopt
+from draftsmith.models.loading.target import load_target
 from draftsmith.models.sizes import Sizes
-from draftsmith.models.support import adopt
 from draftsmith.options.loading import Loading
 from tests import tiny
 
@@ -50,7 +50,7 @@ def test_no_vision_tower_is_held(family, device, tmp_path):
 
 def test_a_multimodal_draft_model_holds_no_tower_either(tmp_path):
     name = tiny.build(tmp_path, "qwen3_5")
-    assert not any("visual" in key for key in Decoder.from_pretrained(name, name)._pairing.drafter.state_dict())
+    assert not any("visual" in key for key in Decoder.from_pretrained(name, name)._pair.drafter.state_dict())
 
 
 def test_a_processor_s_template_and_the_tokenizer_s_end_of_turn_are_found(tmp_path):
@@ -157,7 +157,7 @@ def test_a_run_records_the_sizes_that_it_chose_so_that_older_heads_keep_theirs(p
     name = tiny.build(tmp_path / "target", "qwen3", num_attention_heads=6)
     train_drafter(tiny.recipe(name, tmp_path / "run", method="eagle3", data__sources=prompts, train__steps=0))
     older = tiny.random_head(load_target(name), tmp_path / "older", "eagle3")
-    heads = [Decoder.from_pretrained(drafter=each)._pairing.drafter.sizes.heads for each in (tmp_path / "run", older)]
+    heads = [Decoder.from_pretrained(drafter=each)._pair.drafter.sizes.heads for each in (tmp_path / "run", older)]
     assert heads == [4, 6]
 
 
@@ -166,5 +166,5 @@ def test_the_walk_over_architectures_tells_its_outcomes_apart(monkeypatch):
         architectures.WORKS,
         architectures.REFUSED,
     ]
-    monkeypatch.setattr("draftsmith.models.attention._configured_chunk", lambda _: None)
+    monkeypatch.setattr("draftsmith.models.attention.interface._configured_chunk", lambda _: None)
     assert architectures.examine("llama4_text")[0] == architectures.WRONG

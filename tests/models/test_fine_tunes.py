@@ -9,7 +9,7 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from draftsmith import Decoder, DraftsmithError, train_drafter
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.target import load_target
 from draftsmith.options.loading import Loading
 from tests import tiny
 from tests.models.test_weights import rewrite

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.target import load_target
 from draftsmith.options.loading import Loading
 from tests import tiny
 

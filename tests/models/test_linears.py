@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from draftsmith.models import linears
-from draftsmith.models.linears import kernels_in_use, pack_linears
+from draftsmith.models.fast_paths import linears
+from draftsmith.models.fast_paths.linears import kernels_in_use, pack_linears
 
 needs_fbgemm = pytest.mark.skipif("fbgemm" not in torch.backends.quantized.supported_engines, reason="x86 only")
 

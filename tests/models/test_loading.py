@@ -7,9 +7,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from draftsmith import Decoder, DraftsmithError
-from draftsmith.models.loading import load_target
+from draftsmith.models.attention.pool import KVPool
+from draftsmith.models.loading.target import load_target
 from draftsmith.models.output import OutputLayer
-from draftsmith.models.pool import KVPool
 from draftsmith.options.loading import Loading
 from tests import tiny
 

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from draftsmith.models import sdpa
-from draftsmith.models.attention import KVCache
-from draftsmith.models.loading import load_target
-from draftsmith.models.metadata import Context
-from draftsmith.models.packing import Packing
+from draftsmith.models.attention import sdpa
+from draftsmith.models.attention.interface import KVCache
+from draftsmith.models.attention.metadata import Context
+from draftsmith.models.attention.packing import Packing
+from draftsmith.models.loading.target import load_target
 from tests import tiny
 from tests.operators import Operators
 

@@ -8,14 +8,14 @@ import torch
 from draftsmith import Decoder, DraftsmithError
 from draftsmith.decode.batching.memory import KVBudget
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.pairing import load_pairing
+from draftsmith.decode.model_pair import load_pair
 from draftsmith.decode.sampling import SamplingMode
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.tree import Shape
 from draftsmith.heads.chain import chain_logits
-from draftsmith.heads.draft_model import DraftModel
+from draftsmith.heads.methods.draft_model import DraftModel
 from draftsmith.models.footprint import kv_bytes, state_bytes
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.target import load_target
 from draftsmith.models.model import CausalLM
 from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.options.loading import Loading
@@ -120,6 +120,6 @@ def test_the_dry_run_knows_what_the_pool_holds(family, tmp_path):
 
 def test_a_server_whose_states_would_not_fit_says_so(hybrid, monkeypatch):
     monkeypatch.setattr(memory, "free_bytes", lambda _: 10**6)
-    pairing = load_pairing(hybrid, "none", Speculation(), Loading())
+    pair = load_pair(hybrid, "none", Speculation(), Loading())
     with pytest.raises(DraftsmithError, match=r"recurrent states of 1000 sequences.*--batch-size"):
-        memory.plan_budget(pairing, ServerSettings(batch_size=1000))
+        memory.plan_budget(pair, ServerSettings(batch_size=1000))

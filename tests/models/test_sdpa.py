@@ -5,12 +5,12 @@ import torch
 
 from draftsmith.data.rows import Example
 from draftsmith.heads.batch import Batch
-from draftsmith.heads.masks import causal_mask
-from draftsmith.models import sdpa
-from draftsmith.models.attention import Attention
-from draftsmith.models.metadata import AttentionMetadata, AttentionOptions
+from draftsmith.heads.parts.masks import causal_mask
+from draftsmith.models.attention import sdpa
+from draftsmith.models.attention.interface import Attention
+from draftsmith.models.attention.metadata import AttentionMetadata, AttentionOptions
+from draftsmith.models.attention.packing import Packing
 from draftsmith.models.model import Features
-from draftsmith.models.packing import Packing
 
 TOKENS = 600
 

@@ -6,12 +6,13 @@ import pytest
 import torch
 
 from draftsmith import DraftsmithError
-from draftsmith.models import attention, support, trials
-from draftsmith.models.attention import Attention, KVCache, TritonBackend
-from draftsmith.models.capture import Capturer
-from draftsmith.models.loading import load_target
-from draftsmith.models.metadata import AttentionMetadata
-from draftsmith.models.pool import PAGE
+from draftsmith.models.attention import interface as attention
+from draftsmith.models.attention.interface import Attention, KVCache, TritonBackend
+from draftsmith.models.attention.metadata import AttentionMetadata
+from draftsmith.models.attention.pool import PAGE
+from draftsmith.models.checks import support, trials
+from draftsmith.models.fast_paths.capture import Capturer
+from draftsmith.models.loading.target import load_target
 from draftsmith.models.recurrent.states import StatePool
 from draftsmith.options.loading import Loading
 from tests import tiny

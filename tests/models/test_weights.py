@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from draftsmith import Decoder, DraftsmithError
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.target import load_target
 from draftsmith.options.loading import Loading
 from tests import tiny
 

@@ -20,10 +20,10 @@ from draftsmith.cli import main
 from draftsmith.decode.engine import Engine
 from draftsmith.distill.store import Store
 from draftsmith.doctor import sizes
-from draftsmith.pipeline import run
-from draftsmith.pipeline.corpus import CorpusWriter
+from draftsmith.pipeline.run import phases as run
+from draftsmith.pipeline.run.writing import CorpusWriter
 from draftsmith.train import optimizer
-from draftsmith.train.ranks import Ranks
+from draftsmith.train.distributed.ranks import Ranks
 
 LIMIT_SECONDS = 2
 FATAL_STEP = 5

@@ -15,9 +15,10 @@ import pytest
 from draftsmith import train_drafter
 from draftsmith.decode.control.controller import batch_bucket
 from draftsmith.decode.engine import Engine
-from draftsmith.pipeline import fitting, run, targets
 from draftsmith.pipeline.planning import budget, schedule
 from draftsmith.pipeline.planning.timing import Rates
+from draftsmith.pipeline.run import fitting, targets
+from draftsmith.pipeline.run import phases as run
 from draftsmith.report.verdict import remarks
 from draftsmith.train import loop
 from draftsmith.train.checkpoints import Checkpoints

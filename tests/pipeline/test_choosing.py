@@ -6,20 +6,20 @@ import pytest
 import torch
 
 from draftsmith import DraftsmithError, Recipe, train_drafter
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.rows import Row
 from draftsmith.evaluate.engine_costs import DrafterShape, EngineCosts
 from draftsmith.evaluate.roofline import Roofline
 from draftsmith.formats.folder import DrafterFolder
-from draftsmith.models.cards import Hardware
-from draftsmith.models.loading import load_target
-from draftsmith.pipeline import choosing
-from draftsmith.pipeline.choosing import candidates
-from draftsmith.pipeline.folder import RunFolder
+from draftsmith.models.hardware import Hardware
+from draftsmith.models.loading.target import load_target
 from draftsmith.pipeline.planning.defaults import defaults_for
 from draftsmith.pipeline.planning.shapes import Shapes
+from draftsmith.pipeline.run import choosing
+from draftsmith.pipeline.run.choosing import candidates
+from draftsmith.pipeline.run.folder import RunFolder
 from draftsmith.report.verdict import remarks
-from draftsmith.train.corpus import Corpus
+from draftsmith.train.batches.corpus import Corpus
 from tests import tiny
 from tests.formats.drafts import drafted_logits
 
@@ -83,7 +83,7 @@ def test_a_resumed_run_keeps_its_choice_and_the_command_shows_the_comparison(
     recipe = tiny.recipe(llama, tmp_path / "run", method="auto", data__sources=prompts)
     (file := tmp_path / "recipe.yaml").write_text(json.dumps(recipe.model_dump(mode="json", exclude_unset=True)))
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr("draftsmith.pipeline.run.train_on_corpus", lambda *_: 1 / 0)
+        patch.setattr("draftsmith.pipeline.run.phases.train_on_corpus", lambda *_: 1 / 0)
         train_drafter(recipe)
     standings = RunFolder(recipe).standings()
     monkeypatch.setattr(choosing, "fit", lambda *_: pytest.fail("a method was tried again"))

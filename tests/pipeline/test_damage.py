@@ -10,7 +10,8 @@ import torch
 from safetensors.torch import load
 
 from draftsmith import Decoder, DraftsmithError, train_drafter
-from draftsmith.pipeline import corpus, run
+from draftsmith.pipeline.run import phases as run
+from draftsmith.pipeline.run import writing as corpus
 from tests import tiny
 
 SHARD, MANIFEST = Path("run/corpus/training-00000.arrow"), Path("run/corpus/manifest.json")

@@ -5,12 +5,12 @@ from itertools import islice
 import pytest
 
 from draftsmith import DraftsmithError, Recipe, train_drafter
-from draftsmith.data.traffic import Traffic
-from draftsmith.models.cards import Hardware
+from draftsmith.data.records.traffic import Traffic
+from draftsmith.models.hardware import Hardware
 from draftsmith.pipeline.planning.defaults import choose_defaults, defaults_for, with_defaults
 from draftsmith.pipeline.planning.dry_run import Plan
-from draftsmith.train.order import global_batches
-from draftsmith.train.packing import Packer
+from draftsmith.train.batches.order import global_batches
+from draftsmith.train.batches.packing import Packer
 from tests import tiny
 from tests.pipeline import large
 
@@ -20,8 +20,8 @@ def root(tmp_path_factory):
     return tmp_path_factory.mktemp("large")
 
 
-def sized(root, name, gpus, card="h100", **keys):
-    return Plan.of(large.recipe(root, name, **keys), card, gpus).footprint.recipe
+def sized(root, name, gpus, gpu="h100", **keys):
+    return Plan.of(large.recipe(root, name, **keys), gpu, gpus).footprint.recipe
 
 
 def planned_steps(recipe, lengths, ranks, padded):
@@ -40,7 +40,7 @@ def test_one_cpu_and_a_version_1_run_keep_the_schema_s_defaults(target, root):
 
 
 @pytest.mark.parametrize(
-    ("card", "traffic", "keys", "expected"),
+    ("gpu", "traffic", "keys", "expected"),
     [
         (None, Traffic(0.6, 4096, 3000, 800), {}, (0.6, 1000, 4000)),
         (None, Traffic(0.6, 100), {"data__temperature": 0}, (0, 100, 2048)),
@@ -49,8 +49,8 @@ def test_one_cpu_and_a_version_1_run_keep_the_schema_s_defaults(target, root):
         ("h100", Traffic(1.0, 32_768), {"minutes": 20}, (1.0, 4096, 8192)),  # halved until the time allows it
     ],
 )
-def test_a_run_follows_the_logs_unless_told_otherwise(card, traffic, keys, expected, root):
-    data = Plan.of(large.recipe(root, large.QWEN, data__sources="logs", **keys), card, 1, traffic).footprint.recipe.data
+def test_a_run_follows_the_logs_unless_told_otherwise(gpu, traffic, keys, expected, root):
+    data = Plan.of(large.recipe(root, large.QWEN, data__sources="logs", **keys), gpu, 1, traffic).footprint.recipe.data
     assert (data.temperature, data.max_new_tokens, data.max_length) == expected
 
 
@@ -164,7 +164,7 @@ def test_a_brief_cpu_run_writes_fewer_prompts_to_hold_out(target):
 
 
 def test_a_wide_target_on_a_cpu_gets_a_lean_head_and_a_step_that_suits_it(root):
-    on_cpu, on_gpu = (sized(root, large.QWEN, 1, card, engine="llama.cpp") for card in (None, "h100"))
+    on_cpu, on_gpu = (sized(root, large.QWEN, 1, gpu, engine="llama.cpp") for gpu in (None, "h100"))
     assert (on_cpu.options.intermediate_size, on_gpu.options.intermediate_size) == (4096, None)
     assert (on_cpu.train.batch_tokens, on_cpu.train.muon_block) == (4096, 256)
     for recipe in on_cpu, on_gpu:

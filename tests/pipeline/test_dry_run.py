@@ -11,12 +11,12 @@ from draftsmith.decode.batching import memory
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
 from draftsmith.models.footprint import kv_bytes
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading.target import load_target
 from draftsmith.options.decoding import Sampling
 from draftsmith.pipeline.planning.dry_run import Plan, describe_plan
 from draftsmith.pipeline.planning.memory import POOL
 from draftsmith.pipeline.planning.shapes import transient_bytes
-from draftsmith.train.corpus import Corpus
+from draftsmith.train.batches.corpus import Corpus
 from draftsmith.train.recipe_file import parse_assignment
 from tests import tiny
 from tests.pipeline import large
@@ -132,17 +132,17 @@ def test_fsdp2_splits_a_draft_model_s_weights_gradients_and_moments(root):
     assert fsdp == pytest.approx(16 * weights / 8 + 2 * weights + 8 * whole, rel=0.01)
 
 
-@pytest.mark.parametrize(("name", "card", "first"), [(large.LLAMA_70B, "h100", "tensor"), (large.LLAMA, "l4", "")])
-def test_a_run_that_will_not_fit_is_told_changes_that_make_it_fit(name, card, first, root):
+@pytest.mark.parametrize(("name", "gpu", "first"), [(large.LLAMA_70B, "h100", "tensor"), (large.LLAMA, "l4", "")])
+def test_a_run_that_will_not_fit_is_told_changes_that_make_it_fit(name, gpu, first, root):
     recipe = large.recipe(root, name)
-    plan = describe_plan(recipe, card)
+    plan = describe_plan(recipe, gpu)
     assert "does not fit" in plan["Memory"]
     remedies = plan["To fit"].split("; or ")
     assert len(remedies) >= 2 and first in remedies[0]
     for remedy in remedies:
         settings, _, gpus = remedy.removesuffix(" GPUs").partition(" on ")
         changed = recipe.with_keys(dict(map(parse_assignment, shlex.split(settings)[1::2])))
-        assert Plan.of(changed, card, int(gpus or 1)).footprint.fits()
+        assert Plan.of(changed, gpu, int(gpus or 1)).footprint.fits()
 
 
 @pytest.mark.parametrize("name", large.GPU_RECIPES)

@@ -21,7 +21,7 @@ processes = multiprocessing.get_context("forkserver")
 processes.set_forkserver_preload(
     [
         "datasets",
-        "draftsmith.pipeline.run",
+        "draftsmith.pipeline.run.phases",
         "draftsmith.distill.regenerate",
         "transformers.models.llama.modeling_llama",
         __name__,

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from draftsmith import DraftsmithError, Evaluation, Recipe, train_drafter
-from draftsmith.pipeline import longer
-from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.planning.budget import TimeBudget
+from draftsmith.pipeline.run import longer
+from draftsmith.pipeline.run.folder import RunFolder
 from draftsmith.report.verdict import remarks
-from draftsmith.train.corpus import Corpus
-from draftsmith.train.curve import growth, is_on_curve
+from draftsmith.train.batches.corpus import Corpus
+from draftsmith.train.tracking.curve import growth, is_on_curve
 from tests import tiny
 from tests.formats.drafts import drafted_logits
 

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from draftsmith.data.rows import Example
-from draftsmith.decode.calibration import KINDS
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.lookup import CONTINUATIONS
+from draftsmith.decode.proposals.calibration import KINDS
+from draftsmith.decode.proposals.lookup import CONTINUATIONS
 from draftsmith.decode.sampling import SamplingMode
 from draftsmith.decode.tree import Shape
 from draftsmith.distill.store import Store
@@ -17,10 +17,10 @@ from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.options.loading import Loading
 from draftsmith.pipeline.planning.dry_run import Plan
 from draftsmith.pipeline.planning.shapes import Shapes
+from draftsmith.train.batches.corpus import Corpus
 from draftsmith.train.checkpoints import Position
-from draftsmith.train.corpus import Corpus
+from draftsmith.train.distributed.ranks import Ranks
 from draftsmith.train.loop import Loop
-from draftsmith.train.ranks import Ranks
 from tests import tiny
 from tests.pipeline import large
 from tests.pipeline.meta_device import Watcher, stand_in_for_cuda

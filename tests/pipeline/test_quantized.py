@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from draftsmith import DraftsmithError
-from draftsmith.models import quantization
-from draftsmith.models.loading import load_target
+from draftsmith.models.loading import quantization
+from draftsmith.models.loading.target import load_target
 from draftsmith.options.loading import Loading
-from draftsmith.pipeline.choosing import candidates
 from draftsmith.pipeline.planning.dry_run import Plan, describe_plan
+from draftsmith.pipeline.run.choosing import candidates
 from tests import tiny
 from tests.pipeline import large
 
@@ -58,7 +58,7 @@ def test_a_comparison_leaves_out_the_student_that_cannot_be_cut(llama, tmp_path)
 
 
 @pytest.mark.parametrize(
-    ("settings", "card", "has_kernels", "bits"),
+    ("settings", "gpu", "has_kernels", "bits"),
     [
         (compressed(4, "int"), "h100", True, 16),
         (compressed(8, "float"), "h100", True, 16),
@@ -72,11 +72,11 @@ def test_a_comparison_leaves_out_the_student_that_cannot_be_cut(llama, tmp_path)
         ({"quant_method": "awq", "bits": 4}, "a100", False, 4.5),
     ],
 )
-def test_a_plan_counts_the_weights_as_they_will_lie_in_memory(settings, card, has_kernels, bits, tmp_path, monkeypatch):
+def test_a_plan_counts_the_weights_as_they_will_lie_in_memory(settings, gpu, has_kernels, bits, tmp_path, monkeypatch):
     monkeypatch.setattr(quantization, "is_kernels_available", lambda: has_kernels)
     monkeypatch.setattr(quantization, "is_triton_available", lambda _: True)
     name = quantized(tiny.build(tmp_path / "plain"), tmp_path / "target", settings)
-    footprint = Plan.of(tiny.recipe(name, tmp_path / "run"), card).footprint
+    footprint = Plan.of(tiny.recipe(name, tmp_path / "run"), gpu).footprint
     layer = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48 + 2 * 32
     assert footprint.layer_bytes == 3 * layer * bits / 8
 

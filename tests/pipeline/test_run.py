@@ -11,14 +11,14 @@ import yaml
 from safetensors.torch import load_file
 
 from draftsmith import Decoder, DraftsmithError, Evaluation, Recipe, evaluate_drafter, train_drafter
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.source import Reader, Source
 from draftsmith.decode.engine import Engine
 from draftsmith.files import exclusive
-from draftsmith.pipeline import run
 from draftsmith.pipeline.planning.budget import TimeBudget
 from draftsmith.pipeline.planning.timing import Rates
-from draftsmith.train.corpus import Corpus
+from draftsmith.pipeline.run import phases as run
+from draftsmith.train.batches.corpus import Corpus
 from tests import tiny
 
 
@@ -105,7 +105,7 @@ def test_minutes_resolve_into_counts_that_repeat_the_run(llama, prompts, tmp_pat
             return self.now
 
     clock = Clock()
-    planners = "training", "run", "corpus", "fitting", "planning.budget"
+    planners = "training", "run.phases", "run.writing", "run.fitting", "planning.budget"
     for module in *(f"pipeline.{name}" for name in planners), "train.loop", "evaluate.trial":
         monkeypatch.setattr(f"draftsmith.{module}.time", clock)
     clock.perf_counter = clock.monotonic

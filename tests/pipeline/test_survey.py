@@ -1,7 +1,7 @@
 import pytest
 
 from draftsmith.data import source
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.source import Reader
 from draftsmith.pipeline.planning import plan
 from draftsmith.pipeline.planning.plan import survey_data

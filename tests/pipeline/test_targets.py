@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from draftsmith import Recipe, train_drafter
-from draftsmith.models import arithmetic
-from draftsmith.pipeline import run, targets
+from draftsmith.models.fast_paths import arithmetic
+from draftsmith.pipeline.run import phases as run
+from draftsmith.pipeline.run import targets
 from tests import tiny
 
 

@@ -10,8 +10,8 @@ from fastapi.testclient import TestClient
 
 from draftsmith import Decoder, DraftsmithError
 from draftsmith.decode.sequence import Request
+from draftsmith.models.attention.pool import KVPool
 from draftsmith.models.model import CausalLM
-from draftsmith.models.pool import KVPool
 from draftsmith.options.decoding import Sampling
 from draftsmith.options.server import ServerSettings
 from draftsmith.serve.protocol import ChatBody, Refusal

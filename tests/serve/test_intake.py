@@ -34,7 +34,7 @@ def server(llama):
     ],
 )
 def test_a_prompt_is_tokenized_only_until_the_context_is_full(server, route, body, monkeypatch):
-    tokenizer, lengths = server.intake.pairing.target.tokenizer, []
+    tokenizer, lengths = server.intake.pair.target.tokenizer, []
     encode = tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda text, **given: lengths.append(len(text)) or encode(text, **given))
     with TestClient(server.app()) as client:

@@ -14,7 +14,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from draftsmith import Decoder, evaluate_drafter
-from draftsmith.models.pool import PAGE
+from draftsmith.models.attention.pool import PAGE
 from tests import tiny
 
 # The client marks /v1/completions as deprecated.

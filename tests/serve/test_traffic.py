@@ -10,7 +10,7 @@ from draftsmith import Decoder, Recipe, train_drafter
 from draftsmith.data.rows import Row
 from draftsmith.options.server import ServerSettings
 from draftsmith.serve.run import build_server
-from draftsmith.train.corpus import Corpus
+from draftsmith.train.batches.corpus import Corpus
 from tests import tiny
 from tests.data.samples import assistant, user
 from tests.data.test_real_templates import CALL, RESULT, TOOLS, format_of

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from draftsmith import DraftsmithError
 from draftsmith.train.checkpoints import Checkpoints
+from draftsmith.train.distributed.ranks import Ranks
 from draftsmith.train.optimizer import Optimizer
-from draftsmith.train.ranks import Ranks
 from draftsmith.train.trainee import Trainee
 from tests import tiny
 

@@ -7,10 +7,10 @@ from datasets import Dataset, concatenate_datasets
 from draftsmith import DraftsmithError
 from draftsmith.data.rows import NO_TURNS
 from draftsmith.formats.seen import SEEN, save_seen
-from draftsmith.models.identity import digest
-from draftsmith.pipeline.parts import Merged, write_part
-from draftsmith.train import corpus
-from draftsmith.train.corpus import Corpus, arrays_of, write_corpus
+from draftsmith.models.loading.identity import digest
+from draftsmith.pipeline.run.parts import Merged, write_part
+from draftsmith.train.batches import corpus
+from draftsmith.train.batches.corpus import Corpus, arrays_of, write_corpus
 from tests import tiny
 
 EXAMPLES = [

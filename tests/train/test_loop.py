@@ -13,10 +13,10 @@ from draftsmith import Decoder, DraftsmithError, train_drafter
 from draftsmith.data.rows import Example
 from draftsmith.train import checkpoints
 from draftsmith.train import trainee as trainees
+from draftsmith.train.batches.on_policy import with_student_answers
+from draftsmith.train.distributed.ranks import Ranks
 from draftsmith.train.interrupts import Interrupted
 from draftsmith.train.loop import Loop
-from draftsmith.train.on_policy import with_student_answers
-from draftsmith.train.ranks import Ranks
 from draftsmith.train.trainee import Trainee
 from tests import tiny
 

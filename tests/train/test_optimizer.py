@@ -3,8 +3,8 @@ from collections import Counter
 import torch
 
 from draftsmith.train import orthogonal
+from draftsmith.train.distributed.ranks import Ranks
 from draftsmith.train.optimizer import Optimizer
-from draftsmith.train.ranks import Ranks
 from tests.operators import Copies, Operators
 
 

@@ -4,8 +4,8 @@ from itertools import islice
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from draftsmith.train.order import global_batches, rate_factor, refit, steps_for
-from draftsmith.train.packing import Packer
+from draftsmith.train.batches.order import global_batches, rate_factor, refit, steps_for
+from draftsmith.train.batches.packing import Packer
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 

@@ -11,14 +11,14 @@ from torch.nn.attention import flex_attention
 
 from draftsmith.data.rows import Example
 from draftsmith.distill.store import Store
-from draftsmith.heads import masks
 from draftsmith.heads.batch import Batch, RowShape
-from draftsmith.models.cards import Gpu
+from draftsmith.heads.parts import masks
+from draftsmith.models.hardware import Gpu
 from draftsmith.models.model import Features
 from draftsmith.train import compiling, loop
+from draftsmith.train.batches.corpus import Corpus, Examples
 from draftsmith.train.checkpoints import Position
-from draftsmith.train.corpus import Corpus, Examples
-from draftsmith.train.ranks import Ranks
+from draftsmith.train.distributed.ranks import Ranks
 from draftsmith.train.trainee import Trainee
 from tests import tiny
 from tests.operators import Copies, Operators
@@ -181,7 +181,7 @@ def test_the_next_steps_examples_are_read_by_another_thread_before_they_are_aske
 
 
 def test_the_share_of_a_cards_peak_counts_the_products_of_the_drafter_and_the_target(new_loop, monkeypatch):
-    monkeypatch.setattr(loop, "card_of", lambda _: Gpu("slow", 1, 1, flops=1e9))
+    monkeypatch.setattr(loop, "gpu_of", lambda _: Gpu("slow", 1, 1, flops=1e9))
     training = new_loop(drafter__num_heads=1)
     (figures,) = take(training, range(5))
 

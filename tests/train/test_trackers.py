@@ -14,8 +14,8 @@ from wandb.proto.wandb_internal_pb2 import Record
 from draftsmith import DraftsmithError, Recipe, train_drafter
 from draftsmith.report.tracking import send_results
 from draftsmith.train.interrupts import Interrupted
-from draftsmith.train.metrics import METRICS, check_trackers, metrics_log
-from draftsmith.train.wandb_run import wandb_run
+from draftsmith.train.tracking.metrics import METRICS, check_trackers, metrics_log
+from draftsmith.train.tracking.wandb_run import wandb_run
 from tests import tiny
 
 WANDB = Recipe.load(None, {"target": "any", "train.trackers": ["wandb"]})

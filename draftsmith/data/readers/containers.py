@@ -12,7 +12,7 @@ from draftsmith.data.readers.csvfile import csv_records, find_header
 from draftsmith.data.readers.hub import HUB_ID, hub_records
 from draftsmith.data.readers.jsonfile import json_records
 from draftsmith.data.readers.textfile import Record, TextFile, open_text
-from draftsmith.data.shapes import Columns, has_shape
+from draftsmith.data.records.shapes import Columns, has_shape
 from draftsmith.errors import DraftsmithError
 
 _JSON, _TABLE = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")

@@ -7,7 +7,7 @@ from itertools import islice, tee
 
 from draftsmith.data.limits import MAX_ROW_CHARACTERS
 from draftsmith.data.readers.textfile import Record, TextFile
-from draftsmith.data.shapes import Columns, has_shape
+from draftsmith.data.records.shapes import Columns, has_shape
 
 # The first stands for no delimiter, so that the commas in a one-column file stay text.
 _DELIMITERS = "\x1f,;\t|"

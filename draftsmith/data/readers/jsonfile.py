@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from draftsmith.data.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BrokenRow, check_depth
-from draftsmith.data.messages import is_message
 from draftsmith.data.readers.textfile import Record, TextFile
-from draftsmith.data.shapes import Columns, has_shape, is_log
+from draftsmith.data.records.messages import is_message
+from draftsmith.data.records.shapes import Columns, has_shape, is_log
 
 _CHUNK = 1 << 16
 # What carries no meaning between rows: commas, the marks left by joining files, comments and Markdown fences.

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from draftsmith.models.attention.pool import NULL_PAGE, PAGE
 from draftsmith.models.model import Features
-from draftsmith.models.pool import NULL_PAGE, PAGE
 
 
 def extend_hashes(hashes: list[bytes], tokens: Sequence[int]) -> list[bytes]:

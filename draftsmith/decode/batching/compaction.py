@@ -9,7 +9,7 @@ import numpy as np
 
 from draftsmith.decode.batching.blocks import BlockManager
 from draftsmith.decode.sequence import Generation
-from draftsmith.models.pool import pages_for
+from draftsmith.models.attention.pool import pages_for
 
 AMPLE = 0.85  # of the pool. Up to this, a page that is shared is copied, since one copy is cheaper than every gather
 _MOST_HEADROOM = 16  # pages left for the sequence before to grow into

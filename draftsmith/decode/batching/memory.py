@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import psutil
 import torch
 
-from draftsmith.models.pool import KVPool
+from draftsmith.models.attention.pool import KVPool
 
 _SHARE_OF_A_GPU, _SHARE_OF_MAIN_MEMORY = 0.8, 0.5  # of what is free; the rest is for activations, logits and graphs
 

@@ -10,8 +10,8 @@ import numpy as np
 from draftsmith.decode.batching.blocks import BlockManager, extend_hashes
 from draftsmith.decode.batching.compaction import AMPLE, Moves, compact
 from draftsmith.decode.sequence import Generation
+from draftsmith.models.attention.pool import PAGE, pages_for
 from draftsmith.models.model import Features
-from draftsmith.models.pool import PAGE, pages_for
 
 _HEADROOM = 0.4  # of the live tokens, when the pool grows
 _SMALL_POOL = 128  # pages. Up to this, answers get all that they may need at once

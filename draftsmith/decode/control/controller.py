@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftsmith.decode.beam import Beam
-from draftsmith.decode.calibration import Calibration
 from draftsmith.decode.outcome import Outcome
+from draftsmith.decode.proposals.beam import Beam
+from draftsmith.decode.proposals.calibration import Calibration
 from draftsmith.decode.sequence import Generation
 from draftsmith.decode.tree import Shape
 

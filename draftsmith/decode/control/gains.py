@@ -17,8 +17,8 @@ from statistics import fmean
 import numpy as np
 
 from draftsmith.decode.control.shapes import holds
-from draftsmith.decode.lookup import chances_of_copy
 from draftsmith.decode.outcome import Verdict
+from draftsmith.decode.proposals.lookup import chances_of_copy
 from draftsmith.decode.tree import BY_DRAFTER, BY_LOOKUP, Shape
 
 # A round's situation is the bit length of lookup's match for a lone sequence. A batch has one of its own.

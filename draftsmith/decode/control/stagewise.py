@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftsmith.decode.beam import Beam
 from draftsmith.decode.control.controller import LOOKS, AdaptiveController, batch_bucket, nearest_bucket
 from draftsmith.decode.control.costs import CostCurve
 from draftsmith.decode.control.shapes import MOST_EXPANSIONS
 from draftsmith.decode.outcome import Outcome
+from draftsmith.decode.proposals.beam import Beam
 from draftsmith.decode.sequence import Generation
 from draftsmith.decode.tree import BY_DRAFTER, Shape
 

@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from draftsmith.heads.base import Head
-from draftsmith.heads.layers import Layer
+from draftsmith.heads.parts.layers import Layer
 from draftsmith.heads.priming.codes import mixed, spectrum, unit
 from draftsmith.heads.priming.moments import Moments
 from draftsmith.heads.priming.sample import ROWS_AT_ONCE

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, silu
 
 from draftsmith.heads.batch import Batch
-from draftsmith.heads.layers import Layer
-from draftsmith.heads.masks import causal_mask
+from draftsmith.heads.parts.layers import Layer
+from draftsmith.heads.parts.masks import causal_mask
+from draftsmith.heads.parts.unrolled import UnrolledHead
 from draftsmith.heads.priming.codes import SharedCode, token_code, unit
 from draftsmith.heads.priming.induction import InductionHead, Readout, match_size, silence_mlp
 from draftsmith.heads.priming.moments import Moments
 from draftsmith.heads.priming.sample import Sample, Transitions
-from draftsmith.heads.unrolled import UnrolledHead
 
 
 @dataclass(frozen=True)

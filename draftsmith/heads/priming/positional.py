@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from draftsmith.heads.batch import Batch
-from draftsmith.heads.layers import Layer
+from draftsmith.heads.parts.layers import Layer
 from draftsmith.heads.priming.codes import principal_code, unit
 from draftsmith.heads.priming.induction import silence_mlp
 from draftsmith.heads.priming.moments import Moments
 from draftsmith.heads.priming.sample import ROWS_AT_ONCE, Sample, Transitions
 
 if TYPE_CHECKING:
-    from draftsmith.heads.dflash import BlockHead
+    from draftsmith.heads.methods.dflash import BlockHead
 
 _SHARPNESS, _STREAM = 2.2, 4.0  # of the attention, and of its output beside the mask's embedding
 

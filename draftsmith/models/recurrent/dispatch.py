@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from draftsmith.models.attention import Attention
+from draftsmith.models.attention.interface import Attention
 from draftsmith.models.recurrent.convolution import Convolution
 from draftsmith.models.recurrent.scan import DeltaRule, Mamba2, Scan
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftsmith.models.metadata import AttentionMetadata
-from draftsmith.models.packing import upload
+from draftsmith.models.attention.metadata import AttentionMetadata
+from draftsmith.models.attention.packing import upload
 
 SHORT_CHAIN = 32  # tokens. Up to here a chain is computed as a tree is, and beyond by the family's own kernel
 _SHORTEST_GROUP = 64  # those kernels pad to whole chunks in any case

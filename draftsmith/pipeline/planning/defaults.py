@@ -5,22 +5,22 @@ from dataclasses import replace
 from typing import Any
 
 from draftsmith.data.contents import estimate_records
-from draftsmith.data.traffic import UNLOGGED, Traffic
+from draftsmith.data.records.traffic import UNLOGGED, Traffic
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.support import LLAMA_CPP
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import SIZE_OPTIONS, LayerOptions
-from draftsmith.heads.draft_model import DraftModel
-from draftsmith.heads.eagle3 import Eagle3Options
-from draftsmith.heads.mask_token import choose_mask_token
-from draftsmith.models.cards import Hardware
-from draftsmith.models.loading import Target
+from draftsmith.heads.methods.draft_model import DraftModel
+from draftsmith.heads.methods.eagle3 import Eagle3Options
+from draftsmith.heads.parts.mask_token import choose_mask_token
+from draftsmith.models.hardware import Hardware
+from draftsmith.models.loading.target import Target
 from draftsmith.models.sizes import Sizes
-from draftsmith.pipeline.folder import FREE_KEYS
 from draftsmith.pipeline.planning.gpu_defaults import GpuDefaults
 from draftsmith.pipeline.planning.memory import Footprint
 from draftsmith.pipeline.planning.schedule import wanted_batch, with_step_rules
 from draftsmith.pipeline.planning.shapes import Shapes
+from draftsmith.pipeline.run.folder import FREE_KEYS
 from draftsmith.progress import log, warn
 from draftsmith.train.recipe import Data, Recipe, Train
 
@@ -33,11 +33,11 @@ _BRIEF_MINUTES, _FEW_HELD_OUT = 5, {"data.validation_prompts": 4, "data.test_pro
 
 def choose_defaults(recipe: Recipe, target: Target, ranks: int, stored: Mapping[str, Any] | None) -> dict[str, Any]:
     """Values by dotted key, for keys that the recipe leaves unset. `stored` are those of the run being resumed."""
-    if target.borrowed and target.borrowed.is_spread:  # planned as if it had been loaded so here
+    if target.loaded_model and target.loaded_model.is_spread:  # planned as if it had been loaded so here
         recipe = recipe.with_keys({"loading.device_map": "auto"})
     devices = len({weight.device for weight in target.lm.parameters()}) if recipe.loading.device_map else ranks
     shapes, hardware = (
-        Shapes(recipe, target.loading, borrowed=target.borrowed),
+        Shapes(recipe, target.loading, loaded_model=target.loaded_model),
         Hardware.like(target.lm.device, devices),
     )
     traffic = Traffic.sampled(recipe.data.sources) if stored is None else UNLOGGED
@@ -48,7 +48,7 @@ def choose_defaults(recipe: Recipe, target: Target, ranks: int, stored: Mapping[
         log(f"The logs show {traffic.describe()}. Unless you set them: {', '.join(followed)}.")
     if share := chosen.get("data.self_written"):
         log(f"The data is small, so the target writes {share:.0%} of the prompts. data.self_written sets that.")
-    if hardware.card and not Footprint(sized := recipe.with_unset(chosen), shapes.trainee(sized), hardware).fits():
+    if hardware.gpu and not Footprint(sized := recipe.with_unset(chosen), shapes.trainee(sized), hardware).fits():
         warn("This run may not fit in the GPU's memory. Add --dry-run to see what to change.")
     return chosen
 
@@ -72,8 +72,8 @@ def defaults_for(
         sized = sized.with_unset(_norms(sized))
     if traffic.temperature is not None:
         sized = sized.with_unset({"data.temperature": traffic.temperature})
-    if hardware.card:
-        gpus = GpuDefaults(shapes, hardware, hardware.card, traffic)
+    if hardware.gpu:
+        gpus = GpuDefaults(shapes, hardware, hardware.gpu, traffic)
         sized = gpus.for_any_run(sized) if stored else gpus.for_new_run(sized)
     else:
         sized = _logged_lengths(sized if stored else _held_out_for_cpus(sized), traffic)
@@ -107,7 +107,7 @@ def _head_sizes(recipe: Recipe, shapes: Shapes, hardware: Hardware) -> dict[str,
         return {}
     own, servable = Sizes.of(shapes.target.lm), Sizes.servable(shapes.target.lm)
     if recipe.method == "eagle3" and recipe.options.prime:
-        servable = _with_room_to_copy(servable if hardware.card else _lean(servable))
+        servable = _with_room_to_copy(servable if hardware.gpu else _lean(servable))
     counts_given = any(option.endswith("_heads") for option in recipe.drafter.keys() & SIZE_OPTIONS)
     return {
         f"drafter.{option}": getattr(servable, name)

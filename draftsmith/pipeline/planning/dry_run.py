@@ -8,18 +8,16 @@ from typing import Any, Self
 
 import torch
 
-from draftsmith.data.chat import ChatFormat
-from draftsmith.data.traffic import UNLOGGED, Traffic
+from draftsmith.data.chat.format import ChatFormat
+from draftsmith.data.records.traffic import UNLOGGED, Traffic
 from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT, FRESH
 from draftsmith.errors import DraftsmithError
-from draftsmith.models.cards import Hardware
-from draftsmith.models.loading import load_target
+from draftsmith.models.hardware import Hardware
+from draftsmith.models.loading.target import load_target
 from draftsmith.models.model import CausalLM
 from draftsmith.models.sizes import splittable_heads
 from draftsmith.options.loading import dtype_name
-from draftsmith.pipeline.choosing import candidates
-from draftsmith.pipeline.folder import RunFolder
 from draftsmith.pipeline.planning.defaults import defaults_for
 from draftsmith.pipeline.planning.memory import Footprint, count
 from draftsmith.pipeline.planning.plan import (
@@ -34,7 +32,9 @@ from draftsmith.pipeline.planning.plan import (
 )
 from draftsmith.pipeline.planning.shapes import Shapes, longest_example
 from draftsmith.pipeline.planning.timing import Rates, estimate_rates, time_rates
-from draftsmith.pipeline.targets import teaching_defaults, teaching_loading
+from draftsmith.pipeline.run.choosing import candidates
+from draftsmith.pipeline.run.folder import RunFolder
+from draftsmith.pipeline.run.targets import teaching_defaults, teaching_loading
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 
@@ -57,19 +57,19 @@ class Plan:
 
     @classmethod
     def of(
-        cls, recipe: Recipe, card: str | None = None, devices: int | None = None, traffic: Traffic = UNLOGGED
+        cls, recipe: Recipe, gpu: str | None = None, devices: int | None = None, traffic: Traffic = UNLOGGED
     ) -> Self:
         """For the named card, or else for this machine. No weight is read for a named one."""
         loading, folder = recipe.loading, RunFolder(recipe)
         folder.check({})
-        local = max(1, torch.cuda.device_count()) if loading.device_map and not card else 1
+        local = max(1, torch.cuda.device_count()) if loading.device_map and not gpu else 1
         devices = devices or max(local, loading.tensor_parallel_size)
-        hardware = Hardware.named(card, devices) if card else Hardware.like(loading.torch_device(), devices)
-        if card and loading.dtype == "auto":
+        hardware = Hardware.named(gpu, devices) if gpu else Hardware.like(loading.torch_device(), devices)
+        if gpu and loading.dtype == "auto":
             loading = loading.model_copy(update={"dtype": "bfloat16"})
         stored = folder.defaults()
-        teaching = {} if card else teaching_defaults(recipe, None, stored)
-        shapes = Shapes(recipe, teaching_loading(recipe.with_unset(teaching), loading), opens_start=not card)
+        teaching = {} if gpu else teaching_defaults(recipe, None, stored)
+        shapes = Shapes(recipe, teaching_loading(recipe.with_unset(teaching), loading), opens_start=not gpu)
         _check_split(recipe, shapes.target.lm, devices)
         return cls._on(recipe.with_unset(teaching), shapes, hardware, stored, traffic if stored is None else UNLOGGED)
 
@@ -95,7 +95,7 @@ class Plan:
             yield [{"train.gradient_checkpointing": True}]
         if footprint.ranks > 1 and not recipe.train.on_policy:
             yield [{"train.sharding": "fsdp2"}]
-        if footprint.hardware.card:
+        if footprint.hardware.gpu:
             splits = (ranks for ranks in _splits(recipe, lm) if footprint.shards < ranks <= _GPUS_OF_A_MACHINE)
             yield [{"loading.tensor_parallel_size": ranks} for ranks in splits]
             if loading.tensor_parallel_size == 1 and footprint.hardware.devices > 1 and not recipe.target_adapter:
@@ -117,25 +117,25 @@ class Plan:
         return " ".join(f"--set {shlex.quote(f'{key}={json.dumps(value)}')}" for key, value in change.items()) + more
 
 
-def describe_plan(recipe: Recipe, card: str | None = None, devices: int | None = None) -> dict[str, str]:
+def describe_plan(recipe: Recipe, gpu: str | None = None, devices: int | None = None) -> dict[str, str]:
     recipe = with_starting_method(recipe)
     if earlier := (folder := RunFolder(recipe)).shorter_minutes():
         return {"Run": f"{folder.path} has had {earlier:g} minutes, and would train on from its drafter"}
     if recipe.compares:
         first, *others = candidates(recipe, None)
         rivals = f"{', '.join(each.method for each in (first, *others))}. What follows is the plan for the first"
-        return {"Methods": rivals} | describe_plan(first, card, devices)
-    plan = Plan.of(recipe, card, devices, Traffic.sampled(recipe.data.sources))
+        return {"Methods": rivals} | describe_plan(first, gpu, devices)
+    plan = Plan.of(recipe, gpu, devices, Traffic.sampled(recipe.data.sources))
     footprint, target = plan.footprint, plan.shapes.target
     sized, trainee = footprint.recipe, footprint.trainee
-    serving = check_serving(plan.shapes.from_scratch(sized) if card else sized, target)
+    serving = check_serving(plan.shapes.from_scratch(sized) if gpu else sized, target)
     survey = survey_data(
         sized,
         ChatFormat(target.tokenizer, sized.chat, sized.data.max_length),
         target.lm.context_length,
         target.lm.vocab_size,
     )
-    rates, source = _rates(footprint, named=card is not None)
+    rates, source = _rates(footprint, named=gpu is not None)
 
     data, trained = sized.data, count(trainee.trained().values())
     tokens = expected_tokens(sized, survey, rates, footprint.replicas)
@@ -144,7 +144,7 @@ def describe_plan(recipe: Recipe, card: str | None = None, devices: int | None =
     checkpoints = (sized.train.keep_checkpoints + 2) * trained * _CHECKPOINT_BYTES  # with the best and the next
     prompts = ", ".join(each.path for each in data.sources) or "self-written prompts"
     rows = f"about {survey.rows:,} rows" if survey.rows else "an open number of rows"
-    unopened = f" (those of a new one: {recipe.init_from} was not opened)" if card and recipe.init_from else ""
+    unopened = f" (those of a new one: {recipe.init_from} was not opened)" if gpu and recipe.init_from else ""
     return {
         "Target": f"{recipe.target}: {count(target.lm.parameters()):,} parameters in {_precision(footprint)}",
         "Drafter": f"{recipe.method}: {trained:,} trained parameters{unopened}, into {RunFolder(recipe).path}",
@@ -193,9 +193,7 @@ def _precision(footprint: Footprint) -> str:
 
 def _hardware(footprint: Footprint) -> str:
     hardware, shards = footprint.hardware, footprint.shards
-    text = (
-        f"{hardware.devices} × {hardware.card.name if hardware.card else 'CPU process'}, {size(hardware.memory)} each"
-    )
+    text = f"{hardware.devices} × {hardware.gpu.name if hardware.gpu else 'CPU process'}, {size(hardware.memory)} each"
     if shards > 1:
         text += f"; {shards} share each copy of the target"
     if footprint.ranks > 1:
@@ -219,11 +217,11 @@ def _memory(plan: Plan) -> dict[str, str]:
 
 def _rates(footprint: Footprint, named: bool) -> tuple[Rates | None, str]:
     """The rates and where they come from, or else why there are none."""
-    recipe, card = footprint.recipe, footprint.hardware.card
+    recipe, gpu = footprint.recipe, footprint.hardware.gpu
     if not footprint.fits():
         return None, "the run does not fit"
-    if card and (named or recipe.loading.tensor_parallel_size > 1):
-        return estimate_rates(footprint, card), f"estimated from the {card.name}'s data sheet"
+    if gpu and (named or recipe.loading.tensor_parallel_size > 1):
+        return estimate_rates(footprint, gpu), f"estimated from the {gpu.name}'s data sheet"
     if recipe.loading.tensor_parallel_size > 1:
         return None, "one process cannot load a tensor-parallel target"
     try:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import product
 
-from draftsmith.data.traffic import Traffic
-from draftsmith.models.cards import Gpu, Hardware
+from draftsmith.data.records.traffic import Traffic
+from draftsmith.models.hardware import Gpu, Hardware
 from draftsmith.pipeline.planning.budget import PHASE_SHARE
 from draftsmith.pipeline.planning.memory import Footprint
 from draftsmith.pipeline.planning.schedule import WANTED_STEPS, for_steps, wanted_batch
@@ -49,7 +49,7 @@ class GpuDefaults:
 
     shapes: Shapes
     hardware: Hardware
-    card: Gpu
+    gpu: Gpu
     traffic: Traffic
 
     def for_new_run(self, recipe: Recipe) -> Recipe:
@@ -103,7 +103,7 @@ class GpuDefaults:
     def _writes_in_time(self, recipe: Recipe) -> bool:
         if not recipe.minutes or recipe.data.answers == "dataset":
             return True
-        rates = estimate_rates(self._footprint(recipe), self.card)
+        rates = estimate_rates(self._footprint(recipe), self.gpu)
         answer_seconds = recipe.data.max_new_tokens * recipe.data.batch_size / rates.write
         return _ANSWERS_IN_TURN * answer_seconds <= recipe.minutes * 60 * PHASE_SHARE
 
@@ -146,7 +146,7 @@ class GpuDefaults:
         if recipe.data.rows:
             limits.append(epochs * recipe.data.rows * usual_context(recipe, self.shapes.target.lm))
         if recipe.minutes:
-            rates = estimate_rates(footprint, self.card)
+            rates = estimate_rates(footprint, self.gpu)
             seconds = recipe.minutes * 60 * PHASE_SHARE * footprint.replicas
             online = seconds / (1 / rates.prefill + 1 / rates.train)
             limits += [online, epochs * seconds * rates.write] if recipe.data.answers == "target" else [2 * online]

@@ -12,11 +12,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from draftsmith.heads.base import Head
-from draftsmith.heads.layers import MLP, ResidualBlock, SelfAttention
-from draftsmith.models.cards import Hardware
+from draftsmith.heads.parts.layers import MLP, ResidualBlock, SelfAttention
 from draftsmith.models.footprint import kv_bytes, state_bytes
+from draftsmith.models.hardware import Hardware
+from draftsmith.models.loading.quantization import quantization_of, resident_bits
 from draftsmith.models.model import CausalLM
-from draftsmith.models.quantization import quantization_of, resident_bits
 from draftsmith.models.sizes import Sizes
 from draftsmith.pipeline.planning.shapes import PROMPT_TOKENS, depths, longest_example, transient_bytes, uses
 from draftsmith.train.priming import priming_bytes
@@ -119,7 +119,7 @@ class Footprint:
     @property
     def resident_bits(self) -> int | None:
         """Of the target's quantized weights, if they stay so on this hardware."""
-        return resident_bits(self.quantization, self.hardware.card.capability if self.hardware.card else (0, 0))
+        return resident_bits(self.quantization, self.hardware.gpu.capability if self.hardware.gpu else (0, 0))
 
     @cached_property
     def layer_bytes(self) -> float:
@@ -180,7 +180,7 @@ class Footprint:
 
     @property
     def _on_gpu(self) -> bool:
-        return self.hardware.card is not None
+        return self.hardware.gpu is not None
 
     @property
     def _compute(self) -> int:

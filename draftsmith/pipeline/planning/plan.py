@@ -5,19 +5,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from draftsmith.data.chat import ChatFormat
+from draftsmith.data.chat.format import ChatFormat
+from draftsmith.data.chat.template import TemplateRefusal
 from draftsmith.data.contents import estimate_records, file_digests
 from draftsmith.data.rows import Message, Row
 from draftsmith.data.source import Reader, mix
-from draftsmith.data.template import TemplateRefusal
 from draftsmith.distill.heldout import HeldOut, split_rows
 from draftsmith.distill.turns import turns_to_answer
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.formats.support import Design
 from draftsmith.heads import HEADS
-from draftsmith.models.identity import digest
-from draftsmith.models.loading import Target
+from draftsmith.models.loading.identity import digest
+from draftsmith.models.loading.target import Target
 from draftsmith.pipeline.planning.timing import Rates
 from draftsmith.progress import warn
 from draftsmith.train.recipe import SELF_WRITTEN_ROWS, Data, Recipe

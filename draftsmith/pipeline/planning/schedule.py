@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from draftsmith.train.order import steps_for
+from draftsmith.train.batches.order import steps_for
 from draftsmith.train.recipe import Recipe, Train
 from draftsmith.train.trainee import Trainee
 from draftsmith.train.trial import may_compile

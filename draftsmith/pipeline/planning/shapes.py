@@ -11,8 +11,8 @@ import torch
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import Drafter
-from draftsmith.models.borrowing import Borrowed
-from draftsmith.models.loading import Target, load_target
+from draftsmith.models.loading.in_memory import LoadedModel
+from draftsmith.models.loading.target import Target, load_target
 from draftsmith.models.model import CausalLM
 from draftsmith.options.loading import Loading
 from draftsmith.train.recipe import Recipe
@@ -26,12 +26,12 @@ class Shapes:
     recipe: Recipe
     loading: Loading
     opens_start: bool = True  # or else a head named in `init_from` is not fetched, and a new one stands for it
-    borrowed: Borrowed | None = None
+    loaded_model: LoadedModel | None = None
     _trainees: dict[str, Trainee] = field(default_factory=dict)
 
     @cached_property
     def target(self) -> Target:
-        return load_target(self.borrowed or self.recipe.target, self.loading.shapes_only())
+        return load_target(self.loaded_model or self.recipe.target, self.loading.shapes_only())
 
     def trainee(self, recipe: Recipe) -> Trainee:
         """`recipe` may have other sizes than the run's own."""

@@ -14,9 +14,9 @@ from draftsmith.data.rows import Example
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
 from draftsmith.heads.batch import Batch
-from draftsmith.models.cards import Gpu
 from draftsmith.models.footprint import active_weights
-from draftsmith.models.loading import Target
+from draftsmith.models.hardware import Gpu
+from draftsmith.models.loading.target import Target
 from draftsmith.models.model import CausalLM, Features
 from draftsmith.models.sizes import Sizes
 from draftsmith.options.decoding import Sampling
@@ -159,11 +159,11 @@ def _seconds(work: Callable[[], float]) -> float:
     return min(times)
 
 
-def estimate_rates(footprint: Footprint, card: Gpu) -> Rates:
+def estimate_rates(footprint: Footprint, gpu: Gpu) -> Rates:
     """A round reads the weights and its sequences' keys, and the other passes are bound by arithmetic."""
     recipe, lm, drafter = footprint.recipe, footprint.trainee.target.lm, footprint.trainee.drafter
     ranks, context, sizes = recipe.loading.tensor_parallel_size, usual_context(recipe, lm), Sizes.of(lm)
-    bandwidth, flops = ranks * card.bandwidth * _BANDWIDTH_SHARE, ranks * card.flops * _FLOPS_SHARE
+    bandwidth, flops = ranks * gpu.bandwidth * _BANDWIDTH_SHARE, ranks * gpu.flops * _FLOPS_SHARE
     prefill = 2 * active_weights(lm) + 4 * len(lm.layers) * sizes.heads * sizes.head_size * context
 
     def round_seconds(sequences: int) -> float:

@@ -1,0 +1,1 @@
+"""From rows to token ids through the target's chat template, and from its answers back to messages."""

@@ -1,0 +1,1 @@
+"""From raw records, in the many shapes of datasets and request logs, to rows."""

@@ -1,0 +1,137 @@
+"""Finding the request, and its settings, in a record of a gateway, a tracing tool or a batch job.
+
+A request is known by its shape, so the keys above it do not matter, nor whether it is an object or a JSON string.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from draftsmith.data.limits import BrokenRow
+from draftsmith.data.records.messages import is_message, role_of
+from draftsmith.data.records.values import first_of, unquoted
+from draftsmith.data.rows import Logged
+
+_DEPTH = 4  # of objects above a request or a response
+_HOTTEST = 2  # that the APIs take. A higher temperature is some other kind
+_CONVERSATION_KEYS = ("messages", "contents", "input", "args", "gen_ai.input.messages")
+_SYSTEM_KEYS = ("system", "instructions", "system_instruction", "systemInstruction", "gen_ai.system_instructions")
+_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "maxOutputTokens")
+_NUMBERS = {
+    "temperature": ("temperature",),
+    "max_tokens": _LIMITS,
+    "prompt_tokens": ("prompt_tokens", "input_tokens", "promptTokenCount"),
+    "answer_tokens": ("completion_tokens", "output_tokens", "candidatesTokenCount"),
+}
+_ANSWER_KEY = re.compile("(?!.*(request|input)).*(response|output|completion|result)", re.IGNORECASE)
+_REQUEST_START = re.compile(r'\s*(\{.{0,400}?"messages"\s*:\s*)?\[\s*\{\s*"role"\s*:\s*"(system|developer|user)"', re.S)
+
+Request = dict[str, Any]  # with `messages` or `prompt`, and perhaps `system`, `tools` and `chat_template_kwargs`
+
+
+def find_request(value: Any) -> Request | None:
+    """The outermost request in `value`, leaving aside whatever its key calls an answer."""
+    if turns_in(value):
+        return _as_request({"messages": value})
+    return next(filter(None, map(_as_request, objects_in(value, answers=False))), None)
+
+
+def is_damaged_request(value: Any) -> bool:
+    """Of one in which `find_request` finds none: whether it is meant as a request all the same."""
+    if isinstance(value := parsed(value), str):
+        return bool(_REQUEST_START.match(value))
+    return isinstance(value, dict) and "model" in value and not value.keys().isdisjoint(("messages", "prompt", "input"))
+
+
+def request_options(record: dict[str, Any]) -> Request:
+    """The tools and template arguments that some tools keep apart, under a key such as `model_parameters`."""
+    holders = objects_in(record, answers=False)
+    apart = (parsed(value) for each in holders for key, value in each.items() if "param" in key.lower())
+    options = next((each for each in apart if isinstance(each, dict)), {})
+    return {"tools": options.get("tools"), "chat_template_kwargs": template_args(options) | template_args(record)}
+
+
+def template_args(body: dict[str, Any]) -> dict[str, Any]:
+    """As vLLM passes them to the chat template."""
+    extra = parsed(body.get("extra_body"))
+    given = parsed(((extra if isinstance(extra, dict) else {}) | body).get("chat_template_kwargs"))
+    effort = {"reasoning_effort": body["reasoning_effort"]} if body.get("reasoning_effort") else {}
+    return effort | (given if isinstance(given, dict) else {})
+
+
+def logged_settings(record: dict[str, Any]) -> Logged:
+    """The outermost of each, under its own name or as an attribute such as `gen_ai.request.temperature`."""
+    found: dict[str, Any] = {}
+    for each in objects_in(record):
+        for key, value in each.items():
+            found.setdefault(key.rpartition(".")[2], value)
+    numbers = {field: number(first_of(found, keys)) for field, keys in _NUMBERS.items()}
+    if (temperature := numbers.pop("temperature")) and temperature > _HOTTEST:
+        temperature = None
+    return Logged(temperature, **{field: int(value) if value else None for field, value in numbers.items()})
+
+
+def suggests_answer(key: str) -> bool:
+    return bool(_ANSWER_KEY.match(key))
+
+
+def objects_in(value: Any, answers: bool = True) -> Iterator[dict[str, Any]]:
+    """Level by level. Lists are not entered, so nothing in a conversation is taken for a setting."""
+    level = [value]
+    for _ in range(_DEPTH + 1):
+        objects = [each for each in map(parsed, level) if isinstance(each, dict)]
+        yield from objects
+        level = [child for each in objects for key, child in each.items() if answers or not suggests_answer(key)]
+
+
+def turns_in(value: Any) -> list[Any] | None:
+    """`value` as messages, if one of them has a usual role. A prompt may well be a list of people or of emails."""
+    value = parsed(value)
+    if isinstance(value, list) and value and isinstance(value[0], list):  # a batch of one, or a call's arguments
+        value = value[0]
+    return value if isinstance(value, list) and value and is_message(value[0]) and any(map(role_of, value)) else None
+
+
+def parsed(value: Any) -> Any:
+    """Any text is tried, even if it was encoded twice. One that is nested too deeply to be a request is just text."""
+    try:
+        return unquoted(json.loads(value) if isinstance(value, str) and value.startswith('"{') else value)
+    except (BrokenRow, ValueError):
+        return value
+
+
+def number(value: Any) -> float | None:
+    """A table's cell holds one as text."""
+    try:
+        return found if 0 <= (found := float(value)) < 2**31 else None
+    except (TypeError, ValueError, OverflowError):
+        return None
+
+
+def _as_request(body: dict[str, Any]) -> Request | None:
+    system = parsed(first_of(body, _SYSTEM_KEYS))
+    beside = {
+        "system": system["parts"] if isinstance(system, dict) and "parts" in system else first_of(body, _SYSTEM_KEYS),
+        "tools": first_of(body, ("tools", "functions")),
+        "chat_template_kwargs": template_args(body),
+    }
+    if turns := next(filter(None, (turns_in(body.get(key)) for key in _CONVERSATION_KEYS)), None):
+        # Langfuse lists the tools among the messages.
+        offered = [turn["content"] for turn in turns if _is_definition(turn)]
+        return (
+            beside
+            | {"messages": [each for each in turns if not _is_definition(each)]}
+            | ({"tools": offered} if offered else {})
+        )
+    prompt, is_call = (
+        first_of(body, ("input", "prompt")),
+        any(key in body for key in ("model", "instructions", *_LIMITS)),
+    )
+    prompt = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
+    return {"prompt": prompt, **beside} if is_call and isinstance(prompt, str) and not find_request(prompt) else None
+
+
+def _is_definition(turn: Any) -> bool:
+    content = turn.get("content") if isinstance(turn, dict) and turn.get("role") == "tool" else None
+    return isinstance(content, dict) and content.keys() == {"type", "function"}

@@ -1,0 +1,111 @@
+"""What EAGLE, EAGLE-3 and MTP share: a transformer step from a token and a state to the next state.
+
+Step 0 pairs x[t+1] with the target's features at t, at position t, and guesses x[t+2]. Each further step pairs the
+drafted token with the head's own state, one position later. It attends to step 0 at every position up to t, and to
+the earlier steps of its own draft.
+"""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from pydantic import PositiveInt, model_validator
+from torch import Tensor
+
+from draftsmith.heads.base import Head, LayerOptions, Prediction
+from draftsmith.heads.batch import Batch
+from draftsmith.heads.parts.layers import Attend, Rope, Rotation, attending
+from draftsmith.heads.parts.masks import Mask, causal_mask, draft_mask
+from draftsmith.models.attention.interface import Attention, KVCache
+from draftsmith.models.attention.pool import KVShapes
+from draftsmith.models.loading.target import Target
+
+
+class UnrolledOptions(LayerOptions):
+    unroll: PositiveInt = 2  # steps of each draft in training
+
+    @model_validator(mode="after")
+    def _window_holds_a_draft(self) -> Self:
+        self.require_window(self.unroll, "unroll")
+        return self
+
+
+class UnrolledHead(Head):
+    learning_rate, optimizer = 1.5e-3, "muon"
+    layers_per_step = 1
+
+    def __init__(self, target: Target, options: Any, vocabulary: Tensor) -> None:
+        super().__init__(target, options, vocabulary)
+        self.sizes = options.sizes(target)
+        self.rope = Rope(self.sizes, target.lm.device)
+
+    def enter(self, inputs: Tensor) -> Tensor:
+        """The state of step 0, from the target's features."""
+        return self.cast(inputs)
+
+    @abstractmethod
+    def step(self, index: int, embedded: Tensor, state: Tensor, at: Rotation, attend: Attend) -> tuple[Tensor, Tensor]:
+        """What the output layer reads, and the state for the next step: each [tokens, width]."""
+
+    def masks(self, batch: Batch) -> Sequence[Mask]:
+        window, later = self.options.sliding_window, range(1, self.options.unroll)
+        return [causal_mask(batch, window), *(draft_mask(batch, range(at, at + 1), at, window) for at in later)]
+
+    def first_step(self, batch: Batch, mask: Mask | None = None) -> tuple[Tensor, Tensor, list[tuple[Tensor, Tensor]]]:
+        """Step 0 at every row, with each layer's keys and values."""
+        causal, context = mask or causal_mask(batch, self.options.sliding_window), []
+
+        def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            context.append((keys, values))
+            return causal.attend(queries, keys, values)
+
+        embedded, at = self.embed(batch.labels), self.rope.at(batch.positions)
+        return *self.step(0, embedded, self.enter(self.inputs(batch.features)), at, attend), context
+
+    def predict(self, batch: Batch, masks: Sequence[Mask]) -> Prediction:
+        output, state, context = self.first_step(batch, masks[0])
+        drafted: list[tuple[Tensor, Tensor]] = []  # by step and then layer: the later steps' keys and values
+
+        def attend_later(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            step, layer = len(drafted) // len(context), len(drafted) % len(context)
+            drafted.append((keys, values))
+            own = [torch.stack([pair[at] for pair in drafted[layer :: len(context)]], 1).flatten(0, 1) for at in (0, 1)]
+            return masks[1 + step].attend(queries, *(torch.cat([context[layer][at], own[at]]) for at in (0, 1)))
+
+        outputs, state, positions = (
+            [batch.at_anchors(output)],
+            batch.at_anchors(state),
+            batch.at_anchors(batch.positions),
+        )
+        for index in range(1, self.options.unroll):
+            embedded, at = self.embed(batch.at_anchors(batch.labels, index)), self.rope.at(positions + index)
+            output, state = self.step(index, embedded, state, at, attend_later)
+            outputs.append(output)
+        return Prediction(torch.stack(outputs))
+
+    @property
+    def kv_shapes(self) -> KVShapes:
+        return self.layer_shapes(self.sizes, self.layers_per_step)
+
+    def prefill(self, tokens: Tensor, inputs: Tensor, attention: Attention) -> Tensor:
+        """Accepted positions are computed again, now from the target's true features."""
+        return torch.stack(self._cached_step(0, tokens, self.enter(inputs), attention), dim=1)
+
+    def first(self, states: Tensor, roots: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
+        output, state = states.split(1, dim=1)
+        return self.logits(output), state
+
+    def extend(self, states: Tensor, tokens: Tensor, depth: int, attention: Attention) -> tuple[Tensor, Tensor]:
+        parents = states.expand(*tokens.shape, -1).flatten(0, 1)
+        output, state = self._cached_step(depth, tokens.flatten(), parents, attention)
+        return self.logits(output).unflatten(0, tokens.shape), state.unflatten(0, tokens.shape)
+
+    def _cached_step(self, index: int, tokens: Tensor, state: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
+        return self.step(
+            index,
+            self.embed(tokens),
+            state,
+            self.rope.at(attention.positions),
+            attending(attention, self.options.sliding_window),
+        )

@@ -1,0 +1,1 @@
+"""The trials that a model and each of its fast paths must pass when it is loaded."""

@@ -1,0 +1,153 @@
+"""LoRA adapters, through peft. It is slow to import, so that happens only when an adapter is used."""
+
+import re
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from pydantic import PositiveFloat, PositiveInt
+from safetensors import SafetensorError
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from draftsmith.errors import DraftsmithError, first_line
+from draftsmith.models.loading.multimodal import backbone_name, beside_the_language_model
+from draftsmith.models.loading.weights import in_language_model
+from draftsmith.schema import Schema
+
+# Where an adapter has the layers of a multimodal checkpoint, which depends on the class that it was trained with.
+_LANGUAGE_MODEL = r"^(model\.language_model|language_model\.model|model)\.(?=layers\.|embed_tokens)"
+# After the name of the embedding or the output layer: the whole matrix in any of peft's wrappers, or a LoRA factor.
+_ROW_FOR_EACH_TOKEN = (
+    r"(\.(base_layer|modules_to_save|original_module|token_adapter|lora_B))*\.(weight|lora_embedding_A)$"
+)
+_COPY = re.compile(r"\.(base_layer|original_module|modules_to_save)\.(weight|bias)$")  # saved beside what is loaded
+
+
+class Lora(Schema):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat = 32
+    modules: list[str] | None = None  # by default every linear layer but the output layer
+
+
+def add_adapter(model: Any, lora: Lora) -> Any:
+    """Give `model` trainable fp32 LoRA weights in place, and return the peft model that saves or merges them."""
+    from peft import LoraConfig, get_peft_model
+
+    unused = set(beside_the_language_model(model))
+    if not lora.modules:  # peft cannot wrap a router that is a linear layer, nor what Mamba's fused kernel reads
+        unused |= {part for part in model.modules() if "Router" in type(part).__name__}
+        unused |= {part.out_proj for part in model.modules() if hasattr(part, "dt_bias") and hasattr(part, "D")}
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        target_modules=lora.modules or "all-linear",
+        exclude_modules=[name for name, part in model.named_modules() if part in unused] or None,
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in model.modules()),
+    )
+    try:
+        return get_peft_model(model, config).eval()
+    except ValueError as error:
+        raise DraftsmithError(f"Could not add LoRA weights: {error}") from error
+
+
+def merge_layers(model: Any) -> None:
+    """Replace the layers that peft has put into `model` by plain ones. No weight that it has now is written to."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    for name, layer in model.named_children():
+        if not isinstance(layer, BaseTunerLayer | AuxiliaryTrainingWrapper):
+            merge_layers(layer)
+            continue
+        for part in layer.modules():
+            for key, weight in list(part.named_parameters(recurse=False)):
+                setattr(part, key, nn.Parameter(weight.clone(), requires_grad=False))
+        active = not layer.disable_adapters
+        if hasattr(layer, "unload_and_optionally_merge_module"):
+            setattr(model, name, layer.unload_and_optionally_merge_module(active, False, None))
+            continue
+        if active and not layer.merged:
+            layer.merge()
+        setattr(model, name, layer.get_base_layer())
+    vars(model).pop("peft_config", None)
+    vars(model).pop("_hf_peft_config_loaded", None)
+
+
+@contextmanager
+def hiding_adapters() -> Iterator[None]:
+    """transformers would add an adapter that it finds in a model's folder, and then report on its tensors alone."""
+    with (
+        patch("transformers.models.auto.auto_factory.find_adapter_config_file", return_value=None),
+        patch("transformers.integrations.peft.find_adapter_config_file", return_value=None),
+    ):
+        yield
+
+
+def resize_for_adapter(model: Any, folder: Path) -> None:
+    """Give the embedding and the output layer the rows that they had when the adapter was trained.
+
+    Its own tensors say how many. Its tokenizer does not, since fine-tunes pad the embedding, or trim its padding.
+    """
+    from peft import PeftConfig, load_peft_weights
+
+    with _merging(folder):
+        tensors = load_peft_weights(str(folder), device="cpu")
+        trained = getattr(PeftConfig.from_pretrained(str(folder)), "trainable_token_indices", None) or []
+    layers = model.get_input_embeddings(), model.get_output_embeddings()
+    names = "|".join(name.rpartition(".")[2] for name, part in model.named_modules() if part in layers)
+    saved = [
+        tensor.shape[-1 if key.endswith("lora_embedding_A") else 0]
+        for key, tensor in tensors.items()
+        if re.search(rf"\.({names}){_ROW_FOR_EACH_TOKEN}", key)
+    ]
+    tokens = chain(*trained.values()) if isinstance(trained, dict) else trained
+    before = len(layers[0].weight)
+    if (rows := max(saved or [before, *(token + 1 for token in tokens)])) != before:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+        # Rows that the adapter does not bring must be the same at every load. peft's are the mean, but for some noise.
+        for layer in model.get_input_embeddings(), model.get_output_embeddings():
+            layer.weight.data[before:] = layer.weight.data[:before].mean(dim=0)
+
+
+def merge_adapter(model: Any, folder: Path) -> Any:
+    from peft import PeftModel
+
+    multimodal = model.config.get_text_config() is not model.config
+    renamed = {_LANGUAGE_MODEL: f"{backbone_name(model)}."} if multimodal else None
+    with _merging(folder), warnings.catch_warnings(record=True, action="always") as caught:
+        merged = PeftModel.from_pretrained(model, str(folder), key_mapping=renamed).merge_and_unload()
+    # peft tells of the keys that do not match only in a warning.
+    said = "\n".join(str(warning.message) for warning in caught)
+    if "missing adapter keys" in said:
+        raise DraftsmithError(
+            f"The adapter in {folder} lacks weights for layers that its config names. Check that it is complete, and "
+            "that it was trained on this base model."
+        )
+    unexpected = re.findall(r"'base_model\.model\.([^']*)'", "".join(re.findall(r"unexpected adapter keys.*", said)))
+    if getattr(merged.config.get_text_config(), "tie_word_embeddings", False):  # peft saves trained rows for both
+        unexpected = [key for key in unexpected if "lm_head.token_adapter." not in key]
+    if unused := in_language_model(merged, [key for key in unexpected if not _COPY.search(key)]):
+        raise DraftsmithError(
+            f"The adapter in {folder} has {len(unused):,} weights that would be left out, such as {unused[0]}. Check "
+            "its adapter_config.json, and that it was trained on this base model."
+        )
+    for warning in caught:
+        if "unexpected adapter keys" not in str(warning.message):  # those of a tower that is not held
+            warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
+    return merged
+
+
+@contextmanager
+def _merging(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, AttributeError, SafetensorError) as error:
+        # torch heads its list of tensors of the wrong shape with a line that names none.
+        cause = next(iter(re.findall(r"size mismatch.*[^.\n]", str(error))), first_line(error))
+        raise DraftsmithError(f"The adapter in {folder} cannot be merged into its base model: {cause}.") from error

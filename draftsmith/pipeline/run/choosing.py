@@ -1,0 +1,186 @@
+"""`--method auto`: each candidate trains briefly on the same answers, and the best predicted speedup wins."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
+
+from draftsmith.data.rows import Example
+from draftsmith.decode.sequence import Request
+from draftsmith.distill.store import Store
+from draftsmith.distill.students import CUT, FRESH, StudentOptions
+from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate.cost_model import CostModel
+from draftsmith.evaluate.costs import step_costs
+from draftsmith.evaluate.deployment import Serving, under_its_rule
+from draftsmith.evaluate.engine_costs import DrafterShape, costs_for
+from draftsmith.evaluate.headline import chain_counts
+from draftsmith.evaluate.replay import TOKENS_AT_ONCE, Recording, Replayer, chain_length, greedy_chain
+from draftsmith.evaluate.roofline import Roofline
+from draftsmith.files import PARTIAL, remove
+from draftsmith.formats.folder import DrafterFolder
+from draftsmith.formats.support import HELD_METHODS, NATIVE_MTP
+from draftsmith.heads import HEADS
+from draftsmith.heads.methods.draft_model import METHOD as DRAFT_MODEL
+from draftsmith.heads.methods.native_mtp import require_mtp
+from draftsmith.models.loading.target import Target
+from draftsmith.models.surgery import check_derivable
+from draftsmith.options.decoding import Sampling
+from draftsmith.pipeline.planning.budget import TimeBudget
+from draftsmith.pipeline.planning.plan import check_serving
+from draftsmith.pipeline.run.fitting import fit
+from draftsmith.pipeline.run.folder import RunFolder
+from draftsmith.progress import log
+from draftsmith.train.batches.corpus import Corpus
+from draftsmith.train.batches.order import packed
+from draftsmith.train.distributed.ranks import Ranks
+from draftsmith.train.recipe import Recipe
+from draftsmith.train.trainee import Trainee
+
+_SHARE = 0.25  # of the minutes, or else of the training, that choosing may take
+_LIKELIEST_FIRST = "native-mtp", "eagle3", "dspark", "dflash2", "eagle", "dflash", "draft-model"
+_USUAL_ENGINE = "vllm"
+_VALIDATION_PROMPTS = 24
+_MARGIN = 1.25  # by which a trial may take longer than the longest before it
+
+
+@dataclass(frozen=True)
+class Standing:
+    """After a brief training. The speedup is that of the best chain, by the cost model."""
+
+    method: str
+    steps: int
+    mean_accepted_length: float
+    num_speculative_tokens: int
+    predicted_speedup: float
+    basis: str  # the costs that it rests on
+    sibling: str | None  # the existing model that was tried
+
+
+def sibling_of(recipe: Recipe) -> str | None:
+    student = recipe.drafter.get("student")
+    return None if student in (CUT, FRESH) else student
+
+
+def with_method(recipe: Recipe, method: str) -> Recipe:
+    """Where a comparison names a sibling, the options that only a draft model has are not held against the heads."""
+    keys: dict[str, Any] = {"method": method}
+    if (
+        recipe.compares
+        and sibling_of(recipe)
+        and method in HEADS
+        and DRAFT_MODEL in (recipe.named_methods or [DRAFT_MODEL])
+    ):
+        own = StudentOptions.model_fields.keys() - HEADS[method].Options.model_fields.keys()
+        keys["drafter"] = {key: value for key, value in recipe.drafter.items() if key not in own}
+    return Recipe.parse(recipe.model_dump(exclude_unset=True) | keys, "recipe")
+
+
+def candidates(recipe: Recipe, target: Target | None, check: Callable[[Recipe], None] | None = None) -> list[Recipe]:
+    """One that is named must be possible. Otherwise those are left out that the engine or the recipe rules out."""
+    recipe = recipe.with_unset({"data.validation_prompts": _VALIDATION_PROMPTS})  # on which they are told apart
+    engine = recipe.engine or _USUAL_ENGINE
+    served = [name for name in _LIKELIEST_FIRST if name in HELD_METHODS[engine]]
+    possible, reasons = [], []
+    for name in recipe.named_methods or served:
+        try:
+            candidate = with_method(recipe, name)
+            check_serving(candidate if recipe.named_methods else candidate.with_keys({"engine": engine}), target)
+            if target and name == NATIVE_MTP:
+                require_mtp(target)
+            if check:
+                check(candidate)
+            if name not in HEADS and candidate.options.student in (CUT, FRESH):
+                check_derivable(target, candidate.loading, cut=candidate.options.student == CUT)
+            if target and name == DRAFT_MODEL and (sibling := sibling_of(candidate)):
+                DrafterFolder(sibling).load(target, target.lm.dtype)  # so that a wrong one is refused before any work
+            possible.append(candidate)
+        except DraftsmithError as reason:
+            if recipe.named_methods or (name == DRAFT_MODEL and sibling_of(recipe)):
+                raise
+            reasons.append(reason)
+    if not possible:
+        raise reasons[-1]
+    return possible
+
+
+def compare(
+    recipes: Sequence[Recipe],
+    store: Store,
+    folder: RunFolder,
+    ranks: Ranks,
+    budget: TimeBudget | None,
+    leading: Callable[[Callable[[], Any]], Any],
+) -> list[dict[str, Any]]:
+    """The standings, best first. Under a budget, those that there is no time to try are left out."""
+    corpus, scratch, standings = Corpus(folder.corpus), folder.path / f"{PARTIAL}trial", list[Standing]()
+    allowance = ranks.on_main(lambda: _allowance(recipes[0], budget) if budget else None)
+    began, longest, verify = time.monotonic(), 0.0, list[float]()
+    recipes = sorted(recipes, key=lambda each: not sibling_of(each))  # it needs no training, so there is always time
+    for recipe in recipes:
+        if standings and allowance and ranks.from_main(time.monotonic() + _MARGIN * longest > began + allowance):
+            log(f"There is no time to try {', '.join(each.method for each in recipes[len(standings) :])}.")
+            break
+        log(f"Trying {sibling_of(recipe) or recipe.method}.")
+        # Half of a trial's time is left for priming and measuring.
+        started, seconds = time.monotonic(), allowance and allowance / len(recipes) / 2
+        ranks.on_main(scratch.mkdir)
+        brief = _brief(recipe, len(recipes), timed=bool(budget))
+        trained, steps = fit(brief, store, corpus, scratch, ranks, partial(_from_now, seconds))
+        standings.append(leading(partial(_standing, trained, steps, corpus, store, verify)))
+        ranks.on_main(lambda: remove(scratch))
+        longest = max(longest, time.monotonic() - started)
+    return [asdict(each) for each in sorted(standings, key=lambda each: -each.predicted_speedup)]
+
+
+def _allowance(recipe: Recipe, budget: TimeBudget) -> float:
+    """In seconds. The winner trains for at least as long."""
+    return max(1e-3, min(_SHARE * 60 * (recipe.minutes or 0), (budget.training_ends - time.monotonic()) / 2))
+
+
+def _from_now(seconds: float | None) -> float | None:
+    return seconds and time.monotonic() + seconds
+
+
+def _brief(recipe: Recipe, count: int, timed: bool) -> Recipe:
+    train, share = recipe.train, _SHARE / (1 - _SHARE) / count
+    keys: dict[str, Any] = {"train.trackers": [], "train.warmup_steps": round(train.warmup_steps / count)}
+    if sibling_of(recipe):  # it is tried as it is
+        keys["train.steps"] = 0
+    elif train.steps is not None:
+        keys["train.steps"] = round(train.steps * share)
+    return recipe.with_keys(keys if timed else keys | {"train.epochs": train.epochs * share})
+
+
+def _standing(
+    trained: Callable[[], Trainee], steps: int, corpus: Corpus, store: Store, verify: list[float]
+) -> Standing:
+    """`verify` holds the target's costs. They are timed once, so that their noise favours no method."""
+    trainee, target = trained(), store.target
+    drafter = trainee.drafter.to(target.lm.dtype).requires_grad_(False)
+    recipe, engine = trainee.recipe, trainee.recipe.engine or _USUAL_ENGINE
+    shape = DrafterShape.of(recipe.method, Roofline.of_loaded(drafter, target.lm))
+    drafter.tune("fp16")
+    length, answers, tokens = chain_length(drafter), [], []
+    drafts: dict[Any, Any] = {}
+    replayer = Replayer(target, drafter, greedy_chain(length), _VALIDATION_PROMPTS)
+    for examples in packed(corpus.validation, lambda example: len(example.tokens), TOKENS_AT_ONCE):
+        recordings = [_first_answer(example, store, drafter.taps) for example in examples]
+        answers += replayer.replay(recordings)
+        drafts, tokens = drafts | replayer.drafts, recordings[0].tokens
+    timed, chain = step_costs(target, drafter, tokens, 1), chain_counts(answers, drafts, length, drafter.max_depth)
+    verify += timed["verify"][len(verify) :]
+    timed |= {"verify": verify}
+    in_engine = costs_for(Serving(engine).costs(target.identity.fingerprint), shape, 1, timed)
+    costs, basis = in_engine or (timed, "costs timed in Draftsmith's decoder, not in the engine")
+    best = (model := under_its_rule(engine, CostModel.of(chain, costs), chain)).best_length()
+    speedup = 1 / model.time_per_token(best)
+    return Standing(recipe.method, steps, chain["mean_accepted_length"], best, speedup, basis, sibling_of(recipe))
+
+
+def _first_answer(example: Example, store: Store, taps: tuple[int, ...]) -> Recording:
+    start = example.mask.index(True)
+    end = (*example.mask, False).index(False, start)
+    request = Request(example.tokens[:start], Sampling(max_new_tokens=end - start))
+    return Recording(request, list(example.tokens[:end]), taps, store.features([example], taps)[: end - 1])

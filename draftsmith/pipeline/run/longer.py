@@ -1,0 +1,104 @@
+"""Training longer: a finished run's command, with more `minutes`.
+
+The further minutes are a run of their own inside the folder, which starts from a copy of the drafter. It takes over the
+folder only if it is better, and until then nothing there changes.
+"""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from draftsmith.decode.model_pair import load_pair
+from draftsmith.evaluate.cases import Cases
+from draftsmith.evaluate.figures import bootstrap, interval, ratio
+from draftsmith.evaluate.replay import Replayer, chain_length, greedy_chain, record
+from draftsmith.evaluate.results import Evaluation
+from draftsmith.files import atomic, remove
+from draftsmith.formats.folder import CONFIG, RUN
+from draftsmith.heads import HEADS
+from draftsmith.models.loading.target import Target
+from draftsmith.options.decoding import Speculation
+from draftsmith.pipeline.evaluation import evaluation_sampling, own_rows
+from draftsmith.pipeline.run.choosing import with_method
+from draftsmith.pipeline.run.folder import FREE_KEYS, RunFolder
+from draftsmith.report.page import write_report
+from draftsmith.train.recipe import Recipe
+
+FURTHER, EARLIER = "continuation", "earlier"
+_BATCH = 32
+_SHARE = 0.93  # of the further minutes. The rest is for comparing the two drafters
+_KEPT = "data.", "train.depth_weights"
+_BULKY = "checkpoints", "corpus"
+
+
+def further_recipe(folder: RunFolder, earlier: float) -> Recipe:
+    """It keeps the run's choices about data, so the same prompts are held out and the cache has the answers."""
+    recipe, stored = folder.recipe, folder.stored_defaults()
+    kept = {key: value for key, value in stored.items() if key.startswith(_KEPT) and key not in FREE_KEYS}
+    method = stored.get("method", recipe.method)
+    keys: dict[str, Any] = {"minutes": _SHARE * ((recipe.minutes or 0) - earlier), "push": None}
+    keys |= {"out": str(folder.path / FURTHER), "init_from": str(_copy_of(folder.path, earlier))}
+    return (
+        with_method(recipe, method)
+        .with_unset(kept)
+        .with_keys(keys | ({"drafter.prime": False} if method in HEADS else {}))
+    )
+
+
+def keep_a_copy(folder: Path, earlier: float) -> None:
+    if not (copy := _copy_of(folder, earlier)).exists():
+        with atomic(copy) as partial:
+            ignored = shutil.ignore_patterns(".*", RUN, FURTHER, EARLIER, *_BULKY)
+            shutil.copytree(folder, partial, ignore=ignored, copy_function=shutil.copyfile)
+
+
+def settle(target: Target, folder: RunFolder, further: RunFolder, earlier: float) -> Evaluation:
+    """Keep the better drafter. Until the last two steps, a kill leaves it all to be done again."""
+    change = _compare(target, _copy_of(folder.path, earlier), further.path)
+    change |= {"minutes": [earlier, folder.recipe.minutes], "replaced": change["after"] > change["before"]}
+    results = Evaluation.load(further.path if change["replaced"] else _copy_of(folder.path, earlier))
+    if change["replaced"]:
+        _copy_in(further.path, folder.path)
+    methods = (Evaluation.load(_copy_of(folder.path, earlier)).training or {}).get("methods")
+    training = {**(results.training or {}), "methods": methods, "continued": change}
+    results = replace(results, drafter=str(folder.path), training=training)
+    write_report(folder.path, results)
+    results.save(folder.path)
+    folder.extend(further if change["replaced"] else None)
+    remove(further.path)
+    if not change["replaced"]:
+        remove(_copy_of(folder.path, earlier))
+    return results
+
+
+def _copy_of(folder: Path, minutes: float) -> Path:
+    return folder.absolute() / EARLIER / f"{minutes:g}-minutes"
+
+
+def _compare(target: Target, *folders: Path) -> dict[str, Any]:
+    """As chains without lookup, on the same answers to the held-out prompts."""
+    pairs = [load_pair(target, str(each), Speculation(), target.loading) for each in folders]
+    drafters, rows = [each.drafter for each in pairs if each.drafter], own_rows(str(folders[0]), None, None)
+    cases = Cases(target, pairs[0].chat, rows, evaluation_sampling(pairs[0], {}), turns=1).pending
+    recordings = record(target, [case.request for case in cases], drafters[0].taps, _BATCH)
+    length = chain_length(drafters[0])
+    answers = (Replayer(target, each, greedy_chain(length), _BATCH).replay(recordings) for each in drafters)
+    before, after = ([(each.stats.tokens, each.stats.rounds) for each in found] for found in answers)
+    resampled = [ratio(*bootstrap(range(len(cases)), pairs)) for pairs in (before, after)]
+    means = {name: float(ratio(*np.sum(pairs, axis=0))) for name, pairs in {"before": before, "after": after}.items()}
+    return {"length": length, "prompts": len(cases), **means, "interval": interval(resampled[1] - resampled[0])}
+
+
+def _copy_in(source: Path, destination: Path) -> None:
+    """The two drafters have one shape, so the folder holds a whole one at every moment."""
+    for entry in sorted(source.iterdir(), key=lambda entry: entry.name == CONFIG):
+        if entry.name != RUN and not entry.name.startswith("."):
+            with atomic(destination / entry.name) as partial:
+                if entry.is_dir():
+                    shutil.copytree(entry, partial)
+                    remove(destination / entry.name)
+                else:
+                    shutil.copyfile(entry, partial)

@@ -1,0 +1,79 @@
+"""A run's target. It teaches in the arithmetic that is fastest, and is measured as the user will load it."""
+
+import gc
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from draftsmith.models.fast_paths.arithmetic import prefers_bfloat16
+from draftsmith.models.loading.checkpoint import load_config
+from draftsmith.models.loading.in_memory import LoadedModel
+from draftsmith.models.loading.target import Target, load_target
+from draftsmith.options.loading import Loading
+from draftsmith.progress import log
+from draftsmith.timesheet import spent_on
+from draftsmith.train.distributed.ranks import Ranks
+from draftsmith.train.recipe import Recipe
+
+TEACHING_DTYPE = "data.dtype"
+
+
+def teaching_defaults(
+    recipe: Recipe, loaded_model: LoadedModel | None, stored: Mapping[str, Any] | None
+) -> dict[str, Any]:
+    """The key that has the target teach in bfloat16, if it should. A run that has begun keeps its `stored` choice."""
+    if stored is not None:
+        return {key: value for key, value in stored.items() if key == TEACHING_DTYPE}
+    loading, device = recipe.loading, recipe.loading.torch_device()
+    is_plain = not (loaded_model or loading.quantization or loading.device_map or loading.tensor_parallel_size > 1)
+    if {TEACHING_DTYPE, "loading.dtype"} & recipe.given().keys() or device.type != "cpu" or not is_plain:
+        return {}
+    config = load_config(recipe.target, loading.trust_remote_code)
+    width = getattr(config.get_text_config(), "hidden_size", 0)
+    is_quantized = getattr(config, "quantization_config", None)
+    return {TEACHING_DTYPE: "bfloat16"} if prefers_bfloat16(device, width) and not is_quantized else {}
+
+
+def teaching_loading(recipe: Recipe, loading: Loading) -> Loading:
+    teaching = loading.model_copy(update={"dtype": recipe.data.dtype or loading.dtype})
+    return loading if teaching.torch_dtype() == loading.torch_dtype() else teaching
+
+
+class Targets:
+    """Holds one of the two at a time, since either may fill the memory. Often they are the same."""
+
+    def __init__(
+        self, recipe: Recipe, ranks: Ranks, loaded_model: LoadedModel | None, defaults: Mapping[str, Any]
+    ) -> None:
+        self.defaults, self.source, self.replicas = dict(defaults), loaded_model or recipe.target, ranks.replicas
+        self.loading = recipe.loading
+        if ranks.size > 1 and self.loading.device == "auto":
+            self.loading = self.loading.model_copy(update={"device": ranks.device})
+        self.teaching = teaching_loading(recipe.with_unset(defaults), self.loading)
+        self.reloading_seconds = 0.0  # about what it will take to change from the one to the other
+        self._held: tuple[Loading, Target] | None = None
+        if loaded_model:
+            log(
+                f"The drafter will record {loaded_model.name} as its target. "
+                "If yours is saved elsewhere, set `target` to that."
+            )
+        else:
+            log(f"Loading {recipe.target}.")
+
+    def teacher(self) -> Target:
+        return self._loaded(self.teaching)
+
+    def measured(self) -> Target:
+        """Whoever asks must have let go of the teacher."""
+        return self._loaded(self.loading)
+
+    @spent_on("loading")
+    def _loaded(self, loading: Loading) -> Target:
+        if self._held and self._held[0] != loading:
+            self._held = None
+            gc.collect()
+        if not self._held:
+            started = time.monotonic()
+            self._held = loading, load_target(self.source, loading, replicas=self.replicas)
+            self.reloading_seconds = 0.0 if loading == self.loading else time.monotonic() - started
+        return self._held[1]

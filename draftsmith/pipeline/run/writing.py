@@ -1,0 +1,185 @@
+"""Writing a run's training data, with the rows shared out among the ranks."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import count, islice, repeat
+from typing import Any
+
+from draftsmith.data.counts import Counts, listed, skipped_rows
+from draftsmith.data.rows import Example, Row
+from draftsmith.data.source import Reader, mix, skipped_in_reading
+from draftsmith.decode.engine import Engine
+from draftsmith.distill.generator import DataGenerator
+from draftsmith.distill.heldout import HeldOut
+from draftsmith.distill.jobs import Job, run_jobs
+from draftsmith.errors import DraftsmithError
+from draftsmith.files import Damage
+from draftsmith.pipeline.planning.budget import TimeBudget
+from draftsmith.pipeline.planning.plan import Survey, writes_beyond_the_data
+from draftsmith.pipeline.run.folder import RunFolder
+from draftsmith.pipeline.run.parts import Merged, write_part
+from draftsmith.progress import progress_bar
+from draftsmith.timesheet import spent_on
+from draftsmith.train.batches.corpus import Shard
+from draftsmith.train.distributed.ranks import Ranks
+from draftsmith.train.recipe import Recipe
+
+_FEWEST_ROWS = 4
+
+Written = tuple[int, list[Example]]  # a row's index, which is negative for validation, and its examples
+
+
+@dataclass
+class CorpusWriter:
+    """Row i goes to replica i mod their number, each a copy of the target on one rank or several.
+
+    Rank 0 decides where the rows end, and says so in the run's folder. No collective joins the replicas until all is
+    written, so those of different speeds never hold each other up.
+    """
+
+    recipe: Recipe
+    generator: DataGenerator
+    survey: Survey
+    held_out: HeldOut
+    folder: RunFolder
+    ranks: Ranks
+    budget: TimeBudget | None
+    known_rows: int = 0  # that the drafter has trained on already, if the run is a continuation
+
+    def __post_init__(self) -> None:
+        self.excluded = self.held_out.keys(self.generator.chat)
+        self.tokens = self.known_tokens = 0
+        self.began = time.monotonic()
+        self.inventing = 0  # rows whose prompt is being written, and whose answer is still to come
+        self.readers = [Reader(source) for source in self.recipe.data.sources]
+        self.own_rows = 0  # that the run has taken from the data
+        self.lost: dict[int, str] = {}  # why a row of the data gave no example, by its index
+        self._counted = self.generator.counts.skipped.copy()
+
+    @spent_on("writing data")
+    def write(self) -> None:
+        """Leave the corpus and the test prompts in the run's folder."""
+        if not self.ranks.from_main(self.folder.has_corpus):  # it has one if only the test prompts were lost
+            # Every rank of a replica reports the same part.
+            parts = dict(self.ranks.gather(self.generator.target.lm.lead(self._write_part)))
+            counts = sum((counts for counts, _ in parts.values()), Counts())
+            lost = {index: reason for _, each in parts.values() for index, reason in each.items()}
+            self.ranks.on_main(lambda: self._merge(list(parts), counts, lost))
+        self.ranks.on_main(lambda: self.folder.save_test_prompts(self.held_out.test))
+
+    def _write_part(self) -> tuple[Shard, tuple[Counts, dict[int, str]]]:
+        part = write_part(self.folder.parts / f"{self.ranks.replica}.arrow", self._written_rows())
+        self.generator.store.seal()
+        return part, (self.generator.counts, self.lost)
+
+    def _written_rows(self) -> Iterator[Written]:
+        engine = Engine(self.generator.target, slots=self.recipe.data.batch_size, taps=self.generator.taps)
+        began, replicas = self.began, self.ranks.replicas
+        with progress_bar("Writing") as show:
+            for done, (index, examples) in enumerate(run_jobs(engine, self._jobs(engine)), start=1):
+                yield index, examples
+                self.tokens += (tokens := sum(len(example.tokens) for example in examples))
+                self.known_tokens += tokens * (0 <= index < self.known_rows)
+                share = done * replicas / (self.survey.rows or float("inf"))
+                if self.budget and self.budget.writing_ends > began:
+                    share = max(share, (time.monotonic() - began) / (self.budget.writing_ends - began))
+                show(share, f"{self.tokens * replicas:,} tokens")
+
+    def _merge(self, parts: list[Shard], counts: Counts, lost: dict[int, str]) -> None:
+        try:
+            merged = Merged(self.folder.parts, parts, self.folder.rows() or 0)
+        except Damage as damage:
+            raise DraftsmithError(f"{damage.problem}. Run the same command again to rebuild it.") from None
+        if not merged.usable:
+            raise DraftsmithError(
+                f"There is no token to train on ({listed(counts.skipped) or 'no rows'}). Check the data with "
+                "`draftsmith inspect`, raise data.max_length, or let the target write the answers."
+            )
+        copied = self.recipe.data.answers == "dataset"
+        counts.report(f"{'Regenerate them with a larger' if copied else 'Raise'} data.max_new_tokens.")
+        self.folder.save_corpus(merged.training(), merged.validation(), self._skipped(lost))
+
+    def _skipped(self, lost: dict[int, str]) -> dict[str, Any]:
+        """Replicas may have gone past the row at which the run ends."""
+        rows = self.folder.rows() or 0
+        reasons = Counter(reason for index, reason in sorted(lost.items()) if index < rows)
+        return skipped_in_reading(self.readers) | skipped_rows("training", self.own_rows, reasons)
+
+    def _jobs(self, engine: Engine) -> Iterator[Job[Written]]:
+        replica, replicas = self.ranks.replica, self.ranks.replicas
+        for index, held in islice(zip(count(-1, -1), self.held_out.validation), replica, None, replicas):
+            yield self._job(index, held)
+
+        rows: Iterator[Row | None] = repeat(None)
+        if self.recipe.data.sources:
+            rows = (
+                row
+                for row in mix(self.readers, self.recipe.seed)
+                if self.generator.chat.prompt_key(row) not in self.excluded
+            )
+            rows = _with_blanks(rows, self.recipe.data.self_written, writes_beyond_the_data(self.recipe))
+        limit = self.recipe.data.rows if self.recipe.data.sources else self.survey.rows
+        taken, settled = 0, self.folder.rows()
+        for index, row in enumerate(islice(rows, limit)):
+            if index % replicas == replica:
+                if not self.ranks.is_main:
+                    settled = self.folder.rows()
+                if self._is_enough(index, engine) if settled is None else index >= settled:
+                    break
+                yield self._job(index, row)
+            taken = index + 1
+            self.own_rows += row is not None and (settled is None or index < settled)
+        if self.ranks.is_main and settled is None:
+            self.folder.settle_rows(taken)
+
+    def _is_enough(self, rows: int, engine: Engine) -> bool:
+        if not (self.budget and self.ranks.is_main and rows >= _FEWEST_ROWS):
+            return False
+        data = self.recipe.data
+        lengths = [generation.remaining for generation in engine.generations()]
+        unwritten = sum(lengths) + self.inventing * data.max_new_tokens
+        ready = self.generator.store.keeps_features and data.answers == "target"
+        new = self.tokens - self.known_tokens + unwritten  # or a short continuation would stop among the known rows
+        # The first batch fills before any row is done, and what it has written says little of the rate.
+        written = self.tokens + sum(len(generation.tokens) for generation in engine.generations())
+        rate = (
+            written / (time.monotonic() - self.began + 1e-9) if rows > engine.slots * self.ranks.replicas else math.inf
+        )
+        return self.budget.has_enough(new, unwritten, max(lengths, default=0), ready, max(rate, 1e-9))
+
+    def _job(self, index: int, row: Row | None) -> Job[Written]:
+        examples = yield from self._examples(index, row)
+        # A job ends as soon as it skips anything, so what has been counted since the last one ended is its own.
+        skipped = self.generator.counts.skipped
+        own, self._counted = skipped - self._counted, skipped.copy()
+        if row is not None and index >= 0 and not examples:
+            self.lost[index] = next(iter(own), "no answer")
+        return index, examples
+
+    def _examples(self, index: int, row: Row | None) -> Job[list[Example]]:
+        if invented := row is None:
+            self.inventing += 1
+            row = yield from self.generator.invent("training", index)
+            self.inventing -= 1
+            if row is None or row.content_key() in self.excluded:
+                return []
+        assert row is not None
+        # Acceptance is a property of the target's own answers, so validation never uses the dataset's.
+        if self.recipe.data.answers == "dataset" and index >= 0 and not invented:
+            return self.generator.copy(row)
+        return (yield from self.generator.answer(row, keeps_calls=index >= 0))
+
+
+def _with_blanks(rows: Iterator[Row | None], share: float, endless: bool) -> Iterator[Row | None]:
+    """With that share of None among them at every point, each for a prompt that the target writes."""
+    blanks = 0
+    for taken, row in enumerate(rows, start=1):
+        yield row
+        while blanks + 1 <= share * (taken + blanks + 1):
+            blanks += 1
+            yield None
+    if endless:
+        yield from repeat(None)

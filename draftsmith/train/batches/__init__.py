@@ -1,0 +1,1 @@
+"""From a run's corpus to the packed batches of each step."""

@@ -1,0 +1,56 @@
+"""Packing a step's examples into rows, equally many for each rank. Every rank works this out alike, from counts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Self
+
+from draftsmith.heads.batch import RowShape, anchor_count
+from draftsmith.heads.parts.masks import TILE
+
+_SPARE_ANCHORS = 1.25  # times those of an average full row
+
+
+@dataclass(frozen=True)
+class Packer:
+    lengths: Sequence[int]  # of each example
+    anchors: Sequence[int]
+    shape: RowShape
+
+    @classmethod
+    def of(
+        cls, lengths: Sequence[int], supervised: Sequence[int], row_tokens: int, anchor_share: float, padded: bool
+    ) -> Self:
+        """A padded row pays for all its anchors, so where most tokens are prompts it has room for fewer."""
+        lengths, anchors = list(map(int, lengths)), [anchor_count(each, anchor_share) for each in supervised]
+        tokens = max([row_tokens, *lengths])
+        if not padded:
+            return cls(lengths, anchors, RowShape(tokens, tokens))
+        usual = tokens * min(anchor_share, _SPARE_ANCHORS * sum(anchors) / sum(lengths))
+        return cls(
+            lengths, anchors, RowShape(*(TILE * math.ceil(each / TILE) for each in (tokens, max(usual, *anchors))))
+        )
+
+    def rows(self, indices: Sequence[int], ranks: int) -> list[list[int]]:
+        """Rank r takes every `ranks`-th row from row r. One is empty only if there are fewer examples than rows."""
+        order = sorted(indices, key=lambda index: -self.lengths[index])
+        fewest = math.ceil(sum(self.lengths[index] for index in order) / self.shape.tokens / ranks)
+        return next(rows for passes in count(fewest) if (rows := self._fitted(order, passes * ranks)))
+
+    def _fitted(self, order: Sequence[int], size: int) -> list[list[int]] | None:
+        """Each example, the longest first, goes to the emptiest row that has room for it."""
+        rows: list[list[int]] = [[] for _ in range(size)]
+        tokens, anchors = [0] * size, [0] * size
+        for index in order:
+            most_tokens, most_anchors = (
+                self.shape.tokens - self.lengths[index],
+                self.shape.anchors - self.anchors[index],
+            )
+            roomy = (row for row in range(size) if tokens[row] <= most_tokens and anchors[row] <= most_anchors)
+            if (row := min(roomy, key=tokens.__getitem__, default=None)) is None:
+                return None
+            rows[row].append(index)
+            tokens[row] += self.lengths[index]
+            anchors[row] += self.anchors[index]
+        return rows
