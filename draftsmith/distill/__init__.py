@@ -1,1 +1,1 @@
-"""What the target teaches: its own prompts, its answers and their features, and students cut from it."""
+"""What the target provides for training: its own prompts, its answers, their features, and students cut from it."""

@@ -1,10 +1,10 @@
-"""Small arrays by key, in a folder that any number of processes append to without a lock.
+"""A cache of small arrays by key, in a folder that any number of processes can append to without a lock.
 
-A process writes only files of its own. It appends each array to its log at once, so a kill loses nothing that was
-finished. A full log becomes an Arrow shard, sorted by key, which readers map into memory and search in place.
+A process writes only to its own files. It appends each array to its log at once, so killing the process loses nothing
+that was finished. A full log becomes an Arrow shard, sorted by key, which readers memory-map and search in place.
 
-Each array has a checksum, so damage costs only the arrays that it touches. A file holds half of a key, and the
-checksum covers all of it.
+Each array has a checksum, so damage costs only the arrays that it touches. A file stores only the first half of each
+key, and the checksum covers the whole key.
 """
 
 import struct
@@ -25,22 +25,22 @@ from draftsmith.files import Damage, atomic, read_record, remove, write_record, 
 from draftsmith.progress import warn
 
 FORMAT_VERSION = 2
-LOG_ROWS, LOG_BYTES = 1 << 15, 64 << 20  # at most; every reader holds a log in memory
-_HEADER = struct.Struct("<QQI")  # of an array in a log: its key, its checksum and its size in bytes
+LOG_ROWS, LOG_BYTES = 1 << 15, 64 << 20  # These limit a log's size, because every reader holds the log in memory.
+_HEADER = struct.Struct("<QQI")  # In a log, each array follows its key, its checksum and its size in bytes.
 
-_Stored = tuple[int, bytes]  # a checksum, and the array that should have it
+_Stored = tuple[int, bytes]  # This is a checksum and the bytes of the array that should match it.
 
 
 @dataclass(frozen=True)
 class _Summary:
     rows: int
     values: int
-    checksum: str  # of the keys, and of the arrays' own checksums
+    checksum: str  # This covers the keys and the arrays' own checksums.
 
 
 @dataclass(frozen=True)
 class _Manifest:
-    """Of one writer's shards."""
+    """Lists the shards of one writer."""
 
     shards: dict[str, _Summary]
 
@@ -48,13 +48,13 @@ class _Manifest:
 @dataclass
 class _Log:
     arrays: dict[int, _Stored] = field(default_factory=dict)
-    size: int = 0  # in bytes, to the end of the last whole array
+    size: int = 0  # This counts the bytes up to the end of the last whole array.
 
     def get(self, key: int) -> _Stored | None:
         return self.arrays.get(key)
 
     def extend(self, content: bytes) -> None:
-        """Take in the bytes from `size` on. The last array may be cut short by a kill, or be half written."""
+        """Parse the log's bytes from `size` on. The last array may be cut short by a kill, or be only half written."""
         start = 0
         while (body := start + _HEADER.size) <= len(content):
             key, checksum, size = _HEADER.unpack_from(content, start)
@@ -84,19 +84,19 @@ class _Shard:
 
 
 class ArrayCache:
-    """Keys are hexadecimal digests. Any thread may use it."""
+    """A cache whose keys are hexadecimal digests. Any thread may use it."""
 
     def __init__(self, folder: Path, column: str, dtype: type[np.integer]) -> None:
         self.folder, self._column, self._dtype = folder, column, dtype
-        self.writer = f"{time.time_ns():x}{uuid.uuid4().hex[:8]}"  # sorts after those of earlier runs
+        self.writer = f"{time.time_ns():x}{uuid.uuid4().hex[:8]}"  # This name sorts after those of earlier runs.
         self._manifest = _Manifest({})
-        self._files: dict[str, _Log | _Shard] = {}  # by name, the newest first
+        self._files: dict[str, _Log | _Shard] = {}  # The files are keyed by name, and the newest comes first.
         self._damaged: set[str] = set()
         self._listed = False
         self._lock = threading.RLock()
 
     def find(self, key: str) -> Iterator[np.ndarray]:
-        """Each array that is stored under the key, the newest first."""
+        """Yield each array that is stored under the key, newest first."""
         with self._lock:
             if not self._listed:
                 self.refresh()
@@ -134,7 +134,8 @@ class ArrayCache:
             arrays = list_column([np.frombuffer(content, self._dtype) for content in contents])
             columns = [pa.array(keys, pa.uint64()), pa.array(checksums, pa.uint64()), arrays]
             batch = pa.record_batch(columns, names=["key", "checksum", self._column])
-            # In this order, a reader finds every array at every moment, and no shard before its manifest.
+            # With the writes in this order, a reader can find every array at every moment, and never sees a shard
+            # before its manifest.
             self._manifest.shards[path.name] = _Shard(batch).summary()
             write_record(self.folder / f"{self.writer}.json", FORMAT_VERSION, self._manifest)
             with atomic(path) as partial:
@@ -143,7 +144,7 @@ class ArrayCache:
             self.refresh()
 
     def refresh(self) -> None:
-        """Take in what other processes have written since the last call."""
+        """Pick up what other processes have written since the last call."""
         with self._lock:
             own, files = self._own(".log").name, {}
             names = {own, *(path.name for path in self.folder.glob("*"))}
@@ -158,7 +159,7 @@ class ArrayCache:
             self._files, self._listed = files, True
 
     def report(self, name: str, problem: str) -> None:
-        """Warn of a damaged file in the folder, once."""
+        """Warn about a damaged file in the folder, once for each file."""
         if name not in self._damaged:
             self._damaged.add(name)
             warn(f"The cache's {self.folder / name} is damaged. {problem}. What it has lost is computed again.")
@@ -167,7 +168,7 @@ class ArrayCache:
         return self.folder / f"{self.writer}-{len(self._manifest.shards):05d}{suffix}"
 
     def _read_log(self, name: str, log: _Log) -> _Log:
-        with suppress(OSError), (self.folder / name).open("rb") as file:  # it may just have become a shard
+        with suppress(OSError), (self.folder / name).open("rb") as file:  # The log may just have become a shard.
             file.seek(log.size)
             log.extend(file.read())
         return log

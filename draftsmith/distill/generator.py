@@ -17,11 +17,12 @@ from draftsmith.models.loading.identity import digest
 from draftsmith.models.model import Features
 from draftsmith.options.decoding import Sampling
 
-_OPENING_TOKENS = 24  # a chat model writes a whole question, and a base model only the opening of a document
+# A base model writes only this many tokens to open a document, whereas a chat model writes a whole question.
+_OPENING_TOKENS = 24
 
 
 class DataGenerator:
-    """Makes jobs that write prompts and answers. What the store already has is not written again."""
+    """Makes the jobs that write prompts and answers. Anything that is already in the store is not written again."""
 
     def __init__(
         self,
@@ -39,7 +40,10 @@ class DataGenerator:
         self.counts = Counts()
 
     def invent(self, purpose: str, index: int) -> Job[Row | None]:
-        """Sample from the chat template cut off where the user's text begins (Magpie, arXiv 2406.08464)."""
+        """Make the target write a prompt (Magpie, arXiv 2406.08464).
+
+        It samples from the chat template, cut off at the point where the user's text begins.
+        """
         seed = int(digest(self.sampling.seed, purpose, index), 16)
         words, length = choose_opening(seed) if self.steered else ("", UNSTEERED.tokens)
         template, closing = self.chat.user_opening(), self.chat.user_closing()
@@ -48,7 +52,7 @@ class DataGenerator:
             opening = template
         length = min(length if self.chat.is_chat else _OPENING_TOKENS, max(1, (self.max_length - len(opening)) // 2))
         sampling = Sampling(max_new_tokens=length, temperature=1.0, top_p=0.95, seed=seed)
-        # The features are kept so that the answer can take over the prompt from the KV cache.
+        # The features are kept so that the answer can reuse the prompt's entries in the KV cache.
         request = Request(opening, sampling, frozenset(() if closing is None else [closing]), self.store.keeps_features)
         written, _ = yield from self._complete(request)
         if not written:
@@ -63,11 +67,12 @@ class DataGenerator:
         return Row(messages=({"role": "user", "content": text},), origin=f"self-written prompt {index}")
 
     def answer(self, row: Row, keeps_calls: bool = True) -> Job[list[Example]]:
-        """The target's answer to each turn of `row`, each after its own earlier ones.
+        """Make the target answer each turn of `row`, with its own earlier answers as the history.
 
-        Wherever the template keeps its history, the next prompt extends the very tokens that the target has read and
-        written. The conversation is then one example, in which each answer follows the context that it was written in.
-        With `keeps_calls`, the row's own tool calls are supervised too, since their results keep them in it anyway.
+        If the template leaves earlier turns unchanged, the next prompt extends exactly the tokens that the target has
+        read and written. The conversation is then one example, in which each answer follows the context that it was
+        written in. With `keeps_calls`, the row's own tool calls are supervised too, since they must stay in the
+        conversation for their results anyway.
         """
         if not row.messages:
             prompt = self.chat.first_prompt(row)
@@ -85,7 +90,7 @@ class DataGenerator:
         return self._readable(self._within_length(turns.examples()))
 
     def copy(self, row: Row) -> list[Example]:
-        """The row's own answers, as they are."""
+        """Make examples from the row's own answers, unchanged."""
         whole, counts = self.chat.examples(row)
         self.counts += counts
         if not ((examples := self._within_length(whole)) or counts.skipped):
@@ -95,8 +100,10 @@ class DataGenerator:
 
     def _converse(self, row: Row, turns: Turns, keeps_calls: bool) -> Job[None]:
         history: list[Message] = []
-        done = 0  # messages of the history that `turns` has
-        written: tuple[list[int], list[Features]] = [], []  # through the last answer; each brings all its features
+        done = 0  # This many messages of the history are already in `turns`.
+        # These are the tokens and features through the last answer. Each answer brings the features of its whole
+        # sequence.
+        written: tuple[list[int], list[Features]] = [], []
         for _ in turns_to_answer(row.messages, history):
             for turn in (turn for turn in answer_turns(history) if keeps_calls and turn >= done and not turns.is_full):
                 turns.copy(history[:turn], turns.ask(history[:turn]), history[turn])
@@ -113,7 +120,7 @@ class DataGenerator:
         self._keep(turns.examples(), *written)
 
     def _write(self, prompt: list[int]) -> Job[tuple[list[int], list[Features], bool]]:
-        """As `_complete`, and whether the length limit ended the answer."""
+        """Return what `_complete` does, and whether the length limit cut off the answer."""
         if not (request := self._request(prompt)):
             return [], [], False
         answer, features = yield from self._complete(request)
@@ -123,7 +130,7 @@ class DataGenerator:
         return answer, features, is_cut
 
     def _within_length(self, examples: list[Example]) -> list[Example]:
-        cut = (Example(each.tokens[: self.max_length], each.mask[: self.max_length]) for each in examples)
+        cut = (Example(example.tokens[: self.max_length], example.mask[: self.max_length]) for example in examples)
         return [example for example in cut if any(example.mask[1:])]
 
     def _readable(self, examples: list[Example]) -> list[Example]:
@@ -146,8 +153,12 @@ class DataGenerator:
         return Request(prompt, sampling, keep_features=self.store.keeps_features)
 
     def _complete(self, request: Request) -> Job[tuple[list[int], list[Features]]]:
-        """The new tokens, or none if it fails, and the whole sequence's features if they were computed and kept."""
-        # Settings at their defaults are left out, so that one which a later release adds leaves the keys as they are.
+        """Return the new tokens and the whole sequence's features.
+
+        There are no tokens if generation fails, and no features unless they were computed and kept.
+        """
+        # Settings at their defaults are left out, so that a setting added by a later release does not change the cache
+        # keys.
         settings = request.sampling.model_dump(exclude_defaults=True) | {
             "max_new_tokens": request.sampling.max_new_tokens
         }
@@ -162,7 +173,7 @@ class DataGenerator:
         return generation.new_tokens, generation.features
 
     def _keep(self, examples: list[Example], tokens: list[int], features: list[Features]) -> None:
-        """Store the features of `tokens`, if those are a whole example."""
+        """Store the features of `tokens`, if those tokens are a whole example."""
         for example in examples if features else ():
             if example.tokens == tuple(tokens):
                 self.store.save_features(example, self.taps, Features.join(features))

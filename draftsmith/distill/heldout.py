@@ -1,4 +1,4 @@
-"""Prompts that training never sees. They are told apart by content, so a duplicate cannot leak one."""
+"""Prompts that training never sees. They are identified by content, so a duplicate row cannot leak one."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,8 +21,8 @@ _ATTEMPTS = 8
 
 @dataclass(frozen=True)
 class HeldOut:
-    validation: list[Row]  # watched during training
-    test: list[Row]  # measured once, at the end
+    validation: list[Row]  # These are scored during training.
+    test: list[Row]  # These are measured once, at the end.
 
     def keys(self, chat: ChatFormat) -> frozenset[str]:
         return frozenset(chat.prompt_key(row) for row in (*self.validation, *self.test))
@@ -31,11 +31,14 @@ class HeldOut:
 def split_rows(
     rows: Iterable[Row], validation: int, test: int, chat: ChatFormat, max_length: int, vocab_size: int | None = None
 ) -> HeldOut:
-    """Hold out the prompts with the lowest digests: the same ones in any order, and mostly so as data grows."""
+    """Hold out the prompts with the lowest digests.
+
+    That chooses the same prompts whatever the order of the rows, and mostly the same ones as the data grows.
+    """
     wanted = validation + test
     enough = round(wanted / _LARGEST_SHARE)
     lowest: dict[str, Row] = {}
-    bound = "g"  # above every hexadecimal digest
+    bound = "g"  # This sorts after every hexadecimal digest.
     refusals = Counts()
 
     def is_usable(row: Row) -> bool:
@@ -65,7 +68,7 @@ def split_rows(
 
 
 def invent_rows(generator: DataGenerator, purpose: str, wanted: int, batch_size: int) -> list[Row]:
-    """Distinct self-written prompts. Each purpose has random draws of its own."""
+    """Make the target write distinct prompts. Each `purpose` gets its own random draws."""
 
     def numbered(index: int) -> Job[tuple[int, Row | None]]:
         return index, (yield from generator.invent(purpose, index))

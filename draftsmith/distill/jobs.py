@@ -8,12 +8,12 @@ from draftsmith.decode.sequence import Generation, Request
 
 T = TypeVar("T")
 
-# A job yields a request, is sent its finished generation, and at last returns its result.
+# A job yields a request, is sent the finished generation, and finally returns its result.
 Job = Generator[Request, Generation, T]
 
 
 def run_jobs(engine: Engine, jobs: Iterable[Job[T]]) -> Iterator[T]:
-    """Results in the order in which they finish. A job is taken from `jobs` only when a slot is free for it."""
+    """Yield the jobs' results as they finish. A job is taken from `jobs` only when a slot is free for it."""
     running: dict[Generation, Job[T]] = {}
 
     def advance(job: Job[T], finished: Generation | None) -> Iterator[T]:

@@ -1,7 +1,7 @@
-"""The output of `regenerate`, written so that a kill loses no row and doubles none.
+"""The output of `regenerate`, written so that killing the process neither loses nor duplicates a row.
 
 Rows are appended to FILE.partial as they finish, each with its index. At the end FILE is written, in the source's
-order. FILE.meta.json says what they were made from.
+order. FILE.meta.json records the data and settings that the rows were made from.
 """
 
 import json
@@ -20,7 +20,7 @@ class Journal:
     def __init__(self, out: Path, origin: dict[str, Any]) -> None:
         self.out, self.origin = out, json.loads(json.dumps(origin))
         self._partial, self._meta = (out.with_name(f"{out.name}.{end}") for end in ("partial", "meta.json"))
-        self._offsets: dict[int, int] = {}  # of each row's line, by its index
+        self._offsets: dict[int, int] = {}  # This maps a row's index to the offset of its line.
         self._file: BinaryIO | None = None
 
     def __contains__(self, index: int) -> bool:
@@ -34,7 +34,7 @@ class Journal:
         return self.out.exists() and not self._partial.exists()
 
     def check(self) -> None:
-        """Refuse to touch what another source or other settings made."""
+        """Refuse to touch an output that was made from another source or with other settings."""
         has_rows = self.out.exists() or (self._partial.exists() and self._partial.stat().st_size)
         if has_rows and not (self._meta.exists() and read_versioned(self._meta, FORMAT_VERSION) == self.origin):
             found = self.out if self.out.exists() else self._partial
@@ -60,7 +60,7 @@ class Journal:
                 line = line[self._file.write(line) :]
 
     def finish(self, total: int) -> None:
-        """Write the output. While it lacks some of the `total` rows, the journal stays for another attempt."""
+        """Write the output. If some of the `total` rows are missing, the journal is kept for another attempt."""
         offsets = [offset for _, offset in sorted(self._offsets.items())]
         with atomic(self.out) as partial, partial.open("wb") as rows, self._partial.open("rb") as journal:
             for offset in offsets:
@@ -71,7 +71,7 @@ class Journal:
             self._partial.unlink()
 
     def _recover(self) -> None:
-        """Take in the whole lines, and cut off one that a kill left unfinished."""
+        """Index the complete lines, and truncate a last line that a kill left unfinished."""
         assert self._file
         end = 0
         with self._partial.open("rb") as journal:

@@ -29,15 +29,16 @@ from draftsmith.options.loading import Loading
 from draftsmith.progress import log, progress_bar, warn
 
 _NAMED_REFUSALS = 5
-_RECORDED = {"max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop"}  # of the sampling
+# These sampling settings are recorded beside the output.
+_RECORDED = {"max_new_tokens", "temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop"}
 
 
 @dataclass(frozen=True)
 class Rewritten:
     index: int
     row: Row
-    refusal: str | None = None  # why the row could not be answered
-    answers: int = 0  # that were written. Only the last can be cut off
+    refusal: str | None = None  # This says why the row could not be answered.
+    answers: int = 0  # This counts the answers that were written. Only the last can be cut off.
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Regeneration:
     chat: ChatOptions
     sampling: Sampling
     loading: Loading
-    batch_size: int  # with an endpoint, the requests in flight
+    batch_size: int  # With an endpoint, this is the number of requests in flight.
     endpoint: str | None = None
 
     def write(self, out: Path) -> None:
@@ -84,7 +85,7 @@ class Regeneration:
             warn(f"{total - len(journal):,} rows were left out. The same command asks for them again.")
 
     def _with_traffic(self, row: Row) -> Row:
-        """The system prompt and the tools go into the output, since the answers depend on them."""
+        """Add the system prompt and the tools to the row. They go into the output, since the answers depend on them."""
         messages = tuple(self.chat.with_system_prompt(row.messages))
         return replace(row, messages=messages, tools=row.tools or tuple(self.chat.tools))
 
@@ -112,7 +113,7 @@ class Regeneration:
                 history.append(reader.finish(generation.transcript.text) | ending)
             return _rewritten(index, row, history)
 
-        return run_jobs(Engine(target, slots=self.batch_size), (rewrite(*each) for each in rows))
+        return run_jobs(Engine(target, slots=self.batch_size), (rewrite(*numbered_row) for numbered_row in rows))
 
     def _remotely(self, rows: Iterable[tuple[int, Row]], url: str) -> Iterator[Rewritten]:
         endpoint = Endpoint(url, self.target, self.chat, self.batch_size)
@@ -131,14 +132,14 @@ class Regeneration:
         running: set[Future[Rewritten]] = set()
         with ThreadPoolExecutor(self.batch_size) as pool, closing(endpoint):
             while running := running | {
-                pool.submit(rewrite, *each) for each in islice(pending, self.batch_size - len(running))
+                pool.submit(rewrite, *numbered_row) for numbered_row in islice(pending, self.batch_size - len(running))
             }:
                 finished, running = wait(running, return_when=FIRST_COMPLETED)
                 yield from (future.result() for future in sorted(finished, key=lambda f: f.exception() is not None))
 
 
 def _content_digest(reader: Reader) -> str:
-    """One pass over the source, which also finds a broken row before any answer is paid for."""
+    """Hash the source in one pass, which also finds any broken row before time is spent on answers."""
     content = hashlib.sha256()
     for row in reader:
         if not row.messages:

@@ -1,4 +1,4 @@
-"""How self-written prompts begin.
+"""The openings that steer self-written prompts.
 
 Left alone, a chat model mostly asks itself short questions in English, and its drafter is then weak on everything
 else. So most prompts are given their first words, and the target writes the rest. These openings are model-written.
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Topic:
     share: float
-    tokens: int  # how many the target may add
+    tokens: int  # The target may add this many tokens to the opening.
     openings: tuple[str, ...]
 
 
@@ -91,7 +91,7 @@ TOPICS = {
 
 
 def choose_opening(seed: int) -> tuple[str, int]:
-    """A prompt's first words, and how many tokens the target may add to them."""
+    """Return a prompt's first words, and how many tokens the target may add to them."""
     draws = random.Random(seed)
     (topic,) = draws.choices(list(TOPICS.values()), [topic.share for topic in TOPICS.values()])
     return draws.choice(topic.openings), topic.tokens

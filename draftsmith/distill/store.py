@@ -1,6 +1,6 @@
-"""The cache of what a target wrote and of its features, shared by every run.
+"""The cache of a target's answers and their features, which all runs share.
 
-An entry's key is a digest of all that determined it, so a changed setting cannot be served stale data.
+An entry's key is a digest of everything that determined the entry, so a changed setting never gets stale data.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,10 @@ class Store:
         self._version_1 = FileCache(home / "v1" / owner)
 
     def first_day(self) -> datetime:
-        """When this cache was first used. A template that prints the date gets this one, so prompts do not change."""
+        """Return the day on which this cache was first used.
+
+        A chat template that prints the date is given this one, so that prompts do not change from day to day.
+        """
         try:
             return datetime.fromisoformat((self.root / "date").read_text())
         except (OSError, ValueError):
@@ -40,7 +43,7 @@ class Store:
             return datetime.fromisoformat(today)
 
     def find(self, key: str) -> list[int] | None:
-        """An answer's own tokens. Its prompt is not stored, since whoever asks has that."""
+        """Return an answer's tokens. The prompt is not stored, since the caller already has it."""
         tokens = next(self._answers.find(key), None)
         return self._version_1.answer(key) if tokens is None else tokens.tolist()
 
@@ -48,29 +51,31 @@ class Store:
         self._answers.append(key, np.array(tokens))
 
     def seal(self) -> None:
-        """Move what has been saved into Arrow shards. It is safe from a kill before that too."""
+        """Move the saved entries into Arrow shards. They survive a kill even before this is called."""
         self._answers.seal()
         self._states.index.seal()
 
     def save_features(self, example: Example, taps: Sequence[int], features: Features) -> None:
-        """The last hidden state is an entry of its own, since every method reads it whatever else it taps."""
+        """Cache the features. The last hidden state is a separate entry, because every method reads it."""
         for layers, tensor in {(): features.hidden, **({tuple(taps): features.tapped} if taps else {})}.items():
             if self.keeps_features and self._states.find(key := digest(example.tokens, layers)) is None:
                 self._states.save(key, tensor)
 
     def cached_features(self, examples: Sequence[Example], taps: Sequence[int]) -> list[Features | None]:
-        """On the host. Another thread may call this, to read ahead."""
+        """Return the cached features, on the host. Another thread may call this to read ahead."""
         if not self.keeps_features:
             return [None] * len(examples)
         found = [self._find_features(example, taps) for example in examples]
         if any(features is None for features in found):
-            self._states.index.refresh()  # another rank may have had them in an earlier epoch
-        return [each or self._find_features(example, taps) for example, each in zip(examples, found, strict=True)]
+            self._states.index.refresh()  # Another rank may have cached them in an earlier epoch.
+        return [
+            features or self._find_features(example, taps) for example, features in zip(examples, found, strict=True)
+        ]
 
     def features(
         self, examples: Sequence[Example], taps: Sequence[int], cached: Sequence[Features | None] | None = None
     ) -> Features:
-        """The features at every token but each example's last: from the disk, or else from one pass of the target.
+        """Return the features of every token but each example's last, from the disk or from one pass of the target.
 
         All the ranks that share the target call this together.
         """

@@ -1,4 +1,4 @@
-"""Where a draft model starts from: an existing model, a cut of the target, or random weights."""
+"""A draft model's starting point, which is an existing model, a cut of the target, or random weights."""
 
 import copy
 from collections.abc import Sequence
@@ -18,15 +18,16 @@ from draftsmith.models.surgery import check_derivable, copy_weights, layer_influ
 from draftsmith.schema import Schema
 
 CUT, FRESH = "cut", "fresh"
-_CALIBRATION_TOKENS = 256  # of each example
-_FEWEST_TO_COPY, _MOST_TO_COPY = 5, 4  # the layers of a student that keeps those that copy, and how many it keeps
+_CALIBRATION_TOKENS = 256  # Only this many tokens of each example are used.
+# A student with at least the first number of layers keeps up to the second number of the target's copying layers.
+_FEWEST_TO_COPY, _MOST_TO_COPY = 5, 4
 
 
 class StudentOptions(Schema):
-    student: str = CUT  # or FRESH, or the id or folder of a model with the target's tokenizer
-    layers: PositiveInt | None = None  # by default a fifth of the target's
+    student: str = CUT  # This is CUT, FRESH, or the id or folder of a model with the target's tokenizer.
+    layers: PositiveInt | None = None  # The default is a fifth of the target's layers.
     intermediate_size: PositiveInt | None = None
-    prime: bool = True  # fit a cut student's layers to the gaps between them, before training
+    prime: bool = True  # Before training, fit a cut student's layers to make up for the dropped layers between them.
     train_embeddings: bool = False
     lora: Lora | None = None
 
@@ -40,7 +41,7 @@ class StudentOptions(Schema):
 
 
 def derive_student(target: Target, options: StudentOptions, calibration: Sequence[Example]) -> tuple[Any, list[int]]:
-    """A smaller fp32 model of the target's architecture, and the target's layers that it stands for."""
+    """Return a smaller fp32 model of the target's architecture, and the target's layers that it corresponds to."""
     lm = target.lm
     check_derivable(target, target.loading, options.student == CUT)
     total = lm.config.num_hidden_layers
@@ -50,7 +51,8 @@ def derive_student(target: Target, options: StudentOptions, calibration: Sequenc
     sequences = [example.tokens[:_CALIBRATION_TOKENS] for example in calibration] if options.student == CUT else []
     influence = layer_influence(lm, sequences)
     if sequences and options.prime and not options.lora and count >= _FEWEST_TO_COPY and _layers_are_alike(lm):
-        # They barely turn the stream on ordinary text, and without them the student cannot copy from its prompt.
+        # The copying layers have little influence on ordinary text, but without them the student cannot copy from its
+        # prompt.
         influence[copying_layers(lm)[: min(_MOST_TO_COPY, count - 2)]] = torch.inf
     kept = sorted(influence.topk(count).indices.tolist()) if sequences else [i * total // count for i in range(count)]
     kept = with_attention(lm, kept, influence)

@@ -1,4 +1,4 @@
-"""Large tensors by key. Each process appends their bytes to one file of its own, and an index says where each lies."""
+"""A cache of large tensors by key. Each process appends their bytes to its own file, and an index locates them."""
 
 import secrets
 from pathlib import Path
@@ -11,11 +11,12 @@ from xxhash import xxh3_64_intdigest
 from draftsmith.distill.arrays import ArrayCache
 from draftsmith.files import writing
 
-_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64  # stored by their positions here
+# A dtype is stored as its position in this tuple.
+_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 
 
 class TensorCache:
-    """Any thread may find tensors, and one may save them."""
+    """Any thread may look up tensors, but only one thread may save them."""
 
     def __init__(self, folder: Path) -> None:
         self.index = ArrayCache(folder, "place", np.uint64)
@@ -38,7 +39,7 @@ class TensorCache:
         return None
 
     def save(self, key: str, tensor: Tensor) -> None:
-        """`tensor` is [rows, width]. It enters the index only once it is whole."""
+        """Save a [rows, width] tensor. It enters the index only once all its bytes are written."""
         content, path = _bytes(tensor.cpu()), self._path(self._own)
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -53,5 +54,5 @@ class TensorCache:
 
 
 def _bytes(tensor: Tensor) -> memoryview:
-    """Shared with the tensor if that is contiguous."""
+    """Return the tensor's bytes, which share its memory if it is contiguous."""
     return tensor.contiguous().view(-1).view(torch.uint8).numpy().data

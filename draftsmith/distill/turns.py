@@ -1,4 +1,4 @@
-"""Which turns of a conversation the target rewrites."""
+"""Choosing which turns of a conversation the target rewrites."""
 
 from collections.abc import Iterator, Sequence
 
@@ -33,7 +33,7 @@ def turns_to_answer(messages: Sequence[Message], history: list[Message]) -> Iter
 
 
 def asked_first(chat: ChatFormat, row: Row) -> list[int]:
-    """The prompt of the first answer that the target writes, which follows any tool calls that are kept."""
+    """Return the prompt of the first answer that the target writes. It includes any tool calls that are kept."""
     history: list[Message] = []
     for _ in turns_to_answer(row.messages, history) if row.messages else ():
         return chat.row_prompt(row, history)

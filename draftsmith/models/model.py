@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Features:
-    """What the model computed at each of a run of tokens."""
+    """The hidden states that the model computed for a run of tokens."""
 
     hidden: Tensor  # [tokens, width], after the final norm
     tapped: Tensor  # [tokens, taps * width]; tap i is the residual stream entering layer i
@@ -52,7 +52,7 @@ class Features:
 
 
 class CausalLM(nn.Module):
-    """Wraps a target or a draft model. From here on the model attends through an `Attention` alone."""
+    """Wraps a target or a draft model. Once wrapped, the model attends only through an `Attention` object."""
 
     def __init__(self, model: Any) -> None:
         super().__init__()
@@ -63,13 +63,13 @@ class CausalLM(nn.Module):
         self.context_length: int | None = _context_length(self.config)
         self._backbone_name = backbone_name(model)
         backbone = self.backbone
-        # A packed row has no padding, and looking for some would wait for the device.
+        # A packed row has no padding, and checking for it would synchronise with the device.
         backbone.warn_if_padding_and_no_attention_mask = lambda *_: None
         take_over_query_scaling(backbone)
         divert_mixers(layer for layers in self._stacks() for layer in layers)
         self.fused: FusedBackbone | None = None
         self._cache_shapes: dict[tuple[torch.device, torch.dtype], CacheShapes] = {}
-        # What `support` finds out by trial.
+        # `checks/support.py` sets these by trying the model.
         self.triton = False
         self.capturable: bool | None = None
         self.stock_logits: Tensor | None = None
@@ -77,7 +77,7 @@ class CausalLM(nn.Module):
         self.checks: list[Check] = []
 
     def tune(self, precision: Precision) -> None:
-        """Make a frozen model fast: fused layers if it is of a kind that they fit, and prepacked linear ones."""
+        """Speed up a frozen model: fuse its layers if its family allows that, and prepack its linear layers."""
         backbone = self.backbone
         if fits_fused(backbone):
             self.fused = FusedBackbone(backbone, precision, self.triton)
@@ -101,17 +101,17 @@ class CausalLM(nn.Module):
 
     @property
     def backbone(self) -> Any:
-        """From the tokens to the last hidden state."""
+        """The module that maps tokens to the last hidden state."""
         return self.model.get_submodule(self._backbone_name)
 
     @property
     def layers(self) -> nn.ModuleList:
-        """Empty for the few families that have no one stack of them."""
+        """The decoder layers. The list is empty for the few families that have no single stack of layers."""
         return next(self._stacks(), nn.ModuleList())
 
     @property
     def cache_shapes(self) -> CacheShapes:
-        """Found by one pass, so that nothing depends on the model's family or on where its layers lie."""
+        """The shapes of the KV cache. One pass finds them, so they need no knowledge of the family or the devices."""
         if (placement := (self.device, self.dtype)) not in self._cache_shapes:
             probe = _ShapeProbe(AttentionMetadata(Packing([1], self.device)))
             with torch.no_grad():
@@ -127,14 +127,14 @@ class CausalLM(nn.Module):
         tokens: Tensor,  # [tokens], packed as `attention` says
         attention: Attention,
         taps: Sequence[int] = (),
-        positions: Tensor | None = None,  # [tokens], in place of those of `attention`
+        positions: Tensor | None = None,  # [tokens]; overrides the positions in `attention`
     ) -> Features:
         positions = attention.positions if positions is None else positions
         hidden, streams = (self.fused or self._stock)(tokens, positions, attention, taps)
         return Features(hidden, torch.cat(streams, dim=-1) if taps else hidden[:, :0])
 
     def forward_full(self, sequences: Sequence[Sequence[int]], taps: Sequence[int] = ()) -> Features:
-        """The features of whole sequences, one after another."""
+        """Return the features of whole sequences, concatenated."""
         tokens = upload([token for sequence in sequences for token in sequence], self.device)
         metadata = AttentionMetadata(Packing([len(sequence) for sequence in sequences], self.device))
         trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in self.parameters())
@@ -142,33 +142,37 @@ class CausalLM(nn.Module):
 
     @torch.no_grad()
     def features(self, sequences: Sequence[Sequence[int]], taps: Sequence[int]) -> list[Features]:
-        """Of each sequence. The ranks that share a model all call this together, each with its own or with none."""
-        return self.forward_full(sequences, taps).split([len(each) for each in sequences]) if sequences else []
+        """Return the features of each sequence.
+
+        All the ranks that share a model call this together, each with its own sequences or with none.
+        """
+        return self.forward_full(sequences, taps).split([len(sequence) for sequence in sequences]) if sequences else []
 
     def lead(self, work: Callable[[], T]) -> T:
-        """Run `work`, which uses this model. If the model is sharded, the first rank does so for all."""
+        """Run `work`, which uses this model. If the model is sharded, its first rank runs it for all its ranks."""
         return work()
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.model.get_input_embeddings()(tokens)
 
     def readable(self, tokens: Tensor) -> Tensor:
-        """Another model of the family may emit a padding id that this one has no embedding for."""
+        """Replace ids beyond the vocabulary by 0. Another model of the family may have more padding ids."""
         return tokens.masked_fill(tokens >= self.vocab_size, 0)
 
     def shallow_copy(self) -> Any:
-        """A stock model whose modules are its own and whose weights are shared with this one."""
+        """Return a copy of the stock model that has its own modules but shares this one's weights."""
         return copy.deepcopy(self.model, {id(weight): weight for weight in self.model.parameters()})
 
     def checkpoint_gradients(self) -> None:
         self.model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": checkpoint_contexts})
-        # Layers recompute only in training mode. Their insides stay in evaluation mode, so dropout stays off.
+        # A layer is recomputed only in training mode. Its submodules stay in evaluation mode, so dropout stays off.
         for layer in self.layers:
             layer.training = True
 
     def _stacks(self) -> Iterator[nn.ModuleList]:
         lists = (part for part in self.backbone.modules() if isinstance(part, nn.ModuleList))
-        depths = self.config.num_hidden_layers, getattr(self.config, "num_layers", None)  # LongCat's count twice
+        # LongCat's `num_hidden_layers` counts each layer twice.
+        depths = self.config.num_hidden_layers, getattr(self.config, "num_layers", None)
         return (layers for layers in lists if len(layers) in depths)
 
     def _stock(
@@ -178,7 +182,7 @@ class CausalLM(nn.Module):
             hidden = self.backbone(
                 input_ids=tokens[None], position_ids=positions[None], use_cache=False, attention=attention
             ).last_hidden_state[0]
-        # Gemma 3n stacks several streams, of which the first is the one that its layers read.
+        # Gemma 3n stacks several residual streams, and its layers read the first.
         return hidden.to(tokens.device), [tapped[tap].flatten(0, -3)[0].to(tokens.device) for tap in taps]
 
     @contextmanager
@@ -202,14 +206,16 @@ class CausalLM(nn.Module):
 def _context_length(config: Any) -> int | None:
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
-        # Beyond this length it rotates every position differently, which would spoil the cache and the whole batch.
+        # Beyond this length LongRoPE rotates every position differently, which would invalidate the cache of the whole
+        # batch.
         return rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
-    # A user who adds RoPE scaling to a config usually leaves this key as it was. Dynamic scaling extends nothing
-    # here, since it too would change the rotation of every position.
+    # A user who adds RoPE scaling to a config usually leaves `max_position_embeddings` as it was. Dynamic scaling does
+    # not extend the context here, since it too would change the rotation of every position.
     stated, rope = getattr(config, "max_position_embeddings", None), rope.get("full_attention", rope) or {}
     if stated and rope.get("rope_type") == "yarn":
         return max(stated, int((rope.get("original_max_position_embeddings") or stated) * (rope.get("factor") or 1)))
-    if stated and rope.get("rope_type") == "linear" and rope is config.rope_parameters:  # Gemma 3's is scaled already
+    # Gemma 3 nests its RoPE parameters by layer type, and its stated length is already scaled.
+    if stated and rope.get("rope_type") == "linear" and rope is config.rope_parameters:
         return max(stated, int(stated * rope["factor"]))
     return stated
 

@@ -1,4 +1,4 @@
-"""From the last hidden state to logits, as the model's own forward pass does it."""
+"""The output layer, which turns the last hidden state into logits as the model's own forward pass does."""
 
 from typing import Any, Self
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 
 class OutputLayer(nn.Module):
-    """The output projection with the scaling and the soft cap that some families apply after it. Differentiable."""
+    """The differentiable output projection, with the scale and the soft cap that some families apply after it."""
 
     def __init__(self, projection: Any, scale: float = 1.0, softcap: float | None = None) -> None:
         super().__init__()
@@ -18,19 +18,22 @@ class OutputLayer(nn.Module):
         config = model.config.get_text_config()
         scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         scale *= getattr(config, "output_multiplier", None) or 1.0
-        if model.config.model_type == "cohere2_vision":  # which ignores its language model's
+        if model.config.model_type == "cohere2_vision":  # This family ignores its language model's logit scale.
             scale = 1.0
         return cls(model.get_output_embeddings(), scale, getattr(config, "final_logit_softcapping", None))
 
     def forward(self, hidden: Tensor) -> Tensor:
-        """[..., width] -> fp32 [..., vocabulary]."""
+        """Map hidden states [..., width] to fp32 logits [..., vocabulary]."""
         logits = self._project(hidden).float()
         if self.scale != 1.0:
             logits = logits * self.scale
         return logits if self.softcap is None else torch.tanh(logits / self.softcap) * self.softcap
 
     def _project(self, hidden: Tensor) -> Tensor:
-        """Autocast keeps the cast of a trained matrix, but would cast a frozen one again for each chunk and depth."""
+        """Apply the projection, keeping a bfloat16 copy of a frozen matrix.
+
+        Autocast caches its cast of a trained matrix, but would cast a frozen one again for each chunk and depth.
+        """
         projection, weight = self.projection, self.projection.weight
         is_frozen = type(projection) is nn.Linear and weight.dtype == torch.float32 and not weight.requires_grad
         if not (is_frozen and _trains_in_bfloat16(weight.device)):
@@ -40,7 +43,7 @@ class OutputLayer(nn.Module):
         return nn.functional.linear(hidden.to(weight.device), projection.rounded, projection.bias)
 
     def restricted(self, token_ids: Tensor, trained: bool = False) -> Self:
-        """A copy that scores only these tokens."""
+        """Return a copy that scores only these tokens."""
         weight, bias = self.projection.weight, self.projection.bias
         projection = nn.Linear(weight.shape[1], len(token_ids), bias=bias is not None, device="meta")
         rows = token_ids.to(weight.device)

@@ -1,4 +1,4 @@
-"""The entry point of training: from what a caller gives to a run, which leaves the caller's process as it was."""
+"""The entry point of training. It turns a caller's arguments into a run, and leaves the process as it found it."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -62,7 +62,7 @@ def train_drafter(
 def run_recipe(
     recipe: Recipe, started: float, loaded_model: LoadedModel | None = None, callbacks: Sequence[Any] = ()
 ) -> Evaluation | None:
-    """`started` is when the user's wait began, on the monotonic clock."""
+    """Run a parsed recipe. `started` is the time at which the user began to wait, on the monotonic clock."""
     recipe = with_starting_method(recipe)
     with ExitStack() as stack:
         stack.enter_context(restoring_random_state(torch.device("cpu")))

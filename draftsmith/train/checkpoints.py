@@ -1,7 +1,7 @@
-"""Checkpoints: whole tensors in safetensors, so a run can resume on any number of ranks and nothing is unpickled.
+"""Checkpoints, stored as whole tensors in safetensors files.
 
-Each rank writes a share of the weights, with their optimiser state, to files of its own. Version 1 had one such pair
-of files and no checksums.
+A run can therefore resume on any number of ranks, and nothing is unpickled. Each rank writes a share of the weights,
+and their optimiser state, to its own pair of files. Version 1 had a single pair of files and no checksums.
 """
 
 import zlib
@@ -33,7 +33,7 @@ _OPTIMIZER_STATES = {"momentum"}, {"step", "exp_avg", "exp_avg_sq"}  # Muon's an
 
 @dataclass(frozen=True)
 class Position:
-    """Where a run stands."""
+    """How far a run has got, and which of its steps was the best so far."""
 
     step: int
     steps: int
@@ -43,7 +43,8 @@ class Position:
 
 @dataclass(frozen=True)
 class _Contents:
-    files: dict[str, int | None] = field(default_factory=lambda: dict.fromkeys(_VERSION_1_FILES))  # with their CRC-32
+    # This maps each file's name to its CRC-32.
+    files: dict[str, int | None] = field(default_factory=lambda: dict.fromkeys(_VERSION_1_FILES))
 
 
 class Checkpoints:
@@ -60,7 +61,7 @@ class Checkpoints:
 
     @contextmanager
     def in_background(self) -> Iterator[None]:
-        """Within it, `save` returns once the tensors are on the host, and a thread writes them while training goes on.
+        """Write checkpoints in a thread while training goes on. `save` then returns once the tensors are on the host.
 
         A failure to write is raised by the next `save` or `wait`, which all the ranks reach at the same step.
         """
@@ -72,7 +73,7 @@ class Checkpoints:
             self._writer = self._pending = None
 
     def wait(self) -> None:
-        """Until the last checkpoint is on the disk."""
+        """Block until the last checkpoint is on the disk."""
         if pending := self._pending:
             self._pending = None
             pending.result()
@@ -131,7 +132,7 @@ class Checkpoints:
             raise self._damaged(step, damage.problem) from None
 
     def _tensors(self, step: int, part: str) -> Iterator[tuple[str, Tensor]]:
-        """One at a time, so that a rank holds no more than its own shards and one whole tensor."""
+        """Yield the tensors one at a time, so that a rank holds only its own shards and one whole tensor."""
         for name, checksum in self._state(step, _Contents).files.items():
             if name.startswith(part):
                 path = self._path(step) / name
@@ -151,7 +152,7 @@ class Checkpoints:
     def _prune(self, position: Position) -> None:
         for step in self.steps()[: -self.keep]:
             if step != position.best_step:
-                # Renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
+                # The folder is renamed first, so that a kill cannot leave half a checkpoint under a checkpoint's name.
                 self._path(step).rename(self.folder / f"{PARTIAL}{step}")
         for leftover in self.folder.glob(f"{PARTIAL}*"):
             remove(leftover)
@@ -161,7 +162,10 @@ class Checkpoints:
 
 
 def _own_share(trainee: Trainee, optimizer: torch.optim.Optimizer, ranks: Ranks) -> dict[str, dict[str, Tensor]]:
-    """A copy on the host of what this rank writes. Shards are joined one tensor at a time, and kept by its owner."""
+    """Copy the tensors that this rank writes to the host.
+
+    Sharded tensors are gathered one at a time, and only the rank that owns a tensor keeps it.
+    """
     trained = trainee.trained()
     owners = ranks.owners([weight.numel() for weight in trained.values()])
     share: dict[str, dict[str, Tensor]] = {"weights": {}, "optimizer": {}}
@@ -175,7 +179,7 @@ def _own_share(trainee: Trainee, optimizer: torch.optim.Optimizer, ranks: Ranks)
 
 
 def _write_file(path: Path, tensors: dict[str, Tensor]) -> tuple[str, int]:
-    with atomic(path) as partial:  # which flushes it from the machine that wrote it
+    with atomic(path) as partial:  # `atomic` also flushes the file from the machine that wrote it.
         save_file(tensors, partial)
         return path.name, _checksum(partial)
 

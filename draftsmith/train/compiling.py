@@ -1,4 +1,4 @@
-"""The parts of a step that run compiled. Their shapes are fixed, so each compiles once."""
+"""Compiling the parts of a training step. Their shapes are fixed, so each part compiles once."""
 
 from collections.abc import Callable
 from functools import cache
@@ -12,5 +12,6 @@ BACKEND: Any = "inductor"
 @cache
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     optimised = torch.compile(function, fullgraph=True, dynamic=False, backend=BACKEND)
-    # DDP would cut the graph at its buckets, to overlap an exchange that a drafter's few layers leave no time for.
+    # DDP would split the graph at its buckets, to overlap the gradient exchange with the backward pass. A drafter has
+    # too few layers for that to help.
     return torch._dynamo.config.patch(optimize_ddp=False)(optimised)

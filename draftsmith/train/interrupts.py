@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 
 class Interrupted(KeyboardInterrupt):
-    """Training stopped on a signal, after saving."""
+    """Training saved a checkpoint and stopped because of a signal."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -15,7 +15,7 @@ class Interrupted(KeyboardInterrupt):
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
-    """Yield the list to which signals are added. A second Ctrl-C interrupts at once."""
+    """Collect signals in the yielded list instead of acting on them. A second Ctrl-C interrupts at once."""
     received: list[int] = []
 
     def note(number: int, _: object) -> None:

@@ -1,4 +1,4 @@
-"""The one training loop. It knows no method by name."""
+"""The training loop, which all methods share. It has no branch on a method's name."""
 
 import math
 import time
@@ -105,7 +105,8 @@ class Loop:
                     pace.steps.append(now - began)
                     if (affordable := pace.affordable(now)) is not None:
                         steps = refit(position.step, steps, most, affordable)
-                # Clocks differ, so rank 0's decides. A signal to any rank, or a callback's request, holds for them all.
+                # Clocks differ, so rank 0's clock decides. A signal or a callback's request on any rank applies to all
+                # ranks.
                 overdue = now - saved > settings.checkpoint_minutes * 60
                 asked, leads = self.callbacks.requests(), self.ranks.is_main
                 wishes = STOP in asked, EVALUATE in asked, SAVE in asked or (overdue and leads)
@@ -127,12 +128,13 @@ class Loop:
                     raise Interrupted(received)
                 show(position.step / steps, f"step {position.step:,} of {steps:,}, {_described(figures)}")
             self.checkpoints.wait()
-        if late := [number for numbers in self.ranks.gather(signals) for number in numbers]:  # during the last save
+        # A signal may have arrived during the last save.
+        if late := [number for numbers in self.ranks.gather(signals) for number in numbers]:
             raise Interrupted(late[0])
         return position
 
     def _step(self, steps: Iterator[Step], position: Position) -> dict[str, float]:
-        """It reads the device once, when all of its work has been queued."""
+        """Take one optimiser step. The host reads from the device only once, after all the work is queued."""
         started, step = time.perf_counter(), next(steps)
         total = torch.zeros((), device=self.trainee.target.lm.device)
         for index, row in enumerate(step.rows):
@@ -142,7 +144,8 @@ class Loop:
             with self.ranks.accumulating(self.model, more_to_come=index < len(step.rows) - 1):
                 with self.trainee.autocast():
                     loss = self.model(batch, position.step) / step.supervised
-                # Gradients are averaged over the ranks, and the count of tokens is already that of them all.
+                # Gradients are averaged over the ranks, but the loss is already divided by the tokens of all ranks, so
+                # undo the average.
                 (loss * self.ranks.size).backward()
             total += loss.detach()
         norm = gather_full(torch.nn.utils.clip_grad_norm_(self.trainee.trained().values(), self.settings.max_grad_norm))
@@ -200,7 +203,7 @@ class Loop:
     @spent_on("saving")
     def _save(self, position: Position) -> None:
         self.checkpoints.save(position, self.trainee, self.optimizer, self.ranks)
-        if self.callbacks.listen_to("on_save"):  # they expect to find it on the disk
+        if self.callbacks.listen_to("on_save"):  # These callbacks expect to find the checkpoint on the disk.
             self.checkpoints.wait()
             self.callbacks.fire("on_save", position)
 
@@ -211,5 +214,5 @@ class Loop:
 
 
 def _described(figures: dict[str, float]) -> str:
-    peak = f" ({figures['share_of_peak']:.0%} of the cards' peak)" if "share_of_peak" in figures else ""
-    return f"loss {figures['loss']:.3f}, {figures['tokens_per_second']:,.0f} tokens/s{peak}"
+    mfu = f" ({figures['share_of_peak']:.0%} of the cards' peak)" if "share_of_peak" in figures else ""
+    return f"loss {figures['loss']:.3f}, {figures['tokens_per_second']:,.0f} tokens/s{mfu}"

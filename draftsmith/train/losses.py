@@ -1,6 +1,6 @@
 """The losses that every method can train with. p is the target's distribution and q the drafter's.
 
-With a reduced draft vocabulary, p is not renormalised over it: the mass outside is lost to acceptance.
+With a reduced draft vocabulary, p is not renormalised, because the mass outside it can never be accepted.
 """
 
 import math
@@ -14,16 +14,16 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class TeacherDistribution:
-    """What the target says at some rows, over the draft vocabulary."""
+    """The target's distribution at some rows, over the draft vocabulary."""
 
     log_p: Tensor  # [rows, draft vocabulary]
     p: Tensor  # [rows, draft vocabulary]
     label: Tensor  # [rows]: the column of the sequence's own token, or -1 if it cannot be drafted
-    entropy: Tensor  # [rows]: of p within the draft vocabulary, weighted by its mass there
+    entropy: Tensor  # [rows]: the entropy of p within the draft vocabulary, weighted by p's mass there
 
     @staticmethod
     def of(logits: Tensor, labels: Tensor, vocabulary: Tensor) -> "TeacherDistribution":
-        """From the target's logits [rows, vocabulary] and the sequence's tokens [rows]."""
+        """Build it from the target's logits [rows, vocabulary] and the sequence's tokens [rows]."""
         log_p = logits.log_softmax(dim=-1)
         if len(vocabulary) < logits.shape[1]:
             log_p = log_p.index_select(1, vocabulary)
@@ -31,7 +31,10 @@ class TeacherDistribution:
 
     @staticmethod
     def narrow(logits: Tensor, labels: Tensor, vocabulary: Tensor) -> "TeacherDistribution":
-        """From the draft vocabulary's logits alone. p's mass there counts as 1 if the sequence's token is there."""
+        """Build it from the draft vocabulary's logits alone.
+
+        The mass of p within the draft vocabulary counts as 1 if the sequence's token is in it, and as 0 otherwise.
+        """
         log_p, columns = logits.log_softmax(dim=-1), label_columns(labels, vocabulary)
         return _distribution(log_p, log_p.exp().mul_((columns >= 0).to(log_p.dtype)[:, None]), columns)
 
@@ -50,7 +53,7 @@ def label_columns(labels: Tensor, vocabulary: Tensor) -> Tensor:
 
 
 def overlap(log_q: Tensor, teacher: TeacherDistribution) -> Tensor:
-    """a = Σ min(p, q): the chance that a token drawn from q is accepted."""
+    """Return a = Σ min(p, q), which is the probability that a token drawn from q is accepted."""
     return torch.minimum(teacher.p, log_q.exp()).sum(dim=-1)
 
 
@@ -59,7 +62,7 @@ def cross_entropy(log_q: Tensor, teacher: TeacherDistribution) -> Tensor:
 
 
 def forward_kl(log_q: Tensor, teacher: TeacherDistribution) -> Tensor:
-    """KL(p‖q) within the draft vocabulary, weighted by the mass of p that lies in it."""
+    """Return KL(p‖q) within the draft vocabulary, weighted by the mass of p that lies in it."""
     return -(teacher.p * log_q).sum(dim=-1) - teacher.entropy
 
 
@@ -78,23 +81,26 @@ def total_variation(log_q: Tensor, teacher: TeacherDistribution) -> Tensor:
 
 
 def lk_log(log_q: Tensor, teacher: TeacherDistribution) -> Tensor:
-    """−log a, summed in log space so that it stays finite where p and q barely meet."""
+    """Return −log a. It is summed in log space, so that it stays finite where p and q barely overlap."""
     return -torch.minimum(teacher.log_p, log_q).logsumexp(dim=-1)
 
 
 def lk_hybrid(log_q: Tensor, teacher: TeacherDistribution) -> Tensor:
-    """λ·KL(p‖q) + (1 − λ)(1 − a) with λ = exp(−3a): KL while the drafter is far off, and then acceptance itself."""
+    """Return λ·KL(p‖q) + (1 − λ)(1 − a) with λ = exp(−3a).
+
+    The loss is mostly KL while the drafter is far from the target, and later optimises acceptance directly.
+    """
     a = overlap(log_q, teacher)
     blend = torch.exp(-3 * a.detach())
     return blend * forward_kl(log_q, teacher) + (1 - blend) * (1 - a)
 
 
-def d_pace(chances: Tensor, counted: Tensor) -> Tensor:
-    """Weights a guess by the accepted length that depends on it. All are [depths, drafts].
+def d_pace(probabilities: Tensor, counted: Tensor) -> Tensor:
+    """Weight each guess by the accepted length that depends on it. All tensors are [depths, drafts].
 
-    With s = (1 + the drafter's chance for the right token) / 2, depth j gets the sum over m ≥ j of s₁·…·sₘ.
+    With s = (1 + the drafter's probability of the right token) / 2, depth j gets the sum over m ≥ j of s₁·…·sₘ.
     """
-    reached = torch.where(counted > 0, (1 + chances) / 2, 1).cumprod(dim=0) * counted
+    reached = torch.where(counted > 0, (1 + probabilities) / 2, 1).cumprod(dim=0) * counted
     return reached.flip(0).cumsum(dim=0).flip(0)
 
 

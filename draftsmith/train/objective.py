@@ -1,4 +1,4 @@
-"""The loss of a batch, computed in chunks so that no [tokens, vocabulary] tensor for all of it ever exists."""
+"""The loss of a batch, computed in chunks so that the whole [tokens, vocabulary] tensor never exists."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -20,33 +20,34 @@ FIGURES = "loss", "acceptance", "overlap"
 
 @dataclass(frozen=True, slots=True)
 class _Chunk:
-    """Some rows, whose teacher distribution is built once, and the guesses at them of every depth."""
+    """Some rows whose teacher distribution is built once, and the guesses of every depth that predict those rows."""
 
     rows: Tensor  # [rows]
-    anchors: Tensor  # [depths, guesses]: whose draft each guess is part of
-    counted: Tensor  # [depths, guesses]; the others are padding
-    slots: Tensor | None  # [depths, guesses]: which of the rows each guesses at. None if guess i is at row i
+    anchors: Tensor  # [depths, guesses]: the anchor whose draft each guess belongs to
+    counted: Tensor  # [depths, guesses]: false for the guesses that are padding
+    slots: Tensor | None  # [depths, guesses]: the row that each guess predicts, or None if guess i predicts row i
 
 
 @dataclass(frozen=True)
 class Objective:
-    """How a student's states are scored against the target's."""
+    """Scores a student's hidden states against the target's."""
 
     teacher_logits: Callable[[Tensor], Tensor]
-    student_logits: Callable[[Tensor, int], Tensor]  # from the states, and their depth from 0
-    output_parameters: Sequence[nn.Parameter]  # the weights inside `student_logits`
+    student_logits: Callable[[Tensor, int], Tensor]  # This takes the states and their depth, counted from 0.
+    output_parameters: Sequence[nn.Parameter]  # These are the weights that `student_logits` uses.
     vocabulary: Tensor
     loss: Loss
     depth_decay: float
     chunk: int
-    # The draft vocabulary's logits, where training needs no more.
+    # If training needs only the draft vocabulary's logits from the teacher, this computes them.
     narrow_teacher: Callable[[Tensor], Tensor] | None = None
-    drafted_logits: Callable[[Tensor, int], Tensor] | None = None  # if drafts are not made from `student_logits`
-    side_loss: Callable[[Tensor, Tensor, Tensor], Tensor | None] | None = None  # as `Drafter.side_loss`
-    d_pace: bool = False  # weights the depths, in place of their decay
+    # This is set if drafting uses other logits than `student_logits`.
+    drafted_logits: Callable[[Tensor, int], Tensor] | None = None
+    side_loss: Callable[[Tensor, Tensor, Tensor], Tensor | None] | None = None  # See `Drafter.side_loss`.
+    d_pace: bool = False  # If set, the `d_pace` weights replace `depth_decay`.
 
     def total(self, prediction: Prediction, batch: Batch, teacher_hidden: Tensor) -> Tensor:
-        """The summed loss. Each chunk's gradient is taken at once, and its logits are freed before the next."""
+        """Return the summed loss. Each chunk is backpropagated at once, so its logits are freed before the next."""
         trained = [weight for weight in self.output_parameters if weight.requires_grad]
         inputs = [prediction.states, *trained]
         gradients = [torch.zeros_like(tensor) for tensor in inputs]
@@ -79,7 +80,7 @@ class Objective:
 
     @torch.no_grad()
     def sums(self, prediction: Prediction, batch: Batch, teacher_hidden: Tensor) -> Tensor:
-        """[depths, 4]: the number of guesses, and their sums of the `FIGURES`."""
+        """Return [depths, 4]: for each depth, the number of guesses and the sum of each of the `FIGURES`."""
         sums = torch.zeros(len(prediction.states), 1 + len(FIGURES), device=batch.labels.device)
         for chunk in self._chunks(prediction, batch):
             logits = _teacher(self.teacher_logits, teacher_hidden[chunk.rows])
@@ -98,24 +99,31 @@ class Objective:
 
     @torch.no_grad()
     def _d_pace_weights(self, prediction: Prediction, batch: Batch, chunks: Sequence[_Chunk]) -> Tensor:
-        """[depths, anchors]. It costs a pass of the output layer, since a draft's depths lie in several chunks."""
+        """Return the weights [depths, anchors].
+
+        This costs an extra pass of the output layer, since the depths of one draft are spread over several chunks.
+        """
         found = torch.zeros(2, *prediction.states.shape[:2], device=batch.labels.device)
         for chunk in chunks:
             columns = label_columns(batch.labels[chunk.rows], self.vocabulary)
             for depth, (anchors, counted) in enumerate(zip(chunk.anchors, chunk.counted, strict=True)):
                 right = columns if chunk.slots is None else columns[chunk.slots[depth]]
                 q = self.student_logits(prediction.states[depth, anchors], depth).softmax(dim=-1)
-                chance = q.gather(1, right.clamp_min(0)[:, None])[:, 0] * (right >= 0)
-                found[:, depth].index_add_(1, anchors, torch.stack([chance * counted, counted.float()]))
+                probability = q.gather(1, right.clamp_min(0)[:, None])[:, 0] * (right >= 0)
+                found[:, depth].index_add_(1, anchors, torch.stack([probability * counted, counted.float()]))
         return d_pace(*found)
 
     def _chunks(self, prediction: Prediction, batch: Batch) -> Iterator[_Chunk]:
-        """Each has at most `chunk` rows, and at each depth their anchors' share of that many guesses."""
+        """Split the rows into chunks.
+
+        A chunk has at most `chunk` rows, and at each depth at most the batch's `anchor_share` of that many guesses.
+        """
         table, device = batch.host.guesses(len(prediction.states), prediction.first), batch.labels.device
         rows = np.flatnonzero((table >= 0).any(axis=0))
         most_rows = min(self.chunk, table.shape[1])
         if len(rows) and not batch.is_padded:
-            most_rows = math.ceil(len(rows) / math.ceil(len(rows) / most_rows))  # so that the last is no sliver
+            # Make the chunks even, so that the last one is not tiny.
+            most_rows = math.ceil(len(rows) / math.ceil(len(rows) / most_rows))
         most_guesses = math.ceil(most_rows * batch.anchor_share)
         while len(rows):
             fitting = ((table[:, rows[:most_rows]] >= 0).cumsum(axis=1) <= most_guesses).all(axis=0).sum()
@@ -132,7 +140,7 @@ class Objective:
 
 @torch.no_grad()
 def _teacher(logits_of: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
-    """In the target's own precision, whatever the student trains in."""
+    """Compute the teacher's logits in the target's own precision, whatever precision the student trains in."""
     with torch.autocast(hidden.device.type, enabled=False):
         return logits_of(hidden).to(hidden.device)
 
@@ -148,8 +156,10 @@ def _summed_loss(
 
 
 class _Differentiated(torch.autograd.Function):
-    """A value whose gradients are known already. It depends on every input even where nothing is supervised, so each
-    rank runs the same backward pass."""
+    """Attaches gradients that are already known to a value.
+
+    The value depends on every input even if nothing is supervised, so every rank runs the same backward pass.
+    """
 
     @staticmethod
     def forward(context: Any, value: Tensor, gradients: Sequence[Tensor], *inputs: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from draftsmith.train.distributed.ranks import Ranks, gather_full
 from draftsmith.train.orthogonal import band_count, orthogonalised
 
 _MOMENTUM = 0.9
-_ADAM_RMS = 0.2  # of a typical update, so that one learning rate serves both
+_ADAM_RMS = 0.2  # Muon's update is scaled to the RMS of a typical AdamW update, so that one learning rate serves both.
 
 
 class Optimizer(torch.optim.AdamW):
@@ -41,17 +41,21 @@ class Optimizer(torch.optim.AdamW):
         for weight, _ in matrices:
             if not (state := self.state[weight]):
                 state["momentum"] = torch.zeros_like(weight)
-            weight.grad.lerp_(state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)  # Nesterov's
+            # This is Nesterov momentum.
+            weight.grad.lerp_(state["momentum"].lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
         self._orthogonalise([weight.grad for weight, _ in matrices])
         for weight, group in matrices:
             if group["weight_decay"]:
                 weight.mul_(1 - group["lr"] * group["weight_decay"])
             weight.add_(weight.grad, alpha=-group["lr"] * _ADAM_RMS * max(weight.shape) ** 0.5)
-            weight.grad = None  # so that AdamW passes it over
+            weight.grad = None  # AdamW skips a weight that has no gradient.
         return super().step(closure)
 
     def _orthogonalise(self, updates: Sequence[Tensor]) -> None:
-        """Each matrix on one rank only. The three stages stay apart, or the ranks would take turns at the second."""
+        """Orthogonalise each matrix on one rank only, and send the result to the others.
+
+        Gathering, computing and sending are separate loops. In one loop, the ranks would take turns at computing.
+        """
         ranks = self.ranks
         owners = ranks.owners([_cost(update.shape, self.block) for update in updates])
         own = {at: matrix for at, matrix in enumerate(map(gather_full, updates)) if owners[at] == ranks.rank}
@@ -62,7 +66,10 @@ class Optimizer(torch.optim.AdamW):
 
 
 def _cost(shape: Sequence[int], block: int | None) -> int:
-    """The multiplications of a Newton-Schulz iteration: the Gram matrix, its square, and their sum times the matrix."""
+    """Count the multiplications of a Newton-Schulz iteration.
+
+    It computes the Gram matrix, the square of that, and the product of their sum with the matrix.
+    """
     short, long = sorted(shape)
     band = short // band_count(short, block)
     return short * band * (2 * long + band)

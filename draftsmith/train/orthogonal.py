@@ -8,10 +8,11 @@ _NEWTON_SCHULZ = 3.4445, -4.7750, 2.0315
 
 
 def orthogonalised(matrix: Tensor, block: int | None = None, bfloat16: bool = False) -> Tensor:
-    """The matrix with its singular values near 1, by iterations on a GPU or where `bfloat16` is allowed.
+    """Return the matrix with its singular values moved close to 1.
 
-    With a `block`, that holds for each band of at most so many rows, counted along the shorter side. The work for each
-    weight then grows with the block, and not with the layer's width.
+    On a GPU, or if `bfloat16` is allowed, this uses Newton-Schulz iterations. With a `block`, each band of at most that
+    many rows, counted along the shorter side, is orthogonalised separately. The work per weight then grows with the
+    block and not with the layer's width.
     """
     rows, columns = matrix.shape
     if rows > columns:
@@ -27,14 +28,14 @@ def band_count(rows: int, block: int | None) -> int:
 
 
 def exact(bands: Tensor) -> Tensor:  # [bands, rows, columns]
-    """(M Mᵀ)^−½ M. It is the faster form where the arithmetic must be float32."""
+    """Return (M Mᵀ)^−½ M. This is faster than iterating if the arithmetic must be float32."""
     squares, basis = torch.linalg.eigh(bands @ bands.mT)
     scales = (squares.clamp_min(0) + 1e-6 * squares[:, -1:] + 1e-30).rsqrt()
     return (basis * scales[:, None]) @ basis.mT @ bands
 
 
 def newton_schulz(bands: Tensor) -> Tensor:  # [bands, rows, columns]
-    """Five iterations in bfloat16 (Jordan et al., 2024). Each band's norm must be at most 1."""
+    """Run five iterations in bfloat16 (Jordan et al., 2024). Each band's norm must be at most 1."""
     (a, b, c), bands = _NEWTON_SCHULZ, bands.bfloat16().contiguous()
     for _ in range(5):
         gram = bands @ bands.mT

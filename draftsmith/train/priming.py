@@ -1,4 +1,4 @@
-"""Fitting a new drafter to some of its training examples, before the first step. The ranks share those examples."""
+"""Fitting a new drafter to some of its training examples before the first step. The ranks divide those examples."""
 
 from collections.abc import Sequence
 from itertools import accumulate, takewhile
@@ -19,13 +19,15 @@ from draftsmith.train.trainee import Trainee
 from draftsmith.train.validation import validate
 
 _FEWEST_TOKENS, _TOKENS_PER_INPUT = 48_000, 8
-_CLEARLY = 0.05  # in acceptance. Nearer than that, what a trained head knows beyond the first token counts for more
-_FEWEST_EXAMPLES = 16  # or a few long conversations would be the whole sample
+# A freshly primed head must lead by this much acceptance. With a smaller lead, what the trained head knows beyond the
+# first token matters more.
+_CLEARLY = 0.05
+_FEWEST_EXAMPLES = 16  # With fewer, a few long conversations could be the whole sample.
 
 
 @torch.no_grad()
 def prime(trainee: Trainee, examples: Examples, store: Store, ranks: Ranks) -> None:
-    """Every rank calls it, and all end with the same weights."""
+    """Prime the drafter. Every rank calls this, and all of them end with the same weights."""
     head, recipe = trainee.drafter, trainee.recipe
     if isinstance(head, DraftModel) and recipe.options.student == CUT and recipe.options.prime:
         _prime_cut(trainee, head, examples, store, ranks)
@@ -33,7 +35,8 @@ def prime(trainee: Trainee, examples: Examples, store: Store, ranks: Ranks) -> N
         return
     feed = Feed(examples, store, head, ranks, recipe.train.micro_batch_tokens, padded=False)
     rows = feed.rows(priming_examples(examples.lengths, inputs))
-    tokens = [token for row in rows for example in row.examples for token in example.tokens[1:-2]]  # one a transition
+    # There is one token for each transition that the head is fitted to.
+    tokens = [token for row in rows for example in row.examples for token in example.tokens[1:-2]]
     counts = ranks.sum(torch.tensor(tokens, dtype=torch.long).bincount(minlength=head.vocab_size).to(head.device))
     if counts.any():
         head.prime(Sample(lambda: map(feed.batch, rows), counts, ranks.sum))
@@ -41,7 +44,7 @@ def prime(trainee: Trainee, examples: Examples, store: Store, ranks: Ranks) -> N
 
 
 def _prime_cut(trainee: Trainee, student: DraftModel, examples: Examples, store: Store, ranks: Ranks) -> None:
-    """Under LoRA its layers are wrapped, and stay as they are."""
+    """Prime a student that was cut from the target. Under LoRA its layers are wrapped, and are left as they are."""
     if projections := output_projections(student.lm):
         feed = Feed(examples, store, student, ranks, trainee.recipe.train.micro_batch_tokens, padded=False)
         chosen = priming_examples(examples.lengths, projections[0].in_features, fewest=0)
@@ -51,13 +54,16 @@ def _prime_cut(trainee: Trainee, student: DraftModel, examples: Examples, store:
 
 
 def _agree(trainee: Trainee, ranks: Ranks) -> None:
-    """All ranks solved the same sums, but two devices need not round alike."""
+    """Give every rank the weights of rank 0. All solved the same equations, but devices may round differently."""
     for weight in trainee.trained().values():
         ranks.spread(None, 0, into=weight)
 
 
 def refit_if_behind(trainee: Trainee, corpus: Corpus, store: Store, ranks: Ranks) -> None:
-    """A head made for another target can begin behind one that is freshly primed, and a short run never catches up."""
+    """Replace a warm-started head by a freshly primed one, if that is clearly better.
+
+    A head that was made for another target can start behind a primed one, and a short run never catches up.
+    """
     warm = trainee.drafter
     if not isinstance(warm, Head) or not _widest_fit(warm):
         return
@@ -75,20 +81,20 @@ def refit_if_behind(trainee: Trainee, corpus: Corpus, store: Store, ranks: Ranks
 
 
 def priming_examples(lengths: Sequence[int], inputs: int, fewest: int = _FEWEST_TOKENS) -> range:
-    """The first ones, enough for a fit with this many inputs."""
+    """Return the indices of the first examples, as many as a fit with this number of inputs needs."""
     tokens = _tokens_for(inputs, fewest)
     within = sum(1 for _ in takewhile(lambda total: total <= tokens, accumulate(map(int, lengths))))
     return range(min(len(lengths), max(_FEWEST_EXAMPLES, within)))
 
 
 def priming_tokens(drafter: Drafter) -> int:
-    """How many it is primed on, if the data has them."""
+    """Return how many tokens the drafter is primed on, if the data has that many."""
     inputs = _widest_fit(drafter) if isinstance(drafter, Head) else 0
     return inputs and _tokens_for(inputs, _FEWEST_TOKENS)
 
 
 def priming_bytes(drafter: Drafter, row_tokens: int) -> int:
-    """About the peak on each rank, beside the weights and one row's features."""
+    """Estimate priming's peak memory on each rank, not counting the weights and one row's features."""
     if not isinstance(drafter, Head) or not (inputs := _widest_fit(drafter)):
         return 0
     width = drafter.width

@@ -10,13 +10,13 @@ import yaml
 from draftsmith.errors import DraftsmithError
 
 _PACKAGE = Path(__file__).parents[1]
-# A wheel carries the recipes inside the package, and a checkout beside it.
+# A wheel has the recipes inside the package, and a checkout has them beside it.
 BUNDLED = _PACKAGE / "recipes" if (_PACKAGE / "recipes").is_dir() else _PACKAGE.parent / "recipes"
 _MAX_BYTES = 1 << 20
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where YAML would silently drop the first value."""
+    """A YAML loader that refuses a repeated key, whose first value PyYAML would silently drop."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -28,7 +28,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-# A date stays text, as chat templates expect it and as JSON can store it.
+# A date stays a string, because chat templates expect one and JSON can store it.
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
@@ -62,7 +62,7 @@ def _locate(name: str) -> Path:
 
 
 def parse_assignment(text: str) -> tuple[str, Any]:
-    """`key=value` from the command line. The value is YAML, or else plain text."""
+    """Parse a `key=value` from the command line. The value is read as YAML, or else as plain text."""
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise DraftsmithError(f"--set takes key=value, such as train.epochs=2, not {text!r}.")

@@ -1,4 +1,4 @@
-"""Torch's global random numbers, which a run seeds for itself and then gives back to its caller."""
+"""Torch's global random state, which a run seeds for itself and then restores for its caller."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ import torch
 
 
 def seed(number: int, device: torch.device) -> None:
-    """Of the CPU and this device. `torch.manual_seed` would take those of all the other devices too."""
+    """Seed the CPU and this device. `torch.manual_seed` would reseed all the other devices too."""
     torch.default_generator.manual_seed(number)
     if device.type not in ("cpu", "meta"):
         torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(number).get_state(), device)

@@ -33,7 +33,7 @@ from draftsmith.train.recipe import Recipe
 from draftsmith.train.seeding import seed
 
 _FEWEST_TRAINED_TOKENS = 8192
-_HOW_IT_TRAINS = "unroll", "feature_weight", "anchor_share", "prime"  # options that a warm start may change
+_HOW_IT_TRAINS = "unroll", "feature_weight", "anchor_share", "prime"  # A warm start may change these options.
 
 
 class Trainee(nn.Module):
@@ -43,17 +43,18 @@ class Trainee(nn.Module):
         self,
         recipe: Recipe,
         target: Target,
-        token_counts: Tensor | None = None,  # [vocabulary], of the training answers
+        token_counts: Tensor | None = None,  # [vocabulary]: counts over the training answers
         calibration: Sequence[Example] = (),
         final: bool = False,
     ) -> None:
-        """With `final` it is the drafter to save, which has all of its draft vocabulary."""
+        """With `final`, build the drafter that will be saved, which has its whole draft vocabulary."""
         super().__init__()
         self.recipe, self.target = recipe, target
         seed(recipe.seed, target.lm.device)
         self.drafter, self.options = _initial_drafter(recipe, target, token_counts, calibration, final)
         self.drafter.to(target.lm.device, torch.float32)
-        # peft's wrappers only save and merge. In a plain dict, they do not register the same weights a second time.
+        # peft's wrappers are needed only to save and merge. A plain dict keeps torch from registering their weights a
+        # second time.
         self._peft: dict[str, Any] = {}
         if isinstance(self.drafter, DraftModel):
             self._choose_student_weights(self.drafter.lm.model)
@@ -68,35 +69,35 @@ class Trainee(nn.Module):
                 model.checkpoint_gradients()
 
     def forward(self, batch: Batch, step: int, validating: bool = False) -> Tensor:
-        """The summed loss, or with `validating` `Objective.sums`. Both go through here, so that FSDP sees them."""
+        """Return the summed loss, or `Objective.sums` if `validating`. Both use `forward`, so that FSDP sees them."""
         teacher, objective, drafter = batch.features.hidden, self._objective(), self.drafter
-        drift: Tensor | float = 0.0
+        kl_penalty: Tensor | float = 0.0
         if self.adapted and (settings := self.recipe.target_adapter) and step >= settings.heads_only_steps:
             features = self.adapted.forward_full(batch.sequences, drafter.taps)
             batch = replace(batch, features=padded(features, len(teacher)))
             if not validating:
                 own = Prediction(batch.at_anchors(batch.features.hidden)[None], first=0)
-                drift = settings.kl_weight / batch.anchor_share * self._kl_penalty().total(own, batch, teacher)
+                kl_penalty = settings.kl_weight / batch.anchor_share * self._kl_penalty().total(own, batch, teacher)
         predict = type(drafter).predict
-        if batch.is_padded and isinstance(drafter, Head):  # a stock model runs its own forward pass, unpadded
+        if batch.is_padded and isinstance(drafter, Head):  # A stock model runs its own forward pass, without padding.
             predict = compiled(predict)
         prediction = predict(drafter, batch, drafter.masks(batch))
         return (
             objective.sums(prediction, batch, teacher)
             if validating
-            else objective.total(prediction, batch, teacher) + drift
+            else objective.total(prediction, batch, teacher) + kl_penalty
         )
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.target.lm.device.type, torch.bfloat16, enabled=self.in_bfloat16)
 
     def arithmetic(self) -> AbstractContextManager[Any]:
-        """For a whole eager step, with its backward pass and its update."""
+        """Return the precision context for a whole eager step, including its backward pass and its update."""
         return nullcontext() if self.in_bfloat16 else fast_float32(self.target.lm.device, self.target.lm.width)
 
     @property
     def in_bfloat16(self) -> bool:
-        """Whether its matrix products are. Its weights never are. On a CPU it follows the target."""
+        """Whether matrix products run in bfloat16. The weights stay in fp32. On a CPU this follows the target."""
         lm, precision = self.target.lm, self.recipe.train.precision
         if precision != "auto":
             return precision == "bf16"
@@ -109,7 +110,7 @@ class Trainee(nn.Module):
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
     def parameter_groups(self) -> list[dict[str, Any]]:
-        """For the optimiser; `peak` is a group's learning rate, and `from_step` the step at which it starts."""
+        """Return the optimiser's groups. `peak` is a group's learning rate, and `from_step` is when it starts."""
         rate = self.recipe.train.learning_rate or self.drafter.learning_rate
         parts: list[tuple[nn.Module, float, int]] = [(self.drafter, rate, 0)]
         if self.adapted and (settings := self.recipe.target_adapter):
@@ -118,12 +119,14 @@ class Trainee(nn.Module):
         for part, peak, start in parts:
             matrices = self._muon_matrices() if part is self.drafter else set()
             for muon in True, False:
-                if weights := [each for each in part.parameters() if each.requires_grad and (each in matrices) == muon]:
+                if weights := [
+                    weight for weight in part.parameters() if weight.requires_grad and (weight in matrices) == muon
+                ]:
                     groups.append({"params": weights, "muon": muon, "peak": peak, "from_step": start})
         return groups
 
     def _muon_matrices(self) -> set[Tensor]:
-        """Those of the hidden linear layers. Embeddings, output matrices and vectors always take AdamW's update."""
+        """Return the hidden linear layers' matrices. Embeddings, output matrices and vectors always use AdamW."""
         if (self.recipe.train.optimizer or self.drafter.optimizer) != "muon":
             return set()
         matrices = {part.weight for part in self.drafter.modules() if isinstance(part, nn.Linear)}
@@ -138,7 +141,7 @@ class Trainee(nn.Module):
             self._peft["target"].peft_config["default"].base_model_name_or_path = self.target.identity.id
             with writing(folder):
                 self._peft["target"].save_pretrained(folder / ADAPTER, save_embedding_layers=False)
-        card = DrafterConfig(
+        config = DrafterConfig(
             method=recipe.method,
             target=self.target.identity,
             taps=self.drafter.taps,
@@ -147,7 +150,7 @@ class Trainee(nn.Module):
             answers=Answers(temperature=recipe.data.temperature, max_new_tokens=recipe.data.max_new_tokens),
             adapts_target=self.adapted is not None,
         )
-        save_drafter(folder, self.drafter, card, self.target.tokenizer)
+        save_drafter(folder, self.drafter, config, self.target.tokenizer)
 
     def _objective(self) -> Objective:
         train, temperature = self.recipe.train, self.recipe.teacher_temperature
@@ -169,7 +172,10 @@ class Trainee(nn.Module):
 
     @cached_property
     def _narrow_output(self) -> OutputLayer | None:
-        """These losses need only the draft vocabulary's logits from the target, which are far cheaper."""
+        """The target's output layer, restricted to the draft vocabulary.
+
+        The `kl` and `ce` losses need only those logits from the target, and they are far cheaper to compute.
+        """
         drafter = self.drafter
         if self.recipe.train.loss not in ("kl", "ce") or not isinstance(drafter, Head) or drafter.options.train_output:
             return None
@@ -180,7 +186,7 @@ class Trainee(nn.Module):
         )
 
     def _kl_penalty(self) -> Objective:
-        """KL from the original target to the adapted one, over the whole vocabulary."""
+        """Return the KL from the original target to the adapted one, over the whole vocabulary."""
         lm = self.target.lm
         vocabulary = torch.arange(lm.vocab_size, device=lm.device)
         return Objective(
@@ -208,7 +214,7 @@ class Trainee(nn.Module):
 def _initial_drafter(
     recipe: Recipe, target: Target, counts: Tensor | None, calibration: Sequence[Example], final: bool
 ) -> tuple[Drafter, dict[str, Any]]:
-    """The drafter before training, and the options to record with it."""
+    """Return the drafter before training, and the options to record with it."""
     options = recipe.options
     recorded = options.model_dump(mode="json")
     if recipe.init_from:
@@ -216,7 +222,7 @@ def _initial_drafter(
     if recipe.method in HEADS:
         size = options.draft_vocab_size or default_vocab_size(target.lm.vocab_size)
         if not (final or options.has_weights_per_token):
-            # What a head learns on the commoner tokens carries over to the others through the frozen output matrix.
+            # What a head learns on the more common tokens carries over to the others through the frozen output matrix.
             size = min(size, max(_FEWEST_TRAINED_TOKENS, round(size * recipe.train.vocab_share)))
         elif HEADS[recipe.method].drafts_whole_vocabulary:
             size = options.draft_vocab_size or target.lm.vocab_size
@@ -229,7 +235,7 @@ def _initial_drafter(
 
 
 def _warm_start(recipe: Recipe, target: Target, folder: DrafterFolder) -> tuple[Drafter, dict[str, Any]]:
-    """An existing drafter, with its own shape and its own draft vocabulary."""
+    """Load an existing drafter to train further. It keeps its own shape and its own draft vocabulary."""
     if (method := folder.method) != recipe.method:
         raise DraftsmithError(
             f"init_from names a {method} drafter, and the method is {recipe.method}. Make them agree."
@@ -237,7 +243,7 @@ def _warm_start(recipe: Recipe, target: Target, folder: DrafterFolder) -> tuple[
     if folder.adapter:
         raise DraftsmithError(f"{folder.name} adapts its target, so init_from cannot take it. Start from plain heads.")
     recorded = folder.options | {key: value for key, value in recipe.drafter.items() if key in _HOW_IT_TRAINS}
-    if method == "mtp" and not recorded["shared"]:  # where `unroll` counts the modules
+    if method == "mtp" and not recorded["shared"]:  # Here `unroll` is the number of modules, so it cannot change.
         recorded = folder.options
     drafter = folder.load(target, torch.float32)
     if isinstance(drafter, Head):

@@ -1,4 +1,4 @@
-"""Two trial passes before training: whether the compiled step can be trusted, and how much arithmetic a token takes."""
+"""Two trial passes before training. One checks the compiled step, and the other counts the FLOPs per token."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -19,9 +19,9 @@ from draftsmith.train.trainee import Trainee
 
 COMPILED = "The compiled training step"
 
-_TOLERANCE = 0.1  # of the gradient, relative. bfloat16's rounding is a few percent
+_TOLERANCE = 0.1  # This bounds the gradient's relative error. Rounding in bfloat16 causes a few percent.
 _PROBE_TOKENS = 256
-_LATE = 2**31  # a step at which everything trains
+_LATE = 2**31  # At this step, every part of the trainee is being trained.
 
 
 def may_compile(recipe: Recipe, device: torch.device) -> bool:
@@ -29,7 +29,7 @@ def may_compile(recipe: Recipe, device: torch.device) -> bool:
 
 
 def compiles(trainee: Trainee, feed: Feed) -> bool:
-    """Whether a padded, compiled pass gives the gradient of the plain one. If not, that is said. All ranks call it."""
+    """Return whether a padded, compiled pass gives the eager gradient, and warn if not. All ranks call this."""
     log("Compiling the training step.")
     failed = [check for check in feed.ranks.gather(check_compiled(trainee, feed)) if not check.passed]
     if failed:
@@ -39,7 +39,7 @@ def compiles(trainee: Trainee, feed: Feed) -> bool:
 
 def check_compiled(trainee: Trainee, feed: Feed) -> Check:
     lengths = feed.packer.lengths
-    # A long example, where masks have whole tiles, and a short one. They need not be a row that training will see.
+    # The row has a long example, whose masks contain whole tiles, and a short one. Training need not ever see this row.
     row = PackedRow([feed.examples[index] for index in feed.packer.rows([lengths.index(max(lengths)), 0], 1)[0]])
     batch = feed.batch(row)
     features = batch.features[: sum(map(len, batch.sequences))]
@@ -61,10 +61,10 @@ def _gradient(trainee: Trainee, batch: Batch) -> tuple[Tensor, ...]:
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """The FLOPs of a token's matrix products. Attention, padding and the optimiser count as none."""
+    """The FLOPs of the matrix products for one token. Attention, padding and the optimiser are not counted."""
 
     training: float
-    features: float  # where they are not cached
+    features: float  # The target's forward pass costs this much if the features are not cached.
 
     @classmethod
     def of(cls, trainee: Trainee, supervised_share: float) -> Self:

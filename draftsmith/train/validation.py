@@ -1,4 +1,4 @@
-"""Scoring a drafter on the validation answers, which the ranks share."""
+"""Scoring a drafter on the validation answers, which are divided among the ranks."""
 
 import torch
 
@@ -9,7 +9,7 @@ from draftsmith.train.trainee import Trainee
 
 
 def validate(trainee: Trainee, feed: Feed, ranks: Ranks, step: int) -> dict[str, list[float]]:
-    """The mean of each of the `FIGURES`, by depth."""
+    """Return the mean of each of the `FIGURES` at each depth."""
     parts = []
     for row in feed.rows(range(len(feed.packer.lengths))):
         ranks.watchdog.progress(slow=True)

@@ -1,4 +1,7 @@
-"""From a model's name to its files: a folder, or a Hub id with an optional `@revision`. Either may be an adapter."""
+"""Finding a model's files from its name, which is a folder or a Hub id with an optional `@revision`.
+
+Either kind of name may refer to an adapter.
+"""
 
 import json
 from collections.abc import Iterator
@@ -12,7 +15,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
-    HTTPError,  # that of its transport, which differs between its releases
+    HTTPError,  # This is the error of the Hub client's HTTP library, which differs between releases.
     LocalEntryNotFoundError,
     RemoteEntryNotFoundError,
     RepositoryNotFoundError,
@@ -36,16 +39,16 @@ class MissingRevision(DraftsmithError):
 
 @dataclass(frozen=True)
 class Checkpoint:
-    name: str  # a folder, or a Hub id without its revision
+    name: str  # This is a folder, or a Hub id without its revision.
     revision: str | None
-    folder: Path  # here. That of a Hub model is named by its commit
+    folder: Path  # This is the local folder. For a Hub model, it is named after the commit.
 
     def has(self, filename: str) -> bool:
         return _find(self.name, self.revision, filename) is not None
 
     @property
     def has_adapter(self) -> bool:
-        """Alone, or beside its weights."""
+        """Whether the folder holds an adapter, either alone or beside the model's weights."""
         return (self.folder / _ADAPTER_CONFIG).is_file()
 
 
@@ -55,10 +58,10 @@ def hub_parts(name: str) -> tuple[str, str | None]:
 
 
 def lineage(name: str) -> list[Checkpoint]:
-    """The base model, and then the adapter if `name` is one.
+    """Return the base model's checkpoint, followed by the adapter's if `name` is an adapter.
 
-    As in transformers, an adapter in a folder applies to any weights beside it, and one on the Hub to the base model
-    that it names. Some trainers save that model's config beside an adapter.
+    As in transformers, an adapter in a folder applies to any weights beside it, and an adapter on the Hub applies to
+    the base model that it names. Some trainers save the base model's config beside an adapter.
     """
     repo, revision = hub_parts(name)
     with fetching(name):
@@ -66,11 +69,12 @@ def lineage(name: str) -> list[Checkpoint]:
         if not (file := _find(repo, revision, _ADAPTER_CONFIG)):
             if config:
                 return [Checkpoint(repo, revision, config.parent)]
-            if not Path(repo).is_dir():  # transformers keeps to itself why it found nothing
+            if not Path(repo).is_dir():  # transformers hides why it found nothing, so ask the Hub for its error.
                 hf_hub_download(repo, "config.json", revision=revision)
             raise FileNotFoundError("no config.json was found")
         adapter, settings = Checkpoint(repo, revision, file.parent), json.loads(file.read_bytes())
-        _ = adapter.has("adapter_model.safetensors") or adapter.has("adapter_model.bin")  # which fetches it
+        # Looking for the adapter's weights downloads them.
+        _ = adapter.has("adapter_model.safetensors") or adapter.has("adapter_model.bin")
     base, base_revision = settings.get("base_model_name_or_path"), settings.get("revision")
     weights = [*Path(repo).glob("model*.safetensors"), *Path(repo).glob("pytorch_model*.bin")]
     if config and (weights or base == repo):
@@ -85,12 +89,13 @@ def lineage(name: str) -> list[Checkpoint]:
 def load_config(name: str, trust_remote_code: bool = False) -> Any:
     base = lineage(name)[0]
     with fetching(name):
-        base.has("generation_config.json")  # which fetches it. transformers would take a broken download for no file
+        # Download this file here, because transformers would treat a broken download as a missing file.
+        base.has("generation_config.json")
         return AutoConfig.from_pretrained(base.name, revision=base.revision, trust_remote_code=trust_remote_code)
 
 
 def fetch_small_files(name: str) -> None:
-    """Complete a Hub model's folder with what transformers did not need, such as a processor's config."""
+    """Download a Hub model's small files that transformers did not need, such as a processor's config."""
     repo, revision = hub_parts(name)
     if not Path(repo).is_dir():
         with fetching(name):
@@ -100,14 +105,14 @@ def fetch_small_files(name: str) -> None:
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
-    """The model's tokenizer; an adapter without one of its own has its base model's."""
+    """Load the model's tokenizer. An adapter that has none of its own uses its base model's."""
     base, *adapters = lineage(name)
     with fetching(name):
-        owner = next((each for each in reversed(adapters) if each.has("tokenizer_config.json")), base)
+        owner = next((adapter for adapter in reversed(adapters) if adapter.has("tokenizer_config.json")), base)
         tokenizer = AutoTokenizer.from_pretrained(
             owner.name, revision=owner.revision, trust_remote_code=trust_remote_code
         )
-        # Older multimodal checkpoints keep it for their processor alone.
+        # Older multimodal checkpoints store the chat template only for their processor.
         if not tokenizer.chat_template and (file := _find(owner.name, owner.revision, "chat_template.json")):
             tokenizer.chat_template = json.loads(file.read_bytes()).get("chat_template")
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -133,7 +138,10 @@ def fetching(name: str) -> Iterator[None]:
 
 
 def _broken_download(error: BaseException | None) -> BaseException | None:
-    """The failure behind `error`, if it is one. Xet raises a plain `RuntimeError`, so its class may not tell."""
+    """Return the download failure behind `error`, if there is one.
+
+    Xet raises a plain `RuntimeError`, so the traceback is checked as well as the class.
+    """
     if error is None or isinstance(error, HfHubHTTPError | LocalEntryNotFoundError):
         return None
     modules = (frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__))
@@ -143,7 +151,7 @@ def _broken_download(error: BaseException | None) -> BaseException | None:
 
 
 def _explained(name: str, error: BaseException) -> DraftsmithError:
-    """transformers wraps the Hub's own error, which is the one that knows the cause."""
+    """Turn a loading error into advice. The cause is in the Hub's own error, which transformers wraps."""
     causes, (repo, revision) = [error], hub_parts(name)
     while cause := causes[-1].__cause__:
         causes.append(cause)

@@ -1,4 +1,4 @@
-"""What a target is known by: a local folder has no revision, and a Hub id can move."""
+"""Identifying a target by its content, because a local folder has no revision and a Hub id can move."""
 
 import hashlib
 import json
@@ -17,8 +17,8 @@ from draftsmith.models.loading.multimodal import backbone_of
 from draftsmith.schema import Schema
 
 _DEFINING_FILES = "config.json", "model*.safetensors", "pytorch_model*.bin", "adapter_config.json", "adapter_model.*"
-_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their size in bytes
-_INCIDENTAL = "transformers_version", "use_cache"  # in a config
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # The keys are sizes in bytes.
+_INCIDENTAL = "transformers_version", "use_cache"  # These config keys do not affect what a model computes.
 _SKETCHED = 256
 _FEW_ADDED_TOKENS = 64
 
@@ -26,15 +26,15 @@ _FEW_ADDED_TOKENS = 64
 class Identity(Schema):
     id: str
     revision: str | None
-    fingerprint: str  # of the config, the weights, any adapter and the tokenizer
-    tokenizer: str  # of the token map alone
+    fingerprint: str  # This digest covers the config, the weights, any adapter and the tokenizer.
+    tokenizer: str  # This digest covers only the map from tokens to ids.
     hidden_size: int
     num_layers: int
     vocab_size: int
 
     @property
     def pinned(self) -> str:
-        """A name that loads these very files again."""
+        """A name that loads exactly these files again."""
         return f"{self.id}@{self.revision}" if self.revision else self.id
 
 
@@ -52,30 +52,34 @@ def files_digest(folders: Iterable[Path]) -> str:
 
 
 def fingerprint_in_memory(model: Any, tokenizer: Any) -> str:
-    """For a model without files: `sketch-digest`. The weights are summed where they lie, since they may be 140 GB."""
+    """Return the fingerprint of a model that has no files, in the form `sketch-digest`.
+
+    The weights are summed on their own devices, since they may take 140 GB.
+    """
     sums = xxhash.xxh3_128()
-    for weight in chain(model.parameters(), (each for each in model.buffers() if not each.is_floating_point())):
+    for weight in chain(model.parameters(), (buffer for buffer in model.buffers() if not buffer.is_floating_point())):
         bits = weight.detach().view(_INTEGERS[weight.element_size()])
         sums.update(bits.sum(dim=-1, dtype=bits.dtype).cpu().numpy().tobytes())
     config = {key: value for key, value in json.loads(model.config.to_json_string()).items() if key not in _INCIDENTAL}
     unmerged = [
-        (each.active_adapters, each.disable_adapters, each.scaling)
-        for each in model.modules()
-        if hasattr(each, "lora_A")
+        (module.active_adapters, module.disable_adapters, module.scaling)
+        for module in model.modules()
+        if hasattr(module, "lora_A")
     ]
     return f"{sketch(model)}-{digest(sums.hexdigest(), config, unmerged, tokenizer_digest(tokenizer))}"
 
 
 def sketch(model: Any) -> str:
-    """The signs of a few values of each matrix. Fine-tuning flips some, and another dtype none."""
+    """Hash the signs of a few values of each matrix. Fine-tuning flips some signs, but a change of dtype flips none."""
     matrices = [weight for weight in backbone_of(model).parameters() if weight.dim() == 2]
     return digest([weight[len(weight) // 2, :_SKETCHED].float().signbit().tolist() for weight in matrices])[:16]
 
 
 def shares_tokens(recorded: Identity, tokenizer: Any, trust_remote_code: bool) -> bool:
-    """Whether `tokenizer` is the recorded one, but for added tokens.
+    """Return whether `tokenizer` is the recorded one, apart from added tokens.
 
-    Only a digest is recorded. Taking off a few tokens at the end usually restores it, and spares loading the other.
+    Only a digest of the original is recorded. Removing the last few added tokens usually reproduces that digest, which
+    avoids loading the original tokenizer.
     """
     tokens, added = dict(sorted(tokenizer.get_vocab().items())), tokenizer.get_added_vocab()
     for token in sorted(added, key=added.get, reverse=True)[:_FEW_ADDED_TOKENS]:
@@ -92,7 +96,10 @@ def shares_tokens(recorded: Identity, tokenizer: Any, trust_remote_code: bool) -
 
 
 def require_same_tokens(name: str, tokenizer: Any, target_name: str, target_tokenizer: Any) -> None:
-    """Compare token maps, not embedding sizes, which differ by their padding within one family."""
+    """Refuse two tokenizers whose token maps differ.
+
+    Embedding sizes are not compared, because models of one family pad their embeddings differently.
+    """
     if differing := _conflicts(tokenizer, target_tokenizer):
         first, ours, theirs = differing[0], _by_id(tokenizer), _by_id(target_tokenizer)
         here, there = (repr(tokens[first]) if first in tokens else "missing" for tokens in (ours, theirs))
@@ -104,7 +111,10 @@ def require_same_tokens(name: str, tokenizer: Any, target_name: str, target_toke
 
 
 def _conflicts(one: Any, other: Any) -> list[int]:
-    """The ids that differ, except where a fine-tune has put an added token in a spare row or for a reserved one."""
+    """Return the ids that the two tokenizers map to different tokens.
+
+    An id is ignored if a fine-tune has only put an added token in a spare row, or in place of a reserved token.
+    """
     ours, theirs = _by_id(one), _by_id(other)
     ordinary = (ours.keys() - one.added_tokens_decoder.keys()) | (theirs.keys() - other.added_tokens_decoder.keys())
     return sorted(i for i in ordinary if ours.get(i) != theirs.get(i))

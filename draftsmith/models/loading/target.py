@@ -27,7 +27,8 @@ from draftsmith.models.model import CausalLM
 from draftsmith.models.parallel import ShardedLM, check_split, load_split
 from draftsmith.options.loading import Loading
 
-_PLACEMENTS = {None, "auto", "balanced", "balanced_low_0", "sequential", "disk"}  # in a device map, but not devices
+# A device map may hold these values, which name no device.
+_PLACEMENTS = {None, "auto", "balanced", "balanced_low_0", "sequential", "disk"}
 
 
 @dataclass(frozen=True)
@@ -44,11 +45,14 @@ class Target:
 
     @property
     def source(self) -> str | LoadedModel:
-        """What loads it again."""
+        """What to pass to `load_target` to load this target again."""
         return self.loaded_model or self.identity.pinned
 
     def differs_from(self, recorded: Identity, adapted: bool) -> bool:
-        """Whether it is known to have other weights. One recorded by its files says nothing of a model in memory."""
+        """Return whether this target is known to have other weights than the recorded one.
+
+        A fingerprint that was computed from files cannot be compared with a model that was given in memory.
+        """
         signs, in_memory, _ = recorded.fingerprint.partition("-")
         if in_memory:
             return self.ranks == 1 and not adapted and signs != sketch(self.lm.model)
@@ -56,7 +60,7 @@ class Target:
 
     @property
     def ranks(self) -> int:
-        """Over which it is tensor-parallel."""
+        """The number of ranks over which the target is tensor-parallel."""
         return self.loading.tensor_parallel_size
 
     @property
@@ -72,10 +76,10 @@ class Target:
 def load_target(
     source: str | LoadedModel, loading: Loading | None = None, adapter: Path | None = None, replicas: int = 1
 ) -> Target:
-    """Load a model or a peft adapter by id or folder, or wrap a copy of one that is loaded.
+    """Load a model or a peft adapter by id or folder, or wrap a copy of a model that is already loaded.
 
-    `adapter` is merged in, but left out of the identity. A tensor-parallel target is loaded by all the ranks together,
-    as `replicas` copies.
+    `adapter` is merged in, but is left out of the identity. All the ranks load a tensor-parallel target together, as
+    `replicas` copies.
     """
     loading = loading or Loading()
     if isinstance(source, str):
@@ -85,7 +89,8 @@ def load_target(
         name, loaded_model, tokenizer = source.name, source, source.tokenizer
         loading = loading if loading.device == "meta" else source.loading(loading)
         model, known = _from_memory(source, loading, adapter is not None)
-    # Merging adds bits that a 16-bit checkpoint would not hold. Rounding them keeps the target as fast as it was.
+    # Merged weights have more precision than a 16-bit checkpoint holds. Rounding them back keeps the target as fast as
+    # it was.
     rounded = adapter is not None and all(fits_fp16(weight.detach().float()) for weight in model.parameters())
     if adapter is not None:
         model = merge_adapter(model, adapter)
@@ -109,16 +114,20 @@ def _from_files(
     name: str, tokenizer: Any, loading: Loading, adapted: bool, replicas: int
 ) -> tuple[Any, dict[str, Any]]:
     checkpoints = lineage(name)
-    adapted = adapted or any(each.has_adapter for each in checkpoints)
+    adapted = adapted or any(checkpoint.has_adapter for checkpoint in checkpoints)
     if loading.tensor_parallel_size > 1 and (adapted or loading.device_map or loading.quantization):
         raise DraftsmithError(
             "A tensor-parallel target cannot have an adapter, a device map or quantization. Run it in one process."
         )
-    model, folders = load_model(name, loading, replicas, towers=False), [each.folder for each in checkpoints]
+    model, folders = (
+        load_model(name, loading, replicas, towers=False),
+        [checkpoint.folder for checkpoint in checkpoints],
+    )
     local = Path(name).is_dir()
     if not local and (folders[-1] / "config.json").is_file():
-        folders = folders[-1:]  # stored runs and caches know such a repository by its own files, even an adapter
-    weights = None if loading.device == "meta" else files_digest(folders)  # a plan reads no weight
+        # Stored runs and caches identify such a repository by its own files alone, even if it is an adapter.
+        folders = folders[-1:]
+    weights = None if loading.device == "meta" else files_digest(folders)  # A dry run reads no weights.
     return model, {
         "id": str(Path(name).resolve()) if local else checkpoints[-1].name,
         "revision": None if local else folders[-1].name,
@@ -137,7 +146,10 @@ def _from_memory(source: LoadedModel, loading: Loading, adapted: bool) -> tuple[
 
 
 def _eos_ids(configured: int | list[int] | None, tokenizer: Any) -> frozenset[int]:
-    """A chat model's config may name only the end of a document, so its tokenizer's counts too, as in vLLM."""
+    """Return the ids that end an answer.
+
+    A chat model's config may name only the end of a document, so the tokenizer's EOS token counts too, as in vLLM.
+    """
     ids = {configured} if isinstance(configured, int) else set(configured or ())
     if tokenizer.eos_token_id is not None and (configured is None or tokenizer.chat_template):
         ids.add(tokenizer.eos_token_id)
@@ -145,7 +157,10 @@ def _eos_ids(configured: int | list[int] | None, tokenizer: Any) -> frozenset[in
 
 
 def load_model(name: str, loading: Loading, replicas: int = 1, towers: bool = True) -> Any:
-    """The stock model, with the adapter merged in if `name` is one. Only one with its `towers` can be saved again."""
+    """Load the stock model, with the adapter merged in if `name` is an adapter.
+
+    A multimodal model can be saved again only if it is loaded with its `towers`.
+    """
     (base, *adapters), trusted = lineage(name), loading.trust_remote_code
     config = load_config(name, trusted)
     check_architecture(name, config)
@@ -171,7 +186,7 @@ def load_model(name: str, loading: Loading, replicas: int = 1, towers: bool = Tr
             revision=base.revision,
             dtype=loading.torch_dtype(),
             output_loading_info=True,
-            ignore_mismatched_sizes=True,  # so that the report names them
+            ignore_mismatched_sizes=True,  # The loading report then names the mismatched weights.
             trust_remote_code=trusted,
             **_quantization(loading),
         )

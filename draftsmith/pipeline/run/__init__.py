@@ -1,1 +1,1 @@
-"""A training run. `phases.py` tells it from start to end, and each longer phase has a file beside it."""
+"""A training run. `phases.py` drives it from start to end, and each of the longer phases has its own file."""

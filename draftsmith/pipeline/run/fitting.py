@@ -25,11 +25,15 @@ from draftsmith.train.trial import may_compile
 
 _CALIBRATION_EXAMPLES = 8
 
-Deadline = Callable[[], float | None]  # on the monotonic clock. It is asked when the first step is about to begin
+# Returns when training must end, on the monotonic clock. It is called just before the first step.
+Deadline = Callable[[], float | None]
 
 
 def paced(recipe: Recipe, store: Store, folder: RunFolder, ranks: Ranks, budget: TimeBudget | None) -> Recipe:
-    """With the settings that follow the number of steps, which only the written data and the time that is left tell."""
+    """Return the recipe with the settings that depend on the number of steps.
+
+    That number is known only now, because it follows from the written data and the time that is left.
+    """
     may_skip = recipe.train.compile == "auto" and may_compile(recipe, store.target.lm.device)
     if not (budget or may_skip):
         return recipe
@@ -40,8 +44,8 @@ def paced(recipe: Recipe, store: Store, folder: RunFolder, ranks: Ranks, budget:
         tokens = None
         if budget:
             is_online = not (store.keeps_features and recipe.data.answers == "target")
-            seconds = 1 / rate + is_online / (budget.rates.prefill * ranks.replicas)  # of a token
-            tokens = (budget.training_ends - budget.set_up - time.monotonic()) / seconds
+            seconds_per_token = 1 / rate + is_online / (budget.rates.prefill * ranks.replicas)
+            tokens = (budget.training_ends - budget.set_up - time.monotonic()) / seconds_per_token
         steps, keys = expected_steps(recipe, lengths, tokens), {}
         if budget and not folder.has_checkpoint():
             keys = {key: value for key, value in for_steps(steps).items() if key not in folder.recipe.given()}
@@ -88,7 +92,7 @@ def fit(
     deadline: Deadline,
     callbacks: Callbacks | None = None,
 ) -> tuple[Callable[[], Trainee], int]:
-    """Returns what rebuilds the trained drafter on any one rank, and the number of steps."""
+    """Train the drafter. Return a function that rebuilds it on any one rank, and the number of steps taken."""
     examples = corpus.training
     counts = examples.token_counts(store.target.lm.vocab_size)
 
@@ -102,14 +106,16 @@ def fit(
                 refit_if_behind(trainee, corpus, store, ranks)
             else:
                 prime(trainee, examples, store, ranks)
-    ranks.gather(None)  # so that no rank's slow start counts against training's short limits
+    # The ranks wait for each other here, so that a slow start does not count against the watchdog's limits for
+    # training.
+    ranks.gather(None)
     with ranks.watchdog.training():
         loop = Loop(trainee, corpus, store, ranks, folder, callbacks)
         position, checkpoints = loop.run(deadline()), loop.checkpoints
     del loop, trainee
 
     def trained() -> Trainee:
-        """From the checkpoint, which is whole even where the trained module is sharded."""
+        """Rebuild it from the checkpoint, which holds whole tensors even if training sharded them."""
         best = position.best_step if recipe.train.publish == "best" else None
         checkpoints.load_weights(best or position.step, final := initial(final=True))
         return final

@@ -41,7 +41,7 @@ from draftsmith.train.trainee import Trainee
 FORMAT_VERSION = 2
 RECIPE = "recipe.yaml"
 _LOCK = ".lock"
-# These say how the work is done and not what it is, so they may change when a run is resumed.
+# These keys change how the work is done but not its result, so they may differ when a run is resumed.
 FREE_KEYS = (
     "out",
     "engine",
@@ -68,18 +68,20 @@ class _Digests:
 
 @dataclass(frozen=True)
 class _Record:
-    """`run.json`."""
+    """The content of `run.json`."""
 
-    recipe: dict[str, Any]  # as it was given
+    recipe: dict[str, Any]  # This is the recipe as the user gave it.
     digests: _Digests
     rows: int | None
     defaults: dict[str, Any] = field(default_factory=dict)
-    corpus: str | None = None  # its checksum, once it is written
+    corpus: str | None = None  # The corpus's checksum is set once the corpus is written.
     format_version: int = FORMAT_VERSION
-    methods: list[dict[str, Any]] | None = None  # the standings of those that were compared
-    skipped: dict[str, Any] = field(default_factory=dict)  # the rows that the corpus lacks, as in results
-    revisions: dict[str, str] = field(default_factory=dict)  # each Hub dataset's name, with the commit that is read
-    held_out: str | None = None  # the checksum of the test prompts, once they are written
+    methods: list[dict[str, Any]] | None = None  # If several methods were compared, these are their standings.
+    # This counts the rows left out of the corpus, in the same form as the results file.
+    skipped: dict[str, Any] = field(default_factory=dict)
+    # This maps each Hub dataset to its name pinned at the commit that the run reads.
+    revisions: dict[str, str] = field(default_factory=dict)
+    held_out: str | None = None  # The test prompts' checksum is set once they are written.
 
 
 class RunFolder:
@@ -88,7 +90,7 @@ class RunFolder:
         name = re.sub(r"[^\w.-]", "-", f"{Path(recipe.target).name}-{recipe.method}")
         self.path = Path("runs") / name if recipe.out is None else output_path(recipe.out)
         self.corpus, self.parts = self.path / "corpus", self.path / f"{PARTIAL}parts"
-        self.has_corpus = False  # whether `progress` found it whole
+        self.has_corpus = False  # `progress` sets this if it finds an intact corpus.
         self._record = self.path / RUN
         self._revisions: dict[str, str] = {}
 
@@ -101,7 +103,7 @@ class RunFolder:
         return self.published and (self.path / RESULTS).exists()
 
     def pinned(self, earlier: "RunFolder | None") -> Recipe:
-        """The recipe, with each Hub dataset at the commit that this run, or the `earlier` one, began with."""
+        """Return the recipe with each Hub dataset pinned to the commit that this run, or `earlier`, began with."""
         known = (earlier or self)._read().revisions if earlier or self.defaults() is not None else {}
         sources = self.recipe.data.sources
         pinned = {source.path: source.pinned(known.get(source.path)).path for source in sources}
@@ -109,7 +111,7 @@ class RunFolder:
         if not self._revisions:
             return self.recipe
         return self.recipe.with_keys(
-            {"data.sources": [each.model_dump() | {"path": pinned[each.path]} for each in sources]}
+            {"data.sources": [source.model_dump() | {"path": pinned[source.path]} for source in sources]}
         )
 
     def check_content(self, digests: Mapping[str, str | None]) -> None:
@@ -119,9 +121,9 @@ class RunFolder:
         )
 
     def check(self, digests: Mapping[str, str | None]) -> None:
-        """Refuse a folder that holds anything but this same run, or a run that has nothing to lose.
+        """Refuse the folder unless it is empty, holds this same run, or holds a run with no checkpoint or drafter.
 
-        `digests` are those of the target and the data, as far as they are known yet.
+        `digests` holds the digests of the target and of the data, as far as they are known yet.
         """
         if not self._record.exists() or self._changes({}):
             self.recipe.check_limits()
@@ -154,9 +156,10 @@ class RunFolder:
             yield
 
     def progress(self) -> tuple[bool, bool]:
-        """Whether the drafter is published, and whether the data is written. Only the rank that claimed it asks.
+        """Return whether the drafter is published, and whether the data is written.
 
-        What is lost or damaged counts as not done, if doing it again gives the same, and is otherwise an error.
+        Only the rank that claimed the folder calls this. Work that is lost or damaged counts as not done if repeating
+        it gives the same result, and is otherwise an error.
         """
         lost_prompts = self._lost_prompts()
         if self.published and not lost_prompts:
@@ -176,7 +179,7 @@ class RunFolder:
         return False, self.has_corpus and not lost_prompts
 
     def defaults(self) -> dict[str, Any] | None:
-        """Those that this same run chose when it began, if it has begun."""
+        """Return the defaults that this same run chose when it began, or None if it has not begun."""
         return self._read().defaults if self._record.exists() and not self._changes({}) else None
 
     def stored_defaults(self) -> dict[str, Any]:
@@ -192,7 +195,7 @@ class RunFolder:
         self._write(replace(record := self._read(), defaults={**record.defaults, **keys}))
 
     def shorter_minutes(self) -> float | None:
-        """Those of this same run, if it has finished with fewer than the recipe's."""
+        """If this same run has already finished with fewer minutes than the recipe now gives, return those minutes."""
         if not (self._record.exists() and self.finished and self._changes({}) == ["minutes"]):
             return None
         earlier = self._read().recipe["minutes"]
@@ -204,7 +207,7 @@ class RunFolder:
             yield
 
     def extend(self, further: "RunFolder | None") -> None:
-        """Record the recipe's minutes as spent, and the `further` run if the folder is now its."""
+        """Record the recipe's minutes as spent. If the `further` run took over the folder, adopt its record too."""
         record = self._read()
         if further:
             own, given = further._read(), self.recipe.given().keys() - {"method"}
@@ -213,7 +216,7 @@ class RunFolder:
         self._write(replace(record, recipe=self.recipe.model_dump(mode="json")))
 
     def rows(self) -> int | None:
-        """How many rows of data the run has settled on."""
+        """Return how many rows of data the run uses, or None if that is not decided yet."""
         return self._read().rows
 
     def skipped(self) -> dict[str, Any]:
@@ -227,7 +230,7 @@ class RunFolder:
         self._write(replace(self._read(), held_out=xxh3_128_hexdigest((self.path / HELD_OUT).read_bytes())))
 
     def save_corpus(self, training: Iterable[Arrays], validation: Iterable[Arrays], skipped: dict[str, Any]) -> None:
-        """Once there is a checkpoint, only the very corpus that it was trained on can replace a damaged one."""
+        """Write the corpus. Once a checkpoint exists, a rebuilt corpus must equal the one that it was trained on."""
         record = self._read()
         with atomic(self.corpus) as partial:
             checksum = write_corpus(partial, training, validation)
@@ -241,7 +244,10 @@ class RunFolder:
         remove(self.parts)
 
     def publish(self, trainee: Trainee, steps: int) -> None:
-        """Move the drafter in, its config last, with the recipe that repeats this run without a clock."""
+        """Move the drafter into the folder, with a recipe that repeats this run without a time limit.
+
+        The config is moved last, because its presence marks the drafter as published.
+        """
         repeat = trainee.recipe.model_dump(mode="json")
         for key, value in {
             "minutes": None,
@@ -268,7 +274,7 @@ class RunFolder:
         return any(self.path.glob("checkpoints/step-*"))
 
     def _lost_prompts(self) -> str | None:
-        """What is wrong with the test prompts, if anything. Earlier releases recorded no checksum of them."""
+        """Say what is wrong with the test prompts, if anything. Earlier releases recorded no checksum for them."""
         if not (file := self.path / HELD_OUT).exists():
             return f"{file} is missing"
         content, checksum = file.read_bytes(), self._read().held_out
@@ -276,13 +282,13 @@ class RunFolder:
         return None if is_whole else f"{file} is damaged"
 
     def _lost_weights(self) -> str | None:
-        """What is wrong with the published weights, if anything."""
+        """Say what is wrong with the published weights, if anything."""
         files = sorted(self.path.glob(WEIGHT_FILES)) or [self.path / WEIGHTS]
         if self.recipe.target_adapter:
             files.append(self.path / ADAPTER / "adapter_model.safetensors")
         for file in files:
             try:
-                with safe_open(file, "pt"):  # reads the header, and holds the file to the size that it gives
+                with safe_open(file, "pt"):  # Opening reads the header and checks the file's size against it.
                     pass
             except (OSError, SafetensorError):
                 return f"{file} is {'damaged' if file.exists() else 'missing'}"
@@ -315,7 +321,7 @@ class RunFolder:
 
     def _changes(self, digests: Mapping[str, str | None]) -> list[str]:
         record = self._read()
-        # Parsed again, so that a key which a later release adds counts as its default.
+        # The stored recipe is parsed again, so that a key added by a later release takes its default.
         recorded = Recipe.parse(record.recipe, str(self._record)).model_dump(mode="json")
         if changed := differences(recorded, self.recipe.model_dump(mode="json"), FREE_KEYS):
             return changed

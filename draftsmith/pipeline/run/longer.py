@@ -1,7 +1,7 @@
-"""Training longer: a finished run's command, with more `minutes`.
+"""Continuing a finished run, when its command is repeated with more `minutes`.
 
-The further minutes are a run of their own inside the folder, which starts from a copy of the drafter. It takes over the
-folder only if it is better, and until then nothing there changes.
+The extra minutes are a separate run in a subfolder, which starts from a copy of the drafter. The new drafter replaces
+the old one only if it is better, and until then the finished run's files do not change.
 """
 
 import shutil
@@ -29,13 +29,16 @@ from draftsmith.train.recipe import Recipe
 
 FURTHER, EARLIER = "continuation", "earlier"
 _BATCH = 32
-_SHARE = 0.93  # of the further minutes. The rest is for comparing the two drafters
+_SHARE = 0.93  # Training gets this share of the extra minutes. The rest is for comparing the two drafters.
 _KEPT = "data.", "train.depth_weights"
 _BULKY = "checkpoints", "corpus"
 
 
 def further_recipe(folder: RunFolder, earlier: float) -> Recipe:
-    """It keeps the run's choices about data, so the same prompts are held out and the cache has the answers."""
+    """Return the continuation's recipe.
+
+    It keeps the run's choices about data, so the same prompts are held out and their answers are already cached.
+    """
     recipe, stored = folder.recipe, folder.stored_defaults()
     kept = {key: value for key, value in stored.items() if key.startswith(_KEPT) and key not in FREE_KEYS}
     method = stored.get("method", recipe.method)
@@ -56,7 +59,10 @@ def keep_a_copy(folder: Path, earlier: float) -> None:
 
 
 def settle(target: Target, folder: RunFolder, further: RunFolder, earlier: float) -> Evaluation:
-    """Keep the better drafter. Until the last two steps, a kill leaves it all to be done again."""
+    """Keep the better of the two drafters.
+
+    If the process is killed before the folder's record is updated, the next attempt does all of this again.
+    """
     change = _compare(target, _copy_of(folder.path, earlier), further.path)
     change |= {"minutes": [earlier, folder.recipe.minutes], "replaced": change["after"] > change["before"]}
     results = Evaluation.load(further.path if change["replaced"] else _copy_of(folder.path, earlier))
@@ -79,21 +85,21 @@ def _copy_of(folder: Path, minutes: float) -> Path:
 
 
 def _compare(target: Target, *folders: Path) -> dict[str, Any]:
-    """As chains without lookup, on the same answers to the held-out prompts."""
-    pairs = [load_pair(target, str(each), Speculation(), target.loading) for each in folders]
-    drafters, rows = [each.drafter for each in pairs if each.drafter], own_rows(str(folders[0]), None, None)
+    """Compare two drafters as chains without lookup, on the same answers to the held-out prompts."""
+    pairs = [load_pair(target, str(folder), Speculation(), target.loading) for folder in folders]
+    drafters, rows = [pair.drafter for pair in pairs if pair.drafter], own_rows(str(folders[0]), None, None)
     cases = Cases(target, pairs[0].chat, rows, evaluation_sampling(pairs[0], {}), turns=1).pending
     recordings = record(target, [case.request for case in cases], drafters[0].taps, _BATCH)
     length = chain_length(drafters[0])
-    answers = (Replayer(target, each, greedy_chain(length), _BATCH).replay(recordings) for each in drafters)
-    before, after = ([(each.stats.tokens, each.stats.rounds) for each in found] for found in answers)
+    answers = (Replayer(target, drafter, greedy_chain(length), _BATCH).replay(recordings) for drafter in drafters)
+    before, after = ([(answer.stats.tokens, answer.stats.rounds) for answer in replayed] for replayed in answers)
     resampled = [ratio(*bootstrap(range(len(cases)), pairs)) for pairs in (before, after)]
     means = {name: float(ratio(*np.sum(pairs, axis=0))) for name, pairs in {"before": before, "after": after}.items()}
     return {"length": length, "prompts": len(cases), **means, "interval": interval(resampled[1] - resampled[0])}
 
 
 def _copy_in(source: Path, destination: Path) -> None:
-    """The two drafters have one shape, so the folder holds a whole one at every moment."""
+    """Copy a drafter over another. Both have the same shape, so the folder holds a whole drafter at every moment."""
     for entry in sorted(source.iterdir(), key=lambda entry: entry.name == CONFIG):
         if entry.name != RUN and not entry.name.startswith("."):
             with atomic(destination / entry.name) as partial:

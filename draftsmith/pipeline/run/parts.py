@@ -1,6 +1,6 @@
-"""The examples that each replica appends while it writes, and their merging into the order of the data's rows.
+"""The parts of a corpus. Each replica appends examples to its own part, and the parts are merged in row order.
 
-So the corpus is the same on any number of ranks, and no example passes through a collective.
+As a result, the corpus is the same on any number of ranks, and no example passes through a collective.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,11 +16,11 @@ from draftsmith.data.shards import write_shard
 from draftsmith.files import writing
 from draftsmith.train.batches.corpus import SCHEMA, Arrays, Examples, Shard, arrays_of, record_batches
 
-_EXTRA = {"row": pa.int64(), "content": pa.uint64()}  # validation rows have the negative indices
+_EXTRA = {"row": pa.int64(), "content": pa.uint64()}  # Validation rows have negative indices.
 
 
 def write_part(path: Path, rows: Iterable[tuple[int, list[Example]]]) -> Shard:
-    """`rows` has each row's index with its examples, in any order."""
+    """Write one part. `rows` yields each row's index together with its examples, in any order."""
 
     def labelled() -> Iterator[tuple[Any, ...]]:
         for index, examples in rows:
@@ -34,7 +34,7 @@ def write_part(path: Path, rows: Iterable[tuple[int, list[Example]]]) -> Shard:
 
 
 class Merged:
-    """The parts in a folder. Training takes the rows before `rows`, and only the first of equal examples."""
+    """The merged parts in a folder. Training uses the rows with an index below `rows`, without duplicate examples."""
 
     def __init__(self, folder: Path, parts: Sequence[Shard], rows: int) -> None:
         batches = [batch for part in parts for batch in part.open(folder)]

@@ -65,7 +65,10 @@ T = TypeVar("T")
 def run(
     recipe: Recipe, ranks: Ranks, started: float, loaded_model: LoadedModel | None, callbacks: Callbacks
 ) -> Evaluation:
-    """Rank 0 alone reads the run's folder, the clock and the free memory, so that the ranks cannot disagree."""
+    """Carry out the run, or continue it.
+
+    Only rank 0 reads the run's folder, the clock and the free memory, so that the ranks cannot disagree.
+    """
     folder = RunFolder(recipe)
     earlier = ranks.on_main(folder.shorter_minutes)
     if loaded_model:
@@ -94,7 +97,7 @@ def _train_and_measure(
     callbacks: Callbacks,
     earlier: RunFolder | None = None,
 ) -> Evaluation:
-    """`earlier` is the run that this one continues."""
+    """Train the drafter and measure it. `earlier` is the run that this one continues, if any."""
     with ExitStack() as claim:
         trained = _train(folder, targets, ranks, started, callbacks, earlier, claim)
         if isinstance(trained, Evaluation):
@@ -112,13 +115,16 @@ def _train(
     earlier: RunFolder | None,
     claim: ExitStack,
 ) -> Evaluation | tuple[Survey, TimeBudget | None]:
-    """Returns the result if the run has finished before. Otherwise the folder stays claimed, for measuring."""
+    """Train and publish the drafter, or return the stored evaluation if the run has already finished.
+
+    After training, the folder stays claimed through `claim`, so that the caller can measure the drafter.
+    """
     target = targets.teacher()
     stored, pinned = ranks.on_main(lambda: (folder.defaults(), folder.pinned(earlier)))
     rivals = _rivals(pinned, target, ranks)
-    # Until one wins, the data is written for one that reads inner layers, whose features serve them all.
-    stand_in = next((each for each in rivals if hasattr(each.options, "taps")), rivals[0])
-    given = next((each for each in rivals if each.method == (stored or {}).get("method")), stand_in)
+    # Until a method wins, the data is written for one that taps inner layers, because its features serve every method.
+    stand_in = next((rival for rival in rivals if hasattr(rival.options, "taps")), rivals[0])
+    given = next((rival for rival in rivals if rival.method == (stored or {}).get("method")), stand_in)
     log(check_serving(given, target))
     if warning := why_no_drafter_helps(Serving(given.engine).costs(target.identity.fingerprint)):
         warn(warning)
@@ -154,7 +160,7 @@ def _rivals(recipe: Recipe, target: Target, ranks: Ranks) -> list[Recipe]:
 
 
 def _as_stored(recipe: Recipe, folder: RunFolder, chosen: dict[str, Any]) -> dict[str, Any]:
-    """A comparison sets this one beside those that follow the hardware."""
+    """Return the defaults to store. A comparison of methods also sets the number of validation prompts."""
     return chosen | ({"data.validation_prompts": recipe.data.validation_prompts} if folder.recipe.compares else {})
 
 
@@ -167,15 +173,21 @@ def _choose(
     ranks: Ranks,
     budget: TimeBudget | None,
 ) -> Recipe:
-    """The winner's recipe. Each has defaults of its own, but for the data that was written with the `first` one's."""
+    """Compare the methods, and return the winner's recipe.
+
+    Each method gets its own defaults, except for the data, which was already written with the defaults in `first`.
+    """
     leading, data = (
         partial(_leading, store.target, ranks),
         {key: first[key] for key in first if key.startswith("data.")},
     )
-    rivals = [each.with_unset(data) for each in rivals]
-    defaults = {each.method: leading(partial(choose_defaults, each, store.target, ranks.size, None)) for each in rivals}
-    sized = {each.method: with_defaults(each, defaults[each.method]) for each in rivals}
-    eager = [each.with_unset({"train.compile": False}) for each in sized.values()]  # no trial would repay compiling
+    rivals = [rival.with_unset(data) for rival in rivals]
+    defaults = {
+        rival.method: leading(partial(choose_defaults, rival, store.target, ranks.size, None)) for rival in rivals
+    }
+    sized = {rival.method: with_defaults(rival, defaults[rival.method]) for rival in rivals}
+    # A trial is too short to repay compiling.
+    eager = [rival.with_unset({"train.compile": False}) for rival in sized.values()]
     standings = compare(eager, store, folder, ranks, budget, leading)
     winner = sized[standings[0]["method"]]
     ranks.on_main(lambda: folder.settle_method(standings, _as_stored(winner, folder, data | defaults[winner.method])))
@@ -221,15 +233,15 @@ def check_layout(recipe: Recipe, ranks: Ranks) -> None:
 
 
 def _check_before_loading(recipe: Recipe, folder: RunFolder, goes_on: bool) -> str | None:
-    """Returns the repository to push to, if there is one."""
+    """Run the checks that need no model. Return the repository to push to, if there is one."""
     if goes_on:
         Recipe(target=recipe.target, minutes=recipe.minutes).check_limits()
     else:
         folder.check({})
     check_trackers(recipe.train.trackers)
     check_sources(recipe)
-    for each in candidates(recipe, None) if recipe.compares else [recipe]:
-        check_serving(each, None)
+    for candidate in candidates(recipe, None) if recipe.compares else [recipe]:
+        check_serving(candidate, None)
     if not recipe.push:
         return None
     check_base_model(recipe.target, recipe.push.base_model, pushing=True)
@@ -237,7 +249,7 @@ def _check_before_loading(recipe: Recipe, folder: RunFolder, goes_on: bool) -> s
 
 
 def _check_loaded_model(recipe: Recipe, loaded_model: LoadedModel) -> None:
-    """What would otherwise fail only after training."""
+    """Refuse a loaded model that would otherwise cause a failure only after training."""
     if recipe.target_adapter and (loaded_model.is_quantized or loaded_model.is_spread):
         raise DraftsmithError("target_adapter needs the whole target on one device, not quantized.")
     if recipe.push:
@@ -260,7 +272,10 @@ def _earlier_result(folder: RunFolder, digests: Mapping[str, str | None]) -> Eva
 def _prepare(
     recipe: Recipe, targets: Targets, survey: Survey, ranks: Ranks, started: float
 ) -> tuple[DataGenerator, TimeBudget | None]:
-    """Build the drafter once without data, so that a wrong one is refused now, and time it if there is a clock."""
+    """Set up data generation and, if the run has a time limit, its budget.
+
+    The drafter is built once without data, so that invalid options are refused early and its speed can be timed.
+    """
     target = targets.teacher()
     data, probe = recipe.data, Trainee(recipe, target)
     rates = _leading(target, ranks, lambda: time_rates(probe)) if recipe.minutes else None
@@ -275,7 +290,7 @@ def _prepare(
     chat = ChatFormat(target.tokenizer, recipe.chat, recipe.data.max_length, ranks.on_main(store.first_day))
     generator = DataGenerator(store, chat, recipe.answering, longest, taps, data.steer_prompts)
     if recipe.minutes and rates:
-        # Machines' clocks have different origins, so what they share is the time that has passed.
+        # Each machine's monotonic clock has its own origin, so the ranks share the elapsed time instead.
         elapsed = ranks.on_main(lambda: time.monotonic() - started)
         started = time.monotonic() - elapsed
         return generator, TimeBudget.divide(started, recipe.minutes, rates, probe, targets.reloading_seconds)
@@ -293,17 +308,21 @@ def _invent_held_out(recipe: Recipe, generator: DataGenerator) -> HeldOut:
 
 
 def _measure(target: Target, folder: RunFolder, survey: Survey, budget: TimeBudget | None) -> Evaluation:
-    """Measures what was saved, loaded as any user would load it."""
+    """Measure the saved drafter, loading it as any user would."""
     pair = load_pair(target, str(folder.path), Speculation(), target.loading)
     rows = own_rows(str(folder.path), None, None)
     sampling = evaluation_sampling(pair, {})
     deadline, serving = budget.ends if budget else None, Serving(folder.recipe.engine)
-    method = Procedure(deadline=deadline, training=_account(folder, survey), serving=serving, skipped=folder.skipped())
-    return measure(pair, str(folder.path), rows, sampling, method, folder.path, "wandb" in folder.recipe.train.trackers)
+    procedure = Procedure(
+        deadline=deadline, training=_account(folder, survey), serving=serving, skipped=folder.skipped()
+    )
+    return measure(
+        pair, str(folder.path), rows, sampling, procedure, folder.path, "wandb" in folder.recipe.train.trackers
+    )
 
 
 def _account(folder: RunFolder, survey: Survey) -> dict[str, Any]:
-    """What the run used, unless its corpus or its metrics have been deleted."""
+    """Summarise the data and time that the run used, or report that its corpus or metrics have been deleted."""
     if not (folder.corpus.exists() and (metrics := folder.path / METRICS).exists()):
         return {"deleted": METRICS if folder.corpus.exists() else "corpus"}
     examples, steps = Corpus(folder.corpus).training, read_metrics(metrics)
@@ -331,13 +350,16 @@ def _push(target: Target, folder: RunFolder, repo: str) -> None:
 
 
 def _leading(target: Target, ranks: Ranks, work: Callable[[], T]) -> T:
-    """Rank 0 runs `work`, which uses the target. The rest of its replica follows, and all ranks get the result."""
+    """Run `work`, which uses the target, on rank 0, and give all ranks the result.
+
+    The other ranks of rank 0's replica take part in the target's forward passes.
+    """
     return cast(T, ranks.on_each(lambda: target.lm.lead(work) if ranks.replica == 0 else None)[0])
 
 
 def _release_memory(target: Target) -> None:
-    """Between phases, each of which may fill a device."""
+    """Free device memory between phases, since each phase may fill the device."""
     if target.lm.device.type == "cuda" or target.ranks > 1:
         gc.collect()
-        target.lm.lead(lambda: None)  # tells the followers which KV pools are gone
-        torch.cuda.empty_cache()  # NCCL cannot allocate from it
+        target.lm.lead(lambda: None)  # This tells the other ranks of the replica which KV pools are gone.
+        torch.cuda.empty_cache()  # NCCL cannot allocate from torch's cache.

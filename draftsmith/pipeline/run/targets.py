@@ -1,4 +1,4 @@
-"""A run's target. It teaches in the arithmetic that is fastest, and is measured as the user will load it."""
+"""A run's target, which teaches in the fastest dtype and is then measured as the user will load it."""
 
 import gc
 import time
@@ -21,7 +21,10 @@ TEACHING_DTYPE = "data.dtype"
 def teaching_defaults(
     recipe: Recipe, loaded_model: LoadedModel | None, stored: Mapping[str, Any] | None
 ) -> dict[str, Any]:
-    """The key that has the target teach in bfloat16, if it should. A run that has begun keeps its `stored` choice."""
+    """Return the recipe key that makes the target teach in bfloat16, or no key if it should not.
+
+    A run that has already begun keeps its `stored` choice.
+    """
     if stored is not None:
         return {key: value for key, value in stored.items() if key == TEACHING_DTYPE}
     loading, device = recipe.loading, recipe.loading.torch_device()
@@ -40,7 +43,10 @@ def teaching_loading(recipe: Recipe, loading: Loading) -> Loading:
 
 
 class Targets:
-    """Holds one of the two at a time, since either may fill the memory. Often they are the same."""
+    """Loads the target either for teaching or for measuring.
+
+    It holds only one of the two at a time, since either may fill the memory. Often they are the same model.
+    """
 
     def __init__(
         self, recipe: Recipe, ranks: Ranks, loaded_model: LoadedModel | None, defaults: Mapping[str, Any]
@@ -50,7 +56,7 @@ class Targets:
         if ranks.size > 1 and self.loading.device == "auto":
             self.loading = self.loading.model_copy(update={"device": ranks.device})
         self.teaching = teaching_loading(recipe.with_unset(defaults), self.loading)
-        self.reloading_seconds = 0.0  # about what it will take to change from the one to the other
+        self.reloading_seconds = 0.0  # This estimates how long the switch from teaching to measuring will take.
         self._held: tuple[Loading, Target] | None = None
         if loaded_model:
             log(
@@ -64,7 +70,7 @@ class Targets:
         return self._loaded(self.teaching)
 
     def measured(self) -> Target:
-        """Whoever asks must have let go of the teacher."""
+        """Return the target as the user will load it. The caller must first drop its references to the teacher."""
         return self._loaded(self.loading)
 
     @spent_on("loading")

@@ -29,15 +29,15 @@ from draftsmith.train.recipe import Recipe
 
 _FEWEST_ROWS = 4
 
-Written = tuple[int, list[Example]]  # a row's index, which is negative for validation, and its examples
+Written = tuple[int, list[Example]]  # This is a row's index, which is negative for validation, and its examples.
 
 
 @dataclass
 class CorpusWriter:
-    """Row i goes to replica i mod their number, each a copy of the target on one rank or several.
+    """Writes the corpus. Row i goes to replica i modulo the number of replicas.
 
-    Rank 0 decides where the rows end, and says so in the run's folder. No collective joins the replicas until all is
-    written, so those of different speeds never hold each other up.
+    A replica is a copy of the target on one or more ranks. Rank 0 decides where the rows end, and records that in the
+    run's folder. The replicas run no collective until everything is written, so a slow one never holds up the others.
     """
 
     recipe: Recipe
@@ -47,26 +47,27 @@ class CorpusWriter:
     folder: RunFolder
     ranks: Ranks
     budget: TimeBudget | None
-    known_rows: int = 0  # that the drafter has trained on already, if the run is a continuation
+    known_rows: int = 0  # In a continuation, the drafter has already trained on this many rows.
 
     def __post_init__(self) -> None:
         self.excluded = self.held_out.keys(self.generator.chat)
         self.tokens = self.known_tokens = 0
         self.began = time.monotonic()
-        self.inventing = 0  # rows whose prompt is being written, and whose answer is still to come
+        self.inventing = 0  # This counts the rows whose prompt is being written and whose answer is still to come.
         self.readers = [Reader(source) for source in self.recipe.data.sources]
-        self.own_rows = 0  # that the run has taken from the data
-        self.lost: dict[int, str] = {}  # why a row of the data gave no example, by its index
+        self.own_rows = 0  # This counts the rows taken from the user's data.
+        self.lost: dict[int, str] = {}  # This maps a row's index to the reason why it gave no example.
         self._counted = self.generator.counts.skipped.copy()
 
     @spent_on("writing data")
     def write(self) -> None:
-        """Leave the corpus and the test prompts in the run's folder."""
-        if not self.ranks.from_main(self.folder.has_corpus):  # it has one if only the test prompts were lost
+        """Write the corpus and the test prompts into the run's folder."""
+        # The corpus exists already if only the test prompts were lost.
+        if not self.ranks.from_main(self.folder.has_corpus):
             # Every rank of a replica reports the same part.
             parts = dict(self.ranks.gather(self.generator.target.lm.lead(self._write_part)))
             counts = sum((counts for counts, _ in parts.values()), Counts())
-            lost = {index: reason for _, each in parts.values() for index, reason in each.items()}
+            lost = {index: reason for _, reasons in parts.values() for index, reason in reasons.items()}
             self.ranks.on_main(lambda: self._merge(list(parts), counts, lost))
         self.ranks.on_main(lambda: self.folder.save_test_prompts(self.held_out.test))
 
@@ -103,7 +104,7 @@ class CorpusWriter:
         self.folder.save_corpus(merged.training(), merged.validation(), self._skipped(lost))
 
     def _skipped(self, lost: dict[int, str]) -> dict[str, Any]:
-        """Replicas may have gone past the row at which the run ends."""
+        """Count the skipped rows, ignoring any that a replica took beyond the row at which the run ends."""
         rows = self.folder.rows() or 0
         reasons = Counter(reason for index, reason in sorted(lost.items()) if index < rows)
         return skipped_in_reading(self.readers) | skipped_rows("training", self.own_rows, reasons)
@@ -142,8 +143,9 @@ class CorpusWriter:
         lengths = [generation.remaining for generation in engine.generations()]
         unwritten = sum(lengths) + self.inventing * data.max_new_tokens
         ready = self.generator.store.keeps_features and data.answers == "target"
-        new = self.tokens - self.known_tokens + unwritten  # or a short continuation would stop among the known rows
-        # The first batch fills before any row is done, and what it has written says little of the rate.
+        # Known rows do not count, or a short continuation would stop before it reached any new row.
+        new = self.tokens - self.known_tokens + unwritten
+        # The rate is ignored until the first batch is full, because the few tokens written by then say little about it.
         written = self.tokens + sum(len(generation.tokens) for generation in engine.generations())
         rate = (
             written / (time.monotonic() - self.began + 1e-9) if rows > engine.slots * self.ranks.replicas else math.inf
@@ -152,7 +154,8 @@ class CorpusWriter:
 
     def _job(self, index: int, row: Row | None) -> Job[Written]:
         examples = yield from self._examples(index, row)
-        # A job ends as soon as it skips anything, so what has been counted since the last one ended is its own.
+        # A job ends as soon as it skips anything, so every skip counted since the previous job ended belongs to this
+        # one.
         skipped = self.generator.counts.skipped
         own, self._counted = skipped - self._counted, skipped.copy()
         if row is not None and index >= 0 and not examples:
@@ -174,7 +177,10 @@ class CorpusWriter:
 
 
 def _with_blanks(rows: Iterator[Row | None], share: float, endless: bool) -> Iterator[Row | None]:
-    """With that share of None among them at every point, each for a prompt that the target writes."""
+    """Mix None into the rows, so that it makes up `share` of them at every point.
+
+    Each None stands for a prompt that the target writes itself.
+    """
     blanks = 0
     for taken, row in enumerate(rows, start=1):
         yield row

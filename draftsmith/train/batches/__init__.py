@@ -1,1 +1,1 @@
-"""From a run's corpus to the packed batches of each step."""
+"""Turning a run's corpus into the packed batches of each step."""

@@ -1,7 +1,8 @@
-"""The examples of one run: memory-mapped Arrow shards, and a manifest with their counts and checksums.
+"""The examples of one run, as memory-mapped Arrow shards and a manifest with their counts and checksums.
 
-Answers depend on more than a recipe can pin (a template that prints the date, rounding in other batches), so a
-resumed run reads what it was trained on instead of writing it again. The same examples always give the same bytes.
+Answers depend on more than a recipe can pin down, such as a template that prints the date, or rounding that varies with
+the batch. A resumed run therefore reads what it was trained on instead of writing it again. The same examples always
+give the same bytes.
 """
 
 from bisect import bisect_right
@@ -23,11 +24,12 @@ from draftsmith.models.loading.identity import digest
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-BATCH_TOKENS, SHARD_BATCHES = 1 << 20, 256  # so a shard has about a gigabyte
+BATCH_TOKENS, SHARD_BATCHES = 1 << 20, 256  # These sizes make a shard about a gigabyte.
 SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "loss_mask": pa.list_(pa.bool_()), "supervised": pa.int32()})
 _COUNTS_SCHEMA = pa.schema({"count": pa.int64()})
 
-Arrays = tuple[np.ndarray, np.ndarray]  # an example's tokens and mask, without a Python object for each
+# These are an example's tokens and mask, without a Python object for each token.
+Arrays = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Shard:
     checksum: str
 
     def open(self, folder: Path) -> list[Any]:
-        """Its record batches."""
+        """Verify the shard's checksum, and return its record batches."""
         path = folder / self.file
         try:
             if checksum_of(path) != self.checksum:
@@ -52,7 +54,7 @@ class _Split:
     tokens: int
     supervised: int
     shards: list[Shard]
-    token_counts: Shard  # by token id
+    token_counts: Shard  # This shard has a count for each token id.
 
 
 @dataclass(frozen=True)
@@ -62,17 +64,17 @@ class _Manifest:
 
 
 class Examples:
-    """Record batches of `SCHEMA`, as a sequence. Only two numbers of each example are held in memory."""
+    """A sequence of examples, read from record batches of `SCHEMA`. It keeps only two numbers per example in memory."""
 
     def __init__(self, batches: Sequence[Any], counts: Sequence[Any] = ()) -> None:
         self._batches, self._counts = batches, counts
         self._starts = [0, *accumulate(map(len, batches))]
         self.lengths: list[int] = _joined(np.diff(batch["input_ids"].offsets) for batch in batches)
-        # Of each example, its tokens that are trained on.
+        # For each example, this counts the tokens that are trained on.
         self.supervised: list[int] = _joined(batch["supervised"].to_numpy() for batch in batches)
 
     def token_counts(self, vocab_size: int) -> Tensor:
-        """[vocabulary]: how often each token is supervised."""
+        """Return how often each token is supervised, as a [vocabulary] tensor."""
         counts = _joined(batch["count"].to_numpy() for batch in self._counts)
         return torch.tensor(counts + [0] * (vocab_size - len(counts)))
 
@@ -93,7 +95,7 @@ class Examples:
 
 
 class Corpus:
-    """Opening one checks every byte of it, and raises `Damage` for the first file that is not as it was written."""
+    """A stored corpus. Opening it checks every byte, and raises `Damage` for the first file that has changed."""
 
     def __init__(self, folder: Path) -> None:
         manifest = read_record(folder / MANIFEST, FORMAT_VERSION, _Manifest)
@@ -113,14 +115,17 @@ def arrays_of(example: Example) -> Arrays:
 
 
 def write_corpus(folder: Path, training: Iterable[Arrays], validation: Iterable[Arrays]) -> str:
-    """The manifest comes last, so a folder without one has no corpus yet. Returns the corpus's checksum."""
+    """Write a corpus and return its checksum. The manifest comes last, so a folder without one has no corpus yet."""
     manifest = _Manifest(_write(folder, "training", training), _write(folder, "validation", validation))
     write_record(folder / MANIFEST, FORMAT_VERSION, manifest)
     return digest(asdict(manifest))
 
 
 def record_batches(examples: Iterable[tuple[Any, ...]], extra: Mapping[str, Any] = {}) -> Iterator[Any]:
-    """Of about `BATCH_TOKENS` each. An example is its `Arrays`, and then a value for each `extra` column and type."""
+    """Group examples into record batches of about `BATCH_TOKENS` tokens.
+
+    Each example is its `Arrays`, followed by a value for each column in `extra`, which maps column names to types.
+    """
     examples = iter(examples)
     for first in examples:
         group, size = [first], len(first[0])

@@ -16,10 +16,10 @@ from draftsmith.train.trainee import Trainee
 def with_student_answers(trainee: Trainee, examples: Sequence[Example], step: int) -> list[Example]:
     """End a share of the examples with the student's answer to one of their turns.
 
-    It is sampled at temperature 1, and is no longer than the answer that it replaces.
+    The answer is sampled at temperature 1, and is no longer than the answer that it replaces.
     """
     recipe, target = trainee.recipe, trainee.target
-    # Its weights change at every step, and a few answers would not repay a capture.
+    # The student's weights change at every step, and a few answers would not repay capturing a graph.
     eager = target.loading.model_copy(update={"execution": "eager"})
     student = replace(target, lm=trainee.language_models()[0], loading=eager)
     requests = {}

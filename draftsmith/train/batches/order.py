@@ -1,4 +1,4 @@
-"""Which examples make up each step, and how fast it learns. Both depend on the seed and the step alone."""
+"""The order of the examples and the learning-rate schedule. Both depend only on the seed and the step."""
 
 import math
 import random
@@ -12,7 +12,7 @@ DECAY_SHARE = 0.4
 
 
 def global_batches(lengths: Sequence[int], batch_tokens: int, seed: int) -> Iterator[list[int]]:
-    """Endless batches of example indices, each just reaching `batch_tokens`, whatever the number of ranks."""
+    """Yield endless batches of example indices. Each just reaches `batch_tokens`, whatever the number of ranks."""
     batch, tokens = [], 0
     for epoch in count():
         for index in random.Random(f"{seed}/{epoch}").sample(range(len(lengths)), len(lengths)):
@@ -31,7 +31,7 @@ def steps_for(epochs: float, lengths: Sequence[int], batch_tokens: int, seed: in
 
 
 def packed(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator[list[T]]:
-    """Consecutive groups of at most `limit`; a larger item goes alone."""
+    """Yield consecutive groups whose total size is at most `limit`. A larger item gets a group of its own."""
     group: list[T] = []
     for item in items:
         if group and sum(map(size, group)) + size(item) > limit:
@@ -43,15 +43,15 @@ def packed(items: Iterable[T], size: Callable[[T], int], limit: int) -> Iterator
 
 
 def rate_factor(step: int, steps: int, warmup: int, start: int = 0) -> float:
-    """Warm up from step `start`, hold, and decay linearly to zero over the last steps."""
+    """Return the learning rate's factor: it warms up from step `start`, holds, and then decays linearly to zero."""
     return max(0.0, min(1.0, (step - start + 1) / (warmup + 1), (steps - step) / (DECAY_SHARE * steps)))
 
 
 def refit(step: int, steps: int, most: int, affordable: float) -> int:
-    """The length of a timed run, given how many more steps the clock allows.
+    """Return the new length of a timed run, given how many more steps the clock allows.
 
-    The rate is flat until the decay starts, so up to then the length can change and leave the run exactly one that
-    was planned with that length.
+    The learning rate is flat until the decay starts. Up to that point the length can change, and the run is still
+    exactly the one that would have been planned with the new length.
     """
     if step > (1 - DECAY_SHARE) * steps:
         return steps

@@ -1,7 +1,7 @@
 """The processes of a run, as `accelerate launch` or `torchrun` started them.
 
-Every rank trains the drafter on rows of its own. Each `tensor_parallel_size` neighbours also form a replica, which
-holds one copy of the target.
+Every rank trains the drafter on its own rows. Each group of `tensor_parallel_size` neighbouring ranks also forms a
+replica, which holds one copy of the target.
 """
 
 import copy
@@ -28,7 +28,8 @@ from draftsmith.train.trainee import Trainee
 
 T = TypeVar("T")
 
-# Of a collective on the devices, as a last resort: the watchdog acts sooner, and waits for slow work are on the hosts.
+# This timeout for collectives on the devices is a last resort. The watchdog acts sooner, and ranks wait for slow work
+# in collectives between the hosts.
 _COLLECTIVE_TIMEOUT = timedelta(hours=1)
 _COMPILING_STEPS = 3
 
@@ -38,8 +39,10 @@ _FSDP_VARIABLES = "ACCELERATE_USE_FSDP", "FSDP_CPU_RAM_EFFICIENT_LOADING"
 
 @contextmanager
 def own_sharding(sharding: str) -> Iterator[str]:
-    """Yield `train.sharding`, with `auto` as the launcher would have it. Meanwhile FSDP is hidden from accelerate and
-    transformers: on a CPU they would silently run DDP, and they would load the target on rank 0 alone.
+    """Yield `train.sharding`, with `auto` resolved from the launcher's settings.
+
+    Inside the block, the FSDP variables are hidden from accelerate and transformers. Otherwise they would silently run
+    DDP on a CPU, and would load the target only on rank 0.
     """
     hidden = {name: os.environ.pop(name) for name in _FSDP_VARIABLES if name in os.environ}
     try:
@@ -52,14 +55,15 @@ class Ranks:
     def __init__(self, sharding: str = "ddp", tensor_parallel_size: int = 1, alone: bool = False) -> None:
         """With `alone`, this process works by itself even if a launcher started it."""
         self.rank, self.size, self.device = 0, 1, "auto"
-        # One process leaves accelerate's global state to its caller.
+        # A single process does not touch accelerate's global state, which belongs to the caller.
         if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not alone:
             # accelerate sets up a CPU group only when told to, and would otherwise leave every process as rank 0.
             on_cpus = parse_flag_from_env("ACCELERATE_USE_CPU") or not torch.accelerator.is_available()
             with connecting_hosts():
                 state = PartialState(cpu=on_cpus, backend="gloo" if on_cpus else None, timeout=_COLLECTIVE_TIMEOUT)
             self.rank, self.size = state.process_index, state.num_processes
-            self.device = "cpu" if state.device.type == "cpu" else str(state.device)  # safetensors rejects cpu:0
+            # safetensors rejects the device name "cpu:0".
+            self.device = "cpu" if state.device.type == "cpu" else str(state.device)
         if self.size % tensor_parallel_size:
             raise DraftsmithError(
                 f"loading.tensor_parallel_size is {tensor_parallel_size}, which does not divide the number of "
@@ -76,20 +80,23 @@ class Ranks:
         self._steps = 0
 
     def for_a_thread(self) -> "Ranks":
-        """The same ranks with a group of their own between the hosts, whose messages cannot cross the main thread's."""
+        """Return the same ranks with another host group, so a thread's messages cannot mix with the main thread's."""
         other = copy.copy(self)
         other._hosts = self._writers
         return other
 
     def highest(self, numbers: Sequence[int]) -> list[int]:
-        """Of each number over all ranks. It is one small exchange between the hosts, where `gather` pickles in two."""
+        """Return the maximum of each number over all ranks.
+
+        This takes one small exchange between the hosts, whereas `gather` pickles its values and takes two.
+        """
         if self.size == 1:
             return list(numbers)
         dist.all_reduce(found := torch.tensor(numbers, device="cpu"), dist.ReduceOp.MAX, self._hosts)
         return found.tolist()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, between the hosts. It waits for as long as a rank is busy."""
+        """Return every rank's value, exchanged between the hosts. This waits for as long as any rank is busy."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -100,30 +107,33 @@ class Ranks:
         return self.gather(value)[0]
 
     def on_each(self, work: Callable[[], T]) -> list[T]:
-        """Every rank's result of `work`. A mistake that it finds on any of them is raised on all."""
+        """Run `work` on every rank and return all results. A `DraftsmithError` on any rank is raised on all."""
         outcome: T | DraftsmithError
         try:
             outcome = work()
         except DraftsmithError as mistake:
             outcome = mistake
         outcomes = self.gather(outcome)
-        for each in outcome, *outcomes:
-            if isinstance(each, DraftsmithError):
-                raise each
+        for result in outcome, *outcomes:
+            if isinstance(result, DraftsmithError):
+                raise result
         return cast(list[T], outcomes)
 
     def on_main(self, work: Callable[[], T]) -> T:
-        """Only rank 0 runs `work`, and all get its result or its mistake."""
+        """Run `work` only on rank 0. All ranks get its result or its `DraftsmithError`."""
         return cast(T, self.on_each(lambda: work() if self.is_main else None)[0])
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Over all ranks, in place and on the device. The host does not wait for it."""
+        """Sum the tensor over all ranks, in place and on the device. The host does not wait for the result."""
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def owners(self, costs: Sequence[int]) -> list[int]:
-        """A rank for each piece of work, the same on all: the costliest first, each to whichever has least so far."""
+        """Assign each piece of work to a rank, costliest first, choosing the rank with the least work so far.
+
+        Every rank computes the same assignment.
+        """
         loads, owners = [0] * self.size, [0] * len(costs)
         for piece in sorted(range(len(costs)), key=lambda piece: -costs[piece]):
             owners[piece] = loads.index(min(loads))
@@ -158,24 +168,24 @@ class Ranks:
         return trainee
 
     def reshard(self, model: nn.Module) -> None:
-        """Needed after a forward pass that no backward pass follows."""
+        """Shard the weights again, which FSDP needs after a forward pass that has no backward pass."""
         if isinstance(model, FSDPModule):
             model.reshard()
 
     def accumulating(self, model: nn.Module, more_to_come: bool) -> AbstractContextManager[None]:
-        """Around each pass of a step. Under DDP, gradients are exchanged only after the last one."""
+        """Return the context for one pass of a step. Under DDP, gradients are exchanged only after the last pass."""
         self.watchdog.progress(slow=self._steps < _COMPILING_STEPS)
         self._steps += not more_to_come
         return model.no_sync() if more_to_come and isinstance(model, DistributedDataParallel) else nullcontext()
 
 
 def gather_full(tensor: Tensor) -> Tensor:
-    """All of a tensor that may be sharded. Every rank must call it."""
+    """Return the whole of a tensor that may be sharded. Every rank must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def laid_out_like(tensor: Tensor, weight: Tensor) -> Tensor:
-    """A copy of a whole tensor that every rank has, on the weight's device and sharded as that is."""
+    """Copy a whole tensor, which every rank has, to the weight's device, and shard it as the weight is sharded."""
     if isinstance(weight, DTensor):
         tensor = distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
     return torch.empty_like(weight).copy_(tensor)

@@ -1,9 +1,10 @@
-"""Ends a job in which a rank has died or hung, however long the others are willing to wait for a busy one.
+"""A watchdog that ends a job whose rank has died or hung, while letting the ranks wait for one that is only busy.
 
-A collective's timeout cannot tell an hour of writing data from a frozen process, so each rank has two threads. One
+A collective's timeout cannot tell an hour of writing data from a frozen process, so each rank runs two threads. One
 exchanges heartbeats through the process group's store. The other counts ticks, and ends the process if a heartbeat has
-stopped or a training step stalls. They are two because a call to the store hangs when its own machine is the dead one.
-Time is counted in ticks, and not read from a clock, so that a job which is suspended as a whole can carry on.
+stopped or a training step stalls. The threads are separate because a call to the store hangs if the store's machine is
+the one that died. Time is counted in ticks rather than read from a clock, so that a job which is suspended as a whole
+can carry on.
 """
 
 import math
@@ -22,21 +23,22 @@ from draftsmith.errors import DraftsmithError, RankLost
 from draftsmith.progress import console, log
 
 LIMIT_VARIABLE, _LIMIT_SECONDS = "DRAFTSMITH_RANK_TIMEOUT", 300
-_TICKS = 30  # in that limit
-_SLOW = 6  # times the limit, for what compiles or saves
+_TICKS = 30  # The time limit is divided into this many ticks.
+_SLOW = 6  # Work that compiles or saves may take this many times the limit.
 _RESUME = "Run the same command again to resume."
 
 
 class Watchdog:
     def __init__(self, rank: int, size: int) -> None:
         self.rank, self.size, self.limit = rank, size, _limit()
-        self._heartbeats = [b""] * size  # each rank's latest: a number, and where its work is
-        self._silent = [0] * size  # ticks since each changed
+        # Each rank's latest heartbeat holds a counter and the line of code that the rank is running.
+        self._heartbeats = [b""] * size
+        self._silent = [0] * size  # This counts the ticks since each heartbeat last changed.
         self._training, self._stalled, self._allowed = False, 0, _TICKS
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """All the ranks enter and leave together."""
+        """Watch the ranks inside the block. All of them must enter and leave it together."""
         if self.size == 1:
             yield
             return
@@ -57,7 +59,7 @@ class Watchdog:
 
     @contextmanager
     def training(self) -> Iterator[None]:
-        """Within this, a rank that is alive must also report progress."""
+        """Inside this block, it is not enough for a rank to be alive. It must also report progress."""
         self.progress(slow=True)
         self._training = True
         try:
@@ -66,13 +68,13 @@ class Watchdog:
             self._training = False
 
     def progress(self, slow: bool = False) -> None:
-        """A piece of work begins, such as one pass. A `slow` one may have to compile, or to wait for a disk."""
+        """Report that a piece of work, such as a pass, begins. `slow` work may have to compile or wait for a disk."""
         self._allowed, self._stalled = _TICKS * (_SLOW if slow else 1), 0
 
     def _exchange(self, done: threading.Event, worker: int) -> None:
         keys = [f"heartbeat/{rank}" for rank in range(self.size)]
-        with suppress(dist.DistError):  # the store is gone, and the silence that follows ends the job
-            # A connection of its own, since one serves a single call at a time.
+        with suppress(dist.DistError):  # If the store is gone, the heartbeats stop, and that ends the job.
+            # This thread needs its own connection, since a connection serves one call at a time.
             shared: Any = dist.distributed_c10d._get_default_store()
             store = shared.clone()
             for beat in count():
@@ -91,17 +93,17 @@ class Watchdog:
             if verdict := self._verdict():
                 console.quiet = False
                 log(f"Error: {verdict} {_RESUME} If it was only slow, raise {LIMIT_VARIABLE}, which is in seconds.")
-                os._exit(1)  # an exception cannot reach a thread that waits in a collective
+                os._exit(1)  # An exception cannot reach a thread that is waiting in a collective.
 
     def _verdict(self) -> str | None:
         stalled = self._training and self._stalled > self._allowed
-        # A dead rank stalls the others too, and their count may run out a little sooner.
+        # A dead rank stalls the others too, and their stall may be noticed a little before its silence.
         enough = _TICKS // 2 if stalled else _TICKS
         if silent := [rank for rank in range(self.size) if rank != self.rank and self._silent[rank] > enough]:
             ranks = f"rank{'s' * (len(silent) > 1)} {', '.join(map(str, silent))}"
             return f"Rank {self.rank} no longer hears from {ranks}: a process or its machine is dead or frozen."
         if stalled:
-            places = (f"rank {rank} in {each.decode().partition(' ')[2]}" for rank, each in enumerate(self._heartbeats))
+            places = (f"rank {rank} in {beat.decode().partition(' ')[2]}" for rank, beat in enumerate(self._heartbeats))
             seconds = self.limit * self._allowed / _TICKS
             return f"Training has made no progress for {seconds:g} seconds, so a rank is stuck: {'; '.join(places)}."
         return None

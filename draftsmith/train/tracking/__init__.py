@@ -1,1 +1,1 @@
-"""What a run tells of its progress: metrics, trackers, callbacks and its learning curve."""
+"""How a run reports its progress: metrics, trackers, callbacks and the learning curve."""

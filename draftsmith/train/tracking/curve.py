@@ -1,7 +1,7 @@
-"""A run's learning curve, and what it says about training for twice as long.
+"""A run's learning curve, and what it predicts about training for twice as long.
 
-The accepted length grows about linearly in the logarithm of the steps. Only points before the learning rate falls are
-compared, since the fall brings a gain of its own that a longer run gets too.
+The accepted length grows about linearly in the logarithm of the steps. Only points from before the learning rate decays
+are compared, since the decay brings a gain of its own that a longer run gets too.
 """
 
 import math
@@ -15,27 +15,31 @@ import numpy as np
 from draftsmith.train.batches.order import DECAY_SHARE
 from draftsmith.train.tracking.metrics import read_metrics
 
-CURVE = "curve"  # in the metrics, the section of validations that serve only this
+CURVE = "curve"  # Validations that serve only the curve are logged under this section of the metrics.
 _FIRST_STEP, _POINTS, _CHAIN = 8, 4, 4
 _FRESH_EPOCHS = 2
-_LEAST_GROWTH = 0.02  # less than this is within the noise of a validation
+_LEAST_GROWTH = 0.02  # Growth below this is within the noise of a validation.
 
 
 def fresh_steps(lengths: Sequence[int], batch_tokens: int) -> float:
-    """Those before repeating the data flattens the curve. A longer run writes more data, and so does not meet that."""
+    """Return how many steps pass before repeated data flattens the curve.
+
+    A longer run writes more data, so it would not flatten at that point.
+    """
     return _FRESH_EPOCHS * sum(map(int, lengths)) / batch_tokens
 
 
 def is_on_curve(step: int, steps: int, fresh: float = math.inf) -> bool:
-    """At the last few powers of two."""
+    """Return whether the curve gets a point at this step. Its points are at the last few powers of two."""
     end = _end(steps, fresh)
     return step.bit_count() == 1 and max(_FIRST_STEP, end / 2**_POINTS) <= step <= end
 
 
 def growth(metrics: Path, fresh: float = math.inf) -> float | None:
-    """The share by which the accepted draft tokens of a round grow with each doubling.
+    """Return the share by which a round's accepted draft tokens grow each time the steps double.
 
-    None if the curve is too short or too noisy to show a rise, which is no evidence that more time would gain nothing.
+    Return None if the curve is too short or too noisy to show a rise. That does not mean that more time would gain
+    nothing.
     """
     lines = read_metrics(metrics)
     points = {line["step"]: _accepted(shares) for line in lines if (shares := _acceptance(line))}
@@ -57,5 +61,8 @@ def _acceptance(line: dict[str, float]) -> list[float]:
 
 
 def _accepted(shares: Sequence[float]) -> float:
-    """Of a chain, if each depth's acceptance held independently. The last one stands for those not validated."""
+    """Return the expected number of accepted tokens in a chain, if acceptance at each depth is independent.
+
+    The deepest validated acceptance stands in for the depths beyond it.
+    """
     return sum(accumulate((shares[min(at, len(shares) - 1)] for at in range(_CHAIN)), mul))

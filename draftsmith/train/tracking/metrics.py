@@ -16,11 +16,11 @@ FORMAT_VERSION = 1
 METRICS = "metrics.jsonl"
 _WANDB_ID = "wandb-run-id.txt"
 
-Log = Callable[[int, dict[str, float]], None]  # takes a step and its figures
+Log = Callable[[int, dict[str, float]], None]  # A log takes a step and that step's figures.
 
 
 def check_trackers(names: Sequence[str]) -> None:
-    """Report what a tracker lacks before any time is spent."""
+    """Refuse a tracker that is not installed or not logged in, before any time is spent."""
     for name in names:
         if not find_spec(name):
             raise DraftsmithError(f"train.trackers names {name}, which is not installed. Run `pip install {name}`.")
@@ -29,7 +29,7 @@ def check_trackers(names: Sequence[str]) -> None:
 
 
 def read_metrics(file: Path) -> list[dict[str, Any]]:
-    """The lines that are whole. A kill may have cut the last one short."""
+    """Return the lines that are complete. A kill may have cut the last one short."""
     lines = []
     for line in file.read_bytes().splitlines() if file.exists() else ():
         with suppress(ValueError):
@@ -39,7 +39,7 @@ def read_metrics(file: Path) -> list[dict[str, Any]]:
 
 @contextmanager
 def metrics_log(folder: Path, recipe: Recipe, resumed_step: int) -> Iterator[Log]:
-    """Steps after the checkpoint are about to be taken again, so what was logged of them is dropped where it can be."""
+    """Open the logs. Steps after the checkpoint will be taken again, so their entries are dropped where possible."""
     file, trackers = folder / METRICS, {"tensorboard": _tensorboard, "wandb": _wandb}
     kept = [line for line in read_metrics(file) if line["step"] <= resumed_step] if resumed_step else []
     write_text(file, "".join(json.dumps(line) + "\n" for line in kept))
@@ -72,7 +72,10 @@ def _tensorboard(folder: Path, _: Recipe, resumed_step: int) -> Iterator[Log]:
 
 @contextmanager
 def _wandb(folder: Path, recipe: Recipe, resumed_step: int) -> Iterator[Log]:
-    """W&B drops a row whose own step is not the highest yet, so ours is a column, and the charts' axis."""
+    """Log to W&B, with our step as a column that the charts use as their axis.
+
+    W&B's own step cannot serve, because W&B drops a row whose step is not the highest so far.
+    """
     file, charted = folder / _WANDB_ID, set[str]()
 
     def log(step: int, values: dict[str, float]) -> None:

@@ -1,4 +1,4 @@
-"""The run in Weights & Biases that figures go to: the caller's if one is active, or else one of our own."""
+"""The Weights & Biases run that receives our figures. It is the caller's active run, or else a new one."""
 
 import os
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from draftsmith.errors import DraftsmithError, first_line
 
-_FAILED, _KILLED = 1, 255  # exit codes, as W&B reads them
+_FAILED, _KILLED = 1, 255  # These are the exit codes that W&B understands.
 
 
 def check_login() -> None:
@@ -19,20 +19,20 @@ def check_login() -> None:
     try:
         wandb.login()
     except wandb.Error as error:
-        wandb.teardown()  # or a notebook that then sets the variable would not have it read
+        wandb.teardown()  # Without this, W&B would ignore a variable that a notebook sets afterwards.
         raise DraftsmithError(f"Weights & Biases: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
 
 
 @contextmanager
 def wandb_run(job: str, config: dict[str, Any], folder: Path | None, run_id: str | None = None) -> Iterator[Any]:
-    """A `run_id` that W&B knows is continued. The caller's run is left open, and its own settings as they are."""
+    """Yield a W&B run. A `run_id` that W&B knows is continued. The caller's run stays open and keeps its settings."""
     import wandb
 
     if run := _active_run():
         run.config.update({f"draftsmith_{job}": config}, allow_val_change=True)
         yield run
         return
-    # An argument would win over its variable.
+    # An argument would override its environment variable, so each variable is read here first.
     try:
         run = wandb.init(
             project=os.environ.get("WANDB_PROJECT") or "draftsmith",
@@ -40,7 +40,7 @@ def wandb_run(job: str, config: dict[str, Any], folder: Path | None, run_id: str
             job_type=os.environ.get("WANDB_JOB_TYPE") or job,
             dir=os.environ.get("WANDB_DIR") or folder,
             id=os.environ.get("WANDB_RUN_ID") or run_id,
-            resume=cast(Any, os.environ.get("WANDB_RESUME") or "allow"),  # which wandb checks itself
+            resume=cast(Any, os.environ.get("WANDB_RESUME") or "allow"),  # wandb validates this value itself.
             config=config,
         )
     except wandb.Error as error:
@@ -48,7 +48,7 @@ def wandb_run(job: str, config: dict[str, Any], folder: Path | None, run_id: str
             f"Weights & Biases could not start a run: {first_line(error)}. Set WANDB_MODE=offline, or if the run was "
             "deleted there, set WANDB_RUN_ID to a new id."
         ) from error
-    try:  # the run's own context manager would print a traceback
+    try:  # The run's own context manager would print a traceback.
         yield run
     except BaseException as error:
         run.finish(_KILLED if isinstance(error, KeyboardInterrupt) else _FAILED)
@@ -57,7 +57,10 @@ def wandb_run(job: str, config: dict[str, Any], folder: Path | None, run_id: str
 
 
 def _active_run() -> Any:
-    """One that was started with `reinit="create_new"` is not `wandb.run`, and `wandb.init` would still return it."""
+    """Return the caller's active run, if any.
+
+    A run started with `reinit="create_new"` is not `wandb.run`, but `wandb.init` would still return it.
+    """
     import wandb
 
     return wandb.run or wandb.setup().most_recent_active_run
