@@ -3,11 +3,12 @@ BIN := .venv/bin
 SPECULATORS := .venv/speculators
 OLDEST := .venv/oldest-transformers
 OLDEST_TORCH := .venv/oldest-torch
+NEWEST := .venv/newest
 SITE := import sysconfig; print(sysconfig.get_path('purelib'))
 # One thread for each test process: tiny models gain nothing from more.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2
 
-.PHONY: install quickstart test test-slow test-gpu test-oldest test-oldest-torch test-speculators test-engines lint
+.PHONY: install quickstart test test-slow test-gpu test-oldest test-oldest-torch test-newest test-speculators test-engines lint
 
 install: .venv/installed
 
@@ -56,6 +57,13 @@ test-oldest-torch: $(OLDEST_TORCH)/installed
 test-oldest: $(OLDEST) test-oldest-torch
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c "import transformers as t; assert t.__version__ == '5.17.0'"
 	PYTHONPATH=$(abspath $(OLDEST)) $(PYTEST) -m "not slow"
+
+# The quick suite with the newest release of every package that pyproject.toml allows. It is not part of CI, because
+# its result changes whenever a dependency does. The environment is rebuilt each time, so that nothing in it is stale.
+test-newest:
+	$(PYTHON) -m venv --clear $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --editable ".[dev]"
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/python -m pytest -n 2 -m "not slow and not exhaustive"
 
 # vLLM's speculators needs an older transformers, and so an environment of its own. It lists torchaudio and torchvision
 # too, which loading a drafter does not use.
