@@ -1,20 +1,18 @@
 """A draft model's starting point, which is an existing model, a cut of the target, or random weights."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from pydantic import PositiveInt, model_validator
-from transformers import AutoModelForCausalLM
 
 from draftsmith.data.rows import Example
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.induction import copying_layers
 from draftsmith.models.loading.adapters import Lora
 from draftsmith.models.loading.target import Target
-from draftsmith.models.model import CausalLM
-from draftsmith.models.surgery import check_derivable, copy_weights, layer_influence, smaller_config, with_attention
+from draftsmith.models.surgery import check_derivable, copy_weights, layer_influence, with_attention
+from draftsmith.models.trainable import copy_embeddings, layer_count, layers_are_alike, new_student
 from draftsmith.schema import Schema
 
 CUT, FRESH = "cut", "fresh"
@@ -44,30 +42,22 @@ def derive_student(target: Target, options: StudentOptions, calibration: Sequenc
     """Return a smaller fp32 model of the target's architecture, and the target's layers that it corresponds to."""
     lm = target.lm
     check_derivable(target, target.loading, options.student == CUT)
-    total = lm.config.num_hidden_layers
+    total = layer_count(lm)
     count = options.layers or max(1, total // 5)
     if count > total:
         raise DraftsmithError(f"drafter.layers is {count}, and the target has only {total}. Ask for fewer.")
     sequences = [example.tokens[:_CALIBRATION_TOKENS] for example in calibration] if options.student == CUT else []
     influence = layer_influence(lm, sequences)
-    if sequences and options.prime and not options.lora and count >= _FEWEST_TO_COPY and _layers_are_alike(lm):
+    if sequences and options.prime and not options.lora and count >= _FEWEST_TO_COPY and layers_are_alike(lm):
         # The copying layers have little influence on ordinary text, but without them the student cannot copy from its
         # prompt.
         influence[copying_layers(lm)[: min(_MOST_TO_COPY, count - 2)]] = torch.inf
     kept = sorted(influence.topk(count).indices.tolist()) if sequences else [i * total // count for i in range(count)]
     kept = with_attention(lm, kept, influence)
 
-    student = AutoModelForCausalLM.from_config(smaller_config(lm, kept, options.intermediate_size), dtype=torch.float32)
-    student.generation_config = copy.deepcopy(target.generation_config)
+    student = new_student(lm, kept, options.intermediate_size)
     if options.student == CUT:
         copy_weights(lm, student, kept, sequences)
     else:
-        student.get_input_embeddings().weight.data.copy_(lm.model.get_input_embeddings().weight)
-        student.get_output_embeddings().weight.data.copy_(lm.model.get_output_embeddings().weight)
+        copy_embeddings(lm, student)
     return student.to(lm.device), kept
-
-
-def _layers_are_alike(lm: CausalLM) -> bool:
-    """Then a checkpoint fits the student whichever of them were chosen."""
-    shapes = {tuple(weight.shape for weight in layer.parameters()) for layer in lm.layers}
-    return len(shapes) == 1 and len(set(getattr(lm.config, "layer_types", None) or ())) <= 1

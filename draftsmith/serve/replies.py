@@ -1,19 +1,17 @@
 """An answer in OpenAI's shapes, whole or as a stream of events."""
 
 import json
-import re
 import time
 import uuid
 from collections.abc import AsyncIterator, Sequence
 from itertools import accumulate
 from typing import Any
 
-from transformers.convert_slow_tokenizer import bytes_to_unicode
-
 from draftsmith.data.chat.responses import Delta, ResponseReader
 from draftsmith.data.records.messages import on_the_wire
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.stats import Stats
+from draftsmith.models.token_bytes import token_bytes
 from draftsmith.serve.protocol import Refusal, StreamOptions
 from draftsmith.serve.worker import Progress
 
@@ -21,7 +19,6 @@ FAILURES = {
     "error": Refusal(500, "The request failed. The server's log says why."),
     "cancelled": Refusal(503, "The server is stopping."),  # or the client has gone, and hears nothing
 }
-_BYTES = {symbol: byte for byte, symbol in bytes_to_unicode().items()}
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
@@ -86,16 +83,11 @@ class Choice:
 
     def _entry(self, token: int, logprob: float) -> dict[str, Any]:
         text = self.tokenizer.decode([token])
-        return {"token": text, "logprob": max(_LEAST_LOGPROB, logprob), "bytes": self._bytes(token, text)}
-
-    def _bytes(self, token: int, text: str) -> list[int]:
-        """A token that holds part of a character is spelt as one byte in hexadecimal, or in GPT-2's byte alphabet."""
-        spelling = self.tokenizer.convert_ids_to_tokens(token)
-        if "\N{REPLACEMENT CHARACTER}" not in text:
-            return list(text.encode())
-        if re.fullmatch("<0x[0-9A-F]{2}>", spelling):
-            return [int(spelling[1:-1], 16)]
-        return [_BYTES[each] for each in spelling] if _BYTES.keys() >= set(spelling) else list(text.encode())
+        return {
+            "token": text,
+            "logprob": max(_LEAST_LOGPROB, logprob),
+            "bytes": token_bytes(self.tokenizer, token, text),
+        }
 
 
 class Reply:

@@ -20,12 +20,11 @@ from draftsmith.heads.base import Drafter, Head, Prediction, default_vocab_size,
 from draftsmith.heads.batch import Batch, padded
 from draftsmith.heads.methods.draft_model import DraftModel
 from draftsmith.models.fast_paths.arithmetic import fast_float32, prefers_bfloat16
-from draftsmith.models.loading.adapters import add_adapter
-from draftsmith.models.loading.multimodal import beside_the_language_model
 from draftsmith.models.loading.quantization import quantization_of
 from draftsmith.models.loading.target import Target
 from draftsmith.models.model import CausalLM
 from draftsmith.models.output import OutputLayer
+from draftsmith.models.trainable import add_lora, save_lora, unfreeze
 from draftsmith.train.compiling import compiled
 from draftsmith.train.losses import LOSSES, forward_kl
 from draftsmith.train.objective import Objective
@@ -57,13 +56,13 @@ class Trainee(nn.Module):
         # second time.
         self._peft: dict[str, Any] = {}
         if isinstance(self.drafter, DraftModel):
-            self._choose_student_weights(self.drafter.lm.model)
+            self._choose_student_weights(self.drafter.lm)
         self.adapted: CausalLM | None = None
         if recipe.target_adapter:
             if quantization_of(target.lm.model.config, target.loading):
                 raise DraftsmithError("target_adapter needs a target that is not quantized. Name its plain checkpoint.")
             self.adapted = CausalLM(target.lm.shallow_copy())
-            self._peft["target"] = add_adapter(self.adapted.model, recipe.target_adapter)
+            self._peft["target"] = add_lora(self.adapted, recipe.target_adapter)
         if recipe.train.gradient_checkpointing:
             for model in self.language_models():
                 model.checkpoint_gradients()
@@ -138,9 +137,8 @@ class Trainee(nn.Module):
         if "student" in self._peft:
             self._peft.pop("student").merge_and_unload()
         if "target" in self._peft:
-            self._peft["target"].peft_config["default"].base_model_name_or_path = self.target.identity.id
             with writing(folder):
-                self._peft["target"].save_pretrained(folder / ADAPTER, save_embedding_layers=False)
+                save_lora(self._peft["target"], folder / ADAPTER, self.target.identity.id)
         config = DrafterConfig(
             method=recipe.method,
             target=self.target.identity,
@@ -199,16 +197,12 @@ class Trainee(nn.Module):
             self.recipe.train.chunk_tokens,
         )
 
-    def _choose_student_weights(self, model: Any) -> None:
+    def _choose_student_weights(self, student: CausalLM) -> None:
         options = self.recipe.options
         if options.lora:
-            self._peft["student"] = add_adapter(model, options.lora)
+            self._peft["student"] = add_lora(student, options.lora)
         else:
-            model.requires_grad_(True)
-            for part in beside_the_language_model(model):
-                part.requires_grad_(False)
-            for layer in model.get_input_embeddings(), model.get_output_embeddings():
-                layer.requires_grad_(options.train_embeddings)
+            unfreeze(student, embeddings=options.train_embeddings)
 
 
 def _initial_drafter(
