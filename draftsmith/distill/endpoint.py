@@ -1,15 +1,11 @@
 """Answers from an OpenAI-compatible server."""
 
 import os
-import random
-import threading
-import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from email.utils import parsedate_to_datetime
 from typing import Any
 
-import httpx
+import httpx2
+import openai
 
 from draftsmith.data.chat.template import ChatOptions, Tools
 from draftsmith.data.rows import Message
@@ -17,49 +13,60 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.options.decoding import Sampling
 
 KEY_VARIABLE = "OPENAI_API_KEY"
-ATTEMPTS = 7
-FIRST_WAIT, LONGEST_WAIT = 0.5, 60.0  # seconds
-_RETRIED = frozenset({408, 409, 429, *range(500, 600)})
+_RETRIES = 6
+_USUAL_SECONDS, _CONNECT_SECONDS = 600.0, 10.0
 _ABOUT_THE_ROW = frozenset({400, 413, 422})
+_PASSING = frozenset({408, 409, 429, *range(500, 600)})
 
 
 class RowRefused(Exception):
-    """The server will not answer this conversation: it is too long, say."""
+    """The server will not answer this conversation, for example because it is too long."""
+
+
+class Unreachable(DraftsmithError):
+    """The server is down or overloaded, so the same request may succeed later."""
+
+    def __init__(self, message: str, problem: str = "") -> None:
+        super().__init__(message)
+        self.problem = problem
+
+
+def address_of(url: str) -> httpx2.URL:
+    try:
+        address = httpx2.URL(url)
+    except httpx2.InvalidURL:
+        address = httpx2.URL()
+    if address.scheme not in ("http", "https") or not address.host:
+        raise DraftsmithError("--endpoint takes the server's URL, such as http://localhost:8000/v1.")
+    return address
 
 
 class Endpoint:
-    """Safe to share between threads."""
+    """A client that threads may share. The `openai` package retries, follows redirects and obeys `Retry-After`."""
 
-    def __init__(self, url: str, model: str, chat: ChatOptions, connections: int) -> None:
-        try:
-            address = httpx.URL(url)
-        except httpx.InvalidURL:
-            address = httpx.URL()
-        if address.scheme not in ("http", "https") or not address.host:
-            raise DraftsmithError("--endpoint takes the server's URL, such as http://localhost:8000/v1.")
-        path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
-        self._address, self._path = address, path
-        self.name = str(address.copy_with(userinfo=b"", query=None))  # either may hold a secret
+    def __init__(self, url: str, model: str, chat: ChatOptions, connections: int, retries: int = _RETRIES) -> None:
+        self._address = address = address_of(url)
+        self._path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+        self.name = str(address.copy_with(userinfo=b"", query=None))  # Either part may hold a secret.
         self.is_local = address.host in ("localhost", "::1") or address.host.startswith("127.")
         self.model, self.chat = model, chat
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise DraftsmithError(f"{KEY_VARIABLE} holds characters that no key has. Set it again.")
-        self._closed = threading.Event()
-        self._client = httpx.Client(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx.Timeout(600, connect=10),
-            limits=httpx.Limits(max_connections=connections),
+        self._client = openai.OpenAI(
+            api_key=self._key or "unused",  # The client insists on a key, even if no request sends it.
+            base_url=self.name,
+            max_retries=retries,
+            http_client=openai.DefaultHttpxClient(limits=httpx2.Limits(max_connections=connections)),
         )
 
     def close(self) -> None:
-        self._closed.set()
         self._client.close()
 
     def answer(
         self, messages: Sequence[Message], tools: Tools, template_args: Mapping[str, Any], sampling: Sampling
     ) -> Message:
-        """The server's message as it sent it, with its `finish_reason`."""
+        """Return the server's message as it was sent, with its `finish_reason`."""
         body = {
             "model": self.model,
             "messages": messages,
@@ -80,7 +87,7 @@ class Endpoint:
             ) from None
 
     def complete(self, prompt: Sequence[int], sampling: Sampling) -> int:
-        """Have the server continue these tokens. Returns how many it wrote."""
+        """Have the server continue these tokens. Return how many it wrote."""
         settings = sampling.model_dump(include={"temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop"})
         settings |= sampling.model_dump(exclude_defaults=True, exclude={"max_new_tokens", "suppress_tokens"})
         if sampling.suppress_tokens:  # OpenAI's API has no such field, and forbids a token with the lowest bias
@@ -90,70 +97,67 @@ class Endpoint:
         except (ValueError, LookupError, TypeError):
             raise DraftsmithError(f"{self.name} did not say how many tokens it wrote. Check the URL.") from None
 
-    def completion(self, prompt: Sequence[int], tokens: int, settings: Mapping[str, Any]) -> httpx.Response:
+    def completion(
+        self, prompt: Sequence[int], tokens: int, settings: Mapping[str, Any], seconds: float = _USUAL_SECONDS
+    ) -> httpx2.Response:
         body = {"model": self.model, "prompt": list(prompt), "max_tokens": tokens, **settings}
-        return self._send(f"{self._path}/completions", body)
+        return self._send(f"{self._path}/completions", body, seconds)
+
+    def models(self) -> list[dict[str, Any]]:
+        """Return what the server lists. There is at least one model, and each has an `id`."""
+        try:
+            if listed := [
+                {**model, "id": str(model["id"])} for model in self._send(f"{self._path}/models").json()["data"]
+            ]:
+                return listed
+        except (ValueError, LookupError, TypeError):
+            pass
+        raise DraftsmithError(f"{self.name} does not list a model. Check the URL.")
 
     def served_model(self, adapted: bool) -> str:
-        """The first that it lists, or for an `adapted` target the adapter, where requests must ask for that."""
-        try:
-            first, *others = self._send(f"{self._path}/models").json()["data"]
-            adapters = [each["id"] for each in others if adapted and each.get("parent")]
-            if len(adapters) > 1:
-                raise DraftsmithError(f"{self.name} has several adapters. Start it with the target's alone.")
-            prefix = f"{first['id']}:" if first.get("owned_by") == "sglang" else ""
-            return f"{prefix}{adapters[0]}" if adapters else str(first["id"])
-        except (ValueError, LookupError, TypeError, AttributeError):
-            raise DraftsmithError(f"{self.name} does not list a model. Check the URL.") from None
+        """Return the name that requests must give. That is the first listed, or for an `adapted` target its adapter."""
+        first, *others = self.models()
+        adapters = [model["id"] for model in others if adapted and model.get("parent")]
+        if len(adapters) > 1:
+            raise DraftsmithError(f"{self.name} has several adapters. Start it with the target's alone.")
+        prefix = f"{first['id']}:" if first.get("owned_by") == "sglang" else ""
+        return f"{prefix}{adapters[0]}" if adapters else first["id"]
 
     def metrics(self) -> str:
         return self._send(f"{self._path.removesuffix('/v1')}/metrics").text
 
     def properties(self) -> dict[str, Any]:
-        """llama-server's."""
+        """Return the server's description of itself, which not every engine gives."""
         return dict(self._send(f"{self._path.removesuffix('/v1')}/props").json())
 
-    def _send(self, path: str, body: dict[str, Any] | None = None) -> httpx.Response:
-        for attempt in range(ATTEMPTS):
-            wait = FIRST_WAIT * 2**attempt * random.uniform(0.5, 1)
-            try:
-                response = self._client.request(
-                    "POST" if body else "GET", self._address.copy_with(path=path), json=body
-                )
-            except httpx.RequestError as error:
-                problem = self._redacted(f"{type(error).__name__}: {error}")
-            else:
-                if response.is_success:
-                    return response
-                problem = f"status {response.status_code}: {self._redacted(response.text)}"
-                if not _should_retry(response):
-                    if response.status_code in _ABOUT_THE_ROW:
-                        raise RowRefused(problem)
-                    raise DraftsmithError(
-                        f"{self.name} answered with {problem}. Check the URL, --target and the key in {KEY_VARIABLE}."
-                    )
-                wait = asked if (asked := _asked_wait(response.headers)) > 0 else wait
-            if attempt + 1 < ATTEMPTS and self._closed.wait(min(wait, LONGEST_WAIT)):
-                break
-        raise DraftsmithError(
-            f"{self.name} failed {ATTEMPTS} times, last with {problem}. Once it is back, run the same command again."
+    def _send(self, path: str, body: dict[str, Any] | None = None, seconds: float = _USUAL_SECONDS) -> httpx2.Response:
+        url = str(self._address.copy_with(path=path))
+        options: openai.RequestOptions = {
+            "headers": {} if self._key else {"Authorization": openai.Omit()},
+            "timeout": httpx2.Timeout(seconds, connect=_CONNECT_SECONDS),
+        }
+        try:
+            if body is None:
+                return self._client.get(url, cast_to=httpx2.Response, options=options)
+            return self._client.post(url, body=body, cast_to=httpx2.Response, options=options)
+        except openai.APIConnectionError as error:
+            last = error.request
+            cause = error.__cause__ or error
+            problem = self._redacted(f"{type(cause).__name__}: {cause}")
+        except openai.APIStatusError as error:
+            last, problem = error.request, f"status {error.status_code}: {self._redacted(error.response.text)}"
+            if error.status_code in _ABOUT_THE_ROW:
+                raise RowRefused(problem) from None
+            if error.status_code not in _PASSING:
+                raise DraftsmithError(
+                    f"{self.name} answered with {problem}. Check the URL, --target and the key in {KEY_VARIABLE}."
+                ) from None
+        tries = 1 + int(last.headers["x-stainless-retry-count"])
+        raise Unreachable(
+            f"{self.name} failed {tries} times, last with {problem}. Once it is back, run the same command again.",
+            problem,
         )
 
     def _redacted(self, text: str) -> str:
-        """Some servers quote the key that they refuse."""
+        """Shorten a server's text and remove the key from it, since some servers quote the key that they refuse."""
         return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:300]
-
-
-def _should_retry(response: httpx.Response) -> bool:
-    """As OpenAI's client decides."""
-    return {"true": True, "false": False}.get(response.headers.get("x-should-retry"), response.status_code in _RETRIED)
-
-
-def _asked_wait(headers: httpx.Headers) -> float:
-    """In seconds, or 0."""
-    for name, seconds in ("retry-after-ms", 1e-3), ("retry-after", 1):
-        with suppress(ValueError):
-            return float(headers.get(name, "")) * seconds
-    with suppress(ValueError):
-        return parsedate_to_datetime(headers.get("retry-after", "")).timestamp() - time.time()
-    return 0

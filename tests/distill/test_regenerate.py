@@ -49,7 +49,7 @@ class Handler(BaseHTTPRequestHandler):
             server.busy -= 1
         answer = {"choices": [{"message": {"role": "assistant", "content": f"<{question[::-1]}>", "refusal": None}}]}
         answer["choices"][0]["finish_reason"] = "length" if question == "long" else "stop"
-        status, headers = status if isinstance(status, tuple) else (status, {})
+        status, headers = status if isinstance(status, tuple) else (status, {"retry-after-ms": "1"})
         self.send_response(status)
         for header in headers.items():
             self.send_header(*header)
@@ -64,7 +64,6 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setattr(endpoint, "FIRST_WAIT", 0.001)
     with Server() as running:
         threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
         yield running
@@ -131,18 +130,28 @@ def test_a_failing_server_is_a_clear_error_that_never_shows_the_key(status, mess
         (529, {"retry-after-ms": "1500", "retry-after": "9"}, 1.5),
         (429, {"retry-after": "2.5"}, 2.5),
         (503, {"retry-after": "Thu, 01 Jan 1970 00:00:30 GMT"}, 20),
-        (400, {"x-should-retry": "true", "retry-after": "nan"}, 0),
+        (503, {"retry-after": "90"}, 90),
+        (400, {"x-should-retry": "true", "retry-after-ms": "1"}, 0),
         (500, {"x-should-retry": "false"}, None),
     ],
 )
 def test_retries_follow_the_headers_that_openai_s_client_obeys(status, headers, wait, server, monkeypatch):
     server.failures, waits = [(status, headers)], []
     client = endpoint.Endpoint(server.url, "served", ChatOptions(), 1)
-    monkeypatch.setattr(client._closed, "wait", waits.append)
-    monkeypatch.setattr(endpoint, "time", SimpleNamespace(time=lambda: 10))
+    clock = SimpleNamespace(**vars(time) | {"time": lambda: 10, "sleep": waits.append})
+    monkeypatch.setattr("openai._base_client.time", clock)
     with pytest.raises(DraftsmithError) if wait is None else nullcontext():
         client.answer([{"role": "user", "content": "a"}], (), {}, Sampling())
     assert waits == ([] if wait is None else [pytest.approx(wait, abs=0.01)])
+
+
+def test_a_redirect_is_followed_and_no_key_is_made_up(server, monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY")
+    server.failures = [(307, {"location": "/moved"})]
+    client = endpoint.Endpoint(server.url, "served", ChatOptions(), 1)
+    assert client.answer([{"role": "user", "content": "ab"}], (), {}, Sampling())["content"] == "<ba>"
+    sent = [(request["path"], request["authorization"]) for request in server.requests]
+    assert sent == [("/v1/chat/completions", None), ("/moved", None)]
 
 
 @pytest.mark.parametrize("remote", [False, True])
