@@ -5,6 +5,14 @@ class DraftsmithError(Exception):
     """A mistake that the user can fix. The message names the cause and the remedy."""
 
 
+class UnsupportedModel(DraftsmithError):
+    """The model cannot be run in this process, although a serving engine may well run it."""
+
+
+class TeacherLost(DraftsmithError):
+    """No server of a served teacher answers any more. The run can be resumed once one is back."""
+
+
 class RankLost(DraftsmithError):
     """Another process of the job has ended. It is no mistake in the command, which may simply be run again."""
 

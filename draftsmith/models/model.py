@@ -56,17 +56,12 @@ class CausalLM(nn.Module):
 
     def __init__(self, model: Any) -> None:
         super().__init__()
-        model.set_attn_implementation(IMPLEMENTATION)
         self.model = model.eval()
         self.config = model.config.get_text_config()
         self.vocab_size, self.width = model.get_output_embeddings().weight.shape
         self.context_length: int | None = _context_length(self.config)
         self._backbone_name = backbone_name(model)
-        backbone = self.backbone
-        # A packed row has no padding, and checking for it would synchronise with the device.
-        backbone.warn_if_padding_and_no_attention_mask = lambda *_: None
-        take_over_query_scaling(backbone)
-        divert_mixers(layer for layers in self._stacks() for layer in layers)
+        self._take_over()
         self.fused: FusedBackbone | None = None
         self._cache_shapes: dict[tuple[torch.device, torch.dtype], CacheShapes] = {}
         # `checks/support.py` sets these by trying the model.
@@ -75,6 +70,15 @@ class CausalLM(nn.Module):
         self.stock_logits: Tensor | None = None
         self.tolerance = 0.0
         self.checks: list[Check] = []
+
+    def _take_over(self) -> None:
+        """Route the model's attention and its recurrent layers through the `Attention` object of each pass."""
+        self.model.set_attn_implementation(IMPLEMENTATION)
+        backbone = self.backbone
+        # A packed row has no padding, and checking for it would synchronise with the device.
+        backbone.warn_if_padding_and_no_attention_mask = lambda *_: None
+        take_over_query_scaling(backbone)
+        divert_mixers(layer for layers in self._stacks() for layer in layers)
 
     def tune(self, precision: Precision) -> None:
         """Speed up a frozen model: fuse its layers if its family allows that, and prepack its linear layers."""
@@ -108,6 +112,13 @@ class CausalLM(nn.Module):
     def layers(self) -> nn.ModuleList:
         """The decoder layers. The list is empty for the few families that have no single stack of layers."""
         return next(self._stacks(), nn.ModuleList())
+
+    @property
+    def final_norm(self) -> Any:
+        """The norm between the last layer and the output layer, or None if the family has none."""
+        norms = [part for part in self.backbone.children() if "Norm" in type(part).__name__]
+        fitting = [norm for norm in norms if getattr(norm, "weight", None) is None or len(norm.weight) == self.width]
+        return fitting[-1] if fitting else None
 
     @property
     def cache_shapes(self) -> CacheShapes:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from draftsmith.errors import DraftsmithError, WrongResult, first_line
+from draftsmith.errors import DraftsmithError, UnsupportedModel, WrongResult, first_line
 from draftsmith.models.attention import interface as attention
 from draftsmith.models.checks import trials
 from draftsmith.models.checks.outcome import Check
@@ -216,4 +216,4 @@ def _matches(lm: CausalLM, logits: Tensor) -> bool:
 
 
 def _refusal(name: str, config: Any, reason: str) -> DraftsmithError:
-    return DraftsmithError(f"{name} ({config.model_type}) {reason}. docs/models.md lists the families that work.")
+    return UnsupportedModel(f"{name} ({config.model_type}) {reason}. docs/models.md lists the families that work.")

@@ -27,7 +27,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
 from transformers.utils import cached_file
 
-from draftsmith.errors import DraftsmithError, first_line
+from draftsmith.errors import DraftsmithError, UnsupportedModel, first_line
 
 _OTHERWISE = "Give the Hub id or the folder of a causal language model"
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -160,7 +160,9 @@ def _explained(name: str, error: BaseException) -> DraftsmithError:
         return next((cause for cause in causes if isinstance(cause, kind)), None)
 
     if "trust_remote_code" in str(error):
-        return DraftsmithError(f"{name} brings code of its own. Read it, and then add --trust-remote-code.")
+        return UnsupportedModel(f"{name} brings code of its own. Read it, and then add --trust-remote-code.")
+    if "does not recognize this architecture" in str(error):
+        return UnsupportedModel(f"Could not load the model {name!r}: {first_line(error)}.")
     if among(GatedRepoError):
         return DraftsmithError(
             f"{repo} is gated. Ask for access on its page on the Hub, and log in with `hf auth login` or HF_TOKEN."

@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from draftsmith.errors import DraftsmithError
+from draftsmith.errors import DraftsmithError, UnsupportedModel
 from draftsmith.models.checks.support import adopt, check_architecture, speed_up
 from draftsmith.models.contrast import Contrast
 from draftsmith.models.fast_paths.linears import fits_fp16
 from draftsmith.models.loading.adapters import hiding_adapters, merge_adapter, resize_for_adapter
-from draftsmith.models.loading.checkpoint import fetching, lineage, load_config, load_tokenizer
+from draftsmith.models.loading.checkpoint import Checkpoint, fetching, lineage, load_config, load_tokenizer
 from draftsmith.models.loading.identity import (
     Identity,
     digest,
@@ -42,6 +42,7 @@ class Target:
     loading: Loading
     contrast: Contrast | None = None
     loaded_model: LoadedModel | None = None
+    served_length: int | None = None  # A server may have been started with a shorter context than the model has.
 
     @property
     def source(self) -> str | LoadedModel:
@@ -66,7 +67,7 @@ class Target:
     @property
     def context_length(self) -> int | None:
         limits = [self.lm.context_length, self.contrast.amateur.context_length if self.contrast else None]
-        return min(filter(None, limits), default=None)
+        return min(filter(None, [*limits, self.served_length]), default=None)
 
     @property
     def generation_config(self) -> Any:
@@ -98,7 +99,13 @@ def load_target(
     lm = adopt(name, model.requires_grad_(False), partial(ShardedLM, ranks=ranks) if ranks > 1 else CausalLM)
     if ranks == 1 and not loading.device_map and len({weight.device for weight in model.parameters()}) == 1:
         speed_up(lm, "fp16" if rounded else "exact")
+    return target_of(lm, tokenizer, known, loading, loaded_model)
 
+
+def target_of(
+    lm: CausalLM, tokenizer: Any, known: dict[str, Any], loading: Loading, loaded_model: LoadedModel | None = None
+) -> Target:
+    """`known` holds the parts of the identity that the model itself does not show."""
     identity = Identity(
         **known,
         tokenizer=tokenizer_digest(tokenizer),
@@ -106,7 +113,7 @@ def load_target(
         num_layers=len(lm.layers) or lm.config.num_hidden_layers,
         vocab_size=lm.vocab_size,
     )
-    eos_ids = _eos_ids(model.generation_config.eos_token_id, tokenizer)
+    eos_ids = _eos_ids(lm.model.generation_config.eos_token_id, tokenizer)
     return Target(lm, tokenizer, identity, eos_ids, loading, loaded_model=loaded_model)
 
 
@@ -116,23 +123,25 @@ def _from_files(
     checkpoints = lineage(name)
     adapted = adapted or any(checkpoint.has_adapter for checkpoint in checkpoints)
     if loading.tensor_parallel_size > 1 and (adapted or loading.device_map or loading.quantization):
-        raise DraftsmithError(
+        raise UnsupportedModel(
             "A tensor-parallel target cannot have an adapter, a device map or quantization. Run it in one process."
         )
     model, folders = (
         load_model(name, loading, replicas, towers=False),
         [checkpoint.folder for checkpoint in checkpoints],
     )
-    local = Path(name).is_dir()
-    if not local and (folders[-1] / "config.json").is_file():
+    if not Path(name).is_dir() and (folders[-1] / "config.json").is_file():
         # Stored runs and caches identify such a repository by its own files alone, even if it is an adapter.
         folders = folders[-1:]
     weights = None if loading.device == "meta" else files_digest(folders)  # A dry run reads no weights.
-    return model, {
-        "id": str(Path(name).resolve()) if local else checkpoints[-1].name,
-        "revision": None if local else folders[-1].name,
-        "fingerprint": digest(weights, tokenizer_digest(tokenizer)),
-    }
+    return model, named(name, checkpoints[-1]) | {"fingerprint": digest(weights, tokenizer_digest(tokenizer))}
+
+
+def named(name: str, checkpoint: Checkpoint) -> dict[str, Any]:
+    """Return the id and the revision under which a drafter records this model."""
+    if Path(name).is_dir():
+        return {"id": str(Path(name).resolve()), "revision": None}
+    return {"id": checkpoint.name, "revision": checkpoint.folder.name}
 
 
 def _from_memory(source: LoadedModel, loading: Loading, adapted: bool) -> tuple[Any, dict[str, Any]]:
@@ -197,7 +206,7 @@ def load_model(name: str, loading: Loading, replicas: int = 1, towers: bool = Tr
             model, report = load(device_map=loading.device_map or (None if device.type == "cpu" else device))
     require_all_loaded(name, model, report, base.folder)
     if any(weight.is_meta for weight in model.parameters()):
-        raise DraftsmithError(
+        raise UnsupportedModel(
             f"The device map offloads part of {name}, which must stay on its devices. Add devices, or quantize it."
         )
     for adapter in adapters:

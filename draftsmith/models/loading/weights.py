@@ -14,7 +14,7 @@ from safetensors import safe_open
 from transformers.core_model_loading import WeightRenaming
 from transformers.modeling_utils import load_state_dict
 
-from draftsmith.errors import DraftsmithError, first_line
+from draftsmith.errors import DraftsmithError, UnsupportedModel, first_line
 from draftsmith.models.loading.multimodal import backbone_name, beside_the_language_model
 
 _UNQUANTIZED = "Give the checkpoint that it was quantized from, or one that transformers loads, such as block-wise FP8."
@@ -41,7 +41,7 @@ def check_quantizer(name: str, config: Any) -> None:
     from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
     if settings.get("quant_method") not in AUTO_QUANTIZATION_CONFIG_MAPPING:
-        raise DraftsmithError(
+        raise UnsupportedModel(
             f"{name} is quantized ({_described(settings)}), and transformers has no quantizer for that, so it would "
             f"drop the scales. {_UNQUANTIZED} If the weights are not quantized, remove quantization_config from "
             "its config.json."
@@ -74,7 +74,7 @@ def loading_weights(name: str, config: Any, asked: Mapping[str, Any] | None) -> 
 
 
 def _quantizer_failed(name: str, settings: Mapping[str, Any], cause: Exception) -> DraftsmithError:
-    return DraftsmithError(
+    return UnsupportedModel(
         f"{name} cannot be loaded here with its quantization ({_described(settings)}): {first_line(cause)}. "
         "Give the quantizer what it needs, or run the model unquantized."
     )
@@ -86,7 +86,7 @@ def require_all_loaded(name: str, model: Any, report: Mapping[str, Any], folder:
     if scales := [key for key in unused if _SCALE.search(key)]:
         settings = _quantization(model.config)
         cause = f"its quantizer ({_described(settings)}) does not read" if settings else "transformers would drop"
-        raise DraftsmithError(
+        raise UnsupportedModel(
             f"{name} is quantized, and {cause} {len(scales):,} of its tensors, such as {scales[0]}. {_UNQUANTIZED}"
         )
     if mismatched := sorted(report["mismatched_keys"]):
@@ -107,6 +107,11 @@ def require_all_loaded(name: str, model: Any, report: Mapping[str, Any], folder:
         )
 
 
+def is_outside_the_language_model(key: str) -> bool:
+    """Return whether a tensor's name suggests a tower, a projector, an MTP module or a value head."""
+    return bool(_BESIDE.search(key) or _MTP.search(key))
+
+
 def in_language_model(model: Any, keys: Collection[str]) -> list[str]:
     """All but those of a tower, a projector, an MTP module or a value head, and those that are inert."""
     backbone, output = backbone_name(model), model.get_output_embeddings()
@@ -119,7 +124,7 @@ def in_language_model(model: Any, keys: Collection[str]) -> list[str]:
     others = {name for holder in holders for name, part in holder._modules.items() if part in beside}
 
     def is_beside(key: str) -> bool:
-        known = _BESIDE.search(key) or _MTP.search(key) or others.intersection(key.split("."))
+        known = is_outside_the_language_model(key) or others.intersection(key.split("."))
         return bool(known) and not key.startswith(tuple(prefixes))
 
     return sorted(key for key in keys if not (is_beside(key) or _INERT.search(key)))
