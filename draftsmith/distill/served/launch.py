@@ -1,0 +1,64 @@
+"""The command that starts vLLM as a teacher."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from draftsmith.errors import DraftsmithError
+from draftsmith.models.loading.target import Target
+
+# Neither a file nor a route of vLLM says which layers it writes, so the command gives the model a second name that does.
+_ALIAS = "hidden-states-of-layers"
+_USUAL_PORT = 8000
+
+
+def declared_layers(names: Iterable[str]) -> tuple[int, ...] | None:
+    """Return the layers that one of a server's model names declares."""
+    matches = (re.fullmatch(rf"{_ALIAS}((?:-\d+)+)", name) for name in names)
+    return next((tuple(map(int, match[1].split("-")[1:])) for match in matches if match), None)
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a run needs of its servers."""
+
+    target: Target
+    taps: Sequence[int]
+    folder: Path
+    longest: int  # This is the length of the run's longest example. The command leaves room for more when measuring.
+    answer_tokens: int
+    gpus: int = 1  # One server needs this many.
+
+    @property
+    def layers(self) -> list[int]:
+        """The taps and the last state, from which the target's distribution is rebuilt."""
+        return sorted({*self.taps, self.target.identity.num_layers})
+
+    def command(self, url: str | None = None) -> str:
+        identity, lm = self.target.identity, self.target.lm
+        speculation = {
+            "method": "extract_hidden_states",
+            "num_speculative_tokens": 1,
+            "draft_model_config": {"hf_config": {"eagle_aux_hidden_state_layer_ids": self.layers}},
+        }
+        transfer = {
+            "kv_connector": "ExampleHiddenStatesConnector",
+            "kv_role": "kv_producer",
+            "kv_connector_extra_config": {"shared_storage_path": str(self.folder)},
+        }
+        context = min(self.longest + self.answer_tokens, lm.context_length or 2**31)
+        port = (urlsplit(url).port if url else None) or _USUAL_PORT
+        words = ["vllm", "serve", identity.id, *["--revision", identity.revision] * bool(identity.revision)]
+        words += ["--trust-remote-code"] * self.target.loading.trust_remote_code
+        words += ["--port", port] * (port != _USUAL_PORT) + ["--max-model-len", context]
+        words += ["--tensor-parallel-size", self.gpus] * (self.gpus > 1)
+        words += ["--served-model-name", identity.id, "-".join(map(str, [_ALIAS, *self.layers]))]
+        words += ["--speculative-config", json.dumps(speculation), "--kv-transfer-config", json.dumps(transfer)]
+        return shlex.join(map(str, words))
+
+    def refusal(self, url: str, problem: object) -> DraftsmithError:
+        return DraftsmithError(f"{url} {problem}. This run needs a server started so:\n{self.command(url)}")
