@@ -26,8 +26,9 @@ def test_every_accelerate_config_is_valid():
 
 
 def test_the_manual_lists_every_key():
-    manual = (BUNDLED.parent / "docs" / "recipes.md").read_text()
-    assert [key for key in Recipe.dotted_keys() if f"`{key.rpartition('.')[2]}`" not in manual] == []
+    manual = (BUNDLED.parent / "docs" / "reference" / "recipe.md").read_text()
+    names = {name.rpartition(".")[2] for name in manual.split("`")}
+    assert [key for key in Recipe.dotted_keys() if key.rpartition(".")[2] not in names] == []
 
 
 def test_overrides_win_and_keep_their_types():
