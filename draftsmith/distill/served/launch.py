@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.loading.target import Target
 
-# Neither a file nor a route of vLLM says which layers it writes, so the command gives the model a second name that does.
+# vLLM never says which layers it writes, so the command gives the model a second name that does.
 _ALIAS = "hidden-states-of-layers"
 _USUAL_PORT = 8000
 

@@ -20,7 +20,7 @@ _RESUME = "Once a server is up, run the same command again to resume."
 
 
 class Pool:
-    """Any thread may use it. `admit` raises unless a server is the right teacher, and is called whenever one returns."""
+    """Any thread may use it. `admit` checks a server that returns, and raises unless it is the right teacher."""
 
     def __init__(self, servers: Sequence[Server], admit: Callable[[Server], None], patience: float) -> None:
         self._admit, self._patience = admit, patience
@@ -45,7 +45,7 @@ class Pool:
         def work() -> None:
             try:
                 future.set_result(self._ask(question))
-            except Exception as error:  # Whoever reads the result gets the error.
+            except Exception as error:  # noqa: BLE001  # Whoever reads the result gets the error.
                 future.set_exception(error)
 
         threading.Thread(target=work, daemon=True).start()

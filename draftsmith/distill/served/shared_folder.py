@@ -4,7 +4,6 @@ vLLM names a file after its request, and every request of ours carries the mark 
 of a killed process are found, even those whose reply never arrived, while other runs share the folder.
 """
 
-import os
 import re
 import secrets
 import subprocess
@@ -113,7 +112,7 @@ class SharedFolder:
 
     def _sweep_after_the_dead(self) -> None:
         """A janitor does not outlive its machine, so each new process looks for files that have no owner left."""
-        for mark in {mark for name in os.listdir(self.path) for mark in _MARK.findall(name)} - {self._mark}:
+        for mark in {mark for file in self.path.iterdir() for mark in _MARK.findall(file.name)} - {self._mark}:
             with suppress(PermissionError):
                 if not _is_held(self._lock_file(mark)):
                     janitor.sweep(self.path, mark)

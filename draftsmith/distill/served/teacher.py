@@ -99,7 +99,7 @@ class ServedTeacher(Teacher):
         return [server for server in servers if server not in down]
 
     def _admit(self, server: Server) -> None:
-        """The first server is examined against the target. Any other, or one that returns, must give the same states."""
+        """The first server is examined against the target. Any other, or one that returns, must match its states."""
         server.introduce()
         needed = self.target.served_length or self.launch.longest
         if (server.context_length or needed) < needed:

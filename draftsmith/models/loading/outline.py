@@ -89,7 +89,7 @@ def _stand_in_config(name: str, stated: Mapping[str, Any]) -> Any:
     sizes: dict[str, Any] = {key: value for key, value in found.items() if isinstance(value, int | float)}
     if missing := [key for key in _REQUIRED if key not in sizes]:
         raise DraftsmithError(
-            f"transformers does not know {name}, and its config.json does not give {missing[0]}. Add that key to a copy."
+            f"transformers does not know {name}, and its config.json does not give {missing[0]}. Add it to a copy."
         )
     width, heads = sizes["hidden_size"], sizes["num_attention_heads"]
     sizes.setdefault("head_dim", width // heads)
