@@ -15,7 +15,6 @@ from datetime import timedelta
 from functools import cache
 from itertools import count
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -27,6 +26,7 @@ from draftsmith.models.attention.interface import Attention
 from draftsmith.models.attention.metadata import AttentionMetadata
 from draftsmith.models.attention.pool import CacheShapes, KVPool
 from draftsmith.models.model import CausalLM, Features
+from draftsmith.models.patching import replaced
 from draftsmith.models.sizes import splittable_heads
 
 T = TypeVar("T")
@@ -190,7 +190,7 @@ def load_split(load: Callable[..., Any], device_type: str, ranks: int, replicas:
     mesh = _mesh(device_type, ranks, replicas)
     # transformers accepts a second axis only as FSDP's, and later releases then shard the weights along it too. That
     # would put the replicas in lockstep, and they must decode at their own pace.
-    with patch.object(mixin, "apply_fully_sharded_data_parallelism", lambda model, *_, **__: model):
+    with replaced(mixin, "apply_fully_sharded_data_parallelism", lambda model, *_, **__: model):
         model, report = load(distributed_config=DistributedConfig(tp_size=ranks, fsdp_size=replicas), device_mesh=mesh)
     del model.config.distributed_config  # or a student that copies the config would inherit it
     dist.barrier(_replica_hosts(ranks))  # a slow disk must not count against the timeout of the first all-reduce

@@ -1,4 +1,4 @@
-"""LoRA adapters, through peft. It is slow to import, so that happens only when an adapter is used."""
+"""LoRA adapters, through peft. peft is slow to import, so it is imported only when an adapter is used."""
 
 import re
 import warnings
@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from pydantic import PositiveFloat, PositiveInt
 from safetensors import SafetensorError
@@ -17,15 +16,17 @@ from transformers.pytorch_utils import Conv1D
 from draftsmith.errors import DraftsmithError, first_line
 from draftsmith.models.loading.multimodal import backbone_name, beside_the_language_model
 from draftsmith.models.loading.weights import in_language_model
+from draftsmith.models.patching import replaced
 from draftsmith.schema import Schema
 
-# Where an adapter has the layers of a multimodal checkpoint, which depends on the class that it was trained with.
+# An adapter's prefix for the layers of a multimodal checkpoint depends on the class that it was trained with.
 _LANGUAGE_MODEL = r"^(model\.language_model|language_model\.model|model)\.(?=layers\.|embed_tokens)"
-# After the name of the embedding or the output layer: the whole matrix in any of peft's wrappers, or a LoRA factor.
+# These keys of the embedding or the output layer have a row for each token: the whole matrix, or a LoRA factor.
 _ROW_FOR_EACH_TOKEN = (
     r"(\.(base_layer|modules_to_save|original_module|token_adapter|lora_B))*\.(weight|lora_embedding_A)$"
 )
-_COPY = re.compile(r"\.(base_layer|original_module|modules_to_save)\.(weight|bias)$")  # saved beside what is loaded
+# peft saves these copies of the base weights beside the tensors that it loads.
+_COPY = re.compile(r"\.(base_layer|original_module|modules_to_save)\.(weight|bias)$")
 
 
 class Lora(Schema):
@@ -57,7 +58,7 @@ def add_adapter(model: Any, lora: Lora) -> Any:
 
 
 def merge_layers(model: Any) -> None:
-    """Replace the layers that peft has put into `model` by plain ones. No weight that it has now is written to."""
+    """Replace the layers that peft has put into `model` by plain ones, without writing to any existing weight."""
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
@@ -81,18 +82,25 @@ def merge_layers(model: Any) -> None:
 
 @contextmanager
 def hiding_adapters() -> Iterator[None]:
-    """transformers would add an adapter that it finds in a model's folder, and then report on its tensors alone."""
-    with (
-        patch("transformers.models.auto.auto_factory.find_adapter_config_file", return_value=None),
-        patch("transformers.integrations.peft.find_adapter_config_file", return_value=None),
-    ):
+    """Stop transformers from loading an adapter that lies in a model's folder.
+
+    It would then report missing tensors for the adapter alone, and no longer for the model.
+    """
+    from transformers.integrations import peft
+    from transformers.models.auto import auto_factory
+
+    def find_none(*_: Any, **__: Any) -> None:
+        return None
+
+    name = "find_adapter_config_file"
+    with replaced(auto_factory, name, find_none), replaced(peft, name, find_none):
         yield
 
 
 def resize_for_adapter(model: Any, folder: Path) -> None:
     """Give the embedding and the output layer the rows that they had when the adapter was trained.
 
-    Its own tensors say how many. Its tokenizer does not, since fine-tunes pad the embedding, or trim its padding.
+    The number comes from the adapter's tensors and not its tokenizer, since fine-tunes often pad or trim the embedding.
     """
     from peft import PeftConfig, load_peft_weights
 
@@ -110,7 +118,7 @@ def resize_for_adapter(model: Any, folder: Path) -> None:
     before = len(layers[0].weight)
     if (rows := max(saved or [before, *(token + 1 for token in tokens)])) != before:
         model.resize_token_embeddings(rows, mean_resizing=False)
-        # Rows that the adapter does not bring must be the same at every load. peft's are the mean, but for some noise.
+        # New rows must be the same at every load, so they get the mean row without the noise that peft would add.
         for layer in model.get_input_embeddings(), model.get_output_embeddings():
             layer.weight.data[before:] = layer.weight.data[:before].mean(dim=0)
 
@@ -138,7 +146,7 @@ def merge_adapter(model: Any, folder: Path) -> Any:
             "its adapter_config.json, and that it was trained on this base model."
         )
     for warning in caught:
-        if "unexpected adapter keys" not in str(warning.message):  # those of a tower that is not held
+        if "unexpected adapter keys" not in str(warning.message):  # those belong to a tower that was not loaded
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
     return merged
 
