@@ -29,9 +29,9 @@ def prefers_bfloat16(device: torch.device, width: int) -> bool:
 
 
 def fast_float32(device: torch.device, width: int) -> AbstractContextManager[Any]:
-    """Within it, large float32 products go to oneDNN if that is the faster library on this CPU.
+    """A context in which large float32 products go to oneDNN, if that is the faster library on this CPU.
 
-    torch gives them to MKL, which on AMD's CPUs leaves the widest instructions unused.
+    By default torch gives them to MKL, which on AMD's CPUs leaves the widest instructions unused.
     """
     return _OneDnnProducts() if device.type == "cpu" and width >= _NARROWEST and _onednn_is_faster() else nullcontext()
 

@@ -1,7 +1,8 @@
-"""Running a function of tensors again without its Python: a CUDA graph, or elsewhere a recording with its rules.
+"""Replaying a function of tensors without its Python code: as a CUDA graph, or on other devices as a recording.
 
-A replay sees only what was written into the same tensors. A length that lives in Python goes stale, and whatever
-waits for the device cannot be captured at all. The recording makes both mistakes show on a CPU too.
+A replay sees only what is written into the tensors that were captured. A length held in Python therefore goes stale,
+and code that waits for the device cannot be captured at all. The recording has the same rules, so that tests on a
+CPU catch both mistakes.
 """
 
 import warnings
@@ -28,10 +29,10 @@ class Capturer:
         self.device = device
         if device.type == "cuda":  # the allocator reuses a pool's blocks only on the stream that first had them
             self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
-        self._graphs: list[torch.cuda.CUDAGraph] = []  # a pool whose last graph has gone cannot take another
+        self._graphs: list[torch.cuda.CUDAGraph] = []  # kept, because a pool is unusable once its last graph is freed
 
     def __call__(self, work: Callable[[], T]) -> Callable[[], T]:
-        """`work` runs up to twice here, with all its effects. Every replay returns the same tensors, refilled."""
+        """Capturing runs `work` up to twice, with its side effects. A replay refills and returns the same tensors."""
         if self.device.type != "cuda":
             return _Recording(work).replay
         graph, side = torch.cuda.CUDAGraph(), self._stream
@@ -39,14 +40,14 @@ class Capturer:
             side.wait_stream(current := torch.cuda.current_stream())
             with torch.cuda.stream(side):
                 work()  # compiles kernels
-                with _waits_raise():  # here, and not in the capture, whose failure can leave the stream unusable
+                with _waits_raise():  # A wait that failed inside the capture could leave the stream unusable.
                     work()
             current.wait_stream(side)
             with _own_workspaces(), torch.cuda.graph(graph, self._memory, side, capture_error_mode="thread_local"):
                 result = work()
         self._graphs.append(graph)
 
-        def replay(_held: object = work) -> T:  # the graph has only the addresses of the tensors that `work` holds
+        def replay(_held: object = work) -> T:  # `_held` keeps alive the tensors whose addresses the graph uses
             graph.replay()
             return result
 
@@ -69,7 +70,7 @@ def _own_workspaces() -> Iterator[None]:
 @contextmanager
 def _waits_raise() -> Iterator[None]:
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+    with warnings.catch_warnings(action="ignore"):  # torch warns that this mode is a prototype
         torch.cuda.set_sync_debug_mode("error")
     try:
         yield

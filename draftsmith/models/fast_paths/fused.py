@@ -1,8 +1,8 @@
-"""A shorter way through the commonest kind of layer, for frozen models.
+"""The Llama layer in fewer operations, for frozen targets and frozen heads.
 
-Between its matrix products a step is bound by the number of operations. Here q, k and v are one product, gate and up
-another, and queries and keys rotate together. With Triton, each stretch of elementwise operations is one kernel.
-Any other kind of model runs its own forward pass.
+Apart from its matrix products, a decoding step takes time in proportion to its number of operations. Here q, k and v
+are one product, gate and up are another, and queries and keys rotate together. With Triton, each run of a backbone's
+elementwise operations is one kernel. A model of any other family runs its own forward pass.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,7 +22,7 @@ _FITTING = {
     for family in ("Llama", "Mistral", "Qwen2", "Qwen3")
 }
 
-# From the residual stream and a sublayer's output to their sum and its norm, each [tokens, width].
+# Takes the residual stream and a sublayer's output, and returns their sum and its norm. All are [tokens, width].
 AddNorm = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -34,12 +34,12 @@ def fits_fused(backbone: Any) -> bool:
     return backbone.config.hidden_act == "silu" and all(type(part) is nn.Linear for part in projections)
 
 
-def norm_kernel(gain: Tensor, epsilon: float) -> Kernel:
+def _norm_kernel(gain: Tensor, epsilon: float) -> Kernel:
     """RMSNorm with frozen weights."""
     width = len(gain)
     if gain.device.type != "cpu" or gain.dtype != torch.float32:
         return lambda stream: rms_norm(stream, (width,), gain, epsilon)
-    # On a CPU torch's own is eight operations. x / √(mean x² + ε) = √n·x / hypot(‖x‖, √(nε)) is four.
+    # On a CPU, torch's rms_norm takes eight operations. x / √(mean x² + ε) = √n·x / hypot(‖x‖, √(nε)) takes four.
     scaled, floor = gain * width**0.5, gain.new_tensor((width * epsilon) ** 0.5)
     return lambda stream: (stream * scaled).div_(torch.linalg.vector_norm(stream, dim=-1, keepdim=True).hypot_(floor))
 
@@ -51,7 +51,7 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor, gains: Tensor | None, epsil
 
 
 def _swiglu(gate_up: Tensor) -> Tensor:
-    gate, up = gate_up.chunk(2, 1)
+    gate, up = gate_up.chunk(2, -1)
     return silu(gate).mul_(up)
 
 
@@ -71,40 +71,90 @@ class _Elementwise:
         gain, epsilon = stock.weight.detach(), stock.variance_epsilon
         if self.kernels:
             return lambda stream, update: self.kernels.add_rms_norm(stream, update, gain, epsilon)
-        norm = norm_kernel(gain, epsilon)
+        norm = _norm_kernel(gain, epsilon)
         return lambda stream, update: (total := update.add_(stream), norm(total))
 
 
+class FusedNorm(nn.Module):
+    """A frozen `nn.RMSNorm`."""
+
+    def __init__(self, stock: nn.RMSNorm) -> None:
+        super().__init__()
+        assert stock.eps is not None
+        self.weight, self.kernel = stock.weight, _norm_kernel(stock.weight.detach(), stock.eps)
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.kernel(states)
+
+
+class FusedAttention(nn.Module):
+    """Frozen self-attention with one product for queries, keys and values, and one rotation for the first two."""
+
+    def __init__(self, stock: Any, head_size: int, precision: Precision) -> None:
+        super().__init__()
+        self.qkv = joined_kernel([stock.q_proj, stock.k_proj, stock.v_proj], precision)
+        self.out = joined_kernel([stock.o_proj], precision)
+        self.head_size = head_size
+        self.heads, self.kv_heads = stock.q_proj.out_features // head_size, stock.k_proj.out_features // head_size
+
+    def forward(
+        self,
+        states: Tensor,  # [tokens, width]
+        rotate: Kernel,  # applies RoPE to [tokens, heads + kv heads, head size]
+        attend: Callable[[Tensor, Tensor, Tensor], Tensor],  # takes queries, keys and values [tokens, heads, head size]
+    ) -> Tensor:
+        tokens = states.shape[0]
+        projected = self.qkv.run(states).view(tokens, -1, self.head_size)
+        pairs, values = projected.split_with_sizes((self.heads + self.kv_heads, self.kv_heads), 1)
+        queries, keys = rotate(pairs).split_with_sizes((self.heads, self.kv_heads), 1)
+        return self.out.run(attend(queries, keys, values).reshape(tokens, -1))
+
+
+class FusedMLP(nn.Module):
+    """A frozen SwiGLU block with one product for the gate and the up projection."""
+
+    def __init__(self, stock: Any, precision: Precision, swiglu: Kernel = _swiglu) -> None:
+        super().__init__()
+        self.gate_up = joined_kernel([stock.gate_proj, stock.up_proj], precision)
+        self.down, self.swiglu = joined_kernel([stock.down_proj], precision), swiglu
+
+    def forward(self, states: Tensor) -> Tensor:
+        return self.down.run(self.swiglu(self.gate_up.run(states)))
+
+
 class _Layer:
-    """It ends with the next layer's first norm, which joins the residual's addition."""
+    """A backbone's layer. It also applies the next layer's first norm, in one kernel with the residual addition."""
 
     def __init__(self, stock: Any, next_norm: Any, precision: Precision, parts: _Elementwise) -> None:
-        attention, mlp = stock.self_attn, stock.mlp
-        self.name, self.parts = (attention, 1), parts  # the name in the pool of the stock layer's first call
-        self.qkv = joined_kernel([attention.q_proj, attention.k_proj, attention.v_proj], precision)
-        self.out = joined_kernel([attention.o_proj], precision)
-        self.gate_up = joined_kernel([mlp.gate_proj, mlp.up_proj], precision)
-        self.down = joined_kernel([mlp.down_proj], precision)
+        attention = stock.self_attn
+        self.name = attention, 1  # the name under which the stock layer's first call keeps its keys in the pool
+        self.attention = fused = FusedAttention(attention, attention.head_dim, precision)
+        self.mlp = FusedMLP(stock.mlp, precision, parts.swiglu)
+        self.kinds = {product.kind for product in (fused.qkv, fused.out, self.mlp.gate_up, self.mlp.down)}
         self.norms = parts.add_norm(stock.post_attention_layernorm), parts.add_norm(next_norm)
-        self.epsilon = stock.input_layernorm.variance_epsilon
-        self.options, self.size = AttentionOptions(configured_window(attention)), attention.head_dim
-        self.heads, self.kv_heads = (each.out_features // self.size for each in (attention.q_proj, attention.k_proj))
+        self.rotate, self.epsilon = parts.rotate, stock.input_layernorm.variance_epsilon
+        self.options = AttentionOptions(configured_window(attention))
         self.head_gains = None  # [heads + kv heads, head size]
         if hasattr(attention, "q_norm"):
-            gains = attention.q_norm.weight.expand(self.heads, -1), attention.k_norm.weight.expand(self.kv_heads, -1)
+            gains = attention.q_norm.weight.expand(fused.heads, -1), attention.k_norm.weight.expand(fused.kv_heads, -1)
             self.head_gains = torch.cat(gains)
 
     def __call__(
-        self, stream: Tensor, normed: Tensor, cos: Tensor, sin: Tensor, attention: Attention
+        self,
+        stream: Tensor,  # [tokens, width]
+        normed: Tensor,  # [tokens, width]
+        cos: Tensor,  # [tokens, 1, head size]
+        sin: Tensor,  # [tokens, 1, head size], negated in its first half
+        attention: Attention,
     ) -> tuple[Tensor, Tensor]:
-        tokens = stream.shape[0]
-        projected = self.qkv.run(normed).view(tokens, -1, self.size)
-        pairs, values = projected.split_with_sizes((self.heads + self.kv_heads, self.kv_heads), 1)
-        pairs = self.parts.rotate(pairs, cos, sin, self.head_gains, self.epsilon)
-        queries, keys = _heads_first(pairs).split_with_sizes((self.heads, self.kv_heads), 1)
-        attended = attention(self.name, queries, keys, _heads_first(values), self.options).reshape(tokens, -1)
-        stream, normed = self.norms[0](stream, self.out.run(attended))
-        return self.norms[1](stream, self.down.run(self.parts.swiglu(self.gate_up.run(normed))))
+        def rotate(pairs: Tensor) -> Tensor:
+            return self.rotate(pairs, cos, sin, self.head_gains, self.epsilon)
+
+        def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+            return attention(self.name, _heads_first(queries), _heads_first(keys), _heads_first(values), self.options)
+
+        stream, normed = self.norms[0](stream, self.attention(normed, rotate, attend))
+        return self.norms[1](stream, self.mlp(normed))
 
 
 def _heads_first(states: Tensor) -> Tensor:
@@ -117,12 +167,16 @@ class FusedBackbone:
     def __init__(self, stock: Any, precision: Precision, triton: bool) -> None:
         self.stock, parts = stock, _Elementwise(triton)
         first, *norms = *(layer.input_layernorm for layer in stock.layers), stock.norm
-        self.norm = norm_kernel(first.weight.detach(), first.variance_epsilon)
+        self.norm = _norm_kernel(first.weight.detach(), first.variance_epsilon)
         self.layers = [_Layer(*pair, precision, parts) for pair in zip(stock.layers, norms, strict=True)]
-        self.kinds = {each.kind for layer in self.layers for each in (layer.qkv, layer.out, layer.gate_up, layer.down)}
+        self.kinds = {kind for layer in self.layers for kind in layer.kinds}
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, attention: Attention, taps: Sequence[int]
+        self,
+        tokens: Tensor,  # [tokens]
+        positions: Tensor,  # [tokens]
+        attention: Attention,
+        taps: Sequence[int],
     ) -> tuple[Tensor, list[Tensor]]:
         """The last hidden state and the tapped streams, each [tokens, width]."""
         stream = self.stock.embed_tokens(tokens)

@@ -1,7 +1,7 @@
 """Prepacked linear layers for CPUs.
 
 The stock kernel repacks its weight on every call with more than one row, which makes verifying a draft cost several
-plain steps. None of the kernels used instead is a stable API of torch, so each is probed and the stock one stays.
+plain steps. The kernels used here are private to torch, so each is probed first, with the stock one as the fallback.
 """
 
 import copy
@@ -31,7 +31,7 @@ class Product:
 
 
 def _direct(operator: Any) -> Any:
-    """Past a wrapper that searches the arguments of every call for tracing objects."""
+    """Skip torch's Python wrapper, which searches the arguments of every call for tracing objects."""
     return getattr(operator, "_op", operator)
 
 
@@ -43,7 +43,7 @@ def _fbgemm_fp16(weight: Tensor, bias: Tensor | None) -> Kernel:
 
 
 def _onednn(weight: Tensor, bias: Tensor | None) -> Kernel:
-    """Arithmetic in the weight's own type."""
+    """Computes in the weight's own dtype."""
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, None)
     multiply = torch.ops.mkldnn._linear_pointwise.default
     return lambda inputs: multiply(inputs, packed, bias, "none", [], "")
@@ -109,7 +109,7 @@ def pack_linears(model: nn.Module, precision: Precision = "exact", skipped: nn.M
 
 
 def mark_shared(weight: nn.Parameter) -> nn.Parameter:
-    """Its memory is somebody else's too, so moving it would hold it twice."""
+    """Mark a weight whose memory the caller's model also uses, so that `joined_kernel` makes no second copy."""
     vars(weight)["is_borrowed"] = True
     return weight
 
