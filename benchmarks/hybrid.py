@@ -43,11 +43,9 @@ def timers(target: Target, rounds: int) -> tuple[Callable[[], float], Callable[[
     engine.step()
     inputs, chain = engine.runner.inputs, np.full((4, 1, CHAIN, 1), 0.5, np.float32)
     # In place of what lookup finds. A wrong chain costs what a right one does.
-    engine.runner.inputs = lambda batch, shape, controller: [
-        *inputs(batch, shape, controller)[:1],
-        chain if shape.nodes else None,
-        None,
-    ]
+    engine.runner.inputs = lambda generations, shape, controller: inputs(generations, shape, controller)._replace(
+        lookup=chain if shape.nodes else None
+    )
 
     def timed(drafted: int) -> float:
         engine.paused, before, started = not drafted, generation.stats.drafted, engine.clock()

@@ -14,7 +14,7 @@ from draftsmith.data.chat.responses import ResponseReader, verbatim_reader
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.logprobs import Logprob
 from draftsmith.decode.model_pair import NONE, ModelPair, drafter_name, load_pair
-from draftsmith.decode.sequence import FinishReason, Generation, Request, room_after
+from draftsmith.decode.sequence import FinishReason, Generation, Request, remaining_context
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.tree import TARGET
 from draftsmith.errors import DraftsmithError
@@ -39,7 +39,7 @@ class Result:
     execution: str = "eager"  # or "graph": how its rounds ran
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as in OpenAI's API, but arguments are objects
-    logprobs: list[Logprob] = field(default_factory=list)  # of each of `token_ids`, if they were asked for
+    logprobs: list[Logprob] = field(default_factory=list)  # if requested: one for each of `token_ids`
 
     @property
     def message(self) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class Decoder:
     def __init__(self, pair: ModelPair) -> None:
         self._pair = pair
         self._chat = pair.chat
-        self._idle: list[Engine] = []  # the last one used, with its pool, its cached prefixes and its graphs
+        self._idle: list[Engine] = []  # The last engine is kept for its pool, its cached prefixes and its graphs.
 
     @classmethod
     def from_pretrained(
@@ -85,7 +85,7 @@ class Decoder:
         """Load a target and a drafter: a trained folder, a causal language model, "ngram" or "none".
 
         The target, which may also be given as `model`, is a Hub id, a folder, or a transformers or peft model that is
-        loaded. That one is left as it is, and shares its weights with the decoder.
+        loaded. A loaded model is left as it is, and shares its weights with the decoder.
 
         A trained drafter knows its target. The options for loading are `device`, `dtype`, `device_map`,
         `quantization`, `execution` and `tensor_parallel_size`, and those for drafting `preset`,
@@ -160,7 +160,7 @@ class Decoder:
 
     @contextmanager
     def _engine(self, slots: int) -> Iterator[Engine]:
-        """Calls that overlap each get their own. One that was interrupted within a step is not used again."""
+        """Overlapping calls each get their own engine. An engine that was interrupted within a step is not reused."""
         if loaded_model := self._pair.target.loaded_model:
             loaded_model.require_unchanged()
         with _turn():
@@ -180,7 +180,7 @@ class Decoder:
         options = dict(options)
         tokens, reader = self._tokens(prompt, options.pop("tools", None), options.pop("chat_template_kwargs", None))
         sampling = Sampling.resolve(options, self._pair.target.generation_config)
-        room_after(tokens, self._pair.target)  # refused here, it costs no engine its caches
+        remaining_context(tokens, self._pair.target)  # An error raised inside the engine would lose its caches.
         sampling.require_known_tokens(self._pair.target.lm.vocab_size)
         return Request(tokens, sampling.for_sequence(index), spells_special=reader.parses), reader
 
@@ -205,9 +205,9 @@ class Decoder:
 
 @contextmanager
 def _turn() -> Iterator[None]:
-    """Threads step one at a time: they share controllers and models, and during a capture none may wait for a GPU."""
+    """Let one thread step at a time. Threads share controllers and models, and none may use a GPU during a capture."""
     with ExitStack() as held:
-        with _NEXT_IN_LINE:  # or else the thread that has just stepped would be first again
+        with _NEXT_IN_LINE:  # Without this queue, the thread that has just stepped would win the lock again.
             held.enter_context(_STEPPING)
         yield
 

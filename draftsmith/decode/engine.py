@@ -8,7 +8,7 @@ import torch
 
 from draftsmith.decode.batching.memory import KVBudget, affordable_pages
 from draftsmith.decode.batching.scheduler import Scheduler
-from draftsmith.decode.control import Controllers, draft_room, limits_of
+from draftsmith.decode.control import Controllers, limits_of, lookahead_of
 from draftsmith.decode.logprobs import logprobs_of
 from draftsmith.decode.outcome import Verdict
 from draftsmith.decode.prefill import prefill
@@ -31,11 +31,13 @@ from draftsmith.models.loading.target import Target
 from draftsmith.models.model import Features
 from draftsmith.options.decoding import NO_SPECULATION, Speculation
 
-_CPU_PREFILL_TOKENS, _DEVICE_PREFILL_TOKENS = 1024, 8192  # in one pass, which bounds the activations
-# The positions that a resting drafter may fall behind. Catching up takes a pass, which beside a quick graph is worth
-# avoiding where the slots are few enough for longer backlogs.
+# One prefill pass takes at most this many tokens, which bounds the memory of its activations.
+_CPU_PREFILL_TOKENS, _DEVICE_PREFILL_TOKENS = 1024, 8192
+# A paused drafter may fall behind by at least the first number of positions. Catching up takes a pass, which is slow
+# compared with a graph. With graphs, the slots therefore share the second number if that gives each of them more.
 _SHORTEST_BACKLOG, _BACKLOG_OF_ALL_SLOTS = 32, 256
-_MOST_PLAIN_ROUNDS = 64  # after a draft that overflowed. They double each time, since the next may well do so too
+# After a draft overflows, a sequence takes plain steps. Their number doubles with each overflow, up to this.
+_MOST_PLAIN_ROUNDS = 64
 # The Triton kernel reads only the pages in use, so a wide block table costs nothing and saves captures.
 _TRITON_TABLE_PAGES = 256
 
@@ -57,27 +59,27 @@ class Engine:
         self.target, self.drafter, self.speculation, self.slots = target, drafter, speculation, slots
         self.taps, self.limits = drafter.taps if drafter else taps, limits_of(speculation, drafter)
         self.controllers, self.budget = controllers or Controllers(), budget
-        self.paused = False  # while it is, rounds have no drafts
+        self.paused = False  # While this is set, rounds have no drafts.
         self.last_round: list[int] = []  # the tokens that each sequence gained, if the last step was a round
 
         lm = target.lm
-        room = draft_room(self.limits, speculation.adapts, drafter)
+        lookahead = lookahead_of(self.limits, speculation.adapts, drafter)
         graph = captures(target, drafter)
-        ring = room + max(_SHORTEST_BACKLOG, graph * _BACKLOG_OF_ALL_SLOTS // slots) if drafter else 0
-        self.state, drafting = DeviceState(slots, lm.vocab_size, ring, lm.device), None
-        rows = slots + 1  # with the idle one
+        ring_size = lookahead + max(_SHORTEST_BACKLOG, graph * _BACKLOG_OF_ALL_SLOTS // slots) if drafter else 0
+        self.state, drafting = DeviceState(slots, lm.vocab_size, ring_size, lm.device), None
+        rows = slots + 1  # The last row pads captured batches.
         if drafter:
             triton = (drafter.lm if isinstance(drafter, DraftModel) else lm).triton
             drafting = Drafting(drafter, drafter.new_pool(rows), triton, self.state, speculation.min_confidence)
         draws = speculation.draws_chains(bool(drafter))
         self.round = Round(verifier(target, self.taps, rows), drafting, self.state, draws)
-        self.runner = Runner(self.round, target, graph, room)
+        self.runner = Runner(self.round, target, graph, lookahead)
         self.pools = pools = [*self.round.verifier.pools, *([drafting.pool] if drafting else ())]
         affordable = budget.pages if budget else lambda: affordable_pages(pools)
         reuses = not any(pool.states for pool in pools)  # a recurrent state cannot be cut back to a prefix
         # Attention that follows the block table gains nothing from moving pages together.
         is_paged = lm.triton or (suits_single_queries(lm.device, lm.dtype) and not self.limits.nodes)
-        self.scheduler = Scheduler(slots, room, affordable, contiguous=not is_paged, reuses_prefixes=reuses)
+        self.scheduler = Scheduler(slots, lookahead, affordable, contiguous=not is_paged, reuses_prefixes=reuses)
         self._allocate()
 
     def __len__(self) -> int:
@@ -88,11 +90,11 @@ class Engine:
         return "graph" if self.runner.replays else "eager"
 
     def clock(self) -> float:
-        """In seconds. It stands still while a graph is captured, which happens once and is no part of any round."""
+        """The time in seconds, without that spent on capturing graphs, which is no part of any round's cost."""
         return time.perf_counter() - self.runner.capture_seconds
 
     def generations(self) -> list[Generation]:
-        """Those that are running or waiting."""
+        """The sequences that are running or waiting."""
         return [*self.scheduler.running, *self.scheduler.waiting]
 
     def add(self, request: Request) -> Generation:
@@ -111,7 +113,7 @@ class Engine:
         self.scheduler.reset(min((pool.pages for pool in self.pools), default=1))
 
     def run(self, requests: Sequence[Request]) -> list[Generation]:
-        """Decode them all. The first that fails raises its error."""
+        """Decode all the requests to their ends. The first one that fails raises its error."""
         generations = [self.add(request) for request in requests]
         while len(self):
             for generation in self.step():
@@ -121,7 +123,7 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[Generation]:
-        """Run a prefill or a round. Within a budget the two take turns. Returns the sequences that finished."""
+        """Run a prefill or a round, and return the sequences that finished. With a budget, the two alternate."""
         started, scheduler = self.clock(), self.scheduler
         if refused := scheduler.schedule():
             return refused
@@ -130,7 +132,7 @@ class Engine:
         if scheduler.prefilling and (self.last_round or not (batch and self.budget)):
             batch = self._prefill(started)
         else:
-            # After an overflow a sequence has plain steps of its own, so that the others' rounds stay as they were.
+            # Sequences that overflowed take a separate plain step, so that the others can keep their drafts.
             self.last_round, recovering = [], [each for each in batch if each.plain_rounds]
             if others := [each for each in batch if not each.plain_rounds]:
                 self._decode(others, started, self.paused)
@@ -160,7 +162,7 @@ class Engine:
             generation.plain_rounds = max(0, generation.plain_rounds - 1)
             counts.append(count := _extend(generation, verdict, shares))
             if outcome.steps or not self.drafter:
-                generation.fed = len(generation.tokens) - 1 - (count if self.drafter else 0)
+                generation.draft_cache_length = len(generation.tokens) - 1 - (count if self.drafter else 0)
         self.last_round += counts
         if not plain:
             outcome.seconds += self.clock() - ran
@@ -183,11 +185,11 @@ class Engine:
 
     def _prefill(self, started: float) -> list[Generation]:
         scheduler, chunks, self.last_round = self.scheduler, {}, []
-        room = _CPU_PREFILL_TOKENS if self.state.device.type == "cpu" else _DEVICE_PREFILL_TOKENS
-        room = self.budget.prefill_tokens if self.budget else room
+        allowance = _CPU_PREFILL_TOKENS if self.state.device.type == "cpu" else _DEVICE_PREFILL_TOKENS
+        allowance = self.budget.prefill_tokens if self.budget else allowance
         for generation in scheduler.prefilling:
-            if count := min(room, generation.to_prefill - generation.prefilled):
-                chunks[generation], room = count, room - count
+            if count := min(allowance, generation.to_prefill - generation.prefilled):
+                chunks[generation], allowance = count, allowance - count
         batch, counts = list(chunks), list(chunks.values())
         kept = self._on_host(features := prefill(self.round, batch, counts), batch)
         self._score(batch, features, [end - 1 for end in accumulate(counts)])
@@ -216,14 +218,14 @@ class Engine:
 
     @staticmethod
     def _on_host(features: Features, batch: Sequence[Generation]) -> Features | None:
-        """One copy for the whole batch. Long answers' features would soon fill a GPU."""
+        """Copy the features to the host if any request keeps them. Those of long answers would soon fill a GPU."""
         if not any(each.request.keep_features for each in batch):
             return None
         joined = torch.cat([features.hidden, features.tapped], dim=1).cpu()
         return Features(*joined.tensor_split([features.hidden.shape[1]], dim=1))
 
     def _allocate(self) -> None:
-        """Bring the device up to date with the scheduler's books."""
+        """Apply the scheduler's decisions on the device: grow the pools, move pages and update the block table."""
         blocks, state = self.scheduler.blocks, self.state
         moves, changed = self.scheduler.take_changes()
         for pool in self.pools:
@@ -249,7 +251,7 @@ def share_memory(engines: Collection[Engine]) -> None:
 
 
 def _extend(generation: Generation, verdict: Verdict, seconds: tuple[float, float, float]) -> int:
-    """Returns how many of the round's tokens the answer took."""
+    """Add a round's tokens and statistics to the answer. Returns how many tokens it took before it ended."""
     count = generation.extend(verdict.tokens, [*(SOURCES[code] for code in verdict.sources), TARGET])
     if count:
         rejected = verdict.rejected and count == len(verdict.tokens)

@@ -1,4 +1,4 @@
-"""Log-probabilities of emitted tokens. They are taken after a round, so they add nothing to one that needs none."""
+"""Log-probabilities of emitted tokens. They are computed after a round, and only for requests that ask for them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,15 +11,19 @@ from draftsmith.models.model import CausalLM
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """Under the target's own distribution, before penalties, temperature and any cut, as in vLLM."""
+    """A token's log-probability before penalties, temperature and truncation, as in vLLM."""
 
     token_id: int
     logprob: float
-    top: dict[int, float]  # of the likeliest tokens at its place, in descending order
+    top: dict[int, float]  # the likeliest tokens at its position, in descending order
 
 
-def logprobs_of(lm: CausalLM, hidden: Tensor, tokens: Sequence[int], listed: Sequence[int]) -> list[Logprob]:
-    """Of `tokens`, from the `hidden` state [tokens, width] before each, with so many of the likeliest `listed`."""
+def logprobs_of(
+    lm: CausalLM,
+    hidden: Tensor,  # [tokens, width]: the hidden state from which each token was chosen
+    tokens: Sequence[int],
+    listed: Sequence[int],  # how many alternatives to list for each token
+) -> list[Logprob]:
     scores = lm.output(hidden).log_softmax(dim=1)
     own = scores.gather(1, torch.tensor(tokens, device=scores.device)[:, None])[:, 0].tolist()
     values, ids = (each.tolist() for each in scores.topk(min(max(listed), scores.shape[1])))

@@ -1,4 +1,4 @@
-"""From the names that a user gives to a loaded target and drafter."""
+"""Loading a target and a drafter from the names that a user gives."""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -22,12 +22,12 @@ from draftsmith.options.loading import Loading
 from draftsmith.progress import warn
 
 NONE, NGRAM = "none", "ngram"
-_AS_USUAL = PairConfig()
+_DEFAULT_PAIR_CONFIG = PairConfig()
 
 
 @dataclass(frozen=True)
 class ModelPair:
-    """A target, what drafts for it, and how."""
+    """A loaded target, its drafter, and the settings with which they speculate."""
 
     target: Target
     drafter: Drafter | None
@@ -57,7 +57,7 @@ def load_pair(
     drafter: str,
     speculation: Speculation,
     loading: Loading,
-    pair_config: PairConfig = _AS_USUAL,
+    pair_config: PairConfig = _DEFAULT_PAIR_CONFIG,
 ) -> ModelPair:
     folder = None if drafter in (NONE, NGRAM) else DrafterFolder.open(drafter, loading.trust_remote_code)
     if pair_config.contrastive_beta and folder is None:

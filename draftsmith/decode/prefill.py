@@ -1,4 +1,4 @@
-"""Prefill: a chunk of some prompts goes through the target and the drafter, and a prompt that ends gets a token."""
+"""Prefill: run the target and the drafter on a chunk of some prompts, and sample a token for each prompt that ends."""
 
 from collections.abc import Sequence
 
@@ -25,7 +25,7 @@ def prefill(round_: Round, batch: Sequence[Generation], counts: Sequence[int]) -
     tokens: list[int] = []
     for each, count in zip(batch, counts, strict=True):
         tokens += each.tokens[each.prefilled : each.prefilled + count]
-        each.prefilled = each.fed = each.prefilled + count
+        each.prefilled = each.draft_cache_length = each.prefilled + count
     ending = [each for each in batch if each.prefilled == each.to_prefill]
     for each in ending:
         state.sampling.set(each.slot, each.sampling, each.seed, each.request.prompt, each.new_tokens)
@@ -39,7 +39,7 @@ def prefill(round_: Round, batch: Sequence[Generation], counts: Sequence[int]) -
 
     features, chosen = round_.verifier(slots, torch.tensor(tokens, device=device), metadata, choose, last)
     for each, token in zip(batch, chosen.tolist(), strict=True):
-        if each.prefilled == len(each.tokens):  # a sequence that was preempted has its next token already
+        if each.prefilled == len(each.tokens):  # A preempted sequence already has its next token.
             each.extend([token], [TARGET])
             if each.sampling.penalises:
                 state.sampling.seen[each.slot, each.tokens[-1]] += 2
@@ -51,20 +51,20 @@ def prefill(round_: Round, batch: Sequence[Generation], counts: Sequence[int]) -
 
 
 def _feed(drafting: Drafting, batch: Sequence[Generation], starts: Sequence[int], inputs: Sequence[Tensor]) -> None:
-    """The drafter takes in all but a prompt's last position, which is the backlog that its first draft begins with."""
+    """Feed the drafter the chunks. A prompt's last position goes into the backlog, where the first draft begins."""
     drafter, state, device = drafting.drafter, drafting.state, drafting.state.device
-    chunks = []
+    chunks, offset = [], drafter.lead  # At position j a head reads token j + 1, and a draft model reads token j.
     for each, start, part in zip(batch, starts, inputs, strict=True):
         if each.prefilled == each.to_prefill:
-            each.fed -= 1
-            position, token = torch.tensor([[[each.fed]], [each.tokens[-1:]]], device=device)
-            state.remember(state.slots_of([each]), position, token, part[-1:])
-        stop = each.prefilled if drafter.lead else each.fed
-        if tokens := each.tokens[start + 1 - drafter.lead : stop + 1 - drafter.lead]:
+            each.draft_cache_length -= 1
+            position, token = torch.tensor([[[each.draft_cache_length]], [each.tokens[-1:]]], device=device)
+            state.add_to_backlog(state.slots_of([each]), position, token, part[-1:])
+        stop = each.prefilled if offset else each.draft_cache_length
+        if tokens := each.tokens[start + 1 - offset : stop + 1 - offset]:
             chunks.append((each, start, tokens, part[: len(tokens)]))
     if chunks:
-        fed, lengths, tokens_by_chunk, parts = zip(*chunks, strict=True)
-        context = Context.of([each.pages for each in fed], lengths, device, state.slots_of(fed))
+        generations, lengths, tokens_by_chunk, parts = zip(*chunks, strict=True)
+        context = Context.of([each.pages for each in generations], lengths, device, state.slots_of(generations))
         cache = KVCache(drafting.pool, context, drafting.triton)
         joined = torch.tensor([token for chunk in tokens_by_chunk for token in chunk], device=device)
         drafter.prefill(joined, torch.cat(parts), cache.chain(Packing([len(part) for part in parts], device)))

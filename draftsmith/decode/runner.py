@@ -1,21 +1,21 @@
-"""Running rounds: eagerly, with the controller looking between the stages, or as one captured graph for each bucket."""
+"""Running rounds, either eagerly or as one captured graph for each batch size, draft shape and sampling mode."""
 
 import time
 from collections.abc import Callable, Hashable, Sequence, Sized
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from draftsmith.decode.control.controller import Controller, batch_bucket
-from draftsmith.decode.outcome import Outcome, read_report
+from draftsmith.decode.outcome import Outcome
 from draftsmith.decode.proposals.lookup import CONTINUATIONS, lookup_chains
-from draftsmith.decode.round import Draft, Round
+from draftsmith.decode.round import Draft, Round, RoundResult
 from draftsmith.decode.sampling import SamplingMode
 from draftsmith.decode.sequence import Generation
-from draftsmith.decode.state import Rows
+from draftsmith.decode.state import RoundBatch
 from draftsmith.decode.tree import Shape
 from draftsmith.errors import first_line
 from draftsmith.heads.base import Drafter
@@ -29,11 +29,11 @@ from draftsmith.progress import warn
 
 T = TypeVar("T")
 
-_MOST_REPLAYS = 4  # of the captured catch-up. A longer backlog is quicker in one eager pass
+_MOST_REPLAYS = 4  # A backlog that needs more replays of the captured catch-up is quicker in one eager pass.
 
 
 def captures(target: Target, drafter: Drafter | None) -> bool:
-    """Whether rounds run as graphs. If they were meant to and cannot, that is said once."""
+    """Whether rounds run as graphs. If they were meant to and cannot, this warns once."""
     lm, execution = target.lm, target.loading.execution
     if execution == "eager" or (execution == "auto" and lm.device.type != "cuda"):
         return False
@@ -43,81 +43,101 @@ def captures(target: Target, drafter: Drafter | None) -> bool:
     return all(map(can_capture, models + ([target.contrast.amateur] if target.contrast else [])))
 
 
+class RoundInputs(NamedTuple, Generic[T]):
+    """What a round needs from the host, as arrays or as tensors."""
+
+    slots: T  # [batch]
+    lookup: T | None  # [4, batch, depth, chains]
+    factors: T | None  # [batch, bins], for calibration
+
+
 @dataclass(frozen=True, slots=True)
 class _Graph:
-    inputs: list[Tensor | None]  # the slots, lookup's chains and the calibration, written before each replay
-    replay: Callable[[], tuple[Tensor, Features]]
-    draft_seconds: float  # timed once, since a graph cannot be timed in parts
+    inputs: RoundInputs[Tensor]  # written before each replay
+    replay: Callable[[], RoundResult]
+    draft_seconds: float  # measured once at capture, since a replay cannot be timed in parts
 
 
 class Runner:
-    """`draft_room` is the most entries that a round may write after a sequence's tokens."""
+    """`lookahead` is the most cache entries that a round may write after a sequence's tokens."""
 
-    def __init__(self, round_: Round, target: Target, graph: bool, draft_room: int) -> None:
-        self.round, self.state, self.graph, self.draft_room = round_, round_.state, graph, draft_room
+    def __init__(self, round_: Round, target: Target, graph: bool, lookahead: int) -> None:
+        self.round, self.state, self.graph, self.lookahead = round_, round_.state, graph, lookahead
         self.capture_seconds = 0.0
-        self._failed: set[Hashable] = set()  # what could not be captured, and so runs eagerly
+        self._failed: set[Hashable] = set()  # the keys of work that could not be captured, and so runs eagerly
         self._has_captured = False
         self.forget_graphs()
 
     @property
     def replays(self) -> bool:
-        """Whether rounds run as graphs, or at least some of them."""
+        """Whether at least some rounds run as graphs."""
         return self.graph and (self._has_captured or not self._failed)
 
     def forget_graphs(self) -> None:
-        """When a tensor that they use has been reallocated."""
+        """Call this when a tensor that the graphs use has been reallocated."""
         self._graphs: dict[Hashable, Any] = {}
         self._capture = Capturer(self.state.device)
 
-    def run(self, batch: Sequence[Generation], shape: Shape, controller: Controller) -> tuple[Outcome, Features]:
-        """The features are those of each sequence's accepted nodes, padded to one length."""
-        shape, mode = self._within_reach(batch, shape), SamplingMode.of([each.sampling for each in batch])
-        key = self._bucket(batch), shape, mode
-        graph = self._graph(key, lambda: self._captured(self._padded(self.inputs(batch, shape, controller)), *key[1:]))
-        catching_up = self._catch_up(batch, shape, captured=graph is not None)
+    def run(self, generations: Sequence[Generation], shape: Shape, controller: Controller) -> tuple[Outcome, Features]:
+        """Run one round. The features are those of each sequence's accepted nodes, padded to a common length."""
+        shape = self._within_reach(generations, shape)
+        sampling = SamplingMode.of([generation.sampling for generation in generations])
+        graph = self._graph(
+            (self._bucket(generations), shape, sampling),
+            lambda: self._captured(self._padded(self.inputs(generations, shape, controller)), shape, sampling),
+        )
+        catch_up_seconds = self._catch_up(generations, shape, captured=graph is not None)
         started = time.perf_counter()
-        inputs = self.inputs(batch, shape, controller)
+        inputs = self.inputs(generations, shape, controller)
         if graph:
             _fill(graph.inputs, self._padded(inputs))
-            (report, features), steps, drafting = graph.replay(), shape.depth, graph.draft_seconds
+            result, steps, draft_seconds = graph.replay(), shape.depth, graph.draft_seconds
         else:
-            slots, lookup, ratios = self.on_device(inputs)
-            rows = self.state.rows(slots, mode, batch)
-            draft = self.round.draft(rows, shape, lookup, ratios, None if self.graph else controller)
-            steps, drafting = (draft.beam.depth, time.perf_counter() - started) if draft else (0, 0.0)
-            report, features = self.round.finish(rows, draft)
-        features = features[: len(features) // len(report) * len(batch)] if len(report) > len(batch) else features
-        verdicts, evidence = read_report(report.cpu().numpy()[: len(batch)], inputs[2] is not None)
+            batch = self.state.eager_batch(generations, sampling)
+            lookup, factors = self._upload(inputs.lookup), self._upload(inputs.factors)
+            draft = self.round.draft(batch, shape, lookup, factors, None if self.graph else controller)
+            steps, draft_seconds = (draft.beam.depth, time.perf_counter() - started) if draft else (0, 0.0)
+            result = self.round.finish(batch, draft)
+        features = result.features
+        if (rows := len(result.report.joined)) > len(generations):
+            features = features[: len(features) // rows * len(generations)]
+        verdicts, evidence = result.report.read(len(generations))
         seconds = time.perf_counter() - started
-        return Outcome(verdicts, evidence, steps, min(drafting, seconds), seconds, catching_up, bool(graph)), features
+        failed = self.graph and not graph
+        outcome = Outcome(verdicts, evidence, steps, min(draft_seconds, seconds), seconds, catch_up_seconds, failed)
+        return outcome, features
 
-    def inputs(self, batch: Sequence[Generation], shape: Shape, controller: Controller) -> list[Any]:
-        """What a round needs from the host: the slots, lookup's chains, and the calibration."""
-        slots, lookup = np.array([each.slot for each in batch]), None
-        # A graph verifies as many nodes whatever their chances, so it needs calibration only to rank two proposers'.
+    def inputs(
+        self, generations: Sequence[Generation], shape: Shape, controller: Controller
+    ) -> RoundInputs[np.ndarray]:
+        slots, chains = np.array([generation.slot for generation in generations]), None
+        # A graph verifies a fixed number of nodes, so it needs calibration only to rank the drafter's against lookup's.
         calibrated = shape.depth and shape.lookup if self.graph else shape.nodes
-        ratios = controller.ratios(batch) if calibrated else None
-        lookups = [each.lookup for each in batch if each.lookup] if shape.lookup else []
-        if lookups and (self.graph or any(each.matches() for each in lookups)):
-            rooms, chains = [each.remaining - 1 for each in batch], min(shape.width, CONTINUATIONS)
-            lookup = lookup_chains(lookups, rooms, ratios, shape.nodes, chains)
-        return [slots, lookup, ratios]
+        factors = controller.calibration_factors(generations) if calibrated else None
+        lookups = [generation.lookup for generation in generations if generation.lookup] if shape.lookup else []
+        if lookups and (self.graph or any(lookup.matches() for lookup in lookups)):
+            longest = [generation.remaining - 1 for generation in generations]  # The bonus token takes the last place.
+            chains = lookup_chains(lookups, longest, factors, shape.nodes, min(shape.width, CONTINUATIONS))
+        return RoundInputs(slots, chains, factors)
 
-    def _padded(self, inputs: list[Any]) -> list[Any]:
-        """With idle rows, up to the size of the batch's graph."""
-        slots, lookup, ratios = inputs
+    def _padded(self, inputs: RoundInputs[np.ndarray]) -> RoundInputs[np.ndarray]:
+        """Add idle rows, up to the batch size of the graph."""
+        slots, lookup, factors = inputs
         if unused := self._bucket(slots) - len(slots):
             slots = np.pad(slots, (0, unused), constant_values=self.state.idle)
             lookup = lookup if lookup is None else np.pad(lookup, [(0, 0), (0, unused), (0, 0), (0, 0)])
-            ratios = ratios if ratios is None else np.pad(ratios, [(0, unused), (0, 0)])
-        return [slots, lookup, ratios]
+            factors = factors if factors is None else np.pad(factors, [(0, unused), (0, 0)])
+        return RoundInputs(slots, lookup, factors)
 
-    def on_device(self, inputs: Sequence[np.ndarray | None]) -> list[Any]:
-        return [None if each is None else torch.as_tensor(each, device=self.state.device) for each in inputs]
+    def on_device(self, inputs: RoundInputs[np.ndarray]) -> RoundInputs[Tensor]:
+        slots = torch.as_tensor(inputs.slots, device=self.state.device)
+        return RoundInputs(slots, self._upload(inputs.lookup), self._upload(inputs.factors))
+
+    def _upload(self, array: np.ndarray | None) -> Tensor | None:
+        return None if array is None else torch.as_tensor(array, device=self.state.device)
 
     def timer(self, work: Callable[[], object]) -> Callable[[], float]:
-        """Each call runs `work` as rounds are run, and returns its seconds."""
+        """Returns a function that runs `work`, as a graph if rounds are graphs, and returns the seconds it took."""
         replay = self._attempt(lambda: self._capture(work)) if self.graph else None
         run = replay or work
 
@@ -137,49 +157,53 @@ class Runner:
     def _bucket(self, batch: Sized) -> int:
         return min(batch_bucket(len(batch)), self.state.idle)
 
-    def _within_reach(self, batch: Sequence[Generation], shape: Shape) -> Shape:
-        """No drafting step is taken that no sequence has room for. A graph keeps its shape, or has no step at all."""
+    def _within_reach(self, generations: Sequence[Generation], shape: Shape) -> Shape:
+        """Drop drafting steps that would pass the end of every answer, or of the drafter's context.
+
+        Each new depth would need a new capture, so a graph either keeps all its steps or takes none.
+        """
         if not (shape.depth and self.round.drafting):
             return shape
-        reach = (self.round.drafting.drafter.context_length or 2**31) + 1 - min(len(each.tokens) for each in batch)
+        shortest = min(len(generation.tokens) for generation in generations)
+        reach = (self.round.drafting.drafter.context_length or 2**31) + 1 - shortest
         if not self.graph:
-            reach = min(reach, max(each.remaining for each in batch) - 1)
+            reach = min(reach, max(generation.remaining for generation in generations) - 1)
         if reach >= (1 if self.graph else shape.depth):
             return shape
         return replace(shape, depth=max(0, reach))
 
-    def _catch_up(self, batch: Sequence[Generation], shape: Shape, captured: bool) -> float:
-        """Give the drafter and lookup the tokens that they have missed, if it is time. Returns the seconds it took."""
+    def _catch_up(self, generations: Sequence[Generation], shape: Shape, captured: bool) -> float:
+        """Give the drafter and lookup the tokens that they missed while paused, if needed. Returns the seconds."""
         started = time.perf_counter() - self.capture_seconds
-        for each in batch if shape.lookup else ():
-            if each.lookup:
-                each.lookup.index()
-        most = self.state.ring - self.draft_room  # so that the ring holds this round's tokens too
-        if shape.depth:
-            most = shape.nodes + 1 if captured else self.draft_room
-        if self.round.drafting and any(each.backlog > most for each in batch):
-            self._feed([each for each in batch if each.backlog > 1], self._bucket(batch))
+        for generation in generations if shape.lookup else ():
+            if generation.lookup:
+                generation.lookup.index()
+        if shape.depth:  # The round's first drafting step reads a backlog of up to this length itself.
+            longest = shape.nodes + 1 if captured else self.lookahead
+        else:  # The ring must also hold this round's tokens.
+            longest = self.state.ring_size - self.lookahead
+        if self.round.drafting and any(generation.backlog > longest for generation in generations):
+            self._feed([generation for generation in generations if generation.backlog > 1], self._bucket(generations))
         return time.perf_counter() - self.capture_seconds - started
 
     def _feed(self, behind: Sequence[Generation], bucket: int) -> None:
-        """The drafter takes in all but the newest position, which its next draft begins with."""
-        counts = [each.backlog - 1 for each in behind]
-        replays = -(-max(counts) // self.draft_room)
+        """Feed the drafter each backlog except its newest position, with which the next draft begins."""
+        counts = [generation.backlog - 1 for generation in behind]
+        replays = -(-max(counts) // self.lookahead)
         if replays <= _MOST_REPLAYS and (graph := self._graph(bucket, lambda: self._captured_feed(bucket))):
             slots, replay = graph
-            for done in range(0, max(counts), self.draft_room):
-                waiting = [each.slot for each, count in zip(behind, counts, strict=True) if count > done]
+            for done in range(0, max(counts), self.lookahead):
+                waiting = [generation.slot for generation, count in zip(behind, counts, strict=True) if count > done]
                 _fill([slots], [np.array(waiting + [self.state.idle] * (bucket - len(waiting)))])
                 replay()
         else:
-            rows = self.state.rows(self.state.slots_of(behind), SamplingMode(), behind)
-            self.round.catch_up(rows, Packing(counts, self.state.device))
-        for each, count in zip(behind, counts, strict=True):
-            each.fed += count
+            self.round.catch_up(self.state.eager_batch(behind, SamplingMode()), Packing(counts, self.state.device))
+        for generation, count in zip(behind, counts, strict=True):
+            generation.draft_cache_length += count
         self._wait()
 
     def _graph(self, key: Hashable, capture: Callable[[], T]) -> T | None:
-        """Captured on first use. Where that fails, only the work with this key runs eagerly."""
+        """The graph for `key`, captured on first use. If that fails, only the work with this key runs eagerly."""
         if self.graph and key not in self._graphs and key not in self._failed:
             started = time.perf_counter()
             if graph := self._attempt(capture, key):
@@ -190,40 +214,43 @@ class Runner:
     def _attempt(self, capture: Callable[[], T], key: Hashable = None) -> T | None:
         try:
             return capture()
-        except Exception as error:  # noqa: BLE001  # a compiler or a driver may raise anything
+        except Exception as error:  # noqa: BLE001  # A compiler or a driver may raise anything.
             if not self._failed:
                 warn(
                     f"Capturing a round failed ({first_line(error)}). Each batch size and draft shape that cannot be "
                     "captured runs eagerly instead, with the same output but more slowly."
                 )
             self._failed.add(key)
-            self._capture = Capturer(self.state.device)  # the failure may have left its stream or memory unusable
+            self._capture = Capturer(self.state.device)  # The failure may have left the old stream or memory unusable.
             return None
 
     def _captured_feed(self, bucket: int) -> tuple[Tensor, Callable[[], None]]:
-        """Its slots, and a replay that feeds each of them up to `draft_room` positions."""
-        round_, width, device = self.round, self.draft_room, self.state.device
+        """Returns a tensor of slots to fill in, and a replay that feeds each of them up to `lookahead` positions."""
+        round_, width, device = self.round, self.lookahead, self.state.device
         slots = torch.full([bucket], self.state.idle, device=device)
 
         def feed() -> None:
-            round_.catch_up(round_.state.rows(slots, SamplingMode(), None), Packing([width] * bucket, device))
+            round_.catch_up(round_.state.captured_batch(slots, SamplingMode()), Packing([width] * bucket, device))
 
         return slots, self._capture(feed)
 
-    def _captured(self, arrays: list[Any], shape: Shape, mode: SamplingMode) -> _Graph:
-        slots, lookup, ratios = inputs = self.on_device(arrays)
-        slots.fill_(self.state.idle)  # capturing runs the round, which must not advance any sequence
-        round_ = self.round  # a replay that held the runner would keep the KV pool until the next garbage collection
+    def _captured(self, arrays: RoundInputs[np.ndarray], shape: Shape, sampling: SamplingMode) -> _Graph:
+        inputs = self.on_device(arrays)
+        inputs.slots.fill_(self.state.idle)  # Capturing runs the round, which must not advance any sequence.
+        round_ = self.round  # A replay that held `self` would keep the KV pool until the next garbage collection.
 
-        def draft() -> tuple[Rows, Draft | None]:
-            rows = round_.state.rows(slots, mode, None)
-            return rows, round_.draft(rows, shape, lookup, ratios, None)
+        def draft() -> tuple[RoundBatch, Draft | None]:
+            batch = round_.state.captured_batch(inputs.slots, sampling)
+            return batch, round_.draft(batch, shape, inputs.lookup, inputs.factors)
 
         replay = self._capture(lambda: round_.finish(*draft()))
-        replay()  # the first one also uploads the graph, which would make the controller think the shape slow
+        replay()  # The first replay also uploads the graph, which would make the controller think the shape slow.
         self._wait()
-        self._has_captured, timed = True, self.timer(draft) if shape.depth else float
-        return _Graph(inputs, replay, min(timed(), timed()))
+        self._has_captured = True
+        if not shape.depth:
+            return _Graph(inputs, replay, draft_seconds=0.0)
+        timed = self.timer(draft)
+        return _Graph(inputs, replay, draft_seconds=min(timed(), timed()))
 
 
 def _fill(tensors: Sequence[Tensor | None], arrays: Sequence[np.ndarray | None]) -> None:

@@ -12,9 +12,9 @@ from torch.nn.functional import pad
 
 from draftsmith.options.decoding import Sampling
 
-NOT_FINITE = -1  # in place of a token
+NOT_FINITE = -1  # stands for the token of a row whose logits are not finite
 TARGET_DRAW, DRAFT_DRAW, ACCEPTANCE_DRAW = range(3)  # what a random number is for
-_FEW = 128  # logits of a row that top-k ranks at least, so that all the usual values share one graph
+_MIN_RANKED = 128  # Top-k ranks at least this many logits, so that all the usual values of k share one graph.
 # Top-p resolves the logits within 32 of the largest into 4,096 × 4,096 steps, about as finely as float32 does.
 _DIGIT_BITS, _RESOLVED = 12, 32.0
 
@@ -28,7 +28,7 @@ likeliest = torch.ops.draftsmith_sampling.argmax.default
 
 @dataclass(frozen=True, slots=True)
 class SamplingMode:
-    """The work that a batch needs. A captured round is specialised to it."""
+    """The stages of sampling that a batch needs. A captured round is specialised to them."""
 
     samples: bool = False
     penalises: bool = False
@@ -44,7 +44,7 @@ class SamplingMode:
         return cls(
             samples=bool(drawn),
             penalises=any(each.penalises for each in batch),
-            ranked=max(_FEW, 1 << (top_k - 1).bit_length()) if top_k > 0 else 0,
+            ranked=max(_MIN_RANKED, 1 << (top_k - 1).bit_length()) if top_k > 0 else 0,
             min_p=any(each.min_p for each in drawn),
             top_p_alone=any(each.top_p < 1 and each.top_k <= 0 for each in drawn),
             biases=any(each.biases for each in batch),
@@ -52,7 +52,7 @@ class SamplingMode:
 
 
 class SamplingTensors:
-    """The settings of every slot's sequence."""
+    """The sampling settings of every slot's sequence, on the device."""
 
     def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
         self.vocab_size = vocab_size
@@ -61,9 +61,9 @@ class SamplingTensors:
         # A greedy row's temperature is 0.
         (self.temperature, self.top_p, self.min_p), self.penalties = self.numbers[:3], self.numbers[3:]
         self.top_k, self.seed = self.integers
-        # Twice the times that the answer has a token, and one more if the prompt has it.
+        # For each token: twice its count in the answer, plus 1 if it is in the prompt.
         self.seen = torch.zeros(slots, vocab_size, dtype=torch.int32, device=device)
-        self.bias = torch.zeros(slots, 0, device=device)  # [slots, vocabulary], from the first request that has one
+        self.bias = torch.zeros(slots, 0, device=device)  # [slots, vocabulary], once a request has needed it
 
     def set(self, slot: int, sampling: Sampling, seed: int, prompt: Sequence[int], answer: Sequence[int] = ()) -> None:
         penalties = sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
@@ -86,7 +86,7 @@ class SamplingTensors:
             self.bias[slot] = 0
 
     def count(self, slots: Tensor, tokens: Tensor, real: Tensor) -> None:
-        """Add the `real` ones of `tokens` [batch, n] to their slots' answers."""
+        """Count `tokens` [batch, n] as part of the answers in `slots` [batch], where `real` [batch, n] is set."""
         self.seen.view(-1).index_add_(
             0, (slots[:, None] * self.vocab_size + tokens).flatten(), 2 * real.flatten().int()
         )
@@ -108,14 +108,15 @@ class Sampler:
         return self.settings.temperature[self.slots]
 
     def biased(self, logits: Tensor) -> Tensor:
-        """This comes before the penalties, as in transformers and vLLM."""
+        """Bias `logits` [rows, vocabulary]. This comes before the penalties, as in transformers and vLLM."""
         return logits + self.settings.bias[self.slots] if self.mode.biases else logits
 
-    def penalised(self, logits: Tensor, drafted: tuple[Tensor, Tensor] | None = None) -> Tensor:
-        """`drafted` has further tokens of each row's answer [rows, any], and a mask of those that count.
-
-        As in vLLM, the repetition penalty is on the prompt's tokens too, and the other two on the answer's alone.
-        """
+    def penalised(
+        self,
+        logits: Tensor,  # [rows, vocabulary]
+        drafted: tuple[Tensor, Tensor] | None = None,  # draft tokens [rows, n], and a mask of those before each row
+    ) -> Tensor:
+        """As in vLLM, the repetition penalty also counts the prompt's tokens, and the other two only the answer's."""
         settings, seen = self.settings, self.settings.seen[self.slots]
         if drafted is not None:
             seen.scatter_add_(1, drafted[0], 2 * drafted[1].int())
@@ -144,9 +145,9 @@ class Sampler:
         return logits.softmax(dim=1)
 
     def uniform(self, positions: Tensor, purpose: int) -> Tensor:
-        """[rows] from (0, 1], by SplitMix64 of the seed, the position and the purpose, and of nothing else.
+        """Numbers in (0, 1] for `positions` [rows], by SplitMix64 of only the seed, the position and the purpose.
 
-        So neither batching nor rejected drafts can shift a draw, and the generator has no state to capture.
+        As a result, neither batching nor rejected drafts can shift a draw, and the generator has no state to capture.
         """
         bits = self.settings.seed[self.slots] + (positions * 3 + purpose) * -0x61C8864680B583EB
         for shift, factor in (30, -0x40A7B892E31B1A47), (27, -0x6B2FB644ECCEEE15):
@@ -154,43 +155,46 @@ class Sampler:
         return ((bits >> 40) + (2**23 + 1)) / 2**24
 
     def draw(self, weights: Tensor, positions: Tensor, purpose: int) -> Tensor:
-        """[rows], by inverting the cumulative sums of `weights` [rows, vocabulary], which need not end at 1."""
+        """Draw a token for each row of `weights` [rows, vocabulary], which need not sum to 1, by inverse transform."""
         cumulative = weights.cumsum(dim=1)
         thresholds = cumulative[:, -1:] * self.uniform(positions, purpose)[:, None]
         drawn = torch.searchsorted(cumulative, thresholds).clamp_max(weights.shape[1] - 1)
-        # A GPU's parallel sums can round a token of no weight into a step of its own.
+        # Rounding in a GPU's parallel cumulative sum can select a token of zero weight, which must never be drawn.
         return torch.where(weights.gather(1, drawn)[:, 0] > 0, drawn[:, 0], likeliest(weights))
 
     def choose(
         self,
         logits: Tensor,  # [rows, vocabulary], biased and penalised already
         positions: Tensor,  # [rows]
-        chain: tuple[Tensor, Tensor] | None = None,  # as `_by_ratio` takes them
-        drawing: Tensor | None = None,  # the rows that are not greedy, if the host knows them and they are not all
+        chain: tuple[Tensor, Tensor] | None = None,  # q [rows, vocabulary], and the tokens [rows] drawn from it
+        sampled_rows: Tensor | None = None,  # [n]: in an eager batch of mixed requests, the rows that sample
     ) -> Tensor:
         """[rows]: the target's token, or NOT_FINITE. A draft token is accepted if it equals this, under either rule."""
         chosen = likeliest(logits)
-        finite = logits.gather(1, chosen[:, None])[:, 0].abs() < torch.inf  # an argmax finds any NaN
-        if drawing is not None:
-            parts = chain and (chain[0][drawing], chain[1][drawing])
-            chosen[drawing] = self.at(drawing)._sampled(logits[drawing], positions[drawing], parts)
+        finite = (
+            logits.gather(1, chosen[:, None])[:, 0].abs() < torch.inf
+        )  # The argmax of a row with a NaN is that NaN.
+        if sampled_rows is not None:
+            parts = chain and (chain[0][sampled_rows], chain[1][sampled_rows])
+            chosen[sampled_rows] = self.at(sampled_rows)._sampled(logits[sampled_rows], positions[sampled_rows], parts)
         elif self.mode.samples:
             chosen = torch.where(self.temperature > 0, self._sampled(logits, positions, chain), chosen)
         return torch.where(finite, chosen, NOT_FINITE)
 
     def _sampled(self, logits: Tensor, positions: Tensor, chain: tuple[Tensor, Tensor] | None) -> Tensor:
         p = self.distribution(logits)
-        return self._by_ratio(p, *chain, positions) if chain else self.draw(p, positions, TARGET_DRAW)
+        return self._rejection_sample(p, *chain, positions) if chain else self.draw(p, positions, TARGET_DRAW)
 
-    def _by_ratio(self, p: Tensor, q: Tensor, drafted: Tensor, positions: Tensor) -> Tensor:
-        """Keep a token `drafted` from q with chance min(1, p/q), or else draw from the residual max(0, p − q).
+    def _rejection_sample(self, p: Tensor, q: Tensor, drafted: Tensor, positions: Tensor) -> Tensor:
+        """Keep a token `drafted` from q with probability min(1, p/q), or else draw from the residual max(0, p − q).
 
         Where nothing was drafted, q is all zeros. Leviathan et al., arXiv 2211.17192; Chen et al., arXiv 2302.01318.
         """
-        ours, theirs = (each.gather(1, drafted[:, None])[:, 0] for each in (p, q))
-        kept = (theirs > 0) & (self.uniform(positions, ACCEPTANCE_DRAW) * theirs <= ours)
+        p_drafted, q_drafted = p.gather(1, drafted[:, None])[:, 0], q.gather(1, drafted[:, None])[:, 0]
+        kept = (q_drafted > 0) & (self.uniform(positions, ACCEPTANCE_DRAW) * q_drafted <= p_drafted)
         residual = (p - q).clamp_min_(0)
-        residual = torch.where(residual.sum(dim=1, keepdim=True) > 0, residual, p)  # only rounding rejects where p = q
+        # Where p = q the residual is all zeros, yet rounding can still reject the token.
+        residual = torch.where(residual.sum(dim=1, keepdim=True) > 0, residual, p)
         return torch.where(kept, drafted, self.draw(residual, positions, TARGET_DRAW))
 
 
@@ -201,7 +205,7 @@ def _beyond_nucleus(logits: Tensor, top_p: Tensor) -> Tensor:
     first digit shows in which of its bins the cut lies, and one of that bin by the second digit shows where.
     """
     base = 1 << _DIGIT_BITS
-    gaps = (logits - logits.amax(dim=1, keepdim=True)).nan_to_num_(0)  # such a row fails, but must not index wildly
+    gaps = (logits - logits.amax(dim=1, keepdim=True)).nan_to_num_(0)  # A row with NaN must still index in range.
     weights = gaps.exp()
     steps = gaps.mul_(-(base**2) / _RESOLVED).clamp_max_(base**2 - 1).long()
 

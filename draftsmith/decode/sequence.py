@@ -25,7 +25,7 @@ FinishReason = Literal["stop", "length", "error"]
 class Request:
     prompt: Sequence[int]
     sampling: Sampling
-    stop_ids: frozenset[int] = frozenset()  # beside the target's own EOS ids
+    stop_ids: frozenset[int] = frozenset()  # in addition to the target's own EOS ids
     keep_features: bool = False
     spells_special: bool = False  # whether its text keeps special tokens, for a parser
 
@@ -38,8 +38,8 @@ class Generation:
         self.request, self.sampling = request, request.sampling
         self.tokens = list(request.prompt)
         self.sources: list[str] = []  # who proposed each new token
-        self.features: list[Features] = []  # on the host, at every token but the last, if they are kept
-        self.logprobs: list[Logprob] = []  # of each new token, if they are asked for
+        self.features: list[Features] = []  # if requested: on the host, for every token but the last
+        self.logprobs: list[Logprob] = []  # if requested: one for each new token
         self.stats = Stats()
         self.arrived = time.perf_counter()
         self.times: list[float] = []  # when each new token was ready
@@ -50,18 +50,18 @@ class Generation:
         self.evidence = no_evidence()  # for calibrating its drafts
         self.transcript = Transcript(target.tokenizer, request.prompt, self.sampling.stop, request.spells_special)
         self.seed = secrets.randbits(63) if self.sampling.seed is None else self.sampling.seed
-        self.end = len(self.tokens) + min(self.sampling.max_new_tokens, room_after(request.prompt, target))
+        self.end = len(self.tokens) + min(self.sampling.max_new_tokens, remaining_context(request.prompt, target))
         self._stop_ids = request.stop_ids | (frozenset() if self.sampling.ignore_eos else target.eos_ids)
         self._not_finite = non_finite_logits(target.identity.id, target.lm.dtype)
 
-        # Its place in the engine.
+        # The engine and the scheduler keep the rest.
         self.slot = -1
         self.pages: list[int] = []
-        self.hashes: list[bytes] = []  # of its full pages
+        self.hashes: list[bytes] = []  # one for each full page
         self.prefilled, self.to_prefill = 0, len(self.tokens)
-        self.fed = 0  # positions that every pool holds, the drafter's included
-        self.overflows = 0  # rounds whose drafts gave it logits that are not finite
-        self.plain_rounds = 0  # that it must take before it is given a draft again
+        self.draft_cache_length = 0  # the positions that the drafter has read, or the target if there is no drafter
+        self.overflows = 0  # the rounds in which a draft made its logits overflow
+        self.plain_rounds = 0  # the plain steps that it must take before it is given a draft again
 
     @property
     def new_tokens(self) -> list[int]:
@@ -74,7 +74,7 @@ class Generation:
     @property
     def backlog(self) -> int:
         """The positions that the target has computed and the drafter has not."""
-        return len(self.tokens) - 1 - self.fed
+        return len(self.tokens) - 1 - self.draft_cache_length
 
     def extend(self, tokens: Sequence[int], sources: Sequence[str]) -> int:
         """Append tokens up to the first that ends the answer, and return how many that was."""
@@ -100,7 +100,7 @@ def fits(prompt: Sequence[int], target: Target) -> bool:
     return bool(prompt) and (target.context_length is None or len(prompt) < target.context_length)
 
 
-def room_after(prompt: Sequence[int], target: Target) -> int:
+def remaining_context(prompt: Sequence[int], target: Target) -> int:
     """How many tokens the target's context has left after `prompt`."""
     if not prompt:
         raise DraftsmithError("The prompt is empty. Give some text to continue.")
@@ -114,3 +114,6 @@ def room_after(prompt: Sequence[int], target: Target) -> int:
             f"{target.context_length:,}, the answer included. Shorten the prompt."
         )
     return (target.context_length or 2**31) - len(prompt)
+
+
+room_after = remaining_context  # the name that evaluate/ imports

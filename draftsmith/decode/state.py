@@ -1,7 +1,8 @@
-"""What the device holds of every running sequence, in tensors that keep their addresses."""
+"""The state of every running sequence on the device, in tensors that keep their addresses for captured graphs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 
 import numpy as np
 import torch
@@ -13,66 +14,95 @@ from draftsmith.models.attention.metadata import Context
 from draftsmith.models.attention.pool import NULL_PAGE
 
 
-@dataclass(frozen=True, slots=True)
-class Rows:
-    """The sequences of one round. Each tensor is [batch]."""
+class RoundMode(Enum):
+    EAGER = auto()  # The round may read lengths and settings on the host, and its shapes may be ragged.
+    CAPTURED = auto()  # The round will be replayed, so its shapes are fixed and it reads nothing on the host.
 
-    slots: Tensor
-    context: Context  # the target's; it holds every token but the newest
-    fed: Tensor  # positions that the drafter has taken in, which is at least one fewer
-    roots: Tensor  # the newest token
-    room: Tensor  # tokens that the answer may still gain
+
+@dataclass(frozen=True, slots=True)
+class RoundBatch:
+    """The sequences of one round."""
+
+    mode: RoundMode
+    generations: Sequence[Generation]  # empty in a captured round
+    slots: Tensor  # [batch]
+    context: Context  # the target's KV cache, which holds every token but the newest
+    draft_cache_lengths: Tensor  # [batch]: the positions that the drafter has read
+    roots: Tensor  # [batch]: the newest token, from which the draft grows
+    remaining: Tensor  # [batch]: the tokens that the answer may still gain
     sampler: Sampler
-    generations: Sequence[Generation] | None  # None in a captured round, which must not depend on the host
 
 
 class DeviceState:
-    """A row for each slot, and one more, `idle`, for the rows of a captured batch that no sequence fills.
+    """Each tensor has a row for each slot. One more row, `idle`, pads a captured batch to the size of its graph.
 
-    The backlog is a ring of what the target accepted and the drafter has yet to take in. A drafter is fed only when it
-    is asked to draft or the ring is full, so one that rests costs next to nothing.
+    The backlog is a ring buffer of the positions that the target has accepted and the drafter has not yet read. The
+    drafter reads them only when it is asked to draft or the ring is full, so a paused drafter costs almost nothing.
     """
 
-    def __init__(self, slots: int, vocab_size: int, ring: int, device: torch.device) -> None:
-        self.idle, self.ring, self.device = slots, ring, device
-        # By slot: the committed length, the positions fed, the newest token, and the position of the last one allowed.
+    def __init__(self, slots: int, vocab_size: int, ring_size: int, device: torch.device) -> None:
+        self.idle, self.ring_size, self.device = slots, ring_size, device
+        # [4, slots + 1]: the committed length, the draft cache's length, the newest token and the final position.
         self.progress = torch.tensor([[1], [0], [0], [1]], device=device).repeat(1, slots + 1)
         self.table = torch.full([slots + 1, 0], NULL_PAGE, device=device)
         self.sampling = SamplingTensors(slots + 1, vocab_size, device)
-        self.backlog_tokens = torch.zeros((slots + 1) * ring, dtype=torch.long, device=device)  # x[j+1] at position j
-        self.backlog_inputs = torch.zeros(0, device=device)  # [(slots + 1) * ring, width], from the first prefill on
+        # Position j of the backlog holds token j + 1, and the target's features at j.
+        self.backlog_tokens = torch.zeros((slots + 1) * ring_size, dtype=torch.long, device=device)
+        self.backlog_inputs = torch.zeros(0, device=device)  # [(slots + 1) * ring size, width] after the first prefill
 
-    def rows(self, slots: Tensor, mode: SamplingMode, generations: Sequence[Generation] | None) -> Rows:
-        lengths, fed, roots, ends = self.progress.index_select(1, slots).unbind()
-        known = generations and ([each.pages for each in generations], [len(each.tokens) - 1 for each in generations])
-        pages, host_lengths = known or (None, None)
-        context = Context(self.table.index_select(0, slots), lengths, pages, host_lengths, slots)
-        return Rows(slots, context, fed, roots, ends - lengths, Sampler(self.sampling, mode, slots), generations)
+    def eager_batch(self, generations: Sequence[Generation], sampling: SamplingMode) -> RoundBatch:
+        return self._batch(RoundMode.EAGER, generations, self.slots_of(generations), sampling)
 
-    def advance(self, rows: Rows, count: Tensor | int, fed: Tensor, roots: Tensor) -> None:
-        self.progress[:3].index_copy_(1, rows.slots, torch.stack([rows.context.lengths + count, fed, roots]))
+    def captured_batch(self, slots: Tensor, sampling: SamplingMode) -> RoundBatch:
+        """Each replay works on the sequences whose slots have been written into `slots` [batch]."""
+        return self._batch(RoundMode.CAPTURED, (), slots, sampling)
 
-    def places(self, slots: Tensor, positions: Tensor) -> Tensor:
-        """Where in the backlog these positions [batch, n] lie."""
-        return torch.add(positions % self.ring, slots[:, None], alpha=self.ring)
+    def _batch(
+        self, mode: RoundMode, generations: Sequence[Generation], slots: Tensor, sampling: SamplingMode
+    ) -> RoundBatch:
+        lengths, draft_cache_lengths, roots, ends = self.progress.index_select(1, slots).unbind()
+        host_table, host_lengths = None, None
+        if mode is RoundMode.EAGER:
+            host_table = [generation.pages for generation in generations]
+            host_lengths = [len(generation.tokens) - 1 for generation in generations]
+        context = Context(self.table.index_select(0, slots), lengths, host_table, host_lengths, slots)
+        sampler = Sampler(self.sampling, sampling, slots)
+        return RoundBatch(mode, generations, slots, context, draft_cache_lengths, roots, ends - lengths, sampler)
 
-    def remember(
+    def advance(
+        self,
+        batch: RoundBatch,
+        counts: Tensor | int,  # [batch]: the tokens that each sequence gained
+        draft_cache_lengths: Tensor,  # [batch]
+        roots: Tensor,  # [batch]
+    ) -> None:
+        progress = torch.stack([batch.context.lengths + counts, draft_cache_lengths, roots])
+        self.progress[:3].index_copy_(1, batch.slots, progress)
+
+    def backlog_indices(self, slots: Tensor, positions: Tensor) -> Tensor:
+        """Where the backlog keeps these `positions` [batch, n] of the sequences in `slots` [batch]."""
+        return torch.add(positions % self.ring_size, slots[:, None], alpha=self.ring_size)
+
+    def add_to_backlog(
         self,
         slots: Tensor,  # [batch]
         positions: Tensor,  # [batch, n]
         tokens: Tensor,  # [batch, n]
         inputs: Tensor,  # [batch * n, width]
     ) -> None:
-        """Add to the backlog. These three kernels are nearly all that a resting drafter adds to a step."""
+        """These three kernels are nearly all that a paused drafter adds to a step."""
         if self.backlog_inputs.ndim == 1:
             self.backlog_inputs = inputs.new_zeros(len(self.backlog_tokens), inputs.shape[-1])
-        places, rings = (slots[:, None], positions % self.ring), (self.idle + 1, self.ring)
-        self.backlog_tokens.unflatten(0, rings)[places] = tokens
-        self.backlog_inputs.unflatten(0, rings)[places] = inputs.unflatten(0, tokens.shape)
+        indices, rings = (slots[:, None], positions % self.ring_size), (self.idle + 1, self.ring_size)
+        self.backlog_tokens.unflatten(0, rings)[indices] = tokens
+        self.backlog_inputs.unflatten(0, rings)[indices] = inputs.unflatten(0, tokens.shape)
 
     def start(self, generations: Sequence[Generation]) -> None:
-        """Enter sequences whose prefill has ended."""
-        values = [(len(each.tokens) - 1, each.fed, each.tokens[-1], each.end - 1) for each in generations]
+        """Write the progress of sequences whose prefill has just ended."""
+        values = [
+            (len(generation.tokens) - 1, generation.draft_cache_length, generation.tokens[-1], generation.end - 1)
+            for generation in generations
+        ]
         self.progress[:, self.slots_of(generations)] = torch.tensor(values, device=self.device).T
 
     def widen_table(self, pages: int) -> None:
@@ -80,9 +110,12 @@ class DeviceState:
 
     def set_pages(self, generations: Sequence[Generation]) -> None:
         table = np.full((len(generations), self.table.shape[1]), NULL_PAGE)
-        for row, each in zip(table, generations, strict=True):
-            row[: len(each.pages)] = each.pages
+        for row, generation in zip(table, generations, strict=True):
+            row[: len(generation.pages)] = generation.pages
         self.table[self.slots_of(generations)] = torch.as_tensor(table, device=self.device)
 
     def slots_of(self, generations: Sequence[Generation]) -> Tensor:
-        return torch.tensor([each.slot for each in generations], device=self.device)
+        return torch.tensor([generation.slot for generation in generations], device=self.device)
+
+
+Rows = RoundBatch  # the name that evaluate/ imports

@@ -8,23 +8,23 @@ from itertools import zip_longest
 class Stats:
     """An answer's first token comes from the prefill, so it belongs to no round and is not counted here.
 
-    The last token of every round counts as the target's own, even where a draft proposed it too.
+    The last token of every round counts as the bonus token and not as accepted, even if the draft had it too.
     """
 
     rounds: int = 0
     drafted: int = 0
     accepted: int = 0
     drafted_by_position: tuple[int, ...] = ()  # rounds whose draft was at least this deep
-    accepted_by_position: tuple[int, ...] = ()  # rounds that accepted at least this many
+    accepted_by_position: tuple[int, ...] = ()  # rounds that accepted at least this many tokens
     rejected_by_position: tuple[int, ...] = ()  # rounds that got this far, and whose candidates there were all wrong
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0  # sequences that share a pass share its time
-    draft_seconds: float = 0.0  # this and the next are parts of the decode time
+    draft_seconds: float = 0.0  # Drafting and verifying are both parts of the decode time.
     verify_seconds: float = 0.0
 
     @classmethod
     def of_round(cls, drafted: int, depth: int, accepted: int, rejected: bool, *seconds: float) -> "Stats":
-        """`seconds` are those of decoding, drafting and verifying."""
+        """`seconds` are the times of the whole round, of drafting and of verifying, in that order."""
         rejections = (*(0,) * accepted, 1) if rejected else ()
         return cls(1, drafted, accepted, (1,) * depth, (1,) * accepted, rejections, 0.0, *seconds)
 

@@ -14,7 +14,7 @@ class Transcript:
         self.tokenizer, self.stop, self.special = tokenizer, stop, special
         self.ends: list[int] = []  # the length of the text after each token, once the text has been read
         self._text = ""
-        self._unspelt: list[int | None] = []  # None is the end
+        self._unspelt: list[int | None] = []  # tokens not yet decoded. None marks the end of the answer.
         self.stopped = False
         # Some tokenizers spell a token differently at the start of a text, so each is decoded after those before it.
         self._context = list(prompt[-_CONTEXT_TOKENS:])
@@ -22,7 +22,7 @@ class Transcript:
 
     @property
     def text(self) -> str:
-        """Spelt out only when it is read, or when there are stop strings to watch for."""
+        """Tokens are decoded only when the text is read, unless there are stop strings to watch for."""
         unspelt, self._unspelt = self._unspelt, []
         for token in unspelt:
             if token is None:
@@ -54,7 +54,7 @@ class Transcript:
         self.ends.append(len(self._text))
 
     def _flush(self) -> None:
-        """Take in the bytes of a character that will never be completed."""
+        """At the end of the answer, append the bytes of a character that was never completed."""
         if self._pending and not self.stopped:
             self._append(self._pending_text())
             self._pending = []

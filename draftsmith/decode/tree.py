@@ -10,20 +10,20 @@ from torch import Tensor
 from draftsmith.models.attention.packing import Packing
 
 TARGET, DRAFTER, LOOKUP = "target", "drafter", "lookup"
-# Who proposed a node, by its code. One that both proposed is credited to the one that was surer of it.
+# A node's source is a code that indexes this tuple. One that both proposed is credited to the more confident proposer.
 SOURCES = TARGET, DRAFTER, LOOKUP, DRAFTER, LOOKUP
 BY_DRAFTER, BY_LOOKUP, BY_BOTH, BY_BOTH_LOOKUP_SURER = 1, 2, 3, 4
-# No chance is higher, so a node always scores below its parent.
-SUREST = 0.98
+# Probabilities are capped at this, so that a node always scores below its parent and the best nodes form a tree.
+MAX_PROB = 0.98
 
 
 @dataclass(frozen=True, slots=True)
 class Shape:
     """The limits on one round's drafts. The default is plain decoding."""
 
-    nodes: int = 0  # verified, beside the root
-    depth: int = 0  # steps of the drafter
-    width: int = 1  # of its beam, and children of each node; 1 makes a chain
+    nodes: int = 0  # the draft tokens that are verified, not counting the root
+    depth: int = 0  # the drafter's steps
+    width: int = 1  # the beam's width, and the children of each node. 1 makes a chain.
     lookup: bool = False
 
 
@@ -33,10 +33,10 @@ class Candidates:
 
     tokens: Tensor
     parents: Tensor
-    scores: Tensor  # the log of the chance that the whole path to it is accepted; −∞ if it is absent
-    claims: Tensor  # its proposer's own, uncalibrated chance for it
-    kinds: Tensor  # which claims are calibrated together
-    sources: Tensor
+    scores: Tensor  # the log-probability that the whole path to it is accepted, or −∞ if it is absent
+    raw_probs: Tensor  # its proposer's uncalibrated probability for it, given its parent
+    bins: Tensor  # the bin in which that probability is calibrated
+    sources: Tensor  # who proposed it
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
@@ -51,17 +51,22 @@ class Tree:
     parents: Tensor  # [batch, nodes]
     ancestors: Tensor  # [batch, nodes, nodes]: for each node, a mask of those on its path, itself included
     depths: Tensor  # [batch, nodes]
-    valid: Tensor  # [batch, nodes]; the others are padding, which hangs from the root
+    valid: Tensor  # [batch, nodes]. The other nodes are padding, and their parent is the root.
     packing: Packing
 
     @classmethod
-    def of(cls, candidates: Candidates, kept: Tensor, valid: Tensor, packing: Packing) -> Self:
-        """From the indices [batch, nodes] of the best candidates, in descending order of score."""
+    def of(
+        cls,
+        candidates: Candidates,
+        kept: Tensor,  # [batch, nodes]: the indices of the best candidates, in descending order of score
+        valid: Tensor,  # [batch, nodes]
+        packing: Packing,
+    ) -> Self:
         tokens = candidates.tokens.gather(1, kept * valid)
         parents = (candidates.parents.gather(1, kept)[:, :, None] == kept[:, None]).byte().argmax(dim=2) * valid
         nodes = torch.arange(kept.shape[1], device=kept.device)
         ancestors, above = (nodes[:, None] == nodes).expand(len(kept), -1, -1), parents
-        for _ in range((len(nodes) - 1).bit_length()):  # each turn doubles the generations that are known
+        for _ in range((len(nodes) - 1).bit_length()):  # Each turn doubles how far up the known ancestors reach.
             ancestors = ancestors | ancestors.gather(1, above[:, :, None].expand_as(ancestors))
             above = above.gather(1, above)
         return cls(tokens, parents, ancestors, ancestors.sum(dim=2) - 1, valid, packing)
@@ -72,6 +77,6 @@ class Tree:
         return self.packing.pack(drafted), self.packing.pack(self.ancestors[:, :, 1:])
 
     def accepted(self, chosen: Tensor) -> Tensor:
-        """[batch, nodes], given the target's token after each node: those with no wrong node on their path."""
+        """Mask the nodes with no wrong token on their path, given the target's token after each: [batch, nodes]."""
         wrong = (self.tokens != chosen.gather(1, self.parents)) | ~self.valid
         return ~(self.ancestors[:, :, 1:] & wrong[:, None, 1:]).any(dim=2)

@@ -12,7 +12,7 @@ from draftsmith.models.model import Features
 
 
 class Verifier:
-    """In contrastive decoding the amateur reads whatever the target does, into a second pool."""
+    """Runs the target. In contrastive decoding it also runs the amateur on the same tokens, with a second KV pool."""
 
     def __init__(self, target: Target, taps: Sequence[int], slots: int) -> None:
         self.lm, self.contrast, self.taps = target.lm, target.contrast, taps
@@ -24,7 +24,7 @@ class Verifier:
         slots: Tensor,  # [batch]
         tokens: Tensor,  # [tokens]
         metadata: AttentionMetadata,
-        choose: Callable[[Tensor], Tensor],  # from logits to tokens
+        choose: Callable[[Tensor], Tensor],  # from logits [scored, vocabulary] to tokens [scored]
         scored: Tensor | slice = slice(None),  # the tokens whose successors are wanted
     ) -> tuple[Features, Tensor]:
         features = self.lm(tokens, Attention(metadata, self.pools[0], self.lm.triton), self.taps)

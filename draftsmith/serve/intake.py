@@ -9,7 +9,7 @@ from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.chat.responses import ResponseReader, verbatim_reader
 from draftsmith.data.records.logs import template_args
 from draftsmith.decode.model_pair import ModelPair
-from draftsmith.decode.sequence import Request, room_after
+from draftsmith.decode.sequence import Request, remaining_context
 from draftsmith.errors import DraftsmithError
 from draftsmith.options.decoding import Sampling
 from draftsmith.serve.protocol import ChatBody, CompletionBody, Refusal
@@ -33,7 +33,7 @@ class Intake:
         try:
             prompt, reader = self._tokens(body)
             if len(prompt) < self.context:
-                room_after(prompt, self.pair.target)
+                remaining_context(prompt, self.pair.target)
         except DraftsmithError as error:
             raise Refusal(400, str(error), key) from None
         asked = getattr(body, "max_completion_tokens", None) or body.max_tokens

@@ -17,7 +17,7 @@ _SHARE_OF_A_GPU, _SHARE_OF_MAIN_MEMORY = 0.7, 0.1  # of what is free
 def plan_budget(pair: ModelPair, serving: ServerSettings) -> tuple[KVBudget, int]:
     """The budget, and the most tokens that a request may have."""
     probe = pair.engine(slots=1)
-    sizes, spare = page_bytes(probe.pools), probe.scheduler.draft_room
+    sizes, spare = page_bytes(probe.pools), probe.scheduler.lookahead
     states = Counter[torch.device]()
     for shape in (shape for pool in probe.pools for shape in pool.states.shapes.values()):
         states[shape.device] += (serving.batch_size + 1) * shape.bytes

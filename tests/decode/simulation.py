@@ -17,9 +17,11 @@ from draftsmith.decode import runner as runner_module
 from draftsmith.decode.batching.memory import KVBudget
 from draftsmith.decode.control import buckets, costs
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.proposals.calibration import KINDS
+from draftsmith.decode.outcome import Report
+from draftsmith.decode.proposals.calibration import BINS
 from draftsmith.decode.proposals.drafting import Drafting
 from draftsmith.decode.proposals.lookup import CONTINUATIONS, PromptLookup, lookup_chains
+from draftsmith.decode.round import RoundResult
 from draftsmith.decode.sequence import Request
 from draftsmith.decode.tree import BY_BOTH, BY_DRAFTER, BY_LOOKUP
 from draftsmith.models.model import Features
@@ -185,36 +187,40 @@ class Simulation:
 
         return charged
 
-    def _eager_feed(self, rows, packing):
+    def _eager_feed(self, batch, packing):
         self.now += self.machine.eager_feed
         self.eager_feeds += 1
 
     def _captured_feed(self, bucket):
-        rows = bucket * self.engine.runner.draft_room
+        rows = bucket * self.engine.runner.lookahead
         price = self.machine.switch + self.machine.step + rows * self.machine.row / 30  # for one layer of thirty
         return torch.zeros(bucket, dtype=torch.long), self._charged(lambda: None, price)
 
     def _captured(self, arrays, shape, mode):
         inputs, machine = self.engine.runner.on_device(arrays), self.machine
-        slots, lookup, ratios = (each if each is None else each.numpy() for each in inputs)
-        usual = price(machine, shape, len(slots), ratios is not None)
+        slots, lookup, factors = (each if each is None else each.numpy() for each in inputs)
+        usual = price(machine, shape, len(slots), factors is not None)
         features = Features(*torch.zeros(2, len(slots), 0))
 
         def replay():
             self.now += usual * (1 + _JITTER * self.draws.random()) + (self.draws.random() < _STALLS) * machine.plain
             self.now += machine.switch * (self.shapes[-1:] != [shape])
             self.shapes.append(shape)
-            report = np.zeros((len(slots), 5, shape.nodes + 1), np.float32)
+            fields = np.zeros((5, len(slots), shape.nodes + 1), int)
             running = {each.slot: each for each in self.engine.scheduler.running}
             for row, generation in enumerate(filter(None, map(running.get, slots.tolist()))):
                 tokens, luck = (each[len(generation.tokens) :] for each in self.texts[generation])
                 chains = None if lookup is None else lookup[:, row]
                 path = accepted_path(self.skill, shape, tokens, luck, chains)
                 for depth, (rank, source) in enumerate(path):
-                    report[row, :, rank] = tokens[depth], 1, 0, depth, source
+                    fields[:, row, rank] = tokens[depth], 1, 0, depth, source
+            chosen, accepted, parents, depths, sources = torch.from_numpy(fields)
             if not shape.nodes:
-                return torch.from_numpy(report[:, 0]).long(), features
-            evidence = np.zeros((len(slots), 2 * KINDS * (ratios is not None)), np.float32)
-            return torch.from_numpy(np.hstack([report.reshape(len(slots), -1), evidence])), features
+                return RoundResult(Report.of_plain_step(chosen), features)
+            evidence = None if factors is None else torch.zeros(len(slots), 2, BINS)
+            report = Report.of_tree(
+                chosen=chosen, accepted=accepted, parents=parents, depths=depths, sources=sources, evidence=evidence
+            )
+            return RoundResult(report, features)
 
         return runner_module._Graph(inputs, replay, 0.0)

@@ -10,7 +10,7 @@ import torch
 
 from draftsmith import Decoder
 from draftsmith.decode import engine, runner
-from draftsmith.decode.control import draft_room, limits_of
+from draftsmith.decode.control import limits_of, lookahead_of
 from draftsmith.decode.control.buckets import BucketController
 from draftsmith.decode.control.controller import Controller
 from draftsmith.decode.control.shapes import shapes_within
@@ -18,6 +18,7 @@ from draftsmith.decode.model_pair import load_pair
 from draftsmith.decode.proposals.beam import Beam
 from draftsmith.decode.round import Round
 from draftsmith.decode.sequence import Request
+from draftsmith.decode.state import RoundMode
 from draftsmith.decode.tree import Shape
 from draftsmith.heads.methods.medusa import Medusa, MedusaOptions
 from draftsmith.models.loading.target import load_target
@@ -112,7 +113,7 @@ def test_every_shape_fits_the_limits_and_the_reserved_pages(preset, deepest):
     BucketController(limits)
     for shape in shapes_within(limits):
         assert shape.nodes <= limits.nodes and shape.depth <= limits.depth and shape.width <= limits.width
-        assert max(shape.nodes, shape.width * (shape.depth - 1)) < draft_room(limits, True, drafter)
+        assert max(shape.nodes, shape.width * (shape.depth - 1)) < lookahead_of(limits, True, drafter)
 
 
 @pytest.mark.parametrize(
@@ -150,7 +151,7 @@ def test_a_drafter_that_caught_up_in_a_graph_drafts_as_if_it_had_never_paused(me
     monkeypatch.setattr(
         Round,
         "catch_up",
-        lambda self, rows, *rest: feeds.update([bool(rows.generations)]) or catch_up(self, rows, *rest),
+        lambda self, batch, *rest: feeds.update([batch.mode]) or catch_up(self, batch, *rest),
     )
 
     def first_logits(execution):
@@ -170,5 +171,5 @@ def test_a_drafter_that_caught_up_in_a_graph_drafts_as_if_it_had_never_paused(me
         return seen[-1][:3].clone()
 
     expected, found = first_logits("eager"), first_logits("graph")
-    assert list(feeds) == [False]  # none was eager
+    assert list(feeds) == [RoundMode.CAPTURED]
     torch.testing.assert_close(found, expected, atol=1e-3, rtol=1e-3)

@@ -53,8 +53,8 @@ def test_a_machine_bound_by_arithmetic_is_known_within_a_few_rounds_and_at_the_n
         assert known.costs([1, 3]) == pytest.approx(expected, rel=0.2)
 
 
-def test_each_kind_of_claim_is_calibrated_against_what_was_emitted():
-    # After the root, token 1 and then 3 of kinds 1 and 2, and token 2 of kind 7. All claim a chance of a half.
+def test_each_bin_is_calibrated_against_what_was_emitted():
+    # After the root, token 1 and then 3 in bins 1 and 2, and token 2 in bin 7. Every raw probability is a half.
     fields = [0, 1, 3, 2], [0, 0, 1, 0], [0.0] * 4, [0, 0.5, 0.5, 0.5], [0, 1, 2, 7], [0] * 4
     candidates, kept = Candidates(*(torch.tensor([each]) for each in fields)), torch.arange(4)[None]
     calibration, own = Calibration(), no_evidence()
@@ -62,8 +62,8 @@ def test_each_kind_of_claim_is_calibrated_against_what_was_emitted():
         truth = torch.tensor([[2, -1, -1, 9] if turn % 4 else [1, 3, 9, -1]])
         calibration.record([0.0], [own], evidence(candidates, kept, truth).numpy())
 
-    ratios = calibration.ratios([0.0, 0.0, 1.0], [own, no_evidence(), no_evidence()])[:, [1, 2, 7, 8]]
-    assert ratios == pytest.approx(np.array([[0.5, 2, 1.5, 1], [0.5, 2, 1.5, 1], [1, 1, 1, 1]]), abs=0.1)
+    factors = calibration.factors([0.0, 0.0, 1.0], [own, no_evidence(), no_evidence()])[:, [1, 2, 7, 8]]
+    assert factors == pytest.approx(np.array([[0.5, 2, 1.5, 1], [0.5, 2, 1.5, 1], [1, 1, 1, 1]]), abs=0.1)
 
 
 def nodes_per_round(results):

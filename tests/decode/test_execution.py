@@ -10,7 +10,7 @@ from draftsmith import Decoder, DraftsmithError
 from draftsmith.decode import engine as engine_module
 from draftsmith.decode.round import Round
 from draftsmith.decode.sequence import Request
-from draftsmith.decode.state import DeviceState
+from draftsmith.decode.state import DeviceState, RoundMode
 from draftsmith.models.attention import interface as attention
 from draftsmith.models.attention.interface import TritonBackend
 from draftsmith.models.attention.pool import PAGE
@@ -46,10 +46,10 @@ def triton(monkeypatch):
 
 @pytest.mark.gpu
 def test_a_python_value_goes_stale_in_a_captured_round_and_spoils_its_output(llama, monkeypatch):
-    host, rows = {"length": 0}, DeviceState.rows
+    host, batch_of = {"length": 0}, DeviceState._batch
 
     def length_from_the_host(self, *given):
-        found = rows(self, *given)
+        found = batch_of(self, *given)
         lengths = torch.full_like(found.context.lengths, host["length"])
         return replace(found, context=replace(found.context, lengths=lengths))
 
@@ -62,7 +62,7 @@ def test_a_python_value_goes_stale_in_a_captured_round_and_spoils_its_output(lla
         assert engine.execution == execution
         return generation.new_tokens
 
-    monkeypatch.setattr(DeviceState, "rows", length_from_the_host)
+    monkeypatch.setattr(DeviceState, "_batch", length_from_the_host)
     assert decoded("eager") == expected(llama, 7)[0] != decoded("graph")
 
 
@@ -87,7 +87,7 @@ def test_what_waits_for_the_device_cannot_be_captured(wait):
 @pytest.mark.gpu
 def test_a_failed_capture_is_said_once_and_decoding_goes_on_eagerly(llama, near_copy, monkeypatch, capsys):
     finish = Round.finish
-    monkeypatch.setattr(Round, "finish", lambda self, rows, draft: rows.roots.tolist() and finish(self, rows, draft))
+    monkeypatch.setattr(Round, "finish", lambda self, batch, draft: batch.roots.tolist() and finish(self, batch, draft))
     decoder = Decoder.from_pretrained(llama, near_copy, execution="graph")
     assert answers(decoder) == (expected(llama), "eager")
     assert decoder.generate(PROMPTS[0], max_new_tokens=3).execution == "eager"
@@ -100,9 +100,9 @@ def test_a_failed_capture_leaves_the_other_buckets_their_graphs(speculation, lla
     """As when experts take a kernel that waits for the device, but only in passes of many tokens."""
     finish, rounds = Round.finish, Counter()
 
-    def waits_in_a_batch(self, rows, draft):
-        rounds[len(rows.roots), "eager" if rows.generations else "capture"] += 1
-        return (len(rows.roots) == 1 or rows.roots.tolist()) and finish(self, rows, draft)
+    def waits_in_a_batch(self, batch, draft):
+        rounds[len(batch.roots), "eager" if batch.mode is RoundMode.EAGER else "capture"] += 1
+        return (len(batch.roots) == 1 or batch.roots.tolist()) and finish(self, batch, draft)
 
     monkeypatch.setattr(Round, "finish", waits_in_a_batch)
     decoder = Decoder.from_pretrained(llama, near_copy, execution="graph", **speculation)

@@ -41,7 +41,9 @@ class Machine:
         moves, _ = scheduler.take_changes()
         self.pool[list(moves)] = self.pool[list(moves.values())]
         for each in list(scheduler.running):
-            assert self.pool[each.pages].ravel()[: each.fed].tolist() == contents(each, each.fed)
+            assert self.pool[each.pages].ravel()[: each.draft_cache_length].tolist() == contents(
+                each, each.draft_cache_length
+            )
             if each in scheduler.prefilling:
                 self._write(each, min(each.prefilled + 5 * gain, each.to_prefill))
                 if each.prefilled < each.to_prefill:
@@ -57,11 +59,11 @@ class Machine:
                 scheduler.remove(each)
 
     def _write(self, generation, end, drafts=False):
-        positions = np.arange(generation.fed, end)
-        values = -1 if drafts else contents(generation, end)[generation.fed :]
+        positions = np.arange(generation.draft_cache_length, end)
+        values = -1 if drafts else contents(generation, end)[generation.draft_cache_length :]
         self.pool[np.array(generation.pages)[positions // PAGE], positions % PAGE] = values
         if not drafts:
-            generation.prefilled = generation.fed = end
+            generation.prefilled = generation.draft_cache_length = end
 
 
 @pytest.mark.parametrize("contiguous", [False, True])

@@ -11,7 +11,7 @@ from draftsmith.decode.proposals.lookup import PromptLookup, lookup_chains
 from draftsmith.decode.round import Round
 from draftsmith.decode.sampling import SamplingMode
 from draftsmith.decode.state import DeviceState
-from draftsmith.decode.tree import BY_BOTH, BY_DRAFTER, BY_LOOKUP, SUREST, Shape
+from draftsmith.decode.tree import BY_BOTH, BY_DRAFTER, BY_LOOKUP, MAX_PROB, Shape
 
 SIZE = 5
 
@@ -19,19 +19,19 @@ SIZE = 5
 class Bigram:
     """Stands in for a drafter and its driver: the chance of a token depends on the one before it alone."""
 
-    def __init__(self, chances):
-        self.logits = 0.7 * chances.log()  # the beam sharpens them again
+    def __init__(self, probs):
+        self.logits = 0.7 * probs.log()  # the beam sharpens them again
 
-    def search(self, rows, beam, shape, next_width):
+    def search(self, batch, beam, shape, next_width):
         for _ in range(shape.depth):
             beam.grow(self.logits[beam.frontier.tokens], torch.arange(SIZE), shape.width, torch.tensor([True]))
 
 
-def draft(chances, shape, lookup=None):
+def draft(probs, shape, lookup=None):
     """After token 0."""
     state = DeviceState(1, SIZE, 0, torch.device("cpu"))
-    rows = state.rows(torch.tensor([0]), SamplingMode(), None)
-    return Round(None, Bigram(chances), state, samples_chains=False).draft(rows, shape, lookup, None, None)
+    batch = state.captured_batch(torch.tensor([0]), SamplingMode())
+    return Round(None, Bigram(probs), state, samples_chains=False).draft(batch, shape, lookup)
 
 
 def paths_of(tree):
@@ -45,11 +45,11 @@ def paths_of(tree):
 @settings(max_examples=30, derandomize=True, deadline=None, database=None)
 @given(st.integers(0, 10**6), st.integers(1, SIZE), st.lists(st.integers(0, SIZE - 1), min_size=SIZE, max_size=SIZE))
 def test_the_likeliest_paths_are_selected_and_the_targets_own_is_accepted(seed, nodes, successors):
-    chances = (2 * torch.randn(SIZE, SIZE, generator=torch.Generator().manual_seed(seed))).softmax(dim=1)
-    tree = draft(chances, Shape(nodes, depth=3, width=SIZE)).tree
+    probs = (2 * torch.randn(SIZE, SIZE, generator=torch.Generator().manual_seed(seed))).softmax(dim=1)
+    tree = draft(probs, Shape(nodes, depth=3, width=SIZE)).tree
 
     def chance(path):
-        return math.prod(SUREST * chances[step].item() for step in itertools.pairwise((0, *path)))
+        return math.prod(MAX_PROB * probs[step].item() for step in itertools.pairwise((0, *path)))
 
     every = (path for depth in range(4) for path in itertools.product(range(SIZE), repeat=depth))
     paths = paths_of(tree)
@@ -62,9 +62,9 @@ def test_the_likeliest_paths_are_selected_and_the_targets_own_is_accepted(seed, 
 
 
 def test_a_drafter_and_lookup_share_the_nodes_on_which_they_agree():
-    chances = torch.tensor([[0, 0.7, 0.3, 0, 0], [0, 0, 0, 0, 1], [0.2] * SIZE, [0.2] * SIZE, [0.2] * SIZE])
-    chain = torch.tensor([[1, 3], [0.5, 0.5], [0.5, 0.5], [7, 7]]).view(4, 1, 2, 1)  # tokens, chances, claims, kinds
-    merged = draft(chances, Shape(4, depth=2, width=2, lookup=True), chain)
+    probs = torch.tensor([[0, 0.7, 0.3, 0, 0], [0, 0, 0, 0, 1], [0.2] * SIZE, [0.2] * SIZE, [0.2] * SIZE])
+    chain = torch.tensor([[1, 3], [0.5, 0.5], [0.5, 0.5], [7, 7]]).view(4, 1, 2, 1)  # tokens, probs, raw probs, bins
+    merged = draft(probs, Shape(4, depth=2, width=2, lookup=True), chain)
     sources = merged.candidates.sources.gather(1, merged.kept)[0].tolist()
     proposers = dict(zip(paths_of(merged.tree)[1:], sources[1:], strict=True))
     assert proposers == {(1,): BY_BOTH, (1, 4): BY_DRAFTER, (1, 3): BY_LOOKUP, (2,): BY_DRAFTER}
@@ -83,7 +83,7 @@ def test_lookup_continues_the_best_match(tokens, shortest, expected):
     lookup = PromptLookup(text := [], shortest, 4)
     for token in tokens:
         text.append(token)
-        chain = lookup_chains([lookup], rooms=[9], ratios=None, depth=3, chains=1)[0].ravel()
+        chain = lookup_chains([lookup], longest=[9], factors=None, depth=3, chains=1)[0].ravel()
     assert chain[chain >= 0].tolist() == expected
 
 

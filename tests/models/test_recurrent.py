@@ -95,9 +95,9 @@ def verifying_eight_nodes(name, batch, branches):
     for seed in range(batch):
         engine.add(Request(tiny.random_tokens(5, seed), Sampling(max_new_tokens=40)))
     engine.step()
-    rows = engine.state.rows(engine.state.slots_of(engine.scheduler.running), SamplingMode(), None)
+    rows = engine.state.captured_batch(engine.state.slots_of(engine.scheduler.running), SamplingMode())
     lookup = torch.full([4, batch, 8 // branches, branches], 0.5, device=rows.slots.device)
-    draft = engine.round.draft(rows, Shape(8, 0, branches, True), lookup, None, None)
+    draft = engine.round.draft(rows, Shape(8, 0, branches, True), lookup)
     with torch.inference_mode(), Operators() as operators:
         engine.round.verify(rows, draft)
     return operators

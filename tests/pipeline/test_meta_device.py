@@ -8,7 +8,7 @@ import torch
 
 from draftsmith.data.rows import Example
 from draftsmith.decode.engine import Engine
-from draftsmith.decode.proposals.calibration import KINDS
+from draftsmith.decode.proposals.calibration import BINS
 from draftsmith.decode.proposals.lookup import CONTINUATIONS
 from draftsmith.decode.sampling import SamplingMode
 from draftsmith.decode.tree import Shape
@@ -75,11 +75,12 @@ def test_a_captured_round_leaves_no_tensor_on_the_host(method, llama, tmp_path):
             pool.grow(4)
         chains = min(shape.width, CONTINUATIONS)
         lookup = torch.zeros(4, 2, shape.nodes, chains, device="meta") if shape.lookup else None
-        slots, ratios = torch.arange(2, device="meta"), torch.ones(2, KINDS, device="meta") if shape.lookup else None
+        slots, factors = torch.arange(2, device="meta"), torch.ones(2, BINS, device="meta") if shape.lookup else None
         with torch.inference_mode(), Watcher() as watcher:
-            rows = state.rows(slots, SamplingMode.of([sampling]), None)
-            report, features = engine.round.finish(rows, engine.round.draft(rows, shape, lookup, ratios, None))
-        assert (report.is_meta, features.hidden.is_meta, len(report)) == (True, True, 2)
+            batch = state.captured_batch(slots, SamplingMode.of([sampling]))
+            result = engine.round.finish(batch, engine.round.draft(batch, shape, lookup, factors))
+        report = result.report.joined
+        assert (report.is_meta, result.features.hidden.is_meta, len(report)) == (True, True, 2)
         assert not watcher.on_host
 
 

@@ -1,7 +1,7 @@
 """The block manager: who holds which page, and which pages hold a prefix that a later prompt may reuse.
 
-A full page is known by a hash of its tokens and of all those before them. It keeps that name after its last holder
-has gone, until it is needed for something else, and the least recently used goes first.
+A full page is identified by a hash of its tokens and all earlier ones. It stays cached after its last holder has
+released it, until the page is needed for something else. The least recently used page is evicted first.
 """
 
 import hashlib
@@ -16,10 +16,10 @@ from draftsmith.models.model import Features
 
 
 def extend_hashes(hashes: list[bytes], tokens: Sequence[int]) -> list[bytes]:
-    """Add those of the pages that have become full.
+    """Append the hashes of the pages that have become full.
 
-    The token after a page counts too, since a head's last entry depends on it. So a prompt's last token is never
-    cached, and is left to compute for its logits.
+    A hash also covers the token after its page, since a head's last entry depends on that. As a result, a prompt's last
+    token is never cached, and the prefill always computes its logits.
     """
     for start in range(len(hashes) * PAGE, len(tokens) - PAGE, PAGE):
         content = (hashes[-1] if hashes else b"") + array("q", tokens[start : start + PAGE + 1]).tobytes()
@@ -30,7 +30,7 @@ def extend_hashes(hashes: list[bytes], tokens: Sequence[int]) -> list[bytes]:
 @dataclass(frozen=True, slots=True)
 class _Cached:
     hash: bytes
-    features: list[Features] | None  # of its sequence from the start, if they were kept
+    features: list[Features] | None  # those of the page's whole sequence, if its request kept them
 
 
 class BlockManager:
@@ -39,7 +39,7 @@ class BlockManager:
     def __init__(self, pages: int = 1) -> None:
         self.holders = np.zeros(pages, np.int64)
         self.holders[NULL_PAGE] = 1
-        self.last_used = np.zeros(pages, np.int64)  # 0 if it holds nothing worth keeping
+        self.last_used = np.zeros(pages, np.int64)  # 0 for a page that caches nothing
         self.cached: dict[int, _Cached] = {}
         self.by_hash: dict[bytes, int] = {}
         self._clock = 0
@@ -58,7 +58,7 @@ class BlockManager:
         )
 
     def allocate(self, count: int) -> list[int]:
-        """Empty pages in ascending order, and then those that were used longest ago."""
+        """Take empty pages in ascending order, and then evict the least recently used cached ones."""
         (free,) = (self.holders == 0).nonzero()
         order = self.last_used[free] * self.pages + free
         pages = (np.sort(np.partition(order, count - 1)[:count]) % self.pages).tolist()
@@ -70,7 +70,7 @@ class BlockManager:
         self.holders[list(pages)] += 1
 
     def release(self, pages: Sequence[int]) -> None:
-        """A sequence's later pages go before its earlier ones, without which they could not be found."""
+        """Later pages are marked for eviction first, because they cannot be found without the earlier ones."""
         self.holders[list(pages)] -= 1
         for page in reversed(pages):
             if page in self.cached:
@@ -79,8 +79,8 @@ class BlockManager:
     def find(self, hashes: Sequence[bytes], with_features: bool) -> tuple[list[int], list[Features]]:
         """The pages of the longest cached prefix, and its features if they are wanted."""
         pages = []
-        for each in hashes:
-            if (page := self.by_hash.get(each)) is None:
+        for page_hash in hashes:
+            if (page := self.by_hash.get(page_hash)) is None:
                 break
             pages.append(page)
         while with_features and pages:
@@ -90,11 +90,11 @@ class BlockManager:
         return pages, []
 
     def publish(self, pages: Sequence[int], hashes: Sequence[bytes], features: list[Features] | None) -> None:
-        """Name the first of `pages`. Where another page has the same content, that one keeps the name."""
-        for page, each in zip(pages, hashes, strict=False):
-            page = self.by_hash.setdefault(each, page)
+        """Cache the first of `pages` under `hashes`. If a hash is already cached, its existing page is kept."""
+        for page, page_hash in zip(pages, hashes, strict=False):
+            page = self.by_hash.setdefault(page_hash, page)
             if features or page not in self.cached:
-                self.cached[page] = _Cached(each, features)
+                self.cached[page] = _Cached(page_hash, features)
             self.last_used[page] = self._clock = self._clock + 1
 
     def forget(self, pages: Sequence[int]) -> None:
@@ -104,7 +104,7 @@ class BlockManager:
                 del self.by_hash[cached.hash]
 
     def rename(self, origins: Sequence[int], places: Sequence[int]) -> None:
-        """Cached contents have moved from `origins` to `places`, over whatever lay there."""
+        """Record that the contents of the pages `origins` have moved to `places`, replacing what was cached there."""
         moving = [(self.cached.get(page), self.last_used[page]) for page in origins]
         self.forget([*origins, *places])
         for page, (cached, last_used) in zip(places, moving, strict=True):

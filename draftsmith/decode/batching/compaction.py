@@ -11,10 +11,11 @@ from draftsmith.decode.batching.blocks import BlockManager
 from draftsmith.decode.sequence import Generation
 from draftsmith.models.attention.pool import pages_for
 
-AMPLE = 0.85  # of the pool. Up to this, a page that is shared is copied, since one copy is cheaper than every gather
-_MOST_HEADROOM = 16  # pages left for the sequence before to grow into
+# While at most this share of the pool is used, shared pages are duplicated: one copy costs less than a gather per pass.
+AMPLE = 0.85
+_MOST_HEADROOM = 16  # A moved sequence leaves up to this many pages free before it, for its neighbour to grow into.
 
-Moves = dict[int, int]  # by place, the page that it is filled from
+Moves = dict[int, int]  # maps each destination page to its source
 
 
 def is_contiguous(pages: Sequence[int]) -> bool:
@@ -24,7 +25,7 @@ def is_contiguous(pages: Sequence[int]) -> bool:
 def compact(
     blocks: BlockManager, changed: Sequence[Generation], running: Sequence[Generation]
 ) -> tuple[Moves, Sequence[Generation]]:
-    """Returns the moves to make all at once, and the sequences whose pages are now others."""
+    """Returns the moves, which must be made all at once, and the sequences whose pages have changed."""
     moves: Moves = {}
     spare = blocks.pages - 1 - sum(len(each.pages) for each in running)
     ample = spare >= (1 - AMPLE) * blocks.pages
@@ -41,12 +42,12 @@ def compact(
 
 
 def _then(moves: Moves, later: Moves) -> None:
-    """Add moves that read what the earlier ones wrote."""
+    """Append `later` moves, which may read pages that the earlier `moves` write."""
     moves |= {place: moves.get(page, page) for place, page in later.items()}
 
 
 def _window(blocks: BlockManager, pages: list[int]) -> int | None:
-    """Where there is room for them in a row: where they begin now, or else in the largest gap."""
+    """The first page of a free run that can hold `pages`: where they begin now, or else in the largest gap."""
     others = blocks.holders.copy()
     others[pages] -= 1
     if pages[0] + len(pages) <= blocks.pages and not others[pages[0] : pages[0] + len(pages)].any():
@@ -58,7 +59,7 @@ def _window(blocks: BlockManager, pages: list[int]) -> int | None:
 
 
 def _relocate(blocks: BlockManager, sequences: Sequence[Generation], starts: Sequence[int]) -> Moves:
-    """No other sequence may hold a page of the new places. Cached pages that lie there move out of the way."""
+    """Move each sequence to its start. No other sequence may hold those pages, and cached ones are moved away."""
     copies: Moves = {}
     for each, start in zip(sequences, starts, strict=True):
         blocks.holders[each.pages] -= 1

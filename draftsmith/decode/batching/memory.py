@@ -9,15 +9,16 @@ import torch
 
 from draftsmith.models.attention.pool import KVPool
 
-_SHARE_OF_A_GPU, _SHARE_OF_MAIN_MEMORY = 0.8, 0.5  # of what is free; the rest is for activations, logits and graphs
+# The pools may take this share of the free memory. The rest is for activations, logits and graphs.
+_SHARE_OF_A_GPU, _SHARE_OF_MAIN_MEMORY = 0.8, 0.5
 
 
 @dataclass(frozen=True)
 class KVBudget:
-    """A server's. Without one, the pool follows the live tokens, and prompts go before rounds."""
+    """A server's fixed limits. Without them the pool grows as needed, and every prefill ends before the next round."""
 
     pages: int
-    prefill_tokens: int  # between two rounds
+    prefill_tokens: int  # the prompt tokens that are prefilled between two rounds
 
 
 def page_bytes(pools: Sequence[KVPool]) -> Counter[torch.device]:
@@ -37,7 +38,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def affordable_pages(pools: Sequence[KVPool]) -> int:
-    """Of pools that are allocated now, beside all that exists already."""
+    """How many pages these pools could have if they were allocated now, in the memory that is still free."""
     shares = {
         device: _SHARE_OF_A_GPU if device.type == "cuda" else _SHARE_OF_MAIN_MEMORY for device in page_bytes(pools)
     }

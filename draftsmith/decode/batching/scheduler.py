@@ -13,13 +13,13 @@ from draftsmith.decode.sequence import Generation
 from draftsmith.models.attention.pool import PAGE, pages_for
 from draftsmith.models.model import Features
 
-_HEADROOM = 0.4  # of the live tokens, when the pool grows
-_SMALL_POOL = 128  # pages. Up to this, answers get all that they may need at once
+_HEADROOM = 0.4  # A growing pool adds this fraction of the live tokens as spare capacity.
+_SMALL_POOL = 128  # Up to this many pages, the pool is sized at once for the longest possible answers.
 
 
 @dataclass
 class SchedulerCounts:
-    looked_up: int = 0  # tokens of prompts
+    looked_up: int = 0  # the prompt tokens that were looked up in the prefix cache
     found: int = 0
     preemptions: int = 0
 
@@ -28,20 +28,20 @@ class Scheduler:
     """First come, first served. When pages run out, cached prefixes lose theirs first, and then the newest running
     sequence, which waits and is later prefilled again.
 
-    `capacity` is a fixed number of pages, or else tells how many a new pool could have. The pool then follows the
-    live tokens.
+    `capacity` is either a fixed number of pages, or a function that returns how many a new pool could have. With a
+    function, the pool grows with the live tokens.
     """
 
     def __init__(
         self,
         slots: int,
-        draft_room: int,
+        lookahead: int,
         capacity: int | Callable[[], int],
         contiguous: bool,
         reuses_prefixes: bool = True,
     ) -> None:
         self.slots, self.capacity, self.contiguous, self.reuses_prefixes = slots, capacity, contiguous, reuses_prefixes
-        self.draft_room = draft_room  # entries that a round may add to a sequence
+        self.lookahead = lookahead  # the cache entries that a round may write after a sequence's tokens
         self.counts = SchedulerCounts()
         self.reset(1 + capacity if isinstance(capacity, int) else 1)
 
@@ -50,7 +50,7 @@ class Scheduler:
         self.running: list[Generation] = []  # the oldest first
         self.prefilling: dict[Generation, None] = {}  # those of them that have tokens left to prefill
         self.waiting: deque[Generation] = deque()
-        self._changed: dict[Generation, None] = {}  # whose pages the device has yet to hear of
+        self._changed: dict[Generation, None] = {}  # the sequences whose block table on the device is out of date
 
     @property
     def fragmentation(self) -> float:
@@ -77,7 +77,7 @@ class Scheduler:
         return [alone]
 
     def take_changes(self) -> tuple[Moves, list[Generation]]:
-        """The page moves to make, and the sequences that have other pages than the device knows."""
+        """Returns the pages to move, and the sequences whose block table on the device must be rewritten."""
         changed, self._changed = list(self._changed), {}
         moves, moved = compact(self.blocks, changed, self.running) if changed and self.contiguous else ({}, changed)
         return moves, list(moved)
@@ -93,7 +93,7 @@ class Scheduler:
 
     def remove(self, generation: Generation) -> None:
         if generation in self.running:
-            if generation.error:  # its keys may be what is not finite
+            if generation.error:  # Its keys may not be finite, so no other prompt may reuse them.
                 self.blocks.forget(generation.pages)
             elif generation not in self.prefilling:
                 self._publish(generation)
@@ -109,14 +109,15 @@ class Scheduler:
         return extend_hashes(generation.hashes, generation.tokens) if self.reuses_prefixes else []
 
     def _publish(self, generation: Generation) -> None:
-        hashes = self._hashes(generation)[: generation.fed // PAGE]
+        hashes = self._hashes(generation)[: generation.draft_cache_length // PAGE]
         self.blocks.publish(generation.pages, hashes, generation.features or None)
 
     def _start(self, generation: Generation) -> bool:
-        generation.to_prefill = len(generation.tokens) - bool(generation.sources)  # a later token is left to a round
+        # A preempted sequence's newest token is not prefilled, because its next round computes it.
+        generation.to_prefill = len(generation.tokens) - bool(generation.sources)
         hashes = self._hashes(generation)[: (generation.to_prefill - 1) // PAGE]
         pages, features = self.blocks.find(hashes, generation.request.keep_features)
-        # If a prompt that is being prefilled has its next page too, it is cheaper to wait for that.
+        # If another prompt is now prefilling the first uncached page, waiting for it is cheaper than computing it too.
         missing = hashes[len(pages) : len(pages) + 1]
         if missing and any(each.hashes[len(pages) : len(pages) + 1] == missing for each in self.prefilling):
             return False
@@ -129,7 +130,7 @@ class Scheduler:
             self.blocks.release(self.running.pop().pages)
             generation.pages = []
             return False
-        generation.prefilled = generation.fed = cached
+        generation.prefilled = generation.draft_cache_length = cached
         generation.features = [Features.join(features)[:cached]] if features else []
         self.prefilling[generation] = self._changed[generation] = None
         if not generation.sources:
@@ -139,11 +140,11 @@ class Scheduler:
         return True
 
     def _reserve(self) -> bool:
-        """Give every running sequence the pages of one more round, or give none any."""
+        """Give every running sequence the pages for one more round. If there are too few, allocate none at all."""
         lacking = {
             each: count
             for each in self.running
-            if (count := pages_for(len(each.tokens) + self.draft_room) - len(each.pages)) > 0
+            if (count := pages_for(len(each.tokens) + self.lookahead) - len(each.pages)) > 0
         }
         if not lacking:
             return True
@@ -164,12 +165,12 @@ class Scheduler:
         if (needed := held + lacking) <= self.blocks.pages * (AMPLE if self.contiguous else 1):
             return
         next_up = islice(dict.fromkeys(chain(self.running, islice(self.waiting, self.slots))), self.slots)
-        most, limit = 1 + sum(pages_for(each.end + self.draft_room) for each in next_up), affordable()
+        most, limit = 1 + sum(pages_for(each.end + self.lookahead) for each in next_up), affordable()
         live = min(needed, sum(pages_for(len(each.tokens)) for each in self.running))
-        # Growing voids the captured graphs, so it leaves room for many rounds.
+        # Growing invalidates the captured graphs, so it leaves room for many rounds.
         headroom = max(int(_HEADROOM * live), len(self.running))
         wanted = min(max(int(needed / AMPLE) + headroom, _SMALL_POOL), int(max(needed, most) / AMPLE) + 1)
-        # While a pool grows, the old and the new one both exist. So one that may need most of the memory takes it now.
+        # Growing needs the old and the new pool at once, so a pool that may need most of the memory takes it now.
         if most > limit // 2:
             wanted = max(wanted, most)
         if min(wanted, limit) > self.blocks.pages:

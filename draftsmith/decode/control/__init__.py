@@ -26,13 +26,13 @@ def limits_of(speculation: Speculation, drafter: Drafter | None) -> Shape:
             "Lower num_speculative_tokens, or add lookup."
         )
     deepest = chain or _DEEPEST_TREE
-    if speculation.tree_size and width > 1:  # a graph takes every step, and a tree seldom keeps a node of the last ones
+    if speculation.tree_size and width > 1:  # A graph takes every step, though the last ones seldom add to a tree.
         deepest = min(max(_SHALLOWEST_FIXED_TREE, nodes // 8), _DEEPEST_TREE)
     return Shape(nodes, min(nodes, drafter.max_depth or deepest), width, lookup)
 
 
-def draft_room(limits: Shape, adapts: bool, drafter: Drafter | None) -> int:
-    """The most entries that a round writes after a sequence's tokens, in any pool."""
+def lookahead_of(limits: Shape, adapts: bool, drafter: Drafter | None) -> int:
+    """The most entries that a round may write after a sequence's tokens, in the target's or the drafter's cache."""
     beam = limits.width * (limits.depth - 1)
     return 1 + max(limits.nodes, min(beam, MOST_EXPANSIONS) if adapts else beam, drafter.block_size if drafter else 0)
 

@@ -84,7 +84,7 @@ class BucketController(AdaptiveController):
         self.gains.record(situation, index, shape, outcome.verdicts)
         choice.rounds, load.rounds = choice.rounds + 1, load.rounds + 1
         # Beyond the drafter's context, a round runs without its steps.
-        if (outcome.steps or not shape.depth) and load.costs.record(index, outcome.seconds, outcome.captured):
+        if (outcome.steps or not shape.depth) and load.costs.record(index, outcome.seconds, outcome.capture_failed):
             for each in load.choices:
                 each.stint = 0
         cost = load.costs.costs[index]

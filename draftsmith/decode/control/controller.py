@@ -12,8 +12,8 @@ from draftsmith.decode.proposals.calibration import Calibration
 from draftsmith.decode.sequence import Generation
 from draftsmith.decode.tree import Shape
 
-# Each look is a wait for the device, so an eager round takes one only after these depths, and one to prune.
-LOOKS = 1, 2, 3, 4, 6, 9
+# Reading the beam waits for the device, so an eager round does so only after these depths.
+CHECKED_DEPTHS = 1, 2, 3, 4, 6, 9
 
 
 def batch_bucket(sequences: int) -> int:
@@ -27,9 +27,10 @@ def nearest_bucket(bucket: int, known: Iterable[int]) -> int | None:
 
 
 class Controller:
-    """`plan` and `record` surround every round. An eager one also asks `next_width` and `prune` between its stages.
+    """The engine calls `plan` before each round and `record` after it. Eager rounds also call `next_width` and `prune`.
 
-    Here those two only skip work that cannot change the tree, so drafts depend on no clock and no other sequence.
+    In this class those two only skip work that cannot change the tree. A draft of a fixed size therefore depends
+    neither on a clock nor on the other sequences.
     """
 
     def __init__(self, limits: Shape, gated: bool = False) -> None:
@@ -39,13 +40,13 @@ class Controller:
     def plan(self, batch: Sequence[Generation]) -> Shape:
         return self.limits
 
-    def ratios(self, batch: Sequence[Generation]) -> np.ndarray | None:
-        """[batch, kinds]: what each kind of claim is multiplied by, if they are calibrated."""
+    def calibration_factors(self, batch: Sequence[Generation]) -> np.ndarray | None:
+        """[batch, bins]: the factor for each bin's raw probabilities, or None if they are not calibrated."""
         return None
 
     def next_width(self, beam: Beam) -> int:
         """How many nodes of each frontier to extend; 0 ends the search."""
-        if beam.depth not in LOOKS or (self.limits.width == 1 and not self.gated):
+        if beam.depth not in CHECKED_DEPTHS or (self.limits.width == 1 and not self.gated):
             return self.limits.width
         # A node outside the best tree so far cannot have a descendant in the final one.
         scores = beam.candidates().scores
@@ -67,8 +68,10 @@ class AdaptiveController(Controller):
         super().__init__(limits)
         self.calibration = Calibration()
 
-    def ratios(self, batch: Sequence[Generation]) -> np.ndarray:
-        return self.calibration.ratios([each.sampling.temperature for each in batch], [each.evidence for each in batch])
+    def calibration_factors(self, batch: Sequence[Generation]) -> np.ndarray:
+        return self.calibration.factors(
+            [each.sampling.temperature for each in batch], [each.evidence for each in batch]
+        )
 
     def record(self, batch: Sequence[Generation], outcome: Outcome) -> None:
         if outcome.evidence is not None:

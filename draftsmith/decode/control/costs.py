@@ -149,11 +149,11 @@ class ShapeCosts:
         covariance = self._logs.covariance
         return (covariance.diagonal() + covariance[index, index] - 2 * covariance[index]).clip(0)
 
-    def record(self, index: int, seconds: float, captured: bool) -> bool:
+    def record(self, index: int, seconds: float, capture_failed: bool) -> bool:
         """Returns whether this was one of the shape's first timings, which may well change a choice."""
         last, self._last, self._rounds = self._last, (index, seconds), self._rounds + 1
         self.has_run[index] = True
-        if not captured and index not in self._uncaptured:  # an eager round's time says little about any other shape
+        if capture_failed and index not in self._uncaptured:  # Its time says little about any captured shape.
             self._uncaptured.add(index)
             self._logs.covariance[index, index] += 1
         if last is None:

@@ -1,17 +1,17 @@
-"""The shapes that the controller of captured rounds chooses from.
+"""The draft shapes that the controller chooses from.
 
 Nodes, drafting steps and lookup vary independently, because their prices do. For a small target on a fast GPU, one
-drafting step costs more than thirty nodes. In a large batch it is the other way round.
+drafting step costs more than thirty nodes. In a large batch, a node for each sequence costs more than a step.
 """
 
 from draftsmith.decode.tree import Shape
 
-MOST_EXPANSIONS = 40  # nodes that the drafter extends in a round, each of which takes an entry of its cache
+MOST_EXPANSIONS = 40  # The drafter extends at most this many nodes in a round. Each takes an entry of its cache.
 _NODES, _STEPS = (1, 3, 7, 15, 32, 64), (0, 1, 2, 3, 5, 7, 12)
 
 
 def shapes_within(limits: Shape) -> list[Shape]:
-    """Plain decoding comes first, and every shape comes after those that it holds."""
+    """Plain decoding comes first, and every shape comes after all those that it contains."""
     shapes = [Shape()]
     for nodes in (min(most, limits.nodes) for most in _NODES):
         for depth in (min(steps, nodes, limits.depth) for steps in _STEPS):
@@ -20,6 +20,6 @@ def shapes_within(limits: Shape) -> list[Shape]:
     return list(dict.fromkeys(shapes))
 
 
-def holds(shape: Shape, other: Shape) -> bool:
+def contains(shape: Shape, other: Shape) -> bool:
     """Whether a round of this shape would accept whatever one of the `other` does."""
     return shape.nodes >= other.nodes and shape.depth >= other.depth and shape.lookup >= other.lookup

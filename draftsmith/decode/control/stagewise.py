@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from draftsmith.decode.control.controller import LOOKS, AdaptiveController, batch_bucket, nearest_bucket
+from draftsmith.decode.control.controller import CHECKED_DEPTHS, AdaptiveController, batch_bucket, nearest_bucket
 from draftsmith.decode.control.costs import CostCurve
 from draftsmith.decode.control.shapes import MOST_EXPANSIONS
 from draftsmith.decode.outcome import Outcome
@@ -89,7 +89,7 @@ class StagewiseController(AdaptiveController):
         slope = (float(load.curve.costs([nodes])[0]) - 1) / nodes
         self._node_price = min(max(load.rate * slope, _LOWEST_PRICE), _HIGHEST_PRICE)
         self._step_price, self._surplus = load.rate * load.step, 0.0
-        self._ratios, self._width, self._expanded = super().ratios(batch), self.limits.width, 0
+        self._ratios, self._width, self._expanded = super().calibration_factors(batch), self.limits.width, 0
 
         if not any(each.stats.rounds for each in batch):  # these texts may suit the drafter better than the last
             load.account = _Account()
@@ -101,14 +101,14 @@ class StagewiseController(AdaptiveController):
             return replace(self.limits, depth=0)
         return self.limits
 
-    def ratios(self, batch: Sequence[Generation]) -> np.ndarray:
+    def calibration_factors(self, batch: Sequence[Generation]) -> np.ndarray:
         return self._ratios
 
     def next_width(self, beam: Beam) -> int:
-        if beam.depth in LOOKS:
-            chances, open_chances, indices = beam.prospects().cpu().numpy()
+        if beam.depth in CHECKED_DEPTHS:
+            chances, open_chances, by_drafter = beam.prospects()
             if beam.depth == 1:
-                for chance in chances[indices[:, 0] > (beam.lookup.size if beam.lookup else 0), 0].tolist():
+                for chance in chances[by_drafter[:, 0], 0].tolist():
                     self.first_chance += _RATE * (chance - self.first_chance)
             gain = np.maximum(open_chances * self.first_chance - self._node_price, 0).sum() / len(chances)
             likely = np.count_nonzero(chances >= _WORTH_EXTENDING * self._node_price) / len(chances)

@@ -1,1 +1,1 @@
-"""Where draft tokens come from: the drafter and prompt lookup, and how far each is believed."""
+"""Where draft tokens come from: the drafter, prompt lookup, and the calibration of their probabilities."""

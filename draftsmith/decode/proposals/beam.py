@@ -1,69 +1,69 @@
-"""A round's candidates while they grow: the drafter's beam search, merged depth by depth with lookup's chains."""
+"""A round's candidates while they grow: the drafter's beam search, merged depth by depth with lookup's chains.
+
+A raw probability is what a proposer gives for a token after its parent. `probs` are the calibrated ones, and a score
+is the log of their product along the path from the root.
+"""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from draftsmith.decode.proposals.calibration import FIRST_DRAFTER_KIND
+from draftsmith.decode.proposals.calibration import FIRST_DRAFTER_BIN
+from draftsmith.decode.proposals.lookup import LookupChains
 from draftsmith.decode.sampling import DRAFT_DRAW
-from draftsmith.decode.state import Rows
-from draftsmith.decode.tree import BY_BOTH, BY_BOTH_LOOKUP_SURER, BY_DRAFTER, BY_LOOKUP, SUREST, Candidates
+from draftsmith.decode.state import RoundBatch
+from draftsmith.decode.tree import BY_BOTH, BY_BOTH_LOOKUP_SURER, BY_DRAFTER, MAX_PROB, Candidates
 
-# Greedy decoding takes the target's likeliest token, which a sharpened guess at its distribution scores better.
-_COLDEST_SCORES = 0.7
-_LEAST_CHANCE = 1e-30
+# Greedy decoding takes the target's likeliest token. A sharpened draft distribution predicts that better, so candidates
+# are scored at the sequence's temperature or at this one, whichever is higher.
+_MIN_TEMPERATURE = 0.7
+_MIN_PROB = 1e-30
 
 
 @dataclass(frozen=True, slots=True)
 class Frontier:
-    """The nodes whose successors the drafter is asked for next, the likeliest first. Each field is [batch, width]."""
+    """The nodes that the drafter extends next, the likeliest first. Each field is [batch, width]."""
 
     indices: Tensor  # among the candidates
     scores: Tensor
     tokens: Tensor
-    origins: Tensor  # the parent's place in the last frontier
+    origins: Tensor  # the parent's place in the previous frontier
 
     def best(self, width: int) -> Self:
         if width >= self.scores.shape[1]:
             return self
-        return type(self)(*(each[:, :width] for each in (self.indices, self.scores, self.tokens, self.origins)))
+        return type(self)(*(part[:, :width] for part in (self.indices, self.scores, self.tokens, self.origins)))
 
 
-class LookupChains:
-    """Each tensor is [batch, depth, chains]. They are the candidates after the root, in that order."""
+class Prospects(NamedTuple):
+    """A frontier as the host sees it, for deciding whether to extend it. Each field is [batch, width]."""
 
-    def __init__(self, offered: Tensor) -> None:
-        tokens, chances, self.claims, kinds = offered.unbind()
-        self.tokens, self.kinds, self.chances = tokens.long(), kinds.long(), chances.clone()
-        self.sources = torch.full_like(self.tokens, BY_LOOKUP)
-        _, self.depth, chains = tokens.shape
-        self.size = self.depth * chains
-        self.indices = torch.arange(1, 1 + self.size, device=tokens.device).view(-1, chains)
-        self.parents = (self.indices - chains).clamp_min_(0)
-
-    def scores(self) -> Tensor:
-        return self.chances.log().cumsum(dim=1)
-
-    def candidates(self) -> Candidates:
-        parts = self.tokens, self.parents.expand_as(self.tokens), self.scores(), self.claims, self.kinds, self.sources
-        return Candidates(*(part.flatten(1) for part in parts))
+    probs: np.ndarray  # that the path to the node is accepted
+    uncovered: np.ndarray  # that it is accepted, and that lookup has not already proposed the right token after it
+    by_drafter: np.ndarray  # whether the drafter alone proposed the node
 
 
 class Beam:
-    def __init__(self, rows: Rows, lookup: Tensor | None, ratios: Tensor | None) -> None:
-        self.rows, self.ratios = rows, ratios  # [batch, kinds], if claims are calibrated
+    def __init__(
+        self,
+        batch: RoundBatch,
+        lookup: Tensor | None,  # [4, batch, depth, chains]
+        factors: Tensor | None,  # [batch, bins], if probabilities are calibrated
+    ) -> None:
+        self.batch, self.factors = batch, factors
         self.lookup = None if lookup is None else LookupChains(lookup)
-        roots = rows.roots[:, None]
+        roots = batch.roots[:, None]
         zero, self.depth = torch.zeros_like(roots), 0
         self.root = Candidates(roots, zero, certain := zero.float(), certain, zero, zero)
         self.frontier = Frontier(zero, certain, roots, zero)
         self.size = 1 + (self.lookup.size if self.lookup else 0)
         self.levels: list[Candidates] = []
-        self._temperature: Tensor | float = _COLDEST_SCORES
-        if rows.sampler.mode.samples:
-            self._temperature = rows.sampler.temperature.clamp_min(_COLDEST_SCORES)[:, None, None]
+        self._temperature: Tensor | float = _MIN_TEMPERATURE
+        if batch.sampler.mode.samples:
+            self._temperature = batch.sampler.temperature.clamp_min(_MIN_TEMPERATURE)[:, None, None]
 
     def candidates(self) -> Candidates:
         return Candidates.join([self.root, *([self.lookup.candidates()] if self.lookup else ()), *self.levels])
@@ -71,97 +71,107 @@ class Beam:
     def grow(
         self,
         logits: Tensor,  # [batch, the frontier's width or 1, draft vocabulary]
-        vocabulary: Tensor,
+        vocabulary: Tensor,  # [draft vocabulary]: the target's id of each token
         branches: int,
         allowed: Tensor,  # [batch]: the sequences that may go deeper
         confidence: Tensor | None = None,  # [batch, the frontier's width]: the drafter's, in each node's first child
     ) -> None:
-        """Add the best `branches` children of every node of the frontier. The best as many of all are the next one."""
+        """Add the best `branches` children of each frontier node. The best `branches` of all become the frontier."""
         parents, scores = self.frontier.indices, torch.where(allowed[:, None], self.frontier.scores, -torch.inf)
-        tokens, claims = (each.expand(*parents.shape, -1) for each in self.children(logits, vocabulary, branches))
-        if confidence is not None:  # the other children share what it leaves, as they shared what the first did
+        tokens, raw_probs = (part.expand(*parents.shape, -1) for part in self.children(logits, vocabulary, branches))
+        if confidence is not None:  # It replaces the first child's probability, and the others are rescaled to fit.
             own = confidence.nan_to_num(0)[:, :, None]
-            others = claims[:, :, 1:] * (1 - own) / (1 - claims[:, :, :1]).clamp_min(1e-6)
-            claims = torch.cat([own, others.minimum(own)], dim=2)
+            others = raw_probs[:, :, 1:] * (1 - own) / (1 - raw_probs[:, :, :1]).clamp_min(1e-6)
+            raw_probs = torch.cat([own, others.minimum(own)], dim=2)
         branches, first = tokens.shape[2], self.size
-        kinds = torch.arange(branches, device=tokens.device).clamp_max_(1) + FIRST_DRAFTER_KIND + 2 * min(self.depth, 2)
-        chances = claims if self.ratios is None else claims * self.ratios[:, None, kinds]
-        # At most one child can be right.
-        chances = (chances / (chances.sum(dim=2, keepdim=True) / SUREST).clamp_min_(1)).clamp_min_(_LEAST_CHANCE)
+        bins = torch.arange(branches, device=tokens.device).clamp_max_(1) + FIRST_DRAFTER_BIN + 2 * min(self.depth, 2)
+        probs = raw_probs if self.factors is None else raw_probs * self.factors[:, None, bins]
+        # At most one child can be right, so their probabilities must not sum to more than 1.
+        probs = (probs / (probs.sum(dim=2, keepdim=True) / MAX_PROB).clamp_min_(1)).clamp_min_(_MIN_PROB)
 
-        joining = None
+        from_lookup = None
         if self.lookup and self.depth < self.lookup.depth:
-            joining = self._merge(self.lookup, tokens, chances, scores > -torch.inf)
+            from_lookup = self._merge(self.lookup, tokens, probs, scores > -torch.inf)
         level = Candidates(
             tokens.flatten(1),
             parents.repeat_interleave(branches, dim=1),
-            (chances.log() + scores[:, :, None]).flatten(1),
-            claims.flatten(1),
-            kinds.expand_as(tokens).flatten(1),
+            (probs.log() + scores[:, :, None]).flatten(1),
+            raw_probs.flatten(1),
+            bins.expand_as(tokens).flatten(1),
             tokens.new_full((1, 1), BY_DRAFTER).expand(len(tokens), parents.shape[1] * branches),
         )
         places = torch.arange(level.tokens.shape[1], device=tokens.device).expand_as(level.tokens)
-        parts = [places + first, level.scores, level.tokens, places // branches]
-        if joining:
-            parts = [torch.cat(pair, dim=1) for pair in zip(parts, joining, strict=True)]
-        scores, best = parts[1].topk(branches)
-        self.frontier = Frontier(parts[0].gather(1, best), scores, parts[2].gather(1, best), parts[3].gather(1, best))
+        fields = [places + first, level.scores, level.tokens, places // branches]
+        if from_lookup:
+            fields = [torch.cat(pair, dim=1) for pair in zip(fields, from_lookup, strict=True)]
+        indices, scores, tokens, origins = fields
+        scores, best = scores.topk(branches)
+        self.frontier = Frontier(indices.gather(1, best), scores, tokens.gather(1, best), origins.gather(1, best))
         self.levels.append(level)
         self.size, self.depth = first + level.tokens.shape[1], self.depth + 1
 
     def children(self, logits: Tensor, vocabulary: Tensor, branches: int) -> tuple[Tensor, Tensor]:
-        """The tokens after each node and the drafter's chances for them, each [batch, width or 1, branches]."""
-        claims, columns = (logits / self._temperature).softmax(dim=2).topk(min(branches, len(vocabulary)))
-        return vocabulary[columns], claims.nan_to_num_(0)  # a drafter that overflows only drafts badly
+        """The likeliest tokens after each node and their raw probabilities, each [batch, width or 1, branches]."""
+        raw_probs, columns = (logits / self._temperature).softmax(dim=2).topk(min(branches, len(vocabulary)))
+        return vocabulary[columns], raw_probs.nan_to_num_(0)  # An overflow in the drafter only makes a poor draft.
 
-    def _merge(self, lookup: LookupChains, tokens: Tensor, chances: Tensor, alive: Tensor) -> list[Tensor]:
-        """A token that both propose stays lookup's node, and the two chances count as independent evidence for it.
+    def _merge(
+        self,
+        lookup: LookupChains,
+        tokens: Tensor,  # [batch, width, branches]: the drafter's new children
+        probs: Tensor,  # [batch, width, branches]
+        alive: Tensor,  # [batch, width]: the frontier nodes that may have children
+    ) -> list[Tensor]:
+        """Keep a token that both propose once, as lookup's node, with the two probabilities as independent evidence.
 
-        Changes `chances` and lookup's. Returns the fields of a frontier of lookup's nodes at this depth.
+        This changes `probs` and `lookup.probs`. It returns the fields of a frontier of lookup's nodes at this depth.
         """
         depth = self.depth
-        theirs, their_tokens = lookup.chances[:, depth], lookup.tokens[:, depth]  # [batch, chains]
-        beside = (self.frontier.indices[:, :, None] == lookup.parents[depth]) & alive[:, :, None]  # [.., width, chains]
-        same = beside[:, :, None] & (tokens[..., None] == their_tokens[:, None, None])  # [.., width, branches, chains]
-        agreed = (chances[..., None] * same).sum(dim=(1, 2))
-        lookup.sources[:, depth].masked_fill_(agreed > 0, BY_BOTH_LOOKUP_SURER).masked_fill_(agreed > theirs, BY_BOTH)
-        theirs.addcmul_(1 - theirs, agreed).clamp_max_((1 + SUREST) / 2)
-        chances.masked_fill_(same.any(dim=3), 0)
-        reached, origins = beside.max(dim=1)
-        if tokens.shape[2] == 1:  # a chain has room for only the likelier of the two
-            wins = reached & (theirs >= chances[:, 0])
-            theirs.mul_(wins | ~alive)
-            chances.mul_(~wins[:, None])
-        scores = (self.frontier.scores.gather(1, origins) + theirs.log()).where(reached, -torch.inf)
-        return [lookup.indices[depth].expand_as(origins), scores, their_tokens.clamp_min(0), origins]
+        lookup_probs, lookup_tokens = lookup.probs[:, depth], lookup.tokens[:, depth]  # [batch, chains]
+        # These two are [batch, width, chains] and [batch, width, branches, chains].
+        is_parent = (self.frontier.indices[:, :, None] == lookup.parents[depth]) & alive[:, :, None]
+        same = is_parent[:, :, None] & (tokens[..., None] == lookup_tokens[:, None, None])
+        agreed = (probs[..., None] * same).sum(dim=(1, 2))
+        sources = lookup.sources[:, depth]
+        sources.masked_fill_(agreed > 0, BY_BOTH_LOOKUP_SURER).masked_fill_(agreed > lookup_probs, BY_BOTH)
+        lookup_probs.addcmul_(1 - lookup_probs, agreed).clamp_max_((1 + MAX_PROB) / 2)
+        probs.masked_fill_(same.any(dim=3), 0)
+        reached, origins = is_parent.max(dim=1)
+        if tokens.shape[2] == 1:  # A chain can hold only the likelier of the two proposals.
+            wins = reached & (lookup_probs >= probs[:, 0])
+            lookup_probs.mul_(wins | ~alive)
+            probs.mul_(~wins[:, None])
+        scores = (self.frontier.scores.gather(1, origins) + lookup_probs.log()).where(reached, -torch.inf)
+        return [lookup.indices[depth].expand_as(origins), scores, lookup_tokens.clamp_min(0), origins]
 
-    def prospects(self) -> Tensor:
-        """[3, batch, width]: each frontier node's chance, the part of it that lookup does not continue, its index."""
-        chances = open_chances = self.frontier.scores.exp()
+    def prospects(self) -> Prospects:
+        """Copy the frontier to the host, in one read."""
+        probs = uncovered = self.frontier.scores.exp()
         if self.lookup and self.depth < self.lookup.depth:
-            beside = self.frontier.indices[:, :, None] == self.lookup.parents[self.depth]
-            open_chances = chances * (1 - (beside * self.lookup.chances[:, self.depth, None]).sum(dim=2))
-        return torch.stack([chances, open_chances, self.frontier.indices])
+            is_parent = self.frontier.indices[:, :, None] == self.lookup.parents[self.depth]
+            uncovered = probs * (1 - (is_parent * self.lookup.probs[:, self.depth, None]).sum(dim=2))
+        host = torch.stack([probs, uncovered, self.frontier.indices]).cpu().numpy()
+        return Prospects(host[0], host[1], host[2] > (self.lookup.size if self.lookup else 0))
 
 
 class SampledChain(Beam):
     """A chain of tokens drawn from the drafter's distribution q, under each sequence's own sampling settings."""
 
-    def __init__(self, rows: Rows) -> None:
-        super().__init__(rows, None, None)
-        self.qs: list[Tensor] = []  # by depth: [batch, vocabulary]
+    def __init__(self, batch: RoundBatch) -> None:
+        super().__init__(batch, None, None)
+        self.qs: list[Tensor] = []  # [batch, vocabulary] for each depth
 
     def children(self, logits: Tensor, vocabulary: Tensor, branches: int) -> tuple[Tensor, Tensor]:
-        sampler, (likeliest, claims) = self.rows.sampler, super().children(logits, vocabulary, 1)
-        spread = logits.new_full([len(logits), sampler.settings.vocab_size], -torch.inf)
-        spread.index_copy_(1, vocabulary, logits[:, 0].nan_to_num(0, 1e30).clamp_min_(-1e30))
-        if sampler.mode.biases:  # q must stay a distribution even if all of the draft vocabulary is suppressed
-            spread = sampler.biased(spread).clamp_min_(-1e30)
+        sampler, (likeliest, raw_probs) = self.batch.sampler, super().children(logits, vocabulary, 1)
+        full_logits = logits.new_full([len(logits), sampler.settings.vocab_size], -torch.inf)
+        full_logits.index_copy_(1, vocabulary, logits[:, 0].nan_to_num(0, 1e30).clamp_min_(-1e30))
+        if sampler.mode.biases:  # q must stay a distribution even if the whole draft vocabulary is suppressed.
+            full_logits = sampler.biased(full_logits).clamp_min_(-1e30)
         if sampler.mode.penalises:
-            path = torch.cat([each.tokens for each in (self.root, *self.levels)], dim=1)[:, 1:]
-            spread = sampler.penalised(spread, (path, torch.ones_like(path)))
-        self.qs.append(q := sampler.distribution(spread))
-        drawn = sampler.draw(q, self.rows.context.lengths + self.depth, DRAFT_DRAW)[:, None]
-        # Dropping a token for its own score would bias the output. Low confidence only stops what follows it.
+            path = torch.cat([level.tokens for level in (self.root, *self.levels)], dim=1)[:, 1:]
+            full_logits = sampler.penalised(full_logits, (path, torch.ones_like(path)))
+        self.qs.append(q := sampler.distribution(full_logits))
+        drawn = sampler.draw(q, self.batch.context.lengths + self.depth, DRAFT_DRAW)[:, None]
+        # Dropping a token for its own score would bias the output, so low confidence only stops what follows it.
         samples = (sampler.temperature > 0)[:, None, None]
-        return drawn[:, None].where(samples, likeliest), q.gather(1, drawn)[:, None].where(samples, claims)
+        return drawn[:, None].where(samples, likeliest), q.gather(1, drawn)[:, None].where(samples, raw_probs)

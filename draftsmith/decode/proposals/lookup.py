@@ -8,32 +8,34 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from draftsmith.decode.proposals.calibration import FIRST_LOOKUP_KIND
-from draftsmith.decode.tree import SUREST
+from draftsmith.decode.proposals.calibration import FIRST_LOOKUP_BIN
+from draftsmith.decode.tree import BY_LOOKUP, MAX_PROB, Candidates
 
-CONTINUATIONS = 3
-_OCCURRENCES = 8  # the most recent ones are compared
-_LONGEST_EVIDENCE = 24
+CONTINUATIONS = 3  # the most chains that lookup proposes
+_OCCURRENCES = 8  # Only this many of an n-gram's latest occurrences are compared.
+_LONGEST_MATCH = 24  # A longer match is no better evidence.
 
-# By the tokens that a copy has matched: the chance that it goes on for one more (0.17, 0.41, 0.55, 0.63, ...), and the
-# kind of that claim.
-_MATCHED = np.arange(_LONGEST_EVIDENCE + 1)
-_CLAIMS = np.maximum(0, (_MATCHED - 0.6) / (_MATCHED + 1.4))
-_KINDS = np.array([length and FIRST_LOOKUP_KIND + length.bit_length() - 1 for length in _MATCHED.tolist()])
+# These tables are indexed by the length of a match. They give the raw probability that the next token matches too
+# (0.17, 0.41, 0.55, 0.63, ...), and the bin in which that is calibrated.
+_MATCHED = np.arange(_LONGEST_MATCH + 1)
+_RAW_PROBS = np.maximum(0, (_MATCHED - 0.6) / (_MATCHED + 1.4))
+_BINS = np.array([length and FIRST_LOOKUP_BIN + length.bit_length() - 1 for length in _MATCHED.tolist()])
 
 
 class Match(NamedTuple):
     length: int
-    start: int  # of its continuation
+    start: int  # where its continuation begins
 
-    def chance(self, ratios: np.ndarray) -> float:
+    def chance(self, factors: np.ndarray) -> float:
         """That its first token is right."""
-        return min(float(_CLAIMS[self.length] * ratios[_KINDS[self.length]]), SUREST)
+        return min(float(_RAW_PROBS[self.length] * factors[_BINS[self.length]]), MAX_PROB)
 
 
 class PromptLookup:
-    """An index of the n-grams of a list of tokens, which may grow."""
+    """An index of the n-grams in a list of tokens. The list may grow between calls."""
 
     def __init__(self, tokens: Sequence[int], shortest: int, longest: int) -> None:
         self.tokens, self.sizes = tokens, range(longest, shortest - 1, -1)
@@ -42,7 +44,7 @@ class PromptLookup:
         self._matches: list[Match] = []
 
     def index(self) -> None:
-        """Take in the tokens that are new."""
+        """Index the tokens that were added since the last call."""
         tokens = self.tokens
         for end in range(self.indexed, len(tokens)):
             for size in self.sizes:
@@ -51,7 +53,7 @@ class PromptLookup:
         self.indexed = len(tokens)
 
     def matches(self) -> list[Match]:
-        """The best few that continue differently: the longest, and of equal ones the latest, first."""
+        """The best few matches that continue with different tokens, ordered by length and then by recency."""
         tokens = self.tokens
         if self._searched < len(tokens):
             self.index()
@@ -70,35 +72,54 @@ class PromptLookup:
         return 0
 
     def _matched(self, start: int) -> int:
-        tokens, limit = self.tokens, min(start, _LONGEST_EVIDENCE)
+        tokens, limit = self.tokens, min(start, _LONGEST_MATCH)
         return next((back for back in range(limit) if tokens[start - 1 - back] != tokens[-1 - back]), limit)
 
 
-def chances_of_copy(matched: int, depth: int) -> np.ndarray:
-    """[depth]: the uncalibrated chance that a copy is right as far as each further token."""
-    return _CLAIMS[np.minimum(matched + np.arange(depth), _LONGEST_EVIDENCE)].cumprod()
+def copy_probs(matched: int, depth: int) -> np.ndarray:
+    """[depth]: the raw probability that a copy of a match of this length is right up to each further token."""
+    return _RAW_PROBS[np.minimum(matched + np.arange(depth), _LONGEST_MATCH)].cumprod()
 
 
 def lookup_chains(
-    lookups: Sequence[PromptLookup], rooms: Sequence[int], ratios: np.ndarray | None, depth: int, chains: int
-) -> np.ndarray:
-    """[4, batch, depth, chains]: the tokens, their chances given their parents, their claims, and those claims' kinds.
-
-    A sequence's chains are at most its `rooms` deep. An absent token is −1, and has no chance.
-    """
+    lookups: Sequence[PromptLookup],
+    longest: Sequence[int],  # the most tokens that each sequence's chains may have
+    factors: np.ndarray | None,  # [batch, bins], for calibration
+    depth: int,
+    chains: int,
+) -> np.ndarray:  # [4, batch, depth, chains]
+    """Stack the fields of `LookupChains`, so that one copy takes them to the device. An absent token is −1."""
     tokens, matched = np.full((len(lookups), depth, chains), -1), np.zeros((len(lookups), depth, chains), int)
-    for row, (lookup, room) in enumerate(zip(lookups, rooms, strict=True)):
-        for chain, match in enumerate(lookup.matches()[:chains] if (size := min(room, depth)) else ()):
+    for row, (lookup, limit) in enumerate(zip(lookups, longest, strict=True)):
+        for chain, match in enumerate(lookup.matches()[:chains] if (size := min(limit, depth)) else ()):
             copy = list(lookup.tokens[match.start : match.start + size])
             # A copy that reaches the end of the text goes on by copying itself.
             tokens[row, :size, chain] = (copy * -(-size // len(copy)))[:size]
             matched[row, :size, chain] = range(match.length, match.length + size)
-    matched = np.minimum(matched, _LONGEST_EVIDENCE)
-    claims, kinds = _CLAIMS[matched], _KINDS[matched]
-    factors = 1 if ratios is None else ratios[np.arange(len(lookups))[:, None, None], kinds]
-    chances = np.minimum(claims * factors, SUREST)
-    # A lesser match is right only where the better ones are wrong.
-    share = np.cumprod(1 - chances[:, 0, :-1], axis=1)
-    claims[:, 0, 1:] *= share
-    chances[:, 0, 1:] *= share
-    return np.array([tokens, chances, claims, kinds], np.float32)
+    matched = np.minimum(matched, _LONGEST_MATCH)
+    raw_probs, bins = _RAW_PROBS[matched], _BINS[matched]
+    scale = 1 if factors is None else factors[np.arange(len(lookups))[:, None, None], bins]
+    probs = np.minimum(raw_probs * scale, MAX_PROB)
+    # The chains begin with different tokens, so a weaker match can be right only if the better ones are wrong.
+    better_are_wrong = np.cumprod(1 - probs[:, 0, :-1], axis=1)
+    raw_probs[:, 0, 1:] *= better_are_wrong
+    probs[:, 0, 1:] *= better_are_wrong
+    return np.array([tokens, probs, raw_probs, bins], np.float32)
+
+
+class LookupChains:
+    """Lookup's candidates on the device. Each is [batch, depth, chains], and they are numbered from 1 in that order."""
+
+    def __init__(self, stacked: Tensor) -> None:
+        tokens, probs, self.raw_probs, bins = stacked.unbind()
+        self.tokens, self.bins, self.probs = tokens.long(), bins.long(), probs.clone()
+        self.sources = torch.full_like(self.tokens, BY_LOOKUP)
+        _, self.depth, chains = tokens.shape
+        self.size = self.depth * chains
+        self.indices = torch.arange(1, 1 + self.size, device=tokens.device).view(-1, chains)  # [depth, chains]
+        self.parents = (self.indices - chains).clamp_min_(0)
+
+    def candidates(self) -> Candidates:
+        parents, scores = self.parents.expand_as(self.tokens), self.probs.log().cumsum(dim=1)
+        fields = self.tokens, parents, scores, self.raw_probs, self.bins, self.sources
+        return Candidates(*(field.flatten(1) for field in fields))
