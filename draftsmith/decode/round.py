@@ -86,7 +86,7 @@ class Round:
         candidates = beam.candidates()
         scores, kept = candidates.scores.topk(min(shape.nodes + 1, beam.size))
         if controller:
-            packing = Packing(controller.prune(scores, candidates.sources.gather(1, kept)), kept.device)
+            packing = Packing(controller.prune(scores), kept.device)
             kept = kept[:, : packing.width]
             valid = torch.arange(packing.width, device=kept.device) < packing.starts.diff()[:, None]
         else:

@@ -15,7 +15,7 @@ import torch
 from draftsmith.decode import engine as engine_module
 from draftsmith.decode import runner as runner_module
 from draftsmith.decode.batching.memory import KVBudget
-from draftsmith.decode.control import buckets, costs
+from draftsmith.decode.control import adaptive, costs
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.outcome import Report
 from draftsmith.decode.proposals.calibration import BINS
@@ -50,9 +50,9 @@ SMALL, LARGE = Machine(plain=1.11, row=0.004, step=0.257), Machine(plain=6.67, r
 # Milliseconds of the host's work: for each round, and for each sequence in it.
 LOOKUP, CALIBRATION, READING = (0.06, 0.03), (0.05, 0.01), (0.0, 0.01)
 CONTROLLER = {
-    (buckets.BucketController, "plan"): 0.007,
+    (adaptive.AdaptiveController, "plan"): 0.007,
     (PromptLookup, "latest_match"): 0.008,
-    (buckets.BucketController, "_review"): 0.15,
+    (adaptive.AdaptiveController, "_review"): 0.15,
     (costs._RatioFilter, "update"): 0.06,
 }
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from draftsmith import Decoder, DraftsmithError
-from draftsmith.decode.control.costs import CostCurve
+from draftsmith.decode.control.trimming import Trimmer
+from draftsmith.decode.outcome import Outcome, Verdict
 from draftsmith.decode.proposals.calibration import Calibration, evidence, no_evidence
 from draftsmith.decode.tree import Candidates
 from draftsmith.heads.methods.draft_model import DraftModel
@@ -27,30 +28,16 @@ def good(tmp_path_factory):
     return tiny.build(tmp_path_factory.mktemp("good"), noise=0.006, pad_token_id=None)
 
 
-def in_blocks_of_six(rows):
-    return 1 + 0.01 * rows + 0.5 * ((rows - 1) // 6)
-
-
-def test_costs_keep_the_steps_of_the_curve_through_stalls_and_a_general_slowdown():
-    curve, draws = CostCurve(range(12)), random.Random(0)
-    for turn in range(600):
+def test_a_nodes_price_is_found_through_stalls_and_a_general_slowdown():
+    trimmer, draws, tokens, total = Trimmer(), random.Random(0), 0, 0.0
+    for turn in range(60):
         nodes = draws.randrange(12)
-        curve.record(1, nodes, in_blocks_of_six(1 + nodes) * (1 + turn / 600) * (20 if turn % 50 == 7 else 1))
-    expected = [in_blocks_of_six(1 + nodes) / in_blocks_of_six(1) for nodes in (0, 5, 6, 11)]
-    assert curve.costs([0, 5, 6, 11]) == pytest.approx(expected, rel=0.05)
-
-
-def test_a_machine_bound_by_arithmetic_is_known_within_a_few_rounds_and_at_the_next_batch_size():
-    def seconds(sequences, nodes):
-        return 14 + 1.5 * sequences * (1 + nodes)
-
-    knots = [0, 0.5, 1, 1.5, 2, 3, 4, 6, 8, 16]
-    curve = CostCurve(knots)
-    for nodes in 1, 3, 0, 7, 1, 2:
-        curve.record(16, nodes, seconds(16, nodes))
-    for sequences, known in (16, curve), (24, curve.for_batch(24 / 16, knots)):
-        expected = [seconds(sequences, nodes) / seconds(sequences, 0) for nodes in (1, 3)]
-        assert known.costs([1, 3]) == pytest.approx(expected, rel=0.2)
+        seconds = (1 + 0.1 * nodes) * (1 + turn / 600) + 2 * (turn % 10 == 7)
+        trimmer.record(Outcome([Verdict([5, 6], [1], [1], nodes)], None, 0, 0.0, seconds, 0.0, False))
+        tokens, total = tokens + 2, total + seconds
+    trimmer.update_prices()
+    price = 0.105 * tokens / total
+    assert trimmer.prune(torch.tensor([[1, 1.1 * price, 0.9 * price], [1, 0.9 * price, 0]]).log()) == [2, 1]
 
 
 def test_each_bin_is_calibrated_against_what_was_emitted():

@@ -1,9 +1,8 @@
-"""Sizing each round's drafts: one interface, `Controller`, and the policies behind it."""
+"""Sizing each round's drafts. `Controller` keeps to a fixed size, and `AdaptiveController` learns the fastest one."""
 
-from draftsmith.decode.control.buckets import BucketController
+from draftsmith.decode.control.adaptive import AdaptiveController
 from draftsmith.decode.control.controller import Controller
 from draftsmith.decode.control.shapes import MOST_EXPANSIONS
-from draftsmith.decode.control.stagewise import StagewiseController
 from draftsmith.decode.tree import Shape
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads.base import Drafter
@@ -46,6 +45,5 @@ class Controllers:
     def get(self, speculation: Speculation, limits: Shape, graph: bool) -> Controller:
         adapts, gated = speculation.adapts and limits.nodes > 0, bool(speculation.min_confidence)
         if (key := (limits, adapts, gated, graph)) not in self._made:
-            adaptive = BucketController if graph else StagewiseController
-            self._made[key] = adaptive(limits) if adapts else Controller(limits, gated)
+            self._made[key] = AdaptiveController(limits, eager=not graph) if adapts else Controller(limits, gated)
         return self._made[key]

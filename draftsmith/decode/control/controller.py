@@ -1,6 +1,6 @@
 """The controller's interface, which by itself keeps to a fixed shape."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from draftsmith.decode.outcome import Outcome
 from draftsmith.decode.proposals.beam import Beam
-from draftsmith.decode.proposals.calibration import Calibration
 from draftsmith.decode.sequence import Generation
 from draftsmith.decode.tree import Shape
 
@@ -20,10 +19,6 @@ def batch_bucket(sequences: int) -> int:
     """1, 2, 4, 8, 12, 16, 24, 32, 48, ...: the batch sizes that have a graph and costs of their own."""
     power = 1 << (sequences - 1).bit_length()
     return power * 3 // 4 if 8 < sequences <= power * 3 // 4 else power
-
-
-def nearest_bucket(bucket: int, known: Iterable[int]) -> int | None:
-    return min(known, key=lambda other: max(other / bucket, bucket / other), default=None)
 
 
 class Controller:
@@ -53,27 +48,9 @@ class Controller:
         cut = scores.topk(self.limits.nodes + 1).values[:, -1:] if beam.size > self.limits.nodes else -torch.inf
         return int((beam.frontier.scores > cut).sum(dim=1).max())
 
-    def prune(self, scores: Tensor, sources: Tensor) -> list[int]:
-        """How many of each sequence's best nodes [batch, nodes] to verify, the root included."""
+    def prune(self, scores: Tensor) -> list[int]:
+        """How many of each sequence's best nodes to verify, the root included, given their `scores` [batch, nodes]."""
         return (scores > -torch.inf).sum(dim=1).tolist()
 
     def record(self, batch: Sequence[Generation], outcome: Outcome) -> None:
         pass
-
-
-class AdaptiveController(Controller):
-    """Sizes drafts for the most tokens per second, from clocks and emitted tokens and never from a draw to come."""
-
-    def __init__(self, limits: Shape) -> None:
-        super().__init__(limits)
-        self.calibration = Calibration()
-
-    def calibration_factors(self, batch: Sequence[Generation]) -> np.ndarray:
-        return self.calibration.factors(
-            [each.sampling.temperature for each in batch], [each.evidence for each in batch]
-        )
-
-    def record(self, batch: Sequence[Generation], outcome: Outcome) -> None:
-        if outcome.evidence is not None:
-            temperatures = [each.sampling.temperature for each in batch]
-            self.calibration.record(temperatures, [each.evidence for each in batch], outcome.evidence)

@@ -11,7 +11,7 @@ import torch
 from draftsmith import Decoder
 from draftsmith.decode import engine, runner
 from draftsmith.decode.control import limits_of, lookahead_of
-from draftsmith.decode.control.buckets import BucketController
+from draftsmith.decode.control.adaptive import AdaptiveController
 from draftsmith.decode.control.controller import Controller
 from draftsmith.decode.control.shapes import shapes_within
 from draftsmith.decode.model_pair import load_pair
@@ -99,8 +99,8 @@ def test_it_follows_a_drafter_whose_skill_changes_with_the_text(simulate, before
 
 
 def test_most_rounds_reuse_the_last_choice(simulate, monkeypatch):
-    reviews, review = [], BucketController._review
-    monkeypatch.setattr(BucketController, "_review", lambda *given: reviews.append(1) or review(*given))
+    reviews, review = [], AdaptiveController._review
+    monkeypatch.setattr(AdaptiveController, "_review", lambda *given: reviews.append(1) or review(*given))
     rounds = len(simulate.__wrapped__(USELESS, SMALL, 1.0).shapes)
     assert 0 < len(reviews) < rounds / 10
 
@@ -110,7 +110,7 @@ def test_most_rounds_reuse_the_last_choice(simulate, monkeypatch):
 def test_every_shape_fits_the_limits_and_the_reserved_pages(preset, deepest):
     drafter = SimpleNamespace(max_depth=deepest, block_size=0)
     limits = limits_of(Speculation(preset=preset), drafter)
-    BucketController(limits)
+    AdaptiveController(limits)
     for shape in shapes_within(limits):
         assert shape.nodes <= limits.nodes and shape.depth <= limits.depth and shape.width <= limits.width
         assert max(shape.nodes, shape.width * (shape.depth - 1)) < lookahead_of(limits, True, drafter)
