@@ -1,7 +1,7 @@
 """The options of loading, decoding and serving.
 
-Each is declared once, as a field of a schema. The field's name is the Python keyword, and a field with a description
-is also a flag of the command line. Nothing here imports torch until it is needed, so `--help` answers at once.
+Each is declared once, as a described field of a schema. The field's name is the Python keyword, and the command line's
+flags are made from the same fields. Nothing here imports torch until it is needed, so `--help` answers at once.
 """
 
 from collections.abc import Mapping
@@ -21,7 +21,7 @@ class Options:
     loading: Loading = field(default_factory=Loading)
     speculation: Speculation = field(default_factory=Speculation)
     pair_config: PairConfig = field(default_factory=PairConfig)
-    sampling: dict[str, Any] = field(default_factory=dict)  # only what was given: the rest depends on the target
+    sampling: dict[str, Any] = field(default_factory=dict)  # only those given, as the target has the defaults
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:

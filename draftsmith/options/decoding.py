@@ -14,6 +14,7 @@ DraftSize = Annotated[int, Field(ge=1, le=256)]
 LARGEST_BATCH = 2**16
 BatchSize = Annotated[int, Field(ge=1, le=LARGEST_BATCH)]
 MOST_LOGPROBS = 20
+NOT_FLAGS = "logit_bias", "suppress_tokens", "logprobs"  # These sampling options exist only in Python and in requests.
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Preset:
     branches: int = 8
     prompt_lookup_min: int = 1
     prompt_lookup_max: int = 4
-    batch_size: int = 8  # of `generate_batch`
+    batch_size: int = 8  # the default of `generate_batch`
 
 
 PRESETS = {
@@ -36,27 +37,64 @@ PRESETS = {
 
 
 class Sampling(Schema):
-    """What one sequence's output should be."""
+    """How one sequence's tokens are chosen, and when its answer ends."""
 
-    max_new_tokens: int = Field(default=256, gt=0, description="The longest answer.")
-    temperature: float = Field(default=0.0, ge=0, description="0 is greedy.")
-    top_p: float = Field(default=1.0, gt=0, le=1, description="Sample from the likeliest tokens that hold this share.")
-    top_k: int = Field(default=0, ge=-1, description="Sample from this many tokens; 0 and -1 are off.")
+    max_new_tokens: int = Field(
+        default=256,
+        gt=0,
+        description="The most tokens in an answer. An answer also ends at the target's context limit.",
+    )
+    temperature: float = Field(default=0.0, ge=0, description="The sampling temperature. 0 is greedy decoding.")
+    top_p: float = Field(
+        default=1.0,
+        gt=0,
+        le=1,
+        description="Sample only from the likeliest tokens whose probabilities sum to this. 1 is off.",
+    )
+    top_k: int = Field(
+        default=0, ge=-1, description="Sample only from this many of the likeliest tokens. 0 and -1 are off."
+    )
     min_p: float = Field(
-        default=0.0, ge=0, le=1, description="Sample from tokens at least this likely, relative to the likeliest."
+        default=0.0,
+        ge=0,
+        le=1,
+        description="Sample only from tokens that are at least this likely, relative to the likeliest. 0 is off.",
     )
-    repetition_penalty: float = Field(default=1.0, gt=0, description="Above 1, tokens already seen become less likely.")
+    repetition_penalty: float = Field(
+        default=1.0,
+        gt=0,
+        description="Above 1, tokens of the prompt or the answer become less likely, as in transformers.",
+    )
     presence_penalty: float = Field(
-        default=0.0, ge=-2, le=2, description="Subtracted from the logit of each token that the answer has."
+        default=0.0,
+        ge=-2,
+        le=2,
+        description="Subtracted from the logit of each token that is already in the answer, as in OpenAI's API.",
     )
-    frequency_penalty: float = Field(default=0.0, ge=-2, le=2, description="The same, for each time that it has it.")
-    logit_bias: dict[NonNegativeInt, float] = Field(default_factory=dict)  # by token id, added before the penalties
-    suppress_tokens: tuple[int, ...] = ()  # never generated
-    ignore_eos: bool = Field(default=False, description="Write on after the end of the answer, to the full length.")
-    logprobs: int | None = Field(default=None, ge=0, le=MOST_LOGPROBS)  # the likeliest tokens to list beside each
-    seed: int | None = Field(default=None, description="Makes sampling repeatable.")
+    frequency_penalty: float = Field(
+        default=0.0,
+        ge=-2,
+        le=2,
+        description="Subtracted from a token's logit once for each time that it is in the answer.",
+    )
+    logit_bias: dict[NonNegativeInt, float] = Field(
+        default_factory=dict,
+        description="Maps token ids to amounts that are added to their logits, before the penalties.",
+    )
+    suppress_tokens: tuple[int, ...] = Field(default=(), description="The ids of tokens that are never generated.")
+    ignore_eos: bool = Field(
+        default=False, description="Keep generating after the end-of-sequence token, up to the longest answer."
+    )
+    logprobs: int | None = Field(
+        default=None,
+        ge=0,
+        le=MOST_LOGPROBS,
+        description="Return each token's log-probability and this many alternatives, before any penalty or "
+        "temperature.",
+    )
+    seed: int | None = Field(default=None, description="Makes sampling repeatable. Prompt i of a batch uses seed + i.")
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = Field(
-        default=(), description="End the answer before this text. Repeatable."
+        default=(), description="End the text before the first of these strings. The flag may be repeated."
     )
 
     @field_validator("stop", mode="before")
@@ -93,31 +131,47 @@ class Sampling(Schema):
 class Speculation(Schema):
     """How drafts are made. None of it changes the output's distribution."""
 
-    num_speculative_tokens: DraftSize | None = Field(default=None, description="Draft a fixed chain of this length.")
+    num_speculative_tokens: DraftSize | None = Field(
+        default=None, description="Draft a chain of this fixed length, as serving engines do."
+    )
     tree_size: DraftSize | None = Field(
-        default=None, description="Draft a tree of this many nodes. With neither this nor a chain, the size adapts."
+        default=None,
+        description="Draft a tree of this many nodes. With neither this nor a fixed chain, the controller sizes "
+        "drafts.",
     )
     preset: Literal["chat", "batch", "code"] | None = Field(
-        default=None, description="chat for steady latency, batch for throughput, or code for deep drafts."
+        default=None,
+        description="Limits the controller's drafts: chat for steady latency, batch for throughput, or code for one "
+        "deep chain.",
     )
     lookup: bool | None = Field(
-        default=None, description="Add prompt lookup's candidates. On by default, except beside a fixed chain."
+        default=None,
+        description="Add prompt lookup's candidates to drafts. On by default, unless a drafter drafts a fixed chain.",
     )
     prompt_lookup_min: int = Field(
-        default=Preset.prompt_lookup_min, ge=1, le=32, description="The shortest match that lookup continues."
+        default=Preset.prompt_lookup_min,
+        ge=1,
+        le=32,
+        description="The shortest n-gram that prompt lookup matches. The batch preset raises it to 2.",
     )
     prompt_lookup_max: int = Field(
-        default=Preset.prompt_lookup_max, ge=1, le=32, description="The longest match that lookup searches for."
+        default=Preset.prompt_lookup_max,
+        ge=1,
+        le=32,
+        description="The longest n-gram that prompt lookup matches. The code preset raises it to 8.",
     )
     min_confidence: float | None = Field(
-        default=None, ge=0, le=1, description="Stop drafting once the draft's chance of acceptance falls below this."
+        default=None,
+        ge=0,
+        le=1,
+        description="Stop drafting when the estimated probability of reaching the next depth falls below this.",
     )
     draft_int8: bool = Field(default=False, description="Run the drafter with int8 weights, on a CPU.")
 
     @model_validator(mode="before")
     @classmethod
     def _fill_in_the_lookup_lengths(cls, values: Any) -> Any:
-        """From the preset, though never in conflict with the one that is given."""
+        """Take missing lengths from the preset, adjusted so that they do not conflict with a length that is given."""
         preset = PRESETS.get(str(values.get("preset")), PRESETS[None])
         shortest, longest = preset.prompt_lookup_min, preset.prompt_lookup_max
         if isinstance(given := values.get("prompt_lookup_min"), int):
@@ -140,7 +194,7 @@ class Speculation(Schema):
         return not (self.num_speculative_tokens or self.tree_size)
 
     def draws_chains(self, has_drafter: bool) -> bool:
-        """Whether the drafts of a sequence that samples are drawn from the drafter's distribution, and not chosen."""
+        """Whether, above temperature 0, draft tokens are sampled from the drafter rather than its likeliest taken."""
         return bool(self.num_speculative_tokens and not self.uses_lookup(has_drafter))
 
     def uses_lookup(self, has_drafter: bool) -> bool:
@@ -150,14 +204,23 @@ class Speculation(Schema):
 
 
 class PairConfig(Schema):
-    """How the target and the drafter are put together."""
+    """How the target and the drafter are combined."""
 
-    speculative_draft_tensor_parallel_size: int = Field(default=1, description="Only 1: the first rank drafts alone.")
+    speculative_draft_tensor_parallel_size: int = Field(
+        default=1, description="The ranks that run the drafter. It must be 1, because the first rank drafts alone."
+    )
     contrastive_beta: float | None = Field(
-        default=None, gt=0, le=100, description="Changes the output: steer away from the draft model by this much."
+        default=None,
+        gt=0,
+        le=100,
+        description="Turns on contrastive decoding, which changes the output: steer away from the draft model by this"
+        " much.",
     )
     contrastive_alpha: float = Field(
-        default=0.1, gt=0, le=1, description="Only tokens this likely, relative to the likeliest, can then be chosen."
+        default=0.1,
+        gt=0,
+        le=1,
+        description="Contrastive decoding chooses only among tokens at least this likely, relative to the likeliest.",
     )
 
     @model_validator(mode="after")

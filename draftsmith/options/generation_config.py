@@ -7,7 +7,7 @@ from typing import Any
 from draftsmith.progress import warn
 
 _SAME_NAME = "max_new_tokens", "top_p", "top_k", "min_p", "repetition_penalty", "suppress_tokens"
-# Those that are not applied, with the value at which each changes nothing. Beam search's own need `num_beams`.
+# These settings are not applied. Each has the value at which it changes nothing. `num_beams` covers all of beam search.
 UNAPPLIED: dict[str, Any] = {
     "max_length": 20,  # which older releases of transformers saved as their default
     **dict.fromkeys(["num_beams", "num_return_sequences", "typical_p", "guidance_scale"], 1),
@@ -27,7 +27,7 @@ def inherited_sampling(config: Any) -> dict[str, Any]:
         settings["temperature"] = 1.0 if config.temperature is None else config.temperature
     ignored = [key for key, neutral in UNAPPLIED.items() if getattr(config, key, None) not in (None, [], neutral)]
 
-    # Both are biases on sequences of tokens. As in transformers, a stop token is never a bad word.
+    # `bad_words_ids` and `sequence_bias` both bias sequences of tokens. As in transformers, EOS is never a bad word.
     ends = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     words = [(word, -math.inf) for word in config.bad_words_ids or () if len(word) > 1 or word[0] not in ends]
     pairs = config.sequence_bias.items() if isinstance(config.sequence_bias, dict) else config.sequence_bias or ()

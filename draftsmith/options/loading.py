@@ -15,22 +15,31 @@ _DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 class Loading(Schema):
-    device: str = Field(default="auto", description="auto, cpu, mps, cuda or cuda:N.")
+    device: str = Field(
+        default="auto", description="auto, cpu, mps, cuda or cuda:N. auto takes CUDA, else MPS, else the CPU."
+    )
     dtype: Literal["auto", "float32", "float16", "bfloat16", "fp32", "fp16", "bf16"] = Field(
-        default="auto", description="auto, float32, bfloat16 or float16."
+        default="auto",
+        description="auto, float32, bfloat16 or float16. auto is float32 on a CPU, bfloat16 on CUDA GPUs that have "
+        "it, and otherwise float16.",
     )
     device_map: str | dict[str, int | str] | None = Field(
-        default=None, description="auto splits the target by layers over the GPUs."
+        default=None, description="A transformers device map. auto splits the target's layers over the GPUs."
     )
     tensor_parallel_size: int = Field(
-        default=1, gt=0, description="The ranks that share the target's layers. Under torchrun, all of them."
+        default=1,
+        gt=0,
+        description="The number of ranks over which each of the target's layers is split. Under torchrun, commands "
+        "use all of them.",
     )
     quantization: dict[str, Any] | None = Field(
         default=None, description="A transformers quantization config for the target, as JSON."
     )
-    trust_remote_code: bool = Field(default=False, description="Run the code that a model brings with it.")
+    trust_remote_code: bool = Field(default=False, description="Allow a model's own code to run.")
     execution: Literal["auto", "eager", "graph"] = Field(
-        default="auto", description="auto captures each round as a graph on CUDA. Or eager, or graph."
+        default="auto",
+        description="graph runs each round as one captured graph, and eager launches each operator from Python. auto "
+        "is graph on CUDA.",
     )
 
     @field_validator("device")
@@ -46,7 +55,7 @@ class Loading(Schema):
         return json.loads(settings) if isinstance(settings, str) else settings
 
     def shapes_only(self) -> Self:
-        """Loads the whole architecture in one process without fetching a weight, for planning."""
+        """Options for planning, which load the whole architecture in one process without fetching any weight."""
         dtype = dtype_name(self.torch_dtype())
         return self.model_copy(update={"device": "meta", "dtype": dtype, "tensor_parallel_size": 1})
 
