@@ -1,1 +1,1 @@
-"""Decoding and training on one GPU, beside the goals, transformers and the card's measured limits."""
+"""Decoding and training on one GPU, compared with the goals, transformers and the GPU's measured limits."""

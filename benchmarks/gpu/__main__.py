@@ -1,9 +1,9 @@
-"""Decoding and training on one GPU, beside the goals, transformers and the card's measured limits.
+"""Decoding and training on one GPU, compared with the goals, transformers and the GPU's measured limits.
 
     python -m benchmarks.gpu --json figures.json
     python -m benchmarks.gpu --size tiny
 
-The model has Qwen3-8B's shape and random weights, so nothing is downloaded. It wants a card of 80 GB, and ends within
+The model has Qwen3-8B's shape and random weights, so nothing is downloaded. It needs a GPU of 80 GB, and ends within
 eight minutes. The tiny size runs the same code on any device, to show that it works: its figures mean nothing.
 The exit status is 1 if a measurement failed. A missed goal is no failure.
 """
@@ -21,7 +21,7 @@ from benchmarks.gpu.worker import Worker
 
 
 def has_cuda() -> bool:
-    import torch  # which a tiny run need not load twice
+    import torch  # Imported here, because a tiny run needs it only in the worker.
 
     return torch.cuda.is_available()
 
@@ -29,7 +29,7 @@ def has_cuda() -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--size", choices=SIZES, default="8b")
-    parser.add_argument("--device", choices=["auto", "cpu"], default="auto", help="CUDA_VISIBLE_DEVICES picks a card")
+    parser.add_argument("--device", choices=["auto", "cpu"], default="auto", help="CUDA_VISIBLE_DEVICES picks a GPU")
     parser.add_argument("--json", type=Path, metavar="FILE", help="save the figures there too")
     given = parser.parse_args()
     if given.size != "tiny" and (given.device == "cpu" or not has_cuda()):

@@ -1,4 +1,4 @@
-"""The row of block training."""
+"""Timing the training of a block drafter."""
 
 from benchmarks.gpu.sizes import ANCHOR_SHARE, BLOCK_LAYERS, BLOCK_SIZE
 from draftsmith.doctor.bench import Bench

@@ -9,7 +9,7 @@ BLOCK_LAYERS, BLOCK_SIZE, ANCHOR_SHARE = 5, 16, 1 / 3  # SpecForge's published r
 
 @dataclass(frozen=True)
 class FullSize(Size):
-    """With the work that `draftsmith doctor` leaves out."""
+    """Adds the sizes of the work that `draftsmith doctor` does not time."""
 
     writers: int  # the batch that writes answers
     prompt: int

@@ -32,7 +32,7 @@ class Worker:
         self._running: tuple[BaseProcess, Connection] | None = None
 
     def run(self, function: str, deadline: float) -> Any:
-        """The result of the function of a `Bench` that is named "module:name", or else a `Failure`."""
+        """Call the function "module:name" on the worker's `Bench`. Returns its result, or a `Failure`."""
         process, connection = self._running = self._running or self._start()
         seconds = max(0.0, deadline - time.monotonic())
         try:
@@ -63,7 +63,7 @@ class Worker:
 def _serve(connection: Connection, size: FullSize, device: str, scratch: Path) -> None:
     from draftsmith.doctor.bench import Bench  # here, so that only this process waits for torch to load
 
-    # A folder of its own, since it would find in an earlier worker's the answers that it is meant to write.
+    # Each worker gets its own folder. In an earlier worker's, it would find the answers already cached.
     bench = Bench(size, Loading(device=device, dtype="bfloat16", execution="graph"), Path(mkdtemp(dir=scratch)))
     with suppress(EOFError, KeyboardInterrupt):  # the report has ended
         while function := connection.recv():

@@ -1,1 +1,1 @@
-"""Users' files -> conversations -> token ids and loss masks."""
+"""Reading users' files as conversations, and turning those into token ids and loss masks."""

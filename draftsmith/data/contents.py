@@ -1,6 +1,6 @@
 """What can be known of a whole source without parsing it all: whether it has changed, and about how long it is.
 
-Both are asked of a source that a `Reader` has already opened, and so has found no fault with.
+These functions expect a source that a `Reader` has already opened without an error.
 """
 
 from pathlib import Path
@@ -12,12 +12,12 @@ from draftsmith.data.readers.containers import data_files, is_parquet, is_saved_
 from draftsmith.data.source import Source
 from draftsmith.errors import DraftsmithError, first_line
 
-# So much text is parsed, and the rest is taken to have as many records for each byte.
+# An estimate parses at most this much text, and assumes that the rest has as many records per byte.
 SAMPLED_BYTES, SAMPLED_RECORDS = 32 << 20, 100_000
 
 
 def file_digests(source: Source) -> list[str]:
-    """One for each of its files."""
+    """A digest of each of the source's files."""
     path = Path(source.path).expanduser()
     try:
         if not path.exists():
@@ -31,7 +31,7 @@ def file_digests(source: Source) -> list[str]:
 
 
 def estimate_records(source: Source) -> float | None:
-    """Exact for Arrow and Parquet. None for a Hub dataset that neither its card nor the Hub counts."""
+    """The count is exact for Arrow and Parquet. It is None for a Hub dataset whose size the Hub does not report."""
     path = Path(source.path).expanduser()
     if not path.exists():
         return hub.row_count(source.path, source.config, source.split)
@@ -59,6 +59,6 @@ def _text_records(files: list[Path], source: Source) -> float:
             for _ in records:
                 count, read = count + 1, before + text.raw.tell()
                 if count >= SAMPLED_RECORDS or read >= SAMPLED_BYTES:
-                    return count * sum(each.stat().st_size for each in files) / read
+                    return count * sum(path.stat().st_size for path in files) / read
         before += file.stat().st_size
     return count

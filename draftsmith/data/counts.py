@@ -17,10 +17,10 @@ class Counts:
     cut_off: int = 0  # answers that the length limit ended
 
     def __add__(self, other: Self) -> Self:
-        return type(self)(*(getattr(self, each.name) + getattr(other, each.name) for each in fields(self)))
+        return type(self)(*(getattr(self, count.name) + getattr(other, count.name) for count in fields(self)))
 
     def skip(self, reason: str) -> None:
-        """A template may quote the row in its reason."""
+        """The number of distinct reasons is capped, because a template's error message may quote the row."""
         self.skipped[reason if reason in self.skipped or len(self.skipped) < _MOST_REASONS else "other reasons"] += 1
 
     def add_answer(self, cut_off: bool) -> None:
@@ -44,6 +44,6 @@ def listed(counts: Counter[str]) -> str:
 
 
 def skipped_rows(stage: str, rows: int, reasons: Counter[str]) -> dict[str, Any]:
-    """An entry for the `skipped` of results, or none. A reason may quote a row, so it is no key: trackers get those."""
+    """An entry for `skipped` in the results. Reasons may quote rows, so they are values: keys go to trackers."""
     by_reason = [{"reason": reason, "rows": count} for reason, count in reasons.most_common()]
     return {stage: {"rows": reasons.total(), "of": rows, "reasons": by_reason}} if reasons else {}

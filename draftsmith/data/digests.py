@@ -1,4 +1,4 @@
-"""The SHA-256 of large files, worked out once and then known by their sizes and times."""
+"""The SHA-256 of large files. Each is computed once, and reused while the file's size and times stay the same."""
 
 import hashlib
 import json
@@ -13,7 +13,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.files import default_cache, read_record, write_record
 
 FORMAT_VERSION = 1
-REMEMBERED_BYTES = 32 << 20  # less than this is hashed in no time
+REMEMBERED_BYTES = 32 << 20  # Smaller files are quick enough to hash every time.
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class _Note:
 
 
 def sha256_of_files(files: Sequence[Path]) -> list[str]:
-    """Of the files that make up one model or dataset."""
+    """The digests of the files that make up one model or dataset."""
     files = [file.resolve() for file in files]
     if sum(file.stat().st_size for file in files) < REMEMBERED_BYTES:
         return [_sha256(file) for file in files]
@@ -30,18 +30,18 @@ def sha256_of_files(files: Sequence[Path]) -> list[str]:
     name = hashlib.sha256(json.dumps(list(map(str, files))).encode()).hexdigest()[:32]
     note, stamps = default_cache() / "digests" / f"{name}.json", [_stamp(file) for file in files]
     known: dict[str, str] = {}
-    with suppress(DraftsmithError):  # there is none yet, or it is damaged
+    with suppress(DraftsmithError):  # The note may be missing or damaged.
         known = read_record(note, FORMAT_VERSION, _Note).sha256
     with ThreadPoolExecutor() as threads:
         digests = list(threads.map(lambda file, stamp: known.get(stamp) or _sha256(file), files, stamps))
     if (current := dict(zip(stamps, digests, strict=True))) != known:
-        with suppress(DraftsmithError):  # a server's home may be read-only, and it can do without the note
+        with suppress(DraftsmithError):  # The cache may be read-only, and the note is only an optimisation.
             write_record(note, FORMAT_VERSION, _Note(current))
     return digests
 
 
 def _stamp(file: Path) -> str:
-    # `cp -p` and `rsync -t` set the time of modification, but nothing can set that of the last change.
+    # `cp -p` and `rsync -t` preserve a file's mtime, so the stamp includes the ctime, which no program can set.
     status = file.stat()
     return f"{file} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 

@@ -1,4 +1,4 @@
-"""How large a row may be, and the two ways in which a row is turned away."""
+"""The limits on a row's size, and the two exceptions with which a row is rejected."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ class UnusableRow(Exception):
 
 
 class BrokenRow(Exception):
-    """A malformed row. It stops the reading, and the reader adds where it is."""
+    """A malformed row. It stops the reading, and the reader adds the row's location to the message."""
 
 
 def check_depth(value: Any) -> None:
@@ -30,7 +30,7 @@ def check_depth(value: Any) -> None:
 
 
 def why_unreadable(tokens: Sequence[int], embedded: int | None) -> str | None:
-    """Why a model that embeds so many tokens cannot read these, if it cannot. Its tokenizer may have more."""
+    """Why a model with `embedded` embeddings cannot read `tokens`, if it cannot. A tokenizer may have more tokens."""
     if not tokens:
         return "empty prompt"
     return "a token that the target has no embedding for" if embedded and max(tokens) >= embedded else None

@@ -16,13 +16,13 @@ def is_cut_off(message: Message) -> bool:
 
 
 def as_sent(message: Message) -> Message:
-    """Without what only a dataset says about it."""
+    """The message without the keys that only datasets have, as a client would send it."""
     return {key: value for key, value in message.items() if key not in ("weight", "finish_reason")}
 
 
 @dataclass(frozen=True)
 class Logged:
-    """What a log says about a request, beside its conversation."""
+    """What a log records about a request, apart from its conversation."""
 
     temperature: float | None = None
     max_tokens: int | None = None
@@ -72,7 +72,7 @@ class Example:
     mask: tuple[bool, ...]  # mask[t]: token t is supervised. Not shifted.
 
     def with_turn(self, prompt: Sequence[int], answer: Sequence[int]) -> "Example":
-        """This one, followed by more tokens of prompt and then by their supervised answer."""
+        """This example, extended by further `prompt` tokens and their supervised `answer`."""
         return Example((*self.tokens, *prompt, *answer), self.mask + (False,) * len(prompt) + (True,) * len(answer))
 
     def to_json(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Arrow files of our own, as `datasets` opens them, and their checksums."""
+"""Writing and reading Draftsmith's own Arrow files, which `datasets` can also open, and their checksums."""
 
 import hashlib
 from collections.abc import Iterable, Sequence
@@ -14,7 +14,7 @@ _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 def write_shard(path: Path, schema: Any, batches: Iterable[Any]) -> str:
-    """Write record batches as an Arrow stream. Returns the checksum of what the disk was given."""
+    """Write record batches as an Arrow stream. Returns the checksum of the bytes written."""
     checksum = xxh3_64()
     with path.open("wb") as file:
         for message in chain([schema.serialize()], (batch.serialize() for batch in batches), [_END_OF_STREAM]):
@@ -24,8 +24,8 @@ def write_shard(path: Path, schema: Any, batches: Iterable[Any]) -> str:
 
 
 def read_shard(path: Path) -> list[Any]:
-    """Its record batches, memory-mapped."""
-    from datasets import Dataset  # a second of imports, which decoding has no use for
+    """The file's record batches, memory-mapped."""
+    from datasets import Dataset  # Importing it takes a second, and decoding does not need it.
 
     return Dataset.from_file(str(path)).data.to_batches()
 

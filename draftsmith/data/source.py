@@ -26,8 +26,9 @@ from draftsmith.schema import Schema
 SHUFFLE_ROWS = 20_000
 SHUFFLE_BYTES = 64 << 20
 _MAX_REASONS = 20
-_KEPT_FOR_EACH = 32  # wanted row, of a stream whose length is not known yet
-_SETTINGS = {"chat_template_kwargs", "temperature", "max_tokens", "max_completion_tokens", "usage"}  # read as a log's
+_KEPT_FOR_EACH = 32  # From a stream of unknown length, up to this many rows are kept for each row that is wanted.
+# These columns are read as the settings of a logged request, so they are not reported as ignored.
+_SETTINGS = {"chat_template_kwargs", "temperature", "max_tokens", "max_completion_tokens", "usage"}
 
 
 class Source(Schema):
@@ -38,7 +39,7 @@ class Source(Schema):
     config: str | None = None
     encoding: str | None = None
     columns: Columns = Columns()
-    roles: dict[str, Literal["system", "user", "assistant", "tool"]] = Field(default_factory=dict)  # by their names
+    roles: dict[str, Literal["system", "user", "assistant", "tool"]] = Field(default_factory=dict)
     weight: float = Field(default=1, gt=0)
 
     @classmethod
@@ -47,7 +48,7 @@ class Source(Schema):
         return cls.parse(_spelled_out(text), "data source")
 
     def pinned(self, earlier: str | None = None) -> Self:
-        """A Hub dataset at one commit, so that every pass reads the same rows. `earlier` is a path that this gave."""
+        """Pin a Hub dataset to a commit, so that every pass reads the same rows. `earlier` is a path pinned before."""
         return self.model_copy(update={"path": hub.pinned(self.path, earlier)}) if is_on_hub(self.path) else self
 
     @model_validator(mode="before")
@@ -58,7 +59,7 @@ class Source(Schema):
     @field_validator("roles", mode="before")
     @classmethod
     def _from_pairs(cls, roles: Any) -> Any:
-        """As in `Qwen3-8B:assistant,Ann:user`."""
+        """Parse the command line's form, such as `Qwen3-8B:assistant,Ann:user`."""
         return dict(pair.rpartition(":")[::2] for pair in roles.split(",")) if isinstance(roles, str) else roles
 
     @field_validator("encoding")
@@ -83,7 +84,7 @@ class Reader:
     """A source's usable rows, streamed. Each pass starts from the top and counts afresh."""
 
     def __init__(self, source: Source, dataset: Any = None) -> None:
-        """The records of a `dataset` take the place of those at the source's path."""
+        """If a `dataset` is given, its records are read instead of those at the source's path."""
         self.source, self.dataset = source, dataset
         self.shape: str | None = None
         self.rows = 0
@@ -158,14 +159,14 @@ class Reader:
 
 
 def reader_of(data: Any) -> Reader:
-    """Of a source's name, as on the command line, or of a `datasets.Dataset`."""
+    """A reader for a `datasets.Dataset`, or for a source that is named as on the command line."""
     if isinstance(data, str | PathLike):
         return Reader(Source.from_string(fspath(data)))
     return Reader(Source(path=NAME), data)
 
 
 def skipped_in_reading(readers: Sequence[Reader]) -> dict[str, Any]:
-    """For results, of the rows that they have read so far."""
+    """The results' entry for the rows that these readers have skipped so far."""
     reasons = sum((reader.skipped for reader in readers), Counter[str]())
     return skipped_rows("reading", sum(reader.rows for reader in readers) + reasons.total(), reasons)
 
@@ -180,7 +181,7 @@ def mix(readers: Sequence[Reader], seed: int) -> Iterator[Row]:
     ]
     taken = [0] * len(readers)
     while streams:
-        # Sainte-Laguë's rule for sharing seats, which needs no luck to keep small samples in proportion.
+        # Unlike random draws, Sainte-Laguë's rule for apportioning seats keeps even small samples in proportion.
         turn = min(range(len(readers)), key=lambda index: (taken[index] + 0.5) / readers[index].source.weight)
         if (row := next(streams[turn], None)) is None:
             if any(next(stream, None) for stream in streams):
@@ -194,7 +195,7 @@ def mix(readers: Sequence[Reader], seed: int) -> Iterator[Row]:
 
 
 def evenly_spaced(reader: Reader | list[Row], limit: int | None) -> list[Row]:
-    """`limit` rows at equal steps through the source, or all of them. A local one is read twice, to hold only those."""
+    """`limit` evenly spaced rows, or all of them. A local source is read twice, so that only those are in memory."""
     if limit is None:
         return list(reader)
     if limit < 1:
@@ -222,7 +223,7 @@ def _shuffled(reader: Reader, rng: random.Random, sharers: int) -> Iterator[Row]
     buffer: list[tuple[Row, int]] = []
     held = 0
     for row in reader:
-        # An id is a Python object of its own, several times the size of its digits.
+        # In memory each token id is a Python object, which takes several times the bytes of its digits.
         size = 48 * len(row.input_ids) if row.input_ids else len(_serialised(row).encode())
         buffer.append((row, size))
         held += size

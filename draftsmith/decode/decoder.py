@@ -134,7 +134,10 @@ class Decoder:
                 while len(engine):
                     with _turn():
                         engine.step()
-                return [_result(each, engine, reader) for each, (_, reader) in zip(generations, requests, strict=True)]
+                return [
+                    _result(generation, engine, reader)
+                    for generation, (_, reader) in zip(generations, requests, strict=True)
+                ]
 
         return self._pair.target.lm.lead(answer) if requests else []
 
@@ -164,7 +167,7 @@ class Decoder:
         if loaded_model := self._pair.target.loaded_model:
             loaded_model.require_unchanged()
         with _turn():
-            idle, self._idle = [each for each in self._idle if each.slots >= slots], []
+            idle, self._idle = [kept for kept in self._idle if kept.slots >= slots], []
             engine = idle[0] if idle else self._pair.engine(slots)
         engine.scheduler.slots = slots
         try:
@@ -190,7 +193,7 @@ class Decoder:
         if not (isinstance(tools, list | tuple | None) and isinstance(template_args, Mapping | None)):
             raise DraftsmithError("tools is a list of JSON schemas or functions, and chat_template_kwargs a dict.")
         vocabulary = range(self._pair.target.lm.vocab_size)
-        if isinstance(prompt, Sequence) and all(isinstance(each, int) and each in vocabulary for each in prompt):
+        if isinstance(prompt, Sequence) and all(isinstance(token, int) and token in vocabulary for token in prompt):
             if prompt and (tools or template_args):
                 raise DraftsmithError("Token ids are used as they are. Give messages, for tools or template arguments.")
             return list(prompt), verbatim_reader()

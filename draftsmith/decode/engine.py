@@ -128,13 +128,13 @@ class Engine:
         if refused := scheduler.schedule():
             return refused
         self._allocate()
-        batch = [each for each in scheduler.running if each not in scheduler.prefilling]
+        batch = [generation for generation in scheduler.running if generation not in scheduler.prefilling]
         if scheduler.prefilling and (self.last_round or not (batch and self.budget)):
             batch = self._prefill(started)
         else:
             # Sequences that overflowed take a separate plain step, so that the others can keep their drafts.
-            self.last_round, recovering = [], [each for each in batch if each.plain_rounds]
-            if others := [each for each in batch if not each.plain_rounds]:
+            self.last_round, recovering = [], [generation for generation in batch if generation.plain_rounds]
+            if others := [generation for generation in batch if not generation.plain_rounds]:
                 self._decode(others, started, self.paused)
             if recovering:
                 self._decode(recovering, self.clock(), plain=True)
@@ -205,10 +205,10 @@ class Engine:
     def _score(self, batch: Sequence[Generation], features: Features, starts: Sequence[int]) -> None:
         """Give the newest tokens their log-probabilities, if they are wanted. Their features begin at `starts`."""
         wanted = [
-            (each, start + at, token, each.sampling.logprobs)
-            for each, start in zip(batch, starts, strict=True)
-            if each.sampling.logprobs is not None
-            for at, token in enumerate(each.tokens[len(each.request.prompt) + len(each.logprobs) :])
+            (generation, start + at, token, generation.sampling.logprobs)
+            for generation, start in zip(batch, starts, strict=True)
+            if generation.sampling.logprobs is not None
+            for at, token in enumerate(generation.tokens[len(generation.request.prompt) + len(generation.logprobs) :])
         ]
         if wanted:
             generations, rows, tokens, listed = zip(*wanted, strict=True)
@@ -219,7 +219,7 @@ class Engine:
     @staticmethod
     def _on_host(features: Features, batch: Sequence[Generation]) -> Features | None:
         """Copy the features to the host if any request keeps them. Those of long answers would soon fill a GPU."""
-        if not any(each.request.keep_features for each in batch):
+        if not any(generation.request.keep_features for generation in batch):
             return None
         joined = torch.cat([features.hidden, features.tapped], dim=1).cpu()
         return Features(*joined.tensor_split([features.hidden.shape[1]], dim=1))
@@ -237,7 +237,7 @@ class Engine:
             for pool in self.pools:
                 pool.copy(*(entries + torch.arange(PAGE, device=state.device)).flatten(1))
         if changed:
-            if (longest := max(len(each.pages) for each in changed)) > state.table.shape[1]:
+            if (longest := max(len(generation.pages) for generation in changed)) > state.table.shape[1]:
                 self.runner.forget_graphs()
                 state.widen_table(max(1 << longest.bit_length(), _TRITON_TABLE_PAGES * self.target.lm.triton))
             state.set_pages(changed)

@@ -26,7 +26,7 @@ def logprobs_of(
 ) -> list[Logprob]:
     scores = lm.output(hidden).log_softmax(dim=1)
     own = scores.gather(1, torch.tensor(tokens, device=scores.device)[:, None])[:, 0].tolist()
-    values, ids = (each.tolist() for each in scores.topk(min(max(listed), scores.shape[1])))
+    values, ids = (part.tolist() for part in scores.topk(min(max(listed), scores.shape[1])))
     return [
         Logprob(token, own[at], dict(zip(ids[at][:count], values[at][:count], strict=True)))
         for at, (token, count) in enumerate(zip(tokens, listed, strict=True))

@@ -18,31 +18,33 @@ from draftsmith.models.model import Features
 
 def prefill(round_: Round, batch: Sequence[Generation], counts: Sequence[int]) -> Features:
     """Compute the next `counts` tokens of each sequence. Returns their packed features."""
-    state, starts, device = round_.state, [each.prefilled for each in batch], round_.state.device
+    state, starts, device = round_.state, [generation.prefilled for generation in batch], round_.state.device
     slots = state.slots_of(batch)
-    context = Context.of([each.pages for each in batch], starts, device, slots)
+    context = Context.of([generation.pages for generation in batch], starts, device, slots)
     metadata = AttentionMetadata(Packing(counts, device), context)
     tokens: list[int] = []
-    for each, count in zip(batch, counts, strict=True):
-        tokens += each.tokens[each.prefilled : each.prefilled + count]
-        each.prefilled = each.draft_cache_length = each.prefilled + count
-    ending = [each for each in batch if each.prefilled == each.to_prefill]
-    for each in ending:
-        state.sampling.set(each.slot, each.sampling, each.seed, each.request.prompt, each.new_tokens)
+    for generation, count in zip(batch, counts, strict=True):
+        tokens += generation.tokens[generation.prefilled : generation.prefilled + count]
+        generation.prefilled = generation.draft_cache_length = generation.prefilled + count
+    ending = [generation for generation in batch if generation.prefilled == generation.to_prefill]
+    for generation in ending:
+        state.sampling.set(
+            generation.slot, generation.sampling, generation.seed, generation.request.prompt, generation.new_tokens
+        )
 
     last = metadata.packing.starts[1:] - 1
-    sampler = Sampler(state.sampling, SamplingMode.of([each.sampling for each in ending]), slots)
+    sampler = Sampler(state.sampling, SamplingMode.of([generation.sampling for generation in ending]), slots)
 
     def choose(logits: Tensor) -> Tensor:
         logits = sampler.biased(logits)
         return sampler.choose(sampler.penalised(logits) if sampler.mode.penalises else logits, metadata.positions[last])
 
     features, chosen = round_.verifier(slots, torch.tensor(tokens, device=device), metadata, choose, last)
-    for each, token in zip(batch, chosen.tolist(), strict=True):
-        if each.prefilled == len(each.tokens):  # A preempted sequence already has its next token.
-            each.extend([token], [TARGET])
-            if each.sampling.penalises:
-                state.sampling.seen[each.slot, each.tokens[-1]] += 2
+    for generation, token in zip(batch, chosen.tolist(), strict=True):
+        if generation.prefilled == len(generation.tokens):  # A preempted sequence already has its next token.
+            generation.extend([token], [TARGET])
+            if generation.sampling.penalises:
+                state.sampling.seen[generation.slot, generation.tokens[-1]] += 2
     if round_.drafting:
         _feed(round_.drafting, batch, starts, round_.drafting.drafter.inputs(features).split(list(counts)))
     if ending:
@@ -54,17 +56,19 @@ def _feed(drafting: Drafting, batch: Sequence[Generation], starts: Sequence[int]
     """Feed the drafter the chunks. A prompt's last position goes into the backlog, where the first draft begins."""
     drafter, state, device = drafting.drafter, drafting.state, drafting.state.device
     chunks, offset = [], drafter.lead  # At position j a head reads token j + 1, and a draft model reads token j.
-    for each, start, part in zip(batch, starts, inputs, strict=True):
-        if each.prefilled == each.to_prefill:
-            each.draft_cache_length -= 1
-            position, token = torch.tensor([[[each.draft_cache_length]], [each.tokens[-1:]]], device=device)
-            state.add_to_backlog(state.slots_of([each]), position, token, part[-1:])
-        stop = each.prefilled if offset else each.draft_cache_length
-        if tokens := each.tokens[start + 1 - offset : stop + 1 - offset]:
-            chunks.append((each, start, tokens, part[: len(tokens)]))
+    for generation, start, part in zip(batch, starts, inputs, strict=True):
+        if generation.prefilled == generation.to_prefill:
+            generation.draft_cache_length -= 1
+            position, token = torch.tensor([[[generation.draft_cache_length]], [generation.tokens[-1:]]], device=device)
+            state.add_to_backlog(state.slots_of([generation]), position, token, part[-1:])
+        stop = generation.prefilled if offset else generation.draft_cache_length
+        if tokens := generation.tokens[start + 1 - offset : stop + 1 - offset]:
+            chunks.append((generation, start, tokens, part[: len(tokens)]))
     if chunks:
         generations, lengths, tokens_by_chunk, parts = zip(*chunks, strict=True)
-        context = Context.of([each.pages for each in generations], lengths, device, state.slots_of(generations))
+        context = Context.of(
+            [generation.pages for generation in generations], lengths, device, state.slots_of(generations)
+        )
         cache = KVCache(drafting.pool, context, drafting.triton)
         joined = torch.tensor([token for chunk in tokens_by_chunk for token in chunk], device=device)
         drafter.prefill(joined, torch.cat(parts), cache.chain(Packing([len(part) for part in parts], device)))

@@ -39,15 +39,15 @@ class SamplingMode:
 
     @classmethod
     def of(cls, batch: Sequence[Sampling]) -> Self:
-        drawn = [each for each in batch if not each.greedy]
-        top_k = max((each.top_k for each in drawn), default=0)
+        drawn = [sampling for sampling in batch if not sampling.greedy]
+        top_k = max((sampling.top_k for sampling in drawn), default=0)
         return cls(
             samples=bool(drawn),
-            penalises=any(each.penalises for each in batch),
+            penalises=any(sampling.penalises for sampling in batch),
             ranked=max(_MIN_RANKED, 1 << (top_k - 1).bit_length()) if top_k > 0 else 0,
-            min_p=any(each.min_p for each in drawn),
-            top_p_alone=any(each.top_p < 1 and each.top_k <= 0 for each in drawn),
-            biases=any(each.biases for each in batch),
+            min_p=any(sampling.min_p for sampling in drawn),
+            top_p_alone=any(sampling.top_p < 1 and sampling.top_k <= 0 for sampling in drawn),
+            biases=any(sampling.biases for sampling in batch),
         )
 
 
@@ -171,9 +171,7 @@ class Sampler:
     ) -> Tensor:
         """[rows]: the target's token, or NOT_FINITE. A draft token is accepted if it equals this, under either rule."""
         chosen = likeliest(logits)
-        finite = (
-            logits.gather(1, chosen[:, None])[:, 0].abs() < torch.inf
-        )  # The argmax of a row with a NaN is that NaN.
+        finite = logits.gather(1, chosen[:, None])[:, 0].abs() < torch.inf  # An argmax picks any NaN in its row.
         if sampled_rows is not None:
             parts = chain and (chain[0][sampled_rows], chain[1][sampled_rows])
             chosen[sampled_rows] = self.at(sampled_rows)._sampled(logits[sampled_rows], positions[sampled_rows], parts)

@@ -30,10 +30,8 @@ class Stopwatch:
         endless = replace(target, eos_ids=frozenset())
         self.engine = Engine(endless, drafter, Speculation(num_speculative_tokens=longest, lookup=True), sequences)
         context = context[: max(1, (target.context_length or 2**31) - longest - 2)]
-        self.generations = [
-            self.engine.add(Request(context, Sampling(max_new_tokens=longest + 2))) for _ in range(sequences)
-        ]
-        while not all(each.sources or each.error for each in self.generations) and not self.engine.last_round:
+        added = [self.engine.add(Request(context, Sampling(max_new_tokens=longest + 2))) for _ in range(sequences)]
+        while not all(generation.sources or generation.error for generation in added) and not self.engine.last_round:
             self.engine.step()
         self.generations = self.engine.scheduler.running  # as many as fit in memory
         self.slots = self.engine.state.slots_of(self.generations)

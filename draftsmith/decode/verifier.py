@@ -17,7 +17,7 @@ class Verifier:
     def __init__(self, target: Target, taps: Sequence[int], slots: int) -> None:
         self.lm, self.contrast, self.taps = target.lm, target.contrast, taps
         models = [self.lm, *([self.contrast.amateur] if self.contrast else ())]
-        self.pools: list[KVPool] = [each.new_pool(slots) for each in models]
+        self.pools: list[KVPool] = [model.new_pool(slots) for model in models]
 
     def __call__(
         self,

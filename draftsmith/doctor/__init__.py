@@ -1,1 +1,1 @@
-"""Checks of the fast paths on this device, and their rates beside its limits. benchmarks/gpu takes the same rates."""
+"""Checking the fast paths on this device, and timing them against its limits. benchmarks/gpu uses the same timings."""

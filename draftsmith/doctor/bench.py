@@ -33,7 +33,7 @@ NAME = "random-qwen3"
 
 
 def random_target(config: Any, loading: Loading) -> Target:
-    """Made on its device, and then checked and sped up as a loaded one is. It has no EOS, so no answer ends early."""
+    """Create a target on the device, and check and optimise it like a loaded one. It has no EOS to end an answer."""
     seed(0, loading.torch_device())
     with loading.torch_device():
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).to(loading.torch_dtype())
@@ -68,13 +68,13 @@ class Bench:
     @cached_property
     def limits(self) -> DeviceLimits:
         source, copy = torch.ones(2, self.size.buffer_bytes // 4, device=self.device)
-        # Either may be the one that saturates the memory. A copy moves every byte twice.
+        # Either a sum or a copy may be what saturates the memory bandwidth. A copy moves every byte twice.
         seconds = min(fastest(source.sum, self.device), fastest(lambda: copy.copy_(source), self.device) / 2)
         return DeviceLimits(source.nbytes / seconds, matmul_rate(self.size.matrix_side, self.dtype, self.device))
 
     @property
     def path(self) -> str:
-        """The way through the target that passed the checks at start-up."""
+        """The attention back end and the kind of layers that passed the checks at start-up."""
         lm = self.target.lm
         return f"{'Triton' if lm.triton else 'SDPA'}, {'fused' if lm.fused else 'stock'} layers"
 
@@ -89,7 +89,7 @@ class Bench:
         return {"device": name, "versions": versions, **vars(self.limits)}
 
     def tokens(self, count: int) -> list[int]:
-        """New ones at each call, so that no prefix is found in a cache."""
+        """Random tokens, which differ at each call so that no prefix is found in a cache."""
         return self._random.choices(range(self.target.lm.vocab_size), k=count)
 
     def recipe(self, keys: dict[str, Any]) -> Recipe:
@@ -98,7 +98,7 @@ class Bench:
         return Recipe.load(None, {"target": NAME, **train, **keys})
 
     def repeated(self, trial: Callable[[], T], warm_ups: int = 1) -> list[T]:
-        """At least one result. The warm-up is the same work, so it meets every shape that is compiled or captured."""
+        """Repeat `trial` for the allotted time and at least once. Warm-ups first compile and capture its shapes."""
         for _ in range(warm_ups):
             trial()
         deadline, results = time.monotonic() + self.size.seconds, [trial()]
@@ -107,7 +107,7 @@ class Bench:
         return results
 
     def release_memory(self) -> None:
-        """Engines and their graphs are held in cycles, which only the collector frees."""
+        """Engines and their graphs are held in reference cycles, which only the garbage collector frees."""
         if self.device.type == "cuda":
             gc.collect()
             torch.cuda.empty_cache()

@@ -14,7 +14,7 @@ _NUMBERS = 1 << 16  # few enough for every sum below to be exact in float32
 
 
 def check_collectives(ranks: Ranks, device: torch.device) -> list[Check]:
-    """All the ranks call it."""
+    """Every rank must call this."""
     ramp, size = torch.arange(_NUMBERS, device=device).remainder(251).float(), ranks.size
     own, total = ramp + ranks.rank, size * ramp + sum(range(size))
 

@@ -28,7 +28,7 @@ def plain_step(bench: Bench) -> Figure:
 
 
 def tree_round(bench: Bench) -> Figure:
-    """A random head's drafts are all but never accepted, which costs the same: a captured round has fixed shapes."""
+    """A random head's drafts are almost never accepted. That does not change the cost of a round of a fixed shape."""
     target, context = bench.target, bench.size.context
     head = Trainee(bench.recipe({"method": "eagle3"}), target).drafter.to(bench.dtype).requires_grad_(False)
     assert isinstance(head, Eagle3)
@@ -53,7 +53,7 @@ def step_prompt(bench: Bench) -> list[int]:
 
 
 def _step_seconds(bench: Bench, engine: Engine) -> float:
-    """The mean of whole steps over one answer, the host's work included and the prefill left out."""
+    """The mean time of a step over one answer, including the host's work but not the prefill."""
     answer = engine.add(Request(step_prompt(bench), Sampling(temperature=0, max_new_tokens=1 + bench.size.steps)))
     while not (answer.new_tokens or answer.error):
         engine.step()
@@ -69,7 +69,7 @@ def _step_seconds(bench: Bench, engine: Engine) -> float:
 
 
 def without_capture(engine: Engine, work: Callable[[], T]) -> tuple[T, float]:
-    """Graphs are captured again whenever the KV pool grows, which it may still do after the warm-up."""
+    """Time `work`, less any graph captures. They recur whenever the KV pool grows, even after the warm-up."""
     before = engine.runner.capture_seconds
     result, seconds = timed(work, engine.state.device)
     return result, seconds - (engine.runner.capture_seconds - before)

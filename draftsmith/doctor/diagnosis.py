@@ -1,4 +1,4 @@
-"""`diagnose`: every fast path against its reference, and then the rates."""
+"""`diagnose` checks every fast path against its reference, and then measures decoding and training speed."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -29,7 +29,7 @@ from draftsmith.train.seeding import restoring_random_state
 
 FORMAT_VERSION = 1
 
-# Its weights are large, so that every token depends on its context. In float32 any fault then changes an answer.
+# This model's weights are large, so every token depends on its context, and in float32 any fault changes an answer.
 _SMALL = sizes.qwen3(128, layers=2, heads=2, kv_heads=1, vocab_size=512) | {"initializer_range": 0.2}
 _RATES: dict[str, Callable[[Bench], Figure]] = {
     "Plain step, ms": plain_step,
@@ -45,16 +45,16 @@ Checks = dict[str, list[Check]]
 class Diagnosis:
     machine: dict[str, Any]  # the device, the versions, and the measured bandwidth and arithmetic
     ranks: int
-    checks: Checks  # by what they ran on. Of several ranks' outcomes, each is the worst
-    rates: dict[str, Figure]  # the first rank's
+    checks: Checks  # keyed by the model that they ran on. With several ranks, each check has its worst outcome.
+    rates: dict[str, Figure]  # as measured on the first rank
 
     @property
     def ok(self) -> bool:
-        """No result was wrong. A path that could not run, and has a slower one behind it, is no fault."""
+        """Whether no result was wrong. A fast path that could not run is no fault if it has a slower fallback."""
         return not any(check.status == "wrong" for checks in self.checks.values() for check in checks)
 
     def to_json(self) -> dict[str, Any]:
-        """It holds no path and no text of the user's, so an error appears only by its class."""
+        """The JSON is safe to share: it holds none of the user's paths or text, and names errors only by class."""
         checks = [
             {"on": subject, "name": check.name, "status": check.status, "reason": check.reason}
             for subject, checks in self.checks.items()
@@ -83,10 +83,10 @@ def diagnose(target: str | None = None, **options: Any) -> Diagnosis:
             size = sizes.ON_A_GPU if device.type == "cuda" else sizes.ELSEWHERE
             shared = {f"{ranks.size} ranks": check_collectives(ranks, device)} if ranks.size > 1 else {}
             rates = {}
-            if shared and all(ranks.gather(all(check.passed for each in shared.values() for check in each))):
+            if shared and all(ranks.gather(all(check.passed for checks in shared.values() for check in checks))):
                 rates["All-reduce, GB/s"] = all_reduce_rate(ranks, device, size.buffer_bytes)
             found = ranks.on_each(lambda: _on_one_device(target, loading, size, shared))
-    checks = _worst([each.checks for each in found])
+    checks = _worst([diagnosis.checks for diagnosis in found])
     return replace(found[0], ranks=ranks.size, checks=checks, rates=found[0].rates | rates)
 
 
@@ -98,7 +98,7 @@ def _on_one_device(name: str | None, loading: Loading, size: sizes.Size, shared:
         def examined(
             subject: str, loading: Loading, load: Callable[[Loading], Target], is_users: bool = False
         ) -> Bench | None:
-            """None if the model cannot decode here. Only the user's model can be at fault itself."""
+            """Load and check a model. Returns None if it cannot decode here, but raises an error in the user's own."""
             log(f"Checking {(subject := f'{subject} in {dtype_name(loading.torch_dtype())}')}.")
             bench = Bench(size, loading, Path(scratch))
             try:
@@ -139,7 +139,7 @@ def _on_one_device(name: str | None, loading: Loading, size: sizes.Size, shared:
 
 
 def _decoding_checks(bench: Bench) -> list[Check]:
-    """Those that loading made, with the reason for each that it left out, and then whole rounds."""
+    """The checks made while loading, with a reason for each that was skipped, and then the checks of whole rounds."""
     target = bench.target
     captures(target, None)
     wanted = target.loading.execution == "graph" or (target.loading.execution == "auto" and bench.device.type == "cuda")
@@ -162,7 +162,7 @@ def _recording(
 def _worst(by_rank: list[Checks]) -> Checks:
     worst: dict[tuple[str, str], Check] = {}
     for rank, checks in enumerate(by_rank):
-        for key, check in (((subject, each.name), each) for subject in checks for each in checks[subject]):
+        for key, check in (((subject, found.name), found) for subject in checks for found in checks[subject]):
             if key not in worst or _WORST_FIRST.index(check.status) < _WORST_FIRST.index(worst[key].status):
                 is_named = len(by_rank) > 1 and check.status in ("wrong", "failed")
                 worst[key] = replace(check, reason=f"{check.reason} on rank {rank}") if is_named else check

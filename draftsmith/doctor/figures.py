@@ -1,4 +1,4 @@
-"""What the measurements find, and how it is printed. Nothing here needs torch."""
+"""The results of measurements, and how they are printed. Nothing here needs torch."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -19,15 +19,15 @@ class DeviceLimits:
 
     def seconds(self, *passes: Work) -> float:
         """The roofline: each pass takes as long as the slower of its arithmetic and its reading."""
-        return sum(max(each.flops / self.flops_per_second, each.bytes_read / self.bytes_per_second) for each in passes)
+        return sum(max(work.flops / self.flops_per_second, work.bytes_read / self.bytes_per_second) for work in passes)
 
 
 @dataclass(frozen=True)
 class Figure:
     value: float
-    path: str  # how it ran
-    detail: str  # on what
-    limit: float | None = None
+    path: str  # the code path that ran
+    detail: str  # the workload
+    limit: float | None = None  # the value that the device's roofline allows
 
 
 def described(machine: dict[str, Any]) -> str:

@@ -16,7 +16,7 @@ from draftsmith.options.decoding import Sampling, Speculation
 
 ROUNDS, CAPTURED_ROUNDS = "A round of speculative decoding", "The capture of a round"
 
-_PROMPT_TOKENS = 5, 17, 70  # three leave one row of a captured batch idle
+_PROMPT_TOKENS = 5, 17, 70  # Three prompts leave one row of a captured batch idle, which tests the padding.
 _ANSWER_TOKENS, _NODES = 16, 8
 _FEWEST_TOKENS_A_ROUND = 1.5
 
@@ -46,9 +46,9 @@ def check_rounds(bench: Bench) -> list[Check]:
 
 @torch.inference_mode()
 def _shortfall(lm: CausalLM, answer: Generation) -> float:
-    """How far the chosen tokens' logits lie under the highest, on average and in standard deviations.
+    """How far the chosen tokens' logits lie below the highest, on average and in standard deviations.
 
-    Rounding may choose either of two tokens that nearly tie, which adds next to nothing here.
+    Rounding may choose either of two tokens that nearly tie, which adds almost nothing to this measure.
     """
     tokens, new = torch.tensor(answer.tokens, device=lm.device), len(answer.new_tokens)
     whole = Attention(AttentionMetadata(Packing([len(tokens) - 1], lm.device)))

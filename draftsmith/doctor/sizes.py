@@ -9,7 +9,7 @@ UNROLL = 4
 
 @dataclass(frozen=True)
 class Batching:
-    """Of a training step, in tokens."""
+    """The sizes of a training step, in tokens."""
 
     example: int
     micro_batch: int
@@ -19,14 +19,14 @@ class Batching:
 
 @dataclass(frozen=True)
 class Size:
-    config: dict[str, Any]  # of a Qwen3 model
-    context: int  # the mean over an answer at batch 1
-    steps: int  # in such an answer
+    config: dict[str, Any]  # the config of a Qwen3 model
+    context: int  # the mean context length over the answer that is timed at batch size 1
+    steps: int  # the decoding steps in that answer
     eagle3: Batching
-    compiles: bool  # the training step
-    buffer_bytes: int  # for the memory's bandwidth: far more than any cache holds
+    compiles: bool  # whether the training step is compiled
+    buffer_bytes: int  # the buffer that measures memory bandwidth, which must be far larger than any cache
     matrix_side: int
-    seconds: float  # for which a measurement is repeated, after its warm-up
+    seconds: float  # how long a measurement is repeated after its warm-up
 
 
 def qwen3(width: int, layers: int, heads: int, kv_heads: int, vocab_size: int) -> dict[str, Any]:
@@ -41,7 +41,7 @@ def qwen3(width: int, layers: int, heads: int, kv_heads: int, vocab_size: int) -
     }
 
 
-# Half a billion weights, so that a card of 8 GB holds them beside a head in training.
+# Half a billion weights, so that a GPU with 8 GB holds them beside a head in training.
 ON_A_GPU = Size(
     config=qwen3(2048, layers=8, heads=16, kv_heads=8, vocab_size=32768),
     context=512,

@@ -20,7 +20,7 @@ def timed(work: Callable[[], T], device: torch.device) -> tuple[T, float]:
 
 
 def fastest(operation: Callable[[], object], device: torch.device) -> float:
-    """The seconds of one call at best. Each trial queues several, so that the wait after them hardly counts."""
+    """The best time of one call. Each trial queues several calls, so that the final wait hardly counts."""
 
     def trial() -> None:
         for _ in range(_CALLS):

@@ -1,4 +1,4 @@
-"""The compiled step's check, and the rate of the loop's own steps: from reading the corpus to the optimiser."""
+"""Checking the compiled training step, and timing whole steps of the loop from reading the corpus to the optimiser."""
 
 from contextlib import closing
 from itertools import repeat
@@ -24,12 +24,12 @@ from draftsmith.train.loop import Loop
 from draftsmith.train.trainee import Trainee
 from draftsmith.train.trial import COMPILED, check_compiled
 
-_WARM_UP_STEPS = 2  # the first makes the optimiser's state, and the second finds memory beside it
+_WARM_UP_STEPS = 2  # The first step creates the optimiser's state, and the second allocates its memory around that.
 _POSITION = Position(step=0, steps=1)
 
 
 def check_compiled_step(bench: Bench) -> Check:
-    """EAGLE-3's, at the shapes of `eagle3_training`, which then has nothing left to compile."""
+    """Check EAGLE-3's step at the shapes that `eagle3_training` uses, so that it has nothing left to compile."""
     if not bench.size.compiles:
         return Check(COMPILED, "unused", "is for CUDA")
     batching, found = bench.size.eagle3, []
@@ -62,7 +62,7 @@ def new_loop(bench: Bench, method: str, options: dict[str, Any], batching: Batch
 def _parts(
     bench: Bench, method: str, options: dict[str, Any], batching: Batching, cached: bool
 ) -> tuple[Trainee, Corpus, Store]:
-    """The corpus is one batch. Every token is supervised, which is the most work that a token can be."""
+    """The corpus is a single batch. Every token is supervised, which is the most costly case."""
     sizes = {"train.micro_batch_tokens": batching.micro_batch, "train.chunk_tokens": batching.chunk}
     recipe = bench.recipe({"method": method, "drafter": options, **sizes})
     length, folder = batching.example, Path(mkdtemp(dir=bench.scratch))
@@ -73,7 +73,7 @@ def _parts(
 
 
 def training_rate(bench: Bench, loop: Loop, amount: int) -> float:
-    """`amount` is what a step trains on."""
+    """`amount` is the number of tokens or draft positions that one step trains on."""
     with closing(loop.feed.steps(repeat(range(len(loop.corpus.training))))) as steps:
 
         def step() -> float:

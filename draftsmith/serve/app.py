@@ -1,4 +1,4 @@
-"""The routes, and the limits at the door."""
+"""The server's routes, and its checks of a request's key, size and place in the queue."""
 
 import asyncio
 import hmac
@@ -27,7 +27,7 @@ from draftsmith.serve.worker import Progress, Submission, Worker
 B = TypeVar("B", ChatBody, CompletionBody)
 _Wanted = list[tuple[sequence.Request, ResponseReader]]
 
-# Parsing and tokenizing take up to some hundred times a body's size, so bodies above this many bytes take turns.
+# Parsing and tokenizing need up to a few hundred times a body's size in memory, so larger bodies go one at a time.
 _LARGE_BODY = 2**16
 
 
@@ -89,18 +89,19 @@ class Server:
 
         async def updates() -> AsyncIterator[list[Progress]]:
             latest = [Progress()]
-            while not all(each.finish_reason for each in latest):
+            while not all(answer.finish_reason for answer in latest):
                 await changed.wait()
                 changed.clear()
                 yield (latest := [job.progress for job in jobs])
 
         async def watch() -> None:
-            await request.receive()  # after the body, the only message is that the connection or the reply has ended
+            await request.receive()  # After the body, the only message is that the connection or the reply has ended.
             for job in jobs:
                 job.cancelled = True
 
         jobs: list[Submission] = [
-            Submission(each, stream_options is not None, lambda: loop.call_soon_threadsafe(wake)) for each, _ in wanted
+            Submission(asked, stream_options is not None, lambda: loop.call_soon_threadsafe(wake))
+            for asked, _ in wanted
         ]
         self._unfinished.update(jobs)
         self._watchers.add(watcher := asyncio.create_task(watch()))
@@ -109,7 +110,9 @@ class Server:
             self.worker.inbox.put(job)
 
         tokenizer, chat = self.intake.pair.target.tokenizer, kind is ChatBody
-        reply = Reply(self.intake.name, [Choice(at, *each, tokenizer, chat) for at, each in enumerate(wanted)])
+        reply = Reply(
+            self.intake.name, [Choice(index, *answer, tokenizer, chat) for index, answer in enumerate(wanted)]
+        )
         if stream_options:
             events = reply.events(updates(), stream_options)
             return StreamingResponse(events, media_type="text/event-stream", headers={"Cache-Control": "no-cache"})
@@ -119,7 +122,7 @@ class Server:
         return JSONResponse(await run_in_threadpool(reply.whole, answers))
 
     async def _read(self, raw: bytes, kind: type[B]) -> tuple[StreamOptions | None, _Wanted] | Refusal:
-        """The options of the stream, if one is asked for, and the answers to write. Until then it holds a place."""
+        """Parse a body in a thread, while it holds a place in the queue. Returns its stream options and its answers."""
 
         def read() -> tuple[StreamOptions | None, _Wanted] | Refusal:
             try:
@@ -139,9 +142,9 @@ class Server:
             self._unread -= 1
 
     def _check_queue(self, sequences: int = 1) -> None:
-        if sequences > (room := self.serving.batch_size + self.serving.max_queue):
-            raise Refusal(400, f"n is {sequences}, and the batch and the queue hold {room}. Ask for fewer.", "n")
-        if len(self._unfinished) + self._unread + sequences > room:
+        if sequences > (capacity := self.serving.batch_size + self.serving.max_queue):
+            raise Refusal(400, f"n is {sequences}, and the batch and the queue hold {capacity}. Ask for fewer.", "n")
+        if len(self._unfinished) + self._unread + sequences > capacity:
             raise Refusal(429, "The queue is full. Try again shortly.", code="rate_limit_exceeded")
 
     async def _body(self, request: Request) -> bytes:

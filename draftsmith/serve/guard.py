@@ -1,4 +1,4 @@
-"""Switching speculation off while it, and not the load, breaks a limit on the 99th percentile of time per token."""
+"""The latency guard: it pauses speculation if that, rather than the load, makes the p99 time per token too high."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -6,15 +6,17 @@ from typing import Literal
 
 State = Literal["on", "checking", "off"]
 
-_FEWEST_ROUNDS, _FEWEST_TOKENS = 16, 100  # before a percentile is believed
+_FEWEST_ROUNDS, _FEWEST_TOKENS = 16, 100  # A percentile needs at least this many of both.
 _KEPT_ROUNDS = 128
 _SHORTEST_WAIT, _LONGEST_WAIT = 5.0, 120.0  # seconds of decoding
 _CLEARLY_FASTER = 0.9
 
 
 class Guard:
-    """After a breach it checks, by decoding plainly. If that is no faster, speculation was not the cause, and resumes.
-    Either way it waits before it tries again, twice as long each time until the limit holds."""
+    """When the limit is exceeded, the guard tries plain decoding. If that is no faster, speculation resumes.
+
+    Either decision holds for a while. That wait doubles each time, until speculation meets the limit again.
+    """
 
     def __init__(self, limit: float) -> None:
         self.limit = limit  # seconds
@@ -26,12 +28,12 @@ class Guard:
         self._resuming = False
 
     def record(self, seconds: float, tokens: Sequence[int]) -> None:
-        """One round's time, and the tokens that each sequence gained in it."""
+        """Record one round's time, and the tokens that each sequence gained in it."""
         if self._left > 0:
             self._left -= seconds
             self.state = "on" if self._left <= 0 else self.state
             return
-        if self._resuming:  # the drafter prefilled all that it had missed, which says nothing about later rounds
+        if self._resuming:  # In this round the drafter caught up on all that it had missed, so it is not typical.
             self._resuming = False
             return
         self._rounds.append((seconds, tokens))
@@ -50,7 +52,7 @@ class Guard:
             self._wait = _SHORTEST_WAIT
 
     def _p99(self) -> float | None:
-        """Each token takes its round's time, divided by the tokens that its sequence gained with it."""
+        """A token's time is its round's time, divided by the tokens that its sequence gained in that round."""
         times = sorted(seconds / count for seconds, tokens in self._rounds for count in tokens for _ in range(count))
         if len(self._rounds) < _FEWEST_ROUNDS or len(times) < _FEWEST_TOKENS:
             return None

@@ -1,4 +1,4 @@
-"""From a request's body to what the decoder is asked."""
+"""Turning the body of an HTTP request into requests for the engine."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -25,13 +25,13 @@ class Intake:
     defaults: dict[str, Any]  # the sampling flags that the server was started with
 
     def choices(self, body: ChatBody | CompletionBody) -> list[tuple[Request, ResponseReader]]:
-        """One for each of the `n` answers."""
+        """A request and a parser for each of the `n` answers."""
         if body.model not in (None, self.name):
             raise Refusal(404, f"This server has only the model {self.name!r}.", "model", "model_not_found")
         chat, config = isinstance(body, ChatBody), self.pair.target.generation_config
         key = "messages" if chat else "prompt"
         try:
-            prompt, reader = self._tokens(body)
+            prompt, new_reader = self._tokens(body)
             if len(prompt) < self.context:
                 remaining_context(prompt, self.pair.target)
         except DraftsmithError as error:
@@ -53,12 +53,15 @@ class Intake:
             sampling.require_known_tokens(self.pair.target.lm.vocab_size)
         except DraftsmithError as error:
             raise Refusal(400, str(error), "logit_bias") from None
-        readers = enumerate(reader() for _ in range(body.n))
-        return [(Request(prompt, sampling.for_sequence(at), spells_special=each.parses), each) for at, each in readers]
+        readers = [new_reader() for _ in range(body.n)]
+        return [
+            (Request(prompt, sampling.for_sequence(index), spells_special=reader.parses), reader)
+            for index, reader in enumerate(readers)
+        ]
 
     @cached_property
     def _chat(self) -> ChatFormat:
-        """It stops tokenizing once the context is full, since a tokenizer takes hundreds of bytes for each token."""
+        """Tokenizing stops once the context is full, since a tokenizer takes hundreds of bytes for each token."""
         return ChatFormat(self.pair.target.tokenizer, self.pair.chat.options, longest=self.context)
 
     def _tokens(self, body: ChatBody | CompletionBody) -> tuple[list[int], Callable[[], ResponseReader]]:
@@ -66,5 +69,7 @@ class Intake:
             prompt = self._chat.encode(body.prompt, special=True) if isinstance(body.prompt, str) else body.prompt
             return prompt, verbatim_reader
         chat, given = self._chat, body.model_dump(include={"tools", "chat_template_kwargs", "reasoning_effort"})
-        prompt, tools = chat.request([each.plain() for each in body.messages], given["tools"], template_args(given))
+        prompt, tools = chat.request(
+            [message.plain() for message in body.messages], given["tools"], template_args(given)
+        )
         return prompt, partial(chat.responses.reader, prompt, tools, calls=body.tool_choice != "none")

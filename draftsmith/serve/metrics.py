@@ -16,7 +16,7 @@ _SECONDS = [step * 10.0**power for power in range(-3, 2) for step in (1, 1.5, 2.
 
 @dataclass(frozen=True)
 class _Labelled:
-    """A registry's metrics, each with these further labels."""
+    """A registry's metrics, with `labels` added to every sample."""
 
     registry: CollectorRegistry
     labels: dict[str, str]
@@ -28,10 +28,10 @@ class _Labelled:
 
 
 class Metrics:
-    """The worker writes them, and the server's thread reads them."""
+    """The worker's thread writes the metrics, and the server's thread reads them."""
 
     def __init__(self, model_name: str, positions: int) -> None:
-        self.positions = positions  # of a draft that are always listed
+        self.positions = positions  # This many draft positions are listed even before any token there is accepted.
         self.totals = Stats()
         self._counts = 0, 0, 0
         self.registry = registry = CollectorRegistry(auto_describe=False)
@@ -39,7 +39,7 @@ class Metrics:
         self._labelled = _Labelled(registry, {"model_name": model_name})
 
         def histogram(name: str, text: str) -> Histogram:
-            return Histogram(name, text, buckets=[round(each, 4) for each in _SECONDS], registry=registry)
+            return Histogram(name, text, buckets=[round(bound, 4) for bound in _SECONDS], registry=registry)
 
         def gauge(name: str, text: str, *labels: str) -> Gauge:
             return Gauge(name, text, labels, registry=registry)
@@ -63,7 +63,7 @@ class Metrics:
         return generate_latest(self._labelled)
 
     def count_tokens(self, arrived: float, times: Sequence[float], known: int) -> None:
-        """A request's tokens after the first `known` came in one step."""
+        """Record a step that gave a request the tokens after its first `known`. `times` says when each was ready."""
         count = len(times) - known
         self.tokens.inc(count)
         if not known:

@@ -8,7 +8,7 @@ from pydantic_core import from_json
 
 from draftsmith.options.decoding import MOST_LOGPROBS, Sampling
 
-# Defaults that clients send unasked. They pass even where another value of the option would be refused.
+# Clients send these default values unasked. They are accepted even where any other value would be refused.
 _NEUTRAL: dict[str, Any] = {
     "n": 1,
     "best_of": 1,
@@ -29,13 +29,13 @@ _NEUTRAL: dict[str, Any] = {
     "add_generation_prompt": True,
     "continue_final_message": False,
 }
-# These change no answer, in whichever object of a request they stand.
+# These fields change no answer, so they are dropped wherever they occur in a request.
 _IGNORED = {
     *("user", "metadata", "safety_identifier", "request_id", "store"),  # who asks, and what a provider should record
     *("service_tier", "priority", "prediction", "parallel_tool_calls", "include_obfuscation"),
     *("cache_control", "cache_prompt", "prompt_cache_key", "prompt_cache_retention"),
     *("prompt_cache_options", "prompt_cache_breakpoint"),
-    *("annotations", "parsed", "parsed_arguments", "provider_specific_fields"),  # which clients add to an answer
+    *("annotations", "parsed", "parsed_arguments", "provider_specific_fields"),  # Clients add these to answers.
 }
 _CONSTRAINTS = "response_format", "structured_outputs", "guided_", "tool_choice"
 _MOST_CHOICES, _MOST_BIASES = 128, 4096
@@ -44,7 +44,7 @@ _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]  # the keys of a JSON object are strings
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 _Item = TypeVar("_Item")
-_List = Annotated[list[_Item], Field(fail_fast=True)]  # an error for every wrong item would take a kilobyte each
+_List = Annotated[list[_Item], Field(fail_fast=True)]  # An error for each wrong item would take a kilobyte.
 
 
 class Refusal(Exception):
@@ -61,9 +61,9 @@ class _Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_idle_fields(cls, values: Any) -> Any:
-        """Clients send an earlier answer back whole, with `refusal: null` and the like.
+        """Drop ignored and empty fields, since clients send earlier answers back with `refusal: null` and the like.
 
-        One unknown key is enough to refuse an object, so the others are dropped before each becomes an error.
+        One unknown key is enough to refuse an object, so only the first is kept. Each would become a costly error.
         """
         if not isinstance(values, dict):
             return values
@@ -151,7 +151,7 @@ class Body(_Strict):
     @field_validator("logit_bias", mode="before")
     @classmethod
     def _not_too_many(cls, biases: Any) -> Any:
-        """Checked first, since pydantic would report every wrong entry before it counted them."""
+        """Count the entries first, since pydantic would report every wrong one before it checked their number."""
         if isinstance(biases, dict) and len(biases) > _MOST_BIASES:
             raise ValueError(f"it may have at most {_MOST_BIASES:,} tokens")
         return biases

@@ -17,13 +17,15 @@ from draftsmith.serve.worker import Progress
 
 FAILURES = {
     "error": Refusal(500, "The request failed. The server's log says why."),
-    "cancelled": Refusal(503, "The server is stopping."),  # or the client has gone, and hears nothing
+    "cancelled": Refusal(503, "The server is stopping."),  # A client that cancelled has gone, and never sees this.
 }
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 def failure_of(answers: Sequence[Progress]) -> Refusal | None:
-    failures = (Refusal(500, each.error) if each.error else FAILURES.get(each.finish_reason or "") for each in answers)
+    failures = (
+        Refusal(500, answer.error) if answer.error else FAILURES.get(answer.finish_reason or "") for answer in answers
+    )
     return next(filter(None, failures), None)
 
 
@@ -42,7 +44,7 @@ class Choice:
         return self._choice("message", {"role": "assistant", "content": None if calls else ""} | sent, answer)
 
     def delta(self, answer: Progress) -> dict[str, Any] | None:
-        """Tool calls come whole, in the last."""
+        """The next chunk of a stream, if there is anything new. Tool calls are sent whole, in the last chunk."""
         if self._ended:
             return None
         if answer.finish_reason:
@@ -69,8 +71,8 @@ class Choice:
     def _logprobs(self, answer: Progress) -> dict[str, Any]:
         scored = answer.logprobs[self._tokens :]
         self._tokens += len(scored)
-        own = [self._entry(each.token_id, each.logprob) for each in scored]
-        tops = [[self._entry(*pair) for pair in each.top.items()] for each in scored]
+        own = [self._entry(score.token_id, score.logprob) for score in scored]
+        tops = [[self._entry(*pair) for pair in score.top.items()] for score in scored]
         if self.chat:
             return {"content": [entry | {"top_logprobs": top} for entry, top in zip(own, tops, strict=True)]}
         *offsets, self._offset = accumulate((len(entry["token"]) for entry in own), initial=self._offset)
@@ -119,8 +121,8 @@ class Reply:
         yield "data: [DONE]\n\n"
 
     def _usage(self, answers: Sequence[Progress]) -> dict[str, Any]:
-        prompt, written = len(self.choices[0].request.prompt), sum(each.tokens for each in answers)
-        stats = sum((each.stats for each in answers), Stats())
+        prompt, written = len(self.choices[0].request.prompt), sum(answer.tokens for answer in answers)
+        stats = sum((answer.stats for answer in answers), Stats())
         return {
             "prompt_tokens": prompt,
             "completion_tokens": written,
@@ -140,4 +142,4 @@ def _fields(delta: Delta, calls: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _event(value: dict[str, Any]) -> str:
-    return f"data: {json.dumps(value)}\n\n"  # in ASCII, so no character of an answer can end the line
+    return f"data: {json.dumps(value)}\n\n"  # The JSON is ASCII, so no character of an answer can end the line.

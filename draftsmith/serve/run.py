@@ -27,7 +27,7 @@ _SECONDS_TO_FINISH = 5
 
 
 class _Uvicorn(uvicorn.Server):
-    """When it is stopped, answers get a few seconds, and those still unfinished then end with an error."""
+    """On shutdown, running answers get a few seconds to finish. Those that do not then end with an error."""
 
     def __init__(self, server: Server) -> None:
         super().__init__(uvicorn.Config(server.app(), log_level="warning", timeout_graceful_shutdown=60))

@@ -16,15 +16,16 @@ from draftsmith.serve.metrics import Metrics
 
 @dataclass(frozen=True)
 class Progress:
-    """An answer so far. Each replaces the one before it, so a slow reader has no backlog."""
+    """A snapshot of an answer so far. Each snapshot replaces the previous one, so nothing queues for a slow reader."""
 
     text: str = ""
     logprobs: Sequence[Logprob] = ()  # only ever appended to
     finish_reason: str | None = None  # OpenAI's, or "cancelled" or "error"
-    tokens: int = 0  # from here on, once it has ended
-    cached: int = 0  # tokens of the prompt
+    # The remaining fields are set once the answer has ended.
+    tokens: int = 0
+    cached: int = 0  # the prompt tokens that came from the prefix cache
     stats: Stats = field(default_factory=Stats)
-    error: str | None = None  # the cause, where it is this request's own
+    error: str | None = None  # why it failed, unless the whole step did
 
 
 @dataclass(eq=False)
@@ -40,7 +41,7 @@ class Submission:
 class Worker:
     def __init__(self, engine: Engine, guard: Guard | None, metrics: Metrics) -> None:
         self.engine, self.guard, self.metrics = engine, guard, metrics
-        self.inbox: SimpleQueue[Submission | None] = SimpleQueue()  # None ends the work
+        self.inbox: SimpleQueue[Submission | None] = SimpleQueue()  # None stops the worker.
         self._jobs: dict[Generation, Submission] = {}
         self._ended = Stats()
         self._publish()
@@ -53,7 +54,7 @@ class Worker:
                 self._jobs[self.engine.add(job.request)] = job
             try:
                 self._step()
-            except Exception:  # such as a GPU out of memory, which need not be the end of the server
+            except Exception:  # The server should survive a failed step, such as one that ran out of GPU memory.
                 logging.getLogger(__name__).exception("Decoding failed, and the requests in progress with it.")
                 for generation in list(self._jobs):
                     self._end(generation, "error")
@@ -63,7 +64,7 @@ class Worker:
     def _step(self) -> None:
         engine = self.engine
         started = engine.clock()
-        for generation in [each for each, job in self._jobs.items() if job.cancelled]:
+        for generation in [generation for generation, job in self._jobs.items() if job.cancelled]:
             engine.remove(generation)
             self._end(generation, "cancelled")
         known = {generation: len(generation.times) for generation in self._jobs}

@@ -1,4 +1,4 @@
-"""The text that a target would emit after a prompt to give a message, which is not always what its template prints."""
+"""The text that a target would generate to produce a message. This is not always what its chat template prints."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -19,10 +19,13 @@ class Render(Protocol):
 def answer_text(
     template: ChatTemplate, render: Render, context: Sequence[Message], asked: str, message: Message
 ) -> tuple[str, list[str]]:
-    """Through its stop token, and what it leaves out of the message. `asked` is the prompt for `context`."""
+    """Returns the text up to and including its stop token, and the names of the message's parts that it leaves out.
+
+    `asked` is the rendered prompt for `context`.
+    """
     opened, content = asked.rstrip().endswith(THINK), message["content"]
     unparsed = is_cut_off(message) and END_THINK not in content and message.keys().isdisjoint(_PARSED)
-    if unparsed and (opened or content.lstrip().startswith(THINK)):  # it ends within its reasoning
+    if unparsed and (opened or content.lstrip().startswith(THINK)):  # It was cut off while still reasoning.
         return content.lstrip().removeprefix(THINK).lstrip() if opened else content, []
     thinks = content.lstrip().startswith(THINK) or END_THINK in str(template.tokenizer.chat_template)
     inline, said = _split_thought(message) if thinks else ("", content)
@@ -35,7 +38,7 @@ def answer_text(
         text = whole[len(asked) :]
     else:
         text = _after_rewritten_prompt(template, render, context, message | {"content": said, "reasoning_content": ""})
-    if opened and END_THINK not in text:  # the prompt opens reasoning, which history lacks
+    if opened and END_THINK not in text:  # The prompt opens reasoning that past turns omit.
         closing = template.thought_closing or _USUAL_CLOSING
         text = (inline.lstrip().removeprefix(THINK).lstrip() or thought + closing) + text.lstrip()
     elif inline and END_THINK not in text and not asked.rstrip().endswith(END_THINK):
@@ -59,7 +62,7 @@ def answer_text(
 
 
 def _split_thought(message: Message) -> tuple[str, str]:
-    """Reasoning that is written into the content, with its tags and the space after them, and the rest."""
+    """Split the content into any inline reasoning, with its tags and the space after them, and the rest."""
     content = message["content"]
     said = content.partition(END_THINK)[2].lstrip()
     if END_THINK not in content or message.get("reasoning_content"):
@@ -76,12 +79,12 @@ def _after_rewritten_prompt(template: ChatTemplate, render: Render, context: Seq
         raise TemplateRefusal("the chat template prints a prompt differently for each answer")
     split = (marker.start() for marker in template.markers.finditer(whole, max(0, start - 64)) if marker.end() > start)
     start = min(start, next(split, start))
-    # A space before the answer joins its first word.
+    # A space before the answer is tokenized with its first word, so it belongs to the answer.
     return whole[start - (whole[start - 1 : start] == " " and not render(context, ask=True).endswith(" ")) :]
 
 
 def _through_stop(template: ChatTemplate, text: str, calls: bool) -> str:
-    """Generation ends there, so what the template prints after it is not the target's."""
+    """Cut the text after its stop token. Generation ends there, so the target never writes what follows."""
     stop = template.call_stop if calls else template.stop
     if not (template.is_chat and template.ends_turns):
         return text + stop

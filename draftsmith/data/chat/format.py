@@ -1,4 +1,4 @@
-"""Rows -> prompts, and token ids with their loss masks."""
+"""Turning rows into prompts, and into token ids with their loss masks."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ _NO_OPTIONS = ChatOptions()
 
 
 class ChatFormat:
-    """Past `longest` tokens, a prompt or an example is not tokenized to its end. `date` replaces today's."""
+    """Tokenizing stops soon after `longest` tokens. Templates that print the date get `date` instead of today's."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class ChatFormat:
             raise DraftsmithError(f"The conversation cannot be used: {problem}.") from None
         prompt = self.prompt(given, offered, template_args)
         if offered and (problem_with_tools := self._problem_with_tools):
-            self._problem_with_tools = None  # it is said once
+            self._problem_with_tools = None  # Warn only once.
             warn(problem_with_tools)
         return prompt, offered or self.options.tools
 
@@ -69,7 +69,7 @@ class ChatFormat:
         return list(example.tokens[:length])
 
     def prompt_key(self, row: Row) -> str:
-        """`row.content_key()`, except that rendered text is known by its prompt and not by its answers too."""
+        """Like `row.content_key()`, but rendered text is identified by its prompt alone, without its answers."""
         if row.text is None:
             return row.content_key()
         return Row(text=self.tokenizer.decode(self.first_prompt(row))).content_key()
@@ -104,14 +104,14 @@ class ChatFormat:
 
     @cached_property
     def keeps_history(self) -> bool:
-        """Whether a prompt continues the turn before it, even if that has reasoning."""
+        """Whether the template keeps earlier turns unchanged in later prompts, even if they have reasoning."""
         thoughtful = ANSWER | {"content": f"<think>\nWell.\n</think>\n\n{PROBE}"}
         return len(ChatFormat(self.tokenizer, self.options).examples(Row((QUESTION, thoughtful) * 2))[0]) == 1
 
     def user_opening(self) -> list[int]:
-        """The tokens after which the target, left to write, plays the user."""
+        """The tokens that open a user's turn. Continuing from them, the target writes a prompt of its own."""
         if self.is_chat:
-            # The tokens before the text are those that do not depend on it: a space may join its first word.
+            # A final space may be tokenized with the first word, so keep only the tokens that two words share.
             one, another = (self.encode(self._around_question()[0] + word) for word in ("The", "A"))
             return one[: shared_length(one, another)]
         for token in (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id):
@@ -139,7 +139,7 @@ class ChatFormat:
         return before, after
 
     def _whole(self, row: Row) -> Example:
-        """In text that the target's template rendered, the answers are supervised. In any other, all but the start."""
+        """Supervise the answers in text that the target's template rendered, and otherwise all but the first token."""
         if row.input_ids is None:
             tokens, marks = self.encode.document(row.text or ""), self._landmarks
             is_rendered = marks and self.tokenizer.decode(marks.header).rstrip() in (row.text or "")

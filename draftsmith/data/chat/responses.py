@@ -1,4 +1,4 @@
-"""From what a target writes to a message with its reasoning and tool calls apart, whole or as it is written."""
+"""Parsing what a target writes into a message's content, reasoning and tool calls, whole or as a stream."""
 
 import re
 import secrets
@@ -17,7 +17,8 @@ from draftsmith.data.records.messages import REASONING_KEYS, tool_call
 from draftsmith.data.records.values import first_of
 from draftsmith.data.rows import Message
 
-_ANCHOR = "\0"  # of our own response templates, whose prefix is only what the prompt has opened
+# Our own response templates get only the marker that the prompt opened as their prefix, so their anchor never occurs.
+_ANCHOR = "\0"
 _MALFORMED = ValueError, LookupError, TypeError, RecursionError, UnusableRow, BrokenRow
 _TAIL_TOKENS = 16
 
@@ -50,13 +51,13 @@ class ResponseFormat:
 
     @cached_property
     def special(self) -> re.Pattern[str]:
-        """Matches the tokens that are no part of any text."""
+        """Matches the special tokens, which are removed from every part of a message."""
         tokens = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
         return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
     @cached_property
     def _fields(self) -> dict[str, syntaxes.Field]:
-        """A syntax for calls is taken if it reads back a call that the chat template prints."""
+        """The fields of a response template. Its syntax for calls is the first that parses the chat template's own."""
         source = str(self.tokenizer.chat_template) if self.template.is_chat else ""
         if channels := [fields for marker, fields in syntaxes.CHANNELS.items() if marker in source]:
             return channels[0]
@@ -77,7 +78,7 @@ class ResponseFormat:
 
 
 class ResponseReader:
-    """Of one answer. If it `parses`, it must be given text that keeps its special tokens."""
+    """Parses one answer. If `parses` is set, the text that it is given must keep its special tokens."""
 
     def __init__(
         self, format_: ResponseFormat | None, schema: dict[str, Any] | None, prefix: str, tools: Tools
@@ -85,12 +86,12 @@ class ResponseReader:
         self.parses = schema is not None
         self._format, self._schema, self._prefix, self._tools = format_, schema, prefix, list(tools) or None
         self._parser: Any = None
-        self._streams = True  # until a call begins, which may turn out to be malformed and so to be content
+        self._streams = True  # Streaming stops when a call begins, since a malformed call becomes content.
         self._sent = {"content": "", "reasoning": ""}
         self._held = dict(self._sent)  # white space that may turn out to end its field
 
     def feed(self, text: str) -> Delta:
-        """What more of the message is certain, after this further text."""
+        """Take further text, and return the parts of the message that have become certain."""
         if not (self._format and self._schema):
             self._sent["content"] += text
             return Delta(text)
@@ -126,7 +127,7 @@ class ResponseReader:
                 break
         if message["content"] or "tool_calls" in message:
             return message
-        # In channels, what lies outside those that were read would be lost.
+        # In a format with channels, text outside the recognised channels would be lost, so it becomes the content.
         thought = message.get("reasoning_content", "")
         rest = text.rpartition(thought)[2] if thought else text
         is_lost = "open_pattern" in self._schema["fields"].get("content", {}) and (not thought or "to=" in rest)
@@ -149,16 +150,18 @@ class ResponseReader:
         return {"role": "assistant", "content": content} | {key: part for key, part in parts.items() if part}
 
     def _ends_inside_a_call(self, format_: ResponseFormat, text: str, schema: dict[str, Any]) -> bool:
-        """The parser would close it, and return what it has so far."""
+        """The parser would silently close an unfinished call, and return it with incomplete arguments."""
         if text.endswith(tuple(filter(None, (format_.template.stop, format_.template.call_stop)))):
             return False
         events = format_.tokenizer.get_response_parser(schema, prefix=self._prefix).feed(f"{text}<\0")
-        marks = [each["type"] for each in events if each["field"] == "tool_calls" and each["type"] != "region_chunk"]
+        marks = [
+            event["type"] for event in events if event["field"] == "tool_calls" and event["type"] != "region_chunk"
+        ]
         return marks[-1:] == ["region_open"]
 
 
 def verbatim_reader() -> ResponseReader:
-    """For a prompt that is no chat."""
+    """A reader that parses nothing, for a prompt that is not a chat."""
     return ResponseReader(None, None, "", ())
 
 
@@ -171,5 +174,5 @@ def _without_calls(schema: dict[str, Any]) -> dict[str, Any]:
 
 
 def _call_id() -> str:
-    """Nine letters and digits, which is all that Mistral's templates take back."""
+    """Nine letters and digits, which is the only form of id that Mistral's templates accept."""
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(9))

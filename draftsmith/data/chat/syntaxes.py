@@ -1,6 +1,6 @@
 """How model families write reasoning and tool calls, as fields of transformers' response templates.
 
-They serve for tokenizers that bring no response template of their own.
+They are used for tokenizers that have no response template of their own.
 """
 
 from typing import Any
@@ -9,7 +9,7 @@ Field = dict[str, Any]
 
 VERBATIM: Field = {"content_args": {"strip": False}, "repeats": True, "join": ""}
 
-# By the marker that opens it, which counts only at the start of an answer.
+# The keys are the markers that open reasoning. A marker counts only at the start of an answer.
 REASONING: dict[str, Field] = {
     "<think>": {"open_pattern": r"^\s*<think>", "close_pattern": r"</think>\s*"},
     "[THINK]": {"open_pattern": r"^\s*\[THINK\]", "close_pattern": r"\[/THINK\]\s*"},
@@ -18,7 +18,7 @@ REASONING: dict[str, Field] = {
 
 
 def _call(opening: str, closing: str, content: str = "json", **arguments: Any) -> Field:
-    """The opening captures the function's name, and the body is its arguments."""
+    """A field for tool calls. If `opening` captures the function's name, the body holds only its arguments."""
     field = {"open_pattern": rf"\s*{opening}", "close_pattern": rf"(?:{closing})(?:\s*(?=<|$))?", "repeats": True}
     named = {"name": "{name}", "arguments": "{content}"} if "?P<name>" in opening else "{content}"
     return field | {"content": content, "content_args": arguments, "transform": {"type": "function", "function": named}}
@@ -57,13 +57,12 @@ _TO_BODY = r"(?:(?!<\|message\|>).)*<\|message\|>"
 
 def _channels(thought: str, text: str, call: Field, closing: str) -> dict[str, Field]:
     parts = {"reasoning_content": thought, "content": text}
-    return {name: VERBATIM | {"open_pattern": each, "close_pattern": closing} for name, each in parts.items()} | {
-        "tool_calls": call
-    }
+    fields = {name: VERBATIM | {"open_pattern": opening, "close_pattern": closing} for name, opening in parts.items()}
+    return fields | {"tool_calls": call}
 
 
 _END_HARMONY, _END_MUSE, _END_INKLING = r"<\|(?:end|return|call)\|>", r"<\|eo[mt]\|>", r"<\|end_message\|>"
-# Families that write every part in a channel of its own, by a marker of their chat templates.
+# These families write every part in its own channel. Each key is a marker that identifies the family's chat template.
 CHANNELS: dict[str, dict[str, Field]] = {
     "<|channel|>final": _channels(  # gpt-oss, which names a call's recipient before the channel or after it
         r"<\|channel\|>analysis<\|message\|>",

@@ -1,4 +1,4 @@
-"""A target's chat template. All that is known about one is learned by rendering it."""
+"""A target's chat template. Its properties are discovered by rendering probe conversations."""
 
 import inspect
 import json
@@ -37,7 +37,7 @@ _TEMPLATE_FAULTS = TemplateError, TypeError, ValueError, LookupError, AttributeE
 
 
 class TemplateRefusal(DraftsmithError):
-    """A conversation that the template cannot render truly. A job skips its row, and counts it under `reason`."""
+    """The template cannot render a conversation faithfully. A job skips that row, and counts it under `reason`."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason)
@@ -69,7 +69,7 @@ class ChatOptions(Schema):
 
 
 class ChatTemplate:
-    """A base model has none, and its conversations are plain text."""
+    """A base model has no chat template, so its conversations are rendered as plain text."""
 
     def __init__(self, tokenizer: Any, options: ChatOptions, date: datetime | None = None) -> None:
         self.tokenizer, self.options, self.is_chat = tokenizer, options, bool(tokenizer.chat_template)
@@ -78,7 +78,7 @@ class ChatTemplate:
     def render(
         self, messages: Sequence[Message], tools: Tools = (), args: Mapping[str, Any] | None = None, *, ask: bool
     ) -> str:
-        """With `ask`, it ends in the opening of an answer."""
+        """With `ask`, the text ends with the generation prompt, which opens an answer."""
         calls = any(message.get("tool_calls") for message in messages)
         if calls and not self.prints_calls:
             raise TemplateRefusal("the chat template prints no tool calls")
@@ -89,13 +89,13 @@ class ChatTemplate:
         return self._apply(messages, tools, args or {}, ask, self._takes_parts, calls and self._takes_json_text)
 
     def probe(self, *messages: Message, tools: Tools = (), ask: bool = False) -> str:
-        """Empty if the template refuses them."""
+        """Render the messages, or return an empty string if the template refuses them."""
         calls = any(message.get("tool_calls") for message in messages)
         return self._tried(messages, tools, ask, self._takes_parts, calls and self._takes_json_text)
 
     @cached_property
     def prints_calls(self) -> bool:
-        """A template that refuses the probe is left to say why of each row, as with the next two."""
+        """This and the next two are also true if the probe is refused, so that each row gets the template's error."""
         return (text := self.probe(QUESTION, CALL, tools=TOOLS)).count("Hull") > 0 or not text
 
     @cached_property
@@ -124,7 +124,7 @@ class ChatTemplate:
 
     @cached_property
     def ends_turns(self) -> bool:
-        """GLM's does not: its answers end with the marker that opens the next turn."""
+        """Whether answers have an end marker. In GLM's template they end with the marker that opens the next turn."""
         return bool(self._after_last_answer.strip())
 
     @cached_property
@@ -138,12 +138,13 @@ class ChatTemplate:
         closing = last[: shared_length(last, earlier)] or last  # Phi adds an EOS after the last turn's own end
         if self.tokenizer.eos_token in closing:
             return self.tokenizer.eos_token
-        always_asks = self.probe(QUESTION) == self.probe(QUESTION, ask=True)  # so the last ones open another answer
+        # If the template always adds a generation prompt, its last markers open a new answer.
+        always_asks = self.probe(QUESTION) == self.probe(QUESTION, ask=True)
         return "".join(closing[:1] if always_asks else closing[-1:])
 
     @cached_property
     def call_stop(self) -> str:
-        """The token with which it ends a tool call."""
+        """The token with which the target ends a tool call."""
         called = self.probe(QUESTION, CALL, tools=TOOLS).rpartition("Hull")[2]
         if not self.ends_turns:
             answered = self.probe(QUESTION, CALL, _RESULT, tools=TOOLS, ask=True).rpartition("Hull")[2]
@@ -155,7 +156,7 @@ class ChatTemplate:
         return self.probe(QUESTION, ANSWER, QUESTION, ask=True).rpartition(PROBE)[2]
 
     def leading_markers(self, text: str) -> list[str]:
-        """Those with which `text` begins, side by side."""
+        """The consecutive markers with which `text` begins."""
         found, place = list[str](), len(text) - len(text.lstrip())
         while marker := self.markers.match(text, place):
             found, place = [*found, marker[0]], marker.end()
@@ -212,7 +213,7 @@ class ChatTemplate:
 
 @lru_cache(maxsize=8)
 def _dated(source: str, date: datetime) -> str:
-    """transformers passes a template no function of ours, so its calls to the clock are replaced in its source."""
+    """Write `date` into the template's source wherever it reads the clock. transformers offers no other way."""
     return _CLOCK.sub(lambda call: json.dumps(date.strftime(call[2])), source)
 
 

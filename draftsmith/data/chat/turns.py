@@ -9,25 +9,25 @@ from draftsmith.data.counts import Counts
 from draftsmith.data.readers.encoding import Encoder
 from draftsmith.data.rows import Example, Message, Row, is_cut_off
 
-_SHORT = 16  # messages, up to which every prompt is rendered whole
+_SHORT = 16  # Up to this many messages, every prompt is rendered whole.
 
 
 class Turns:
-    """A turn joins the example before it if its prompt's text continues that example's. It does not where the template
-    rewrites history, by dropping earlier reasoning for instance.
+    """A turn extends the current example if its prompt's text continues that example's text. Otherwise it starts a new
+    example, as happens when the template rewrites history by dropping earlier reasoning.
 
-    The tokens that a model writes are often not those that its text is encoded as, and they are kept. Where all answers
-    are copied, the tokens must be `exact` too: those of the prompt when it is encoded whole.
+    The tokens that a model writes often differ from the encoding of their text, and they are kept as written. When all
+    answers are copied from a dataset, `exact` also requires the tokens to equal those of the prompt encoded whole.
     """
 
     def __init__(self, template: ChatTemplate, encode: Encoder, row: Row, exact: bool = False) -> None:
         self.template, self.encode, self.exact = template, encode, exact
         self.render = partial(template.render, tools=row.tools, args=row.template_args)
         self.counts = Counts()
-        self.tokens: list[int] = []  # of the example in progress
+        self.tokens: list[int] = []  # the current example
         self._mask: list[bool] = []
-        self._texts: list[str] = []  # what they spell: the prompts' and the answers' by turns
-        self._split_a_token = False  # whether one would span a prompt and its answer, if they were encoded together
+        self._texts: list[str] = []  # the text of those tokens, alternating between prompts and answers
+        self._split_a_token = False  # whether encoding a prompt and its answer together would merge tokens across them
         self._finished: list[Example] = []
 
     @property
@@ -49,7 +49,7 @@ class Turns:
         return asked
 
     def write(self, answer: list[int]) -> None:
-        """Add the very tokens that the target wrote."""
+        """Add an answer as the exact tokens that the target wrote."""
         self._add(self.encode.spell(self.tokens, answer), answer, supervised=True)
 
     def copy(self, context: Sequence[Message], asked: str, message: Message) -> None:
@@ -62,8 +62,8 @@ class Turns:
         self.counts.add_answer(is_cut_off(message))
 
     def copy_all(self, messages: Sequence[Message], nearby: bool) -> bool:
-        """Add every answer. With `nearby`, what lies between two is read from a rendering of those turns alone, which
-        keeps the time linear. Returns whether that gave what a rendering of the whole does.
+        """Add every answer. With `nearby`, the text between two answers comes from rendering only the turns near them,
+        which keeps the time linear. Returns whether the result agrees with a rendering of the whole conversation.
         """
         last: int | None = None
         for turn in answer_turns(messages):
@@ -89,7 +89,7 @@ class Turns:
         return "".join(self._texts[:-1]) == self.render(context, ask=True)
 
     def _continue(self, so_far: str, asked: str) -> bool:
-        """Add what a prompt has beyond the text so far, if it does continue that."""
+        """If the prompt `asked` continues the text `so_far`, add the new part. Returns whether it did."""
         if not asked.startswith(so_far) or (self.exact and self._split_a_token):
             return False
         if (tokens := self.encode.after(so_far, added := asked[len(so_far) :])) is not None:
@@ -103,11 +103,11 @@ class Turns:
 
 
 def copied(template: ChatTemplate, encode: Encoder, row: Row) -> Turns:
-    """With the row's own answers."""
+    """Build the turns of a row from its own answers."""
     try:
         if (turns := Turns(template, encode, row, exact=True)).copy_all(row.messages, nearby=True):
             return turns
-    except TemplateRefusal:  # perhaps only of turns that were taken out of their conversation
+    except TemplateRefusal:  # Perhaps only the shortened conversation was refused. This raises if the whole one is.
         template.render(row.messages, row.tools, row.template_args, ask=False)
     (turns := Turns(template, encode, row, exact=True)).copy_all(row.messages, nearby=False)
     return turns
@@ -118,7 +118,7 @@ def first_question(messages: Sequence[Message]) -> int:
 
 
 def answer_turns(messages: Sequence[Message]) -> list[int]:
-    """Those to learn from. One that was cut off ends its conversation."""
+    """The indices of the answers to learn from. An answer that was cut off is the last."""
     turns = []
     for turn in range(first_question(messages) + 1, len(messages)):
         if messages[turn]["role"] == "assistant" and messages[turn].get("weight") != 0:
@@ -129,7 +129,7 @@ def answer_turns(messages: Sequence[Message]) -> list[int]:
 
 
 def _nearby(messages: Sequence[Message], turn: int) -> list[Message]:
-    """A short conversation that ends as `messages[:turn]` does: its opening, and what the answer at `turn` is to."""
+    """A short conversation that ends like `messages[:turn]`: its opening, and the messages that `turn` answers."""
     first, start = first_question(messages), turn
     while start > first and messages[start - 1]["role"] != "assistant":
         start -= 1

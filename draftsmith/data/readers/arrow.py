@@ -50,7 +50,7 @@ def undecoded(dataset: Any) -> Any:
     """A copy with plain rows. Audio, video and images stay bytes, which need no decoder and take no time."""
 
     def visit(feature: Any) -> None:
-        if hasattr(feature, "embed_storage"):  # which only those that stand for a file have
+        if hasattr(feature, "embed_storage"):  # Only features that stand for a file have this.
             feature.decode = False
         for inner in (
             feature.values() if isinstance(feature, dict) else filter(None, [getattr(feature, "feature", None)])

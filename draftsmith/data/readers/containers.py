@@ -111,7 +111,7 @@ def open_records(path: Path, encoding: str | None, columns: Columns) -> Iterator
 
 
 def _text_records(file: TextFile, columns: Columns) -> Iterator[Record]:
-    """Content counts for more than the name, since files are often misnamed."""
+    """Choose the reader by the content before the suffix, since files are often misnamed."""
     preview, suffix = file.preview(), _suffix(file.path)
     if "\0" in preview:
         raise file.error(

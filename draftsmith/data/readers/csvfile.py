@@ -9,7 +9,7 @@ from draftsmith.data.limits import MAX_ROW_CHARACTERS
 from draftsmith.data.readers.textfile import Record, TextFile
 from draftsmith.data.records.shapes import Columns, has_shape
 
-# The first stands for no delimiter, so that the commas in a one-column file stay text.
+# The first of these never occurs in text. It stands for a one-column file, whose commas are not delimiters.
 _DELIMITERS = "\x1f,;\t|"
 _HEADER_LINES = 30
 _FENCE = "```"  # closes a table that was copied out of Markdown
@@ -23,9 +23,9 @@ class Header:
 
 
 def find_header(preview: str, columns: Columns) -> Header:
-    """The line and delimiter that reveal the most known columns. Failing any, the first line with several cells.
+    """Find the line and delimiter that give the most known columns, or else the first line with several cells.
 
-    Punctuation in a name is ignored, so `prompt,` is known even when it is not split. The most cells break that tie.
+    Punctuation in a name is ignored, so `prompt,` is known even if it is not split. Such a tie goes to the most cells.
     """
     candidates = []
     for delimiter in _DELIMITERS:
@@ -33,7 +33,7 @@ def find_header(preview: str, columns: Columns) -> Header:
         for number, line in enumerate(preview.split("\n")[:_HEADER_LINES], 1):
             cells = next(csv.reader([line], delimiter=delimiter))
             found, width = columns.match(cells), sum(bool(cell.strip()) for cell in cells)
-            # One known word, straight below a line as wide, is data under an unknown header.
+            # A line with one known word, directly below a line of the same width, is data under an unknown header.
             is_data = len(found) == 1 and 1 < width == width_above
             known = len(found) if has_shape(found) and not is_data else 0
             rank = known, 0 if known else min(width, 2), -number, len(cells) if known else 0
@@ -50,7 +50,7 @@ def csv_records(file: TextFile, header: Header, columns: Columns) -> Iterator[Re
     if repeated := [name for name in known if names.count(name) > 1]:
         raise file.error(header.line, f"two columns are named {repeated[0]!r}. Rename one")
     named = max((place for place, name in enumerate(names, 1) if name.strip()), default=0)
-    # Empty columns after the only one add delimiters to each line of a file in which text needs no quotes.
+    # Unnamed columns after a single named one put delimiters at the end of each line, whose text may be unquoted.
     ending = "" if "".join(names[: named - 1]).strip() else header.delimiter * (len(names) - named)
     for line, cells, text in rows:
         if cells == names or "".join(cells).strip() in ("", _FENCE):

@@ -1,16 +1,16 @@
-"""From text to token ids, at no more cost than the tokens that can be used."""
+"""Tokenizing text, without spending time or memory on more tokens than can be used."""
 
 from dataclasses import dataclass
 from typing import Any
 
 _CHARACTERS_PER_TOKEN = 8  # more than nearly any text has
-_SEAM = 64  # characters or tokens, within which a cut can change how text is split
+_SEAM = 64  # Cutting a text can change its tokenization within this many characters or tokens of the cut.
 
 
 @dataclass(frozen=True)
 class Encoder:
     tokenizer: Any
-    longest: int | None = None  # of a text with more tokens, only a few more than these may be returned
+    longest: int | None = None  # A text with more tokens than this may be cut off soon after them.
 
     def __call__(self, text: str, special: bool = False) -> list[int]:
         size = _CHARACTERS_PER_TOKEN * (self.longest + _SEAM) if self.longest else len(text)
@@ -35,7 +35,7 @@ class Encoder:
     def spell(self, before: list[int], tokens: list[int], special: bool = True) -> str:
         """The text of `tokens` where they follow `before`, which decides on a leading space."""
         head, both = (
-            self.tokenizer.decode(each, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
-            for each in (before[-4:], before[-4:] + tokens)
+            self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+            for ids in (before[-4:], before[-4:] + tokens)
         )
         return both[len(head) :]

@@ -21,7 +21,7 @@ def hub_records(name: str, config: str | None, split: str | None) -> Iterator[Re
 
 
 def pinned(name: str, earlier: str | None = None) -> str:
-    """The name with its present commit as the revision, or the `earlier` such name for as long as the Hub has that."""
+    """Add the current commit to `name`. An `earlier` pinned name is kept for as long as the Hub has its commit."""
     with _explained(name):
         try:
             return _with_commit(earlier or name)
@@ -30,7 +30,7 @@ def pinned(name: str, earlier: str | None = None) -> str:
 
 
 def file_ids(name: str) -> dict[str, str]:
-    """By their paths. Unlike the commit, these outlast an edit of the dataset's card."""
+    """The id of each file, by its path. Unlike the commit, these stay the same when the dataset's card is edited."""
     repo, _, revision = name.partition("@")
     with _explained(name):
         tree = HfApi().list_repo_tree(repo, repo_type="dataset", revision=revision or None, recursive=True)
@@ -38,7 +38,7 @@ def file_ids(name: str) -> dict[str, str]:
 
 
 def row_count(name: str, config: str | None, split: str | None) -> int | None:
-    """The Hub counts the latest commit's rows where the card does not, but `datasets` asks only without a revision."""
+    """If the card has no count, `datasets` asks the Hub for that of the latest commit, but only without a revision."""
     repo = name.partition("@")[0]
     with _opened(repo if name != repo and name == pinned(repo) else name, config, split) as dataset:
         counts = (dataset.info.splits or {}).get(str(dataset.split))

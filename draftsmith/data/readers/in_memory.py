@@ -17,7 +17,7 @@ _HASHED_ROWS = 256
 
 
 def checked(dataset: Any) -> Any:
-    """As plain rows. Of a `DatasetDict`, the only split or else `train`."""
+    """The dataset without its format. From a `DatasetDict`, this takes the only split, or else `train`."""
     import datasets
 
     if isinstance(dataset, datasets.DatasetDict):
@@ -37,7 +37,7 @@ def dataset_records(dataset: Any) -> Iterator[Record]:
 
 
 def saved_copy(dataset: Any, cache: Path) -> Path:
-    """A folder that is named by the rows, so that the same ones resume a run, and its stored recipe repeats it."""
+    """Save the dataset in a folder named by its hash, so that a run on it can be resumed and repeated."""
     dataset, content = checked(dataset), xxhash.xxh3_128()
     if not len(dataset):
         raise DraftsmithError("The dataset is empty.")

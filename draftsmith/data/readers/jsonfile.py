@@ -11,7 +11,7 @@ from draftsmith.data.records.messages import is_message
 from draftsmith.data.records.shapes import Columns, has_shape, is_log
 
 _CHUNK = 1 << 16
-# What carries no meaning between rows: commas, the marks left by joining files, comments and Markdown fences.
+# These are skipped between rows: commas, the marks left by joining files, comments and Markdown fences.
 _GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#|```).*)++")
 _LONGEST_TOKEN = len(r"\ud83d\ude00")
 

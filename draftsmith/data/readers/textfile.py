@@ -66,7 +66,7 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextFile]:
         magic = raw.peek(8)
         opener = next((opener for start, opener in _DECOMPRESSORS.items() if magic.startswith(start)), None)
         with opener(raw, "rb") if opener else raw as binary:
-            # Despite its home, this tells UTF-8, -16 and -32 apart for any text that starts with a mark or with ASCII.
+            # Although it is in `json`, this detects UTF-8, -16 and -32 in any text that starts with a BOM or ASCII.
             encoding = encoding or json.detect_encoding(binary.read(4))
             binary.seek(0)
             with io.TextIOWrapper(binary, encoding, errors="surrogateescape") as stream:

@@ -1,6 +1,6 @@
 """Finding the request, and its settings, in a record of a gateway, a tracing tool or a batch job.
 
-A request is known by its shape, so the keys above it do not matter, nor whether it is an object or a JSON string.
+A request is recognised by its shape, under any keys, and whether it is an object or a JSON string.
 """
 
 import json
@@ -13,8 +13,8 @@ from draftsmith.data.records.messages import is_message, role_of
 from draftsmith.data.records.values import first_of, unquoted
 from draftsmith.data.rows import Logged
 
-_DEPTH = 4  # of objects above a request or a response
-_HOTTEST = 2  # that the APIs take. A higher temperature is some other kind
+_DEPTH = 4  # A request or a response is looked for under at most this many levels of objects.
+_HOTTEST = 2  # No API takes a higher temperature, so a higher value is not a sampling setting.
 _CONVERSATION_KEYS = ("messages", "contents", "input", "args", "gen_ai.input.messages")
 _SYSTEM_KEYS = ("system", "instructions", "system_instruction", "systemInstruction", "gen_ai.system_instructions")
 _LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens", "maxOutputTokens")
@@ -31,14 +31,14 @@ Request = dict[str, Any]  # with `messages` or `prompt`, and perhaps `system`, `
 
 
 def find_request(value: Any) -> Request | None:
-    """The outermost request in `value`, leaving aside whatever its key calls an answer."""
+    """The outermost request in `value`. Keys whose names suggest an answer are not searched."""
     if turns_in(value):
         return _as_request({"messages": value})
     return next(filter(None, map(_as_request, objects_in(value, answers=False))), None)
 
 
 def is_damaged_request(value: Any) -> bool:
-    """Of one in which `find_request` finds none: whether it is meant as a request all the same."""
+    """Whether a value in which `find_request` finds nothing was nevertheless meant to be a request."""
     if isinstance(value := parsed(value), str):
         return bool(_REQUEST_START.match(value))
     return isinstance(value, dict) and "model" in value and not value.keys().isdisjoint(("messages", "prompt", "input"))
@@ -47,13 +47,13 @@ def is_damaged_request(value: Any) -> bool:
 def request_options(record: dict[str, Any]) -> Request:
     """The tools and template arguments that some tools keep apart, under a key such as `model_parameters`."""
     holders = objects_in(record, answers=False)
-    apart = (parsed(value) for each in holders for key, value in each.items() if "param" in key.lower())
-    options = next((each for each in apart if isinstance(each, dict)), {})
+    apart = (parsed(value) for holder in holders for key, value in holder.items() if "param" in key.lower())
+    options = next((value for value in apart if isinstance(value, dict)), {})
     return {"tools": options.get("tools"), "chat_template_kwargs": template_args(options) | template_args(record)}
 
 
 def template_args(body: dict[str, Any]) -> dict[str, Any]:
-    """As vLLM passes them to the chat template."""
+    """The variables that vLLM would pass to the chat template for this request."""
     extra = parsed(body.get("extra_body"))
     given = parsed(((extra if isinstance(extra, dict) else {}) | body).get("chat_template_kwargs"))
     effort = {"reasoning_effort": body["reasoning_effort"]} if body.get("reasoning_effort") else {}
@@ -61,10 +61,10 @@ def template_args(body: dict[str, Any]) -> dict[str, Any]:
 
 
 def logged_settings(record: dict[str, Any]) -> Logged:
-    """The outermost of each, under its own name or as an attribute such as `gen_ai.request.temperature`."""
+    """The outermost value of each setting, under its own name or one such as `gen_ai.request.temperature`."""
     found: dict[str, Any] = {}
-    for each in objects_in(record):
-        for key, value in each.items():
+    for holder in objects_in(record):
+        for key, value in holder.items():
             found.setdefault(key.rpartition(".")[2], value)
     numbers = {field: number(first_of(found, keys)) for field, keys in _NUMBERS.items()}
     if (temperature := numbers.pop("temperature")) and temperature > _HOTTEST:
@@ -77,12 +77,12 @@ def suggests_answer(key: str) -> bool:
 
 
 def objects_in(value: Any, answers: bool = True) -> Iterator[dict[str, Any]]:
-    """Level by level. Lists are not entered, so nothing in a conversation is taken for a setting."""
+    """Yield nested objects breadth first. Lists are not entered, so no part of a message is taken for a setting."""
     level = [value]
     for _ in range(_DEPTH + 1):
-        objects = [each for each in map(parsed, level) if isinstance(each, dict)]
+        objects = [item for item in map(parsed, level) if isinstance(item, dict)]
         yield from objects
-        level = [child for each in objects for key, child in each.items() if answers or not suggests_answer(key)]
+        level = [child for holder in objects for key, child in holder.items() if answers or not suggests_answer(key)]
 
 
 def turns_in(value: Any) -> list[Any] | None:
@@ -94,7 +94,7 @@ def turns_in(value: Any) -> list[Any] | None:
 
 
 def parsed(value: Any) -> Any:
-    """Any text is tried, even if it was encoded twice. One that is nested too deeply to be a request is just text."""
+    """Parse text as JSON, even if it was encoded twice. Text that is malformed or nested too deeply stays text."""
     try:
         return unquoted(json.loads(value) if isinstance(value, str) and value.startswith('"{') else value)
     except (BrokenRow, ValueError):
@@ -102,7 +102,7 @@ def parsed(value: Any) -> Any:
 
 
 def number(value: Any) -> float | None:
-    """A table's cell holds one as text."""
+    """A non-negative number, which may be written as text as in a table's cell. Anything else gives None."""
     try:
         return found if 0 <= (found := float(value)) < 2**31 else None
     except (TypeError, ValueError, OverflowError):
@@ -121,7 +121,7 @@ def _as_request(body: dict[str, Any]) -> Request | None:
         offered = [turn["content"] for turn in turns if _is_definition(turn)]
         return (
             beside
-            | {"messages": [each for each in turns if not _is_definition(each)]}
+            | {"messages": [turn for turn in turns if not _is_definition(turn)]}
             | ({"tools": offered} if offered else {})
         )
     prompt, is_call = (

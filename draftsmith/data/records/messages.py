@@ -1,4 +1,4 @@
-"""Messages, tool calls and tools in their many spellings -> those of OpenAI's chat API."""
+"""Converting the many forms of messages, tool calls and tools into those of OpenAI's chat API."""
 
 import json
 import unicodedata
@@ -41,7 +41,9 @@ def conversation(turns: list[Any], roles: Mapping[str, str]) -> tuple[Message, .
     """Normalise `turns`, leaving out empty system messages and an empty last answer."""
     if len(turns) > MAX_MESSAGES:
         raise BrokenRow(f"the conversation has more than the limit of {MAX_MESSAGES:,} messages. Split it")
-    messages = [each for each in normalised(turns, roles) if each["role"] != "system" or not _is_empty(each)]
+    messages = [
+        message for message in normalised(turns, roles) if message["role"] != "system" or not _is_empty(message)
+    ]
     if messages and messages[-1]["role"] == "assistant" and _is_empty(messages[-1]):
         messages.pop()
     if all(map(_is_empty, messages)):
@@ -60,7 +62,7 @@ def normalised(turns: list[Any], roles: Mapping[str, str] | None = None) -> list
 
 
 def is_message(value: Any) -> bool:
-    """The Responses API lists reasoning, calls and results beside its messages, so they count too."""
+    """The Responses API lists reasoning, calls and results alongside its messages, so those count as messages too."""
     return _named_role(value) is not None or role_of(value) is not None
 
 
@@ -107,7 +109,7 @@ def from_client(message: Mapping[str, Any]) -> Message:
 
 
 def on_the_wire(message: Message) -> Message:
-    """The API takes a tool call's arguments as a JSON string."""
+    """The message as OpenAI's API sends it, with each tool call's arguments as a JSON string."""
     calls = [
         {"id": f"call_{number}", **call, "function": {**call["function"], "arguments": arguments}}
         for number, call in enumerate(message.get("tool_calls", ()))
@@ -117,7 +119,7 @@ def on_the_wire(message: Message) -> Message:
 
 
 def tool_call(call: Any, strict: bool = True) -> dict[str, Any]:
-    """Unless `strict`, malformed arguments stay text: an agent sends a bad call back with its error."""
+    """Unless `strict`, malformed arguments are kept as text, since agents send a bad call back with its error."""
     function = unquoted(call.get("function") or call) if isinstance(call, dict) else None
     if not isinstance(function, dict) or not function.get("name"):
         raise UnusableRow("a tool call without a name")
@@ -129,9 +131,9 @@ def tool_call(call: Any, strict: bool = True) -> dict[str, Any]:
 
 
 def _gathered(turns: list[Any]) -> list[dict[str, Any]]:
-    """The Responses API's items of one answer become the blocks of one message."""
+    """Join the Responses API's separate items of one answer into one message, as its blocks."""
     gathered: list[dict[str, Any]] = []
-    blocks: list[Any] = []  # of the last message, while it is an answer that items are joining
+    blocks: list[Any] = []  # the content of the last message, while further items may join it
     for turn in turns:
         if not is_message(turn):
             raise BrokenRow(f'a message should look like {{"role": "user", "content": "..."}}, not {turn!r:.60}')
@@ -156,7 +158,7 @@ def _gathered(turns: list[Any]) -> list[dict[str, Any]]:
 
 
 def _messages(turn: dict[str, Any], roles: Mapping[str, str]) -> Iterator[Message]:
-    """Each result among a turn's blocks is a message of its own."""
+    """Convert one turn. Each tool result among its blocks becomes a message of its own."""
     if (role := roles.get(_spelling(turn["role"]))) is None:
         raise UnusableRow(f"{UNKNOWN_ROLE} {_spelling(turn['role'])!r:.30}")
     content, calls = first_of(turn, _CONTENT_KEYS), turn.get("tool_calls") or turn.get("function_call")
@@ -164,8 +166,8 @@ def _messages(turn: dict[str, Any], roles: Mapping[str, str]) -> Iterator[Messag
     if role == "call":
         role, content, calls = "assistant", None, content
     if isinstance(content, list):
-        thoughts, called, results = ([each for each in content if _kind(each) in kinds] for kinds in _BLOCKS)
-        content = [each for each in content if not any(_kind(each) in kinds for kinds in _BLOCKS)]
+        thoughts, called, results = ([block for block in content if _kind(block) in kinds] for kinds in _BLOCKS)
+        content = [block for block in content if not any(_kind(block) in kinds for kinds in _BLOCKS)]
         reasoning, calls = list(filter(None, map(_thought, thoughts))) or reasoning, calls or called
         yield from map(_result, results)
         if results and not content:
@@ -176,7 +178,7 @@ def _messages(turn: dict[str, Any], roles: Mapping[str, str]) -> Iterator[Messag
         "tool_call_id": as_text(turn.get("tool_call_id")),
         "name": as_text(turn.get("name")),
     }
-    message: Message = {"role": role, "content": as_text(content)} | {key: each for key, each in extras.items() if each}
+    message: Message = {"role": role, "content": as_text(content)} | {key: part for key, part in extras.items() if part}
     if role == "assistant":
         message |= ({"weight": 0} if turn.get("weight") == 0 else {}) | (CUT_OFF if is_cut_off(turn) else {})
     yield message
@@ -194,7 +196,7 @@ def _result(block: dict[str, Any]) -> Message:
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:
-    """Anthropic's API and the Responses API do not nest the function. One that the server runs stays as it is."""
+    """Nest the function, which Anthropic's and the Responses API do not. A provider's built-in tool stays as it is."""
     if "function" in tool or tool.get("type", "function") not in ("function", "custom"):
         return tool
     kept = (key for key in tool if key not in ("type", "cache_control"))
@@ -228,7 +230,7 @@ def _unserialised(turn: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_provided(kind: str) -> bool:
-    """Such as the Responses API's `web_search_call`, whose result the log does not have."""
+    """Whether the provider ran this tool itself, as with `web_search_call`. The log then lacks its result."""
     return kind.endswith(("_call", "_call_output", "_list_tools", "_reference")) and kind not in (*_CALLS, *_RESULTS)
 
 

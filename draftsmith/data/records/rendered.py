@@ -10,10 +10,10 @@ from draftsmith.data.rows import shared_length
 
 @dataclass(frozen=True)
 class Landmarks:
-    header: list[int]  # between a user's text and any answer, from the token that closes the user's turn
-    prefill: list[int]  # what a prompt has after that, such as the opening of reasoning
+    header: list[int]  # the tokens between a user's text and any answer, starting with the end of the user's turn
+    prefill: list[int]  # the tokens that a prompt has after the header, such as the opening of reasoning
     stops: frozenset[int]
-    closing: list[int]  # ends an earlier answer, where no stop token does
+    closing: list[int]  # the token that ends an earlier answer, if that is not a stop token
 
     @classmethod
     def of(cls, template: ChatTemplate, encode: Encoder) -> Self:
@@ -28,7 +28,7 @@ class Landmarks:
         )
 
     def mask(self, tokens: list[int]) -> tuple[bool, ...]:
-        """The answers. gpt-oss closes each channel of one as it does a turn, and then repeats the header."""
+        """Mark the answers' tokens. Within one answer, gpt-oss ends each channel like a turn and repeats the header."""
 
         def has(part: list[int], start: int) -> bool:
             return start >= 0 and tokens[start : start + len(part)] == part

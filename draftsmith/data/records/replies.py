@@ -19,7 +19,7 @@ _TEXT_KEYS = (
     "output_text",
     "completion",
 )
-_ENVELOPE_KEYS = {"error", "detail", "status_code", "choices", "object", "usage"}  # of a body that holds no answer
+_ENVELOPE_KEYS = {"error", "detail", "status_code", "choices", "object", "usage"}  # These mark an API's envelope.
 _REASON_KEYS = ("finish_reason", "finishReason", "stop_reason", "done_reason")
 _LENGTH_REASONS = ("length", "max_tokens", "max_output_tokens")
 _BLOCKS = ("text", "tool_use", "thinking", "redacted_thinking")  # Anthropic's
@@ -32,8 +32,8 @@ def find_answer(record: dict[str, Any], column: str | None) -> list[Any] | None:
         return None
     named = [
         value
-        for each in objects_in(record, answers=False)
-        for key, value in each.items()
+        for holder in objects_in(record, answers=False)
+        for key, value in holder.items()
         if key.lower() in _TEXT_KEYS or (suggests_answer(key) and not isinstance(parsed(value), str))
     ]
     candidates = [record[column], *named] if column else named
@@ -48,9 +48,9 @@ def structured_answer(value: Any) -> list[Any] | None:
         value = [event for event in map(parsed, lines) if isinstance(event, dict)]
     is_object, value = not isinstance(value, str), parsed(value)
     if isinstance(value, list) and value and len(items := list(_dicts(value))) == len(value):
-        if all("choices" in each for each in items):
+        if all("choices" in item for item in items):
             return _streamed(items)
-        if all(each.get("type") in _BLOCKS for each in items) and (is_object or len(items[0]) > 1):
+        if all(item.get("type") in _BLOCKS for item in items) and (is_object or len(items[0]) > 1):
             return [{"role": "assistant", "content": value}]
     if turns := next(filter(None, map(_api_answer, objects_in(value))), None):
         return turns
@@ -61,21 +61,21 @@ def structured_answer(value: Any) -> list[Any] | None:
 
 
 def is_failure(value: Any) -> bool:
-    """Of a response in which `structured_answer` finds none: whether it is something other than an answer's text."""
+    """Whether a response in which `structured_answer` finds nothing is an error, rather than an answer's text."""
     if isinstance(body := parsed(value), dict):
         return not body or not _ENVELOPE_KEYS.isdisjoint(body)
     return isinstance(body, str) and (body.startswith(_EVENTS) or body == "null")
 
 
 def is_response(body: dict[str, Any]) -> bool:
-    """A dataset of multiple-choice questions has `choices` too, but none with an answer's message or ending."""
+    """Whether this is an API's response. Multiple-choice datasets also have `choices`, but without messages."""
     choice = next(_dicts(first_of(body, ("choices", "candidates"))), {})
     answers = is_message(first_of(choice, ("message", "content"))) or "finish_reason" in choice
     return answers or body.get("object") == "response"
 
 
 def holds_response(record: dict[str, Any]) -> bool:
-    """As each row of a batch job's output does, even for a request that failed."""
+    """Whether the record contains a response. Every row of a batch job's output counts, even if its request failed."""
     return any(map(is_response, objects_in(record))) or {"custom_id", "error"} <= record.keys()
 
 
@@ -85,7 +85,7 @@ def _answer(value: Any) -> list[Any] | None:
 
 
 def _api_answer(body: dict[str, Any]) -> list[Any] | None:
-    """That of a response of the chat, completions, Responses, Anthropic or Gemini API, or of a LangChain run."""
+    """The answer in a response of the chat, completions, Responses, Anthropic or Gemini API, or in a LangChain run."""
     choice = next(_dicts(first_of(body, ("choices", "candidates", "generations"))), {})
     details = next(_dicts([choice.get("generation_info"), body.get("incomplete_details")]), {})
     if is_message(message := first_of(choice, ("message", "content"))):

@@ -58,7 +58,7 @@ class Columns(Schema):
         return self.model_dump(exclude_none=True)
 
     def match(self, columns: Iterable[str]) -> dict[str, str]:
-        """Field -> the one of `columns` that holds it. Case, spaces and punctuation in names do not matter."""
+        """Map each field to the one of `columns` that holds it. Case, spaces and punctuation in names do not matter."""
         free = {_plain(column): column for column in columns}
         found = {field: free.pop(_plain(name)) for field, name in self.named.items() if name and _plain(name) in free}
         if "assistant" not in free:
@@ -106,7 +106,7 @@ def to_row(record: dict[str, Any], columns: Columns, roles: Mapping[str, str], o
     request = _request(record, main, found) or {}
     fields |= {key: value for key, value in request.items() if value and columns.named.get(key) is None}
     match "log" if request else main:
-        case "log" if _RENDERED.search(request.get("prompt", "")):  # as the completions API is sent a chat
+        case "log" if _RENDERED.search(request.get("prompt", "")):  # a chat rendered by the client
             written = [message["content"] for message in normalised(find_answer(record, None) or [])]
             return "log", replace(row, text="".join([request["prompt"], *written]))
         case "log":
@@ -142,7 +142,7 @@ def to_row(record: dict[str, Any], columns: Columns, roles: Mapping[str, str], o
 
 
 def _request(record: dict[str, Any], main: str | None, found: dict[str, str]) -> Request | None:
-    """A logged request: one inside the main column, the record itself, or one anywhere if it has no such column."""
+    """Find a logged request in the main column or as the record itself. Without a main column, search anywhere."""
     if main is None or (main == "messages" and not unquoted(record[found[main]])):  # LiteLLM leaves that empty
         return find_request(record)
     value = record[found[main]]

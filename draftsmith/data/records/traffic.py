@@ -11,13 +11,13 @@ import numpy as np
 from draftsmith.data.rows import Logged
 from draftsmith.data.source import Reader, Source
 
-SAMPLED_ROWS = 1000  # the first of each source
-_COVERED = 95  # percent of the logged lengths
+SAMPLED_ROWS = 1000  # This many rows are read from the start of each source.
+_COVERED = 95  # the percentile of the logged lengths that is reported
 
 
 @dataclass(frozen=True)
 class Traffic:
-    """Each is None unless at least half of the rows record it."""
+    """Each field is None unless at least half of the rows record it."""
 
     temperature: float | None = None  # the median
     max_tokens: int | None = None  # the median
@@ -33,7 +33,7 @@ class Traffic:
             return values if 2 * len(values) >= len(rows) else []
 
         temperature, limit = (
-            median_low(each) if each else None for each in map(recorded, ("temperature", "max_tokens"))
+            median_low(values) if values else None for values in map(recorded, ("temperature", "max_tokens"))
         )
         prompt, answer = (
             int(np.percentile(lengths, _COVERED, method="higher")) if (lengths := recorded(name)) else None
@@ -46,7 +46,10 @@ class Traffic:
         return cls.of(row.logged for source in sources for row in islice(Reader(source), SAMPLED_ROWS))
 
     def answer_length(self, shortest: int) -> int | None:
-        """A limit that cuts few more answers than the logged one did. One below `shortest` would save nothing."""
+        """A limit that cuts off few more answers than the logged one did.
+
+        Short answers do not lower it below `shortest`, since that would save nothing.
+        """
         enough = self.answer_tokens and max(shortest, self.answer_tokens * 5 // 4)
         return min(filter(None, (enough, self.max_tokens)), default=None)
 

@@ -1,4 +1,4 @@
-"""Small readings of the loosely typed values in a record."""
+"""Reading the loosely typed values in a record."""
 
 import ast
 import json
@@ -31,7 +31,7 @@ def _python_literal(text: str) -> Any:
 
 
 def as_list(value: Any, what: str) -> list[Any]:
-    """A list, which a table's cell holds as text."""
+    """`value` as a list. It may be written as text, as in a table's cell."""
     value = unquoted(value)
     if value is None or value == "":
         return []
@@ -54,4 +54,4 @@ def follow(value: Any, path: str) -> Any:
     if path in value:
         return value[path]
     inside = (follow(value[key], path[len(key) + 1 :]) for key in value if path.startswith(f"{key}."))
-    return next((each for each in inside if each is not None), None)
+    return next((found for found in inside if found is not None), None)

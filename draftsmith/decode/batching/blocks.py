@@ -54,7 +54,7 @@ class BlockManager:
 
     def grow(self, pages: int) -> None:
         self.holders, self.last_used = (
-            np.pad(each, (0, pages - self.pages)) for each in (self.holders, self.last_used)
+            np.pad(values, (0, pages - self.pages)) for values in (self.holders, self.last_used)
         )
 
     def allocate(self, count: int) -> list[int]:

@@ -27,13 +27,13 @@ def compact(
 ) -> tuple[Moves, Sequence[Generation]]:
     """Returns the moves, which must be made all at once, and the sequences whose pages have changed."""
     moves: Moves = {}
-    spare = blocks.pages - 1 - sum(len(each.pages) for each in running)
+    spare = blocks.pages - 1 - sum(len(generation.pages) for generation in running)
     ample = spare >= (1 - AMPLE) * blocks.pages
-    for each in changed:
-        if is_contiguous(each.pages) or not (ample or blocks.holders[each.pages].max() == 1):
+    for generation in changed:
+        if is_contiguous(generation.pages) or not (ample or blocks.holders[generation.pages].max() == 1):
             continue
-        if start := _window(blocks, each.pages):
-            _then(moves, _relocate(blocks, [each], [start]))
+        if start := _window(blocks, generation.pages):
+            _then(moves, _relocate(blocks, [generation], [start]))
         elif ample:  # no gap is large enough, so lay them all out anew, with the spare pages shared between them
             sizes = [len(other.pages) + spare // len(running) for other in running]
             _then(moves, _relocate(blocks, running, np.cumsum([1, *sizes[:-1]]).tolist()))
@@ -61,16 +61,20 @@ def _window(blocks: BlockManager, pages: list[int]) -> int | None:
 def _relocate(blocks: BlockManager, sequences: Sequence[Generation], starts: Sequence[int]) -> Moves:
     """Move each sequence to its start. No other sequence may hold those pages, and cached ones are moved away."""
     copies: Moves = {}
-    for each, start in zip(sequences, starts, strict=True):
-        blocks.holders[each.pages] -= 1
-        written = pages_for(each.prefilled if each.prefilled < each.to_prefill else len(each.tokens))
-        copies |= enumerate(each.pages[:written], start)
-        each.pages = list(range(start, start + len(each.pages)))
+    for generation, start in zip(sequences, starts, strict=True):
+        blocks.holders[generation.pages] -= 1
+        written = pages_for(
+            generation.prefilled if generation.prefilled < generation.to_prefill else len(generation.tokens)
+        )
+        copies |= enumerate(generation.pages[:written], start)
+        generation.pages = list(range(start, start + len(generation.pages)))
     # A page's hash goes with it, unless it stays in use where it is.
     renamed = {page: place for place, page in copies.items() if not blocks.holders[page]}
-    for each in sequences:
-        blocks.hold(each.pages)
-    displaced = [page for each in sequences for page in each.pages if page in blocks.cached and page not in renamed]
+    for generation in sequences:
+        blocks.hold(generation.pages)
+    displaced = [
+        page for generation in sequences for page in generation.pages if page in blocks.cached and page not in renamed
+    ]
     vacant = blocks.last_used == 0
     vacant[list(renamed)] = True
     for page, place in zip(displaced, (vacant & (blocks.holders == 0)).nonzero()[0].tolist(), strict=False):

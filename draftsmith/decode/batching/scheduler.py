@@ -55,7 +55,7 @@ class Scheduler:
     @property
     def fragmentation(self) -> float:
         """The share of the running sequences' pages that do not follow the one before them."""
-        gaps = [np.diff(each.pages) != 1 for each in self.running]
+        gaps = [np.diff(generation.pages) != 1 for generation in self.running]
         return float(sum(map(np.sum, gaps)) / max(1, sum(map(len, gaps))))
 
     def schedule(self) -> list[Generation]:
@@ -119,9 +119,9 @@ class Scheduler:
         pages, features = self.blocks.find(hashes, generation.request.keep_features)
         # If another prompt is now prefilling the first uncached page, waiting for it is cheaper than computing it too.
         missing = hashes[len(pages) : len(pages) + 1]
-        if missing and any(each.hashes[len(pages) : len(pages) + 1] == missing for each in self.prefilling):
+        if missing and any(other.hashes[len(pages) : len(pages) + 1] == missing for other in self.prefilling):
             return False
-        generation.slot = min(set(range(len(self.running) + 1)) - {each.slot for each in self.running})
+        generation.slot = min(set(range(len(self.running) + 1)) - {other.slot for other in self.running})
         generation.pages = pages
         self.blocks.hold(pages)
         self.running.append(generation)
@@ -142,9 +142,9 @@ class Scheduler:
     def _reserve(self) -> bool:
         """Give every running sequence the pages for one more round. If there are too few, allocate none at all."""
         lacking = {
-            each: count
-            for each in self.running
-            if (count := pages_for(len(each.tokens) + self.lookahead) - len(each.pages)) > 0
+            generation: count
+            for generation in self.running
+            if (count := pages_for(len(generation.tokens) + self.lookahead) - len(generation.pages)) > 0
         }
         if not lacking:
             return True
@@ -154,19 +154,19 @@ class Scheduler:
         if self.blocks.held + count > self.blocks.pages:
             return False
         pages = iter(self.blocks.allocate(count))
-        for each, count in lacking.items():
-            each.pages += islice(pages, count)
-            self._changed[each] = None
+        for generation, count in lacking.items():
+            generation.pages += islice(pages, count)
+            self._changed[generation] = None
         return True
 
     def _size_pool(self, lacking: int, affordable: Callable[[], int]) -> None:
         # Contiguous sequences have their own copies of shared pages, and need gaps to grow into.
-        held = 1 + sum(len(each.pages) for each in self.running) if self.contiguous else self.blocks.held
+        held = 1 + sum(len(generation.pages) for generation in self.running) if self.contiguous else self.blocks.held
         if (needed := held + lacking) <= self.blocks.pages * (AMPLE if self.contiguous else 1):
             return
         next_up = islice(dict.fromkeys(chain(self.running, islice(self.waiting, self.slots))), self.slots)
-        most, limit = 1 + sum(pages_for(each.end + self.lookahead) for each in next_up), affordable()
-        live = min(needed, sum(pages_for(len(each.tokens)) for each in self.running))
+        most, limit = 1 + sum(pages_for(generation.end + self.lookahead) for generation in next_up), affordable()
+        live = min(needed, sum(pages_for(len(generation.tokens)) for generation in self.running))
         # Growing invalidates the captured graphs, so it leaves room for many rounds.
         headroom = max(int(_HEADROOM * live), len(self.running))
         wanted = min(max(int(needed / AMPLE) + headroom, _SMALL_POOL), int(max(needed, most) / AMPLE) + 1)

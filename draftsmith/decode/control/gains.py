@@ -101,7 +101,7 @@ class Gains:
 
     def _watch(self, verdicts: Sequence[Verdict]) -> None:
         """Start afresh if the drafter suddenly does far better or worse, as it may on a text in another language."""
-        self._hits += [bool(each.ranks) and each.sources[0] != BY_LOOKUP for each in verdicts]
+        self._hits += [bool(verdict.ranks) and verdict.sources[0] != BY_LOOKUP for verdict in verdicts]
         if len(self._hits) >= _WATCHED:
             recent, self._hits = fmean(self._hits), []
             if self._usual_hits is None:

@@ -73,5 +73,5 @@ class _OneDnnProducts(TorchDispatchMode):
 
 
 def _is_large(left: Tensor, right: Tensor) -> bool:
-    is_plain = all(type(each) in (Tensor, torch.nn.Parameter) and each.is_cpu for each in (left, right))
+    is_plain = all(type(matrix) in (Tensor, torch.nn.Parameter) and matrix.is_cpu for matrix in (left, right))
     return is_plain and left.dtype == torch.float32 and left.numel() * right.shape[1] >= _SMALLEST_PRODUCT

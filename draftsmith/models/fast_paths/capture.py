@@ -82,7 +82,7 @@ class _NoHostCopies(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(function, "__name__", "")
         indices = args[1] if name in ("__getitem__", "__setitem__") else ()
-        listed = any(isinstance(each, list) for each in (indices if isinstance(indices, tuple) else [indices]))
+        listed = any(isinstance(index, list) for index in (indices if isinstance(indices, tuple) else [indices]))
         if name in _HOST_COPIES or listed:
             raise RuntimeError(f"{name} copies between the host and the device")
         return function(*args, **(kwargs or {}))
@@ -106,9 +106,9 @@ class _Recording(TorchDispatchMode):
             raise RuntimeError(f"{operator} waits for the device")
         result = operator(*args, **(kwargs or {}))
         # A view follows its base without being replayed. `reshape` and `to` are views only sometimes.
-        given = {_storage(each) for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)}
+        given = {_storage(leaf) for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)}
         outputs = enumerate(tree_leaves(result))
-        fresh = [(at, each) for at, each in outputs if isinstance(each, Tensor) and _storage(each) not in given]
+        fresh = [(at, leaf) for at, leaf in outputs if isinstance(leaf, Tensor) and _storage(leaf) not in given]
         if fresh or (operator._schema.is_mutable and torch.Tag.inplace_view not in operator.tags):
             self.calls.append((operator, args, kwargs or {}, fresh))
         return result

@@ -180,7 +180,7 @@ class FusedBackbone:
     ) -> tuple[Tensor, list[Tensor]]:
         """The last hidden state and the tapped streams, each [tokens, width]."""
         stream = self.stock.embed_tokens(tokens)
-        cos, sin = (each[0, :, None] for each in self.stock.rotary_emb(stream, positions[None]))
+        cos, sin = (part[0, :, None] for part in self.stock.rotary_emb(stream, positions[None]))
         sin[..., : sin.shape[-1] // 2].neg_()  # so that rotating by half a head needs no negation
         tapped, normed = {0: stream}, self.norm(stream)
         for index, layer in enumerate(self.layers, start=1):

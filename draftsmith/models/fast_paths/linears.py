@@ -117,7 +117,7 @@ def mark_shared(weight: nn.Parameter) -> nn.Parameter:
 def joined_kernel(layers: Sequence[nn.Linear], precision: Precision) -> Product:
     """Frozen layers that read the same input, as one product whose outputs lie side by side."""
     if hasattr(layers[0].weight, "is_borrowed") and not _is_packable(layers[0].weight):
-        apart = layers[0] if len(layers) == 1 else lambda inputs: torch.cat([each(inputs) for each in layers], dim=-1)
+        apart = layers[0] if len(layers) == 1 else lambda inputs: torch.cat([layer(inputs) for layer in layers], dim=-1)
         return Product(apart, "stock")
     weight = torch.cat([layer.weight.detach() for layer in layers])
     bias = None if layers[0].bias is None else torch.cat([layer.bias.detach() for layer in layers])
