@@ -8,35 +8,31 @@ from torch import nn
 
 from draftsmith.doctor.figures import Work
 from draftsmith.heads.methods.eagle3 import Eagle3
-from draftsmith.models.attention.pool import PAGE, KVShapes
+from draftsmith.models import footprint
 from draftsmith.models.model import CausalLM
 
 
 def target_pass(lm: CausalLM, tokens: int, scored: int, cached: int) -> Work:
-    """Over `tokens`, of which `scored` get logits, and which attend to `cached` entries in all."""
-    layers, output = weights_of(lm.layers), weights_of(lm.output)
-    bytes_read = (layers + output) * lm.dtype.itemsize + cached * _entry_bytes(lm.cache_shapes.kv)
-    return Work(2 * (layers * tokens + output * scored), bytes_read)
+    """Count a pass over `tokens`, of which `scored` get logits, and which attend to `cached` entries in all."""
+    work = footprint.Work.of_model(lm)
+    flops = work.without_output().flops(tokens - scored) + work.flops(scored)
+    return Work(flops, work.weights_read(tokens) + cached * work.kv_bytes)
 
 
 def drafting(head: Eagle3, depth: int, width: int, cached: int) -> list[Work]:
-    """A beam's steps. The first has the newest token alone, and also fuses the target's features."""
+    """Count a beam's steps. The first has the newest token alone, and also fuses the target's features."""
     step, itemsize = weights_of(head.midlayer, head.output), head.fc.weight.element_size()
     steps = [(step + weights_of(head.fc), 1), *[(step, width)] * (depth - 1)]
-    cache = cached * _entry_bytes(head.kv_shapes)
+    cache = cached * footprint.cached_numbers(head.kv_shapes) * itemsize
     return [Work(2 * weights * tokens, weights * itemsize + cache) for weights, tokens in steps]
 
 
 def eagle3_token(lm: CausalLM, head: Eagle3) -> Work:
-    """The target's features and its logits over the draft vocabulary, and then every unrolled step."""
-    teacher = 2 * weights_of(lm.layers, head.output)
+    """Count a token of training: the target's features and draft logits, and then every unrolled step."""
+    teacher = 2 * (footprint.active_weights(lm) + weights_of(head.output))
     step = 6 * weights_of(head.midlayer) + 4 * weights_of(head.output)
     return Work(teacher + 4 * weights_of(head.fc) + head.options.unroll * step)
 
 
 def weights_of(*modules: nn.Module) -> int:
     return sum(weight.numel() for module in modules for weight in module.parameters())
-
-
-def _entry_bytes(shapes: KVShapes) -> int:
-    return sum(plane.page_bytes for pair in shapes.values() for plane in pair) // PAGE

@@ -19,7 +19,7 @@ class Gpu:
 
 
 _GIB = 2**30
-# By words of the name that the driver reports. The first that matches counts.
+# A key holds words of the name that the driver reports, and the first that matches counts.
 GPUS = {
     "b200": Gpu("B200", 179 * _GIB, 8.0e12, 2250e12, (10, 0)),
     "h200": Gpu("H200", 140 * _GIB, 4.8e12, 989e12),
@@ -31,11 +31,11 @@ GPUS = {
     "l4": Gpu("L4", 22 * _GIB, 0.3e12, 121e12, (8, 9)),
     "rtx-4090": Gpu("RTX 4090", 23 * _GIB, 1.008e12, 165e12, (8, 9)),
 }
-_UNLISTED = GPUS["l40s"]  # whose speed stands in for that of any other card
+_UNLISTED = GPUS["l40s"]  # whose speed stands in for that of any other GPU
 
 
 def compute_capability(device: torch.device) -> tuple[int, int]:
-    """(0, 0) for anything but an NVIDIA GPU."""
+    """Return CUDA's compute capability, or (0, 0) for anything but an NVIDIA GPU."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" and torch.version.cuda else (0, 0)
 
 
@@ -57,12 +57,12 @@ class Hardware:
     @classmethod
     def named(cls, name: str, devices: int = 1) -> Self:
         if (gpu := GPUS.get(name.lower())) is None:
-            raise DraftsmithError(f"There is no card {name!r}. The cards are: {', '.join(GPUS)}.")
+            raise DraftsmithError(f"There is no GPU {name!r}. The GPUs are: {', '.join(GPUS)}.")
         return cls(gpu, devices, gpu.memory)
 
     @classmethod
     def like(cls, device: torch.device, devices: int = 1) -> Self:
-        """Devices like this one, as it is now. What this process holds on a GPU counts as the run's."""
+        """Describe devices like this one, as it is now. What this process holds on a GPU counts as the run's."""
         if device.type != "cuda":
             return cls(None, devices, psutil.virtual_memory().available / devices)
         free, total = torch.cuda.mem_get_info(device)

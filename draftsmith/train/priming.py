@@ -9,8 +9,9 @@ from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT
 from draftsmith.heads.base import Drafter, Head
 from draftsmith.heads.methods.draft_model import DraftModel
-from draftsmith.heads.priming.gaps import bridge_gaps, output_projections
+from draftsmith.heads.priming.gaps import bridge_gaps
 from draftsmith.heads.priming.sample import Sample
+from draftsmith.models.anatomy import mlp_output_projections
 from draftsmith.progress import warn
 from draftsmith.train.batches.corpus import Corpus, Examples
 from draftsmith.train.batches.feed import Feed
@@ -45,7 +46,7 @@ def prime(trainee: Trainee, examples: Examples, store: Store, ranks: Ranks) -> N
 
 def _prime_cut(trainee: Trainee, student: DraftModel, examples: Examples, store: Store, ranks: Ranks) -> None:
     """Prime a student that was cut from the target. Under LoRA its layers are wrapped, and are left as they are."""
-    if projections := output_projections(student.lm):
+    if projections := mlp_output_projections(student.lm):
         feed = Feed(examples, store, student, ranks, trainee.recipe.train.micro_batch_tokens, padded=False)
         chosen = priming_examples(examples.lengths, projections[0].in_features, fewest=0)
         rows = [[example.tokens for example in row.examples] for row in feed.rows(chosen) if row.examples]

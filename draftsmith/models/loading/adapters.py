@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat, PositiveInt
 from safetensors import SafetensorError
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -30,9 +30,11 @@ _COPY = re.compile(r"\.(base_layer|original_module|modules_to_save)\.(weight|bia
 
 
 class Lora(Schema):
-    rank: PositiveInt = 16
-    alpha: PositiveFloat = 32
-    modules: list[str] | None = None  # by default every linear layer but the output layer
+    rank: PositiveInt = Field(default=16, description="The adapters' rank.")
+    alpha: PositiveFloat = Field(default=32, description="An adapter is scaled by this over the rank.")
+    modules: list[str] | None = Field(
+        default=None, description="The layers that get one. By default every linear layer but the output layer does."
+    )
 
 
 def add_adapter(model: Any, lora: Lora) -> Any:

@@ -16,6 +16,7 @@ from transformers.modeling_utils import load_state_dict
 
 from draftsmith.errors import DraftsmithError, UnsupportedModel, first_line
 from draftsmith.models.loading.multimodal import backbone_name, beside_the_language_model
+from draftsmith.models.loading.quantization import stored_quantization
 
 _UNQUANTIZED = "Give the checkpoint that it was quantized from, or one that transformers loads, such as block-wise FP8."
 # Buffers that older releases saved, and scales for quantizing the KV cache or the activations. None changes a weight.
@@ -36,7 +37,7 @@ _BESIDE = re.compile(
 
 def check_quantizer(name: str, config: Any) -> None:
     """Refuse, before its weights are fetched, a checkpoint in a format that transformers has no quantizer for."""
-    if not (settings := _quantization(config)) or settings.get("load_in_4bit") or settings.get("load_in_8bit"):
+    if not (settings := stored_quantization(config)) or settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         return
     from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 
@@ -55,7 +56,7 @@ def loading_weights(name: str, config: Any, asked: Mapping[str, Any] | None) -> 
     `asked` is the quantization to apply on loading.
     """
     check_quantizer(name, config)
-    settings = _quantization(config) or asked
+    settings = stored_quantization(config) or asked
     try:
         yield
     except torch.OutOfMemoryError:
@@ -84,7 +85,7 @@ def require_all_loaded(name: str, model: Any, report: Mapping[str, Any], folder:
     """`report` is what `from_pretrained` says of the checkpoint in `folder`."""
     unused = _significant(in_language_model(model, report["unexpected_keys"]), model, folder)
     if scales := [key for key in unused if _SCALE.search(key)]:
-        settings = _quantization(model.config)
+        settings = stored_quantization(model.config)
         cause = f"its quantizer ({_described(settings)}) does not read" if settings else "transformers would drop"
         raise UnsupportedModel(
             f"{name} is quantized, and {cause} {len(scales):,} of its tensors, such as {scales[0]}. {_UNQUANTIZED}"
@@ -161,12 +162,6 @@ def _stored_offsets(folder: Path) -> Iterator[tuple[str, torch.Tensor]]:
     for file in folder.glob("*.safetensors"):
         with safe_open(file, "pt") as tensors:
             yield from ((key, tensors.get_tensor(key)) for key in filter(_OFFSET.search, tensors.keys()))
-
-
-def _quantization(config: Any) -> dict[str, Any]:
-    found = (getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
-    settings: Any = next(filter(None, found), {})
-    return settings if isinstance(settings, dict) else settings.to_dict()
 
 
 def _described(settings: Mapping[str, Any]) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from draftsmith.models.fast_paths.arithmetic import prefers_bfloat16
 from draftsmith.models.loading.checkpoint import load_config
 from draftsmith.models.loading.in_memory import LoadedModel
+from draftsmith.models.loading.quantization import stored_quantization
 from draftsmith.models.loading.target import Target, load_target
 from draftsmith.options.loading import Loading
 from draftsmith.progress import log
@@ -33,7 +34,7 @@ def teaching_defaults(
         return {}
     config = load_config(recipe.target, loading.trust_remote_code)
     width = getattr(config.get_text_config(), "hidden_size", 0)
-    is_quantized = getattr(config, "quantization_config", None)
+    is_quantized = stored_quantization(config)
     return {TEACHING_DTYPE: "bfloat16"} if prefers_bfloat16(device, width) and not is_quantized else {}
 
 
