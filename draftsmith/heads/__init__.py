@@ -1,24 +1,19 @@
-"""Drafter architectures, one file each."""
+"""The drafting methods. Each file in `methods/` is one, and has its name with underscores in place of hyphens."""
 
-from draftsmith.heads.base import Head
-from draftsmith.heads.methods.dflash import DFlash
-from draftsmith.heads.methods.dflash2 import DFlash2
-from draftsmith.heads.methods.dspark import DSpark
-from draftsmith.heads.methods.eagle import Eagle
-from draftsmith.heads.methods.eagle3 import Eagle3
-from draftsmith.heads.methods.medusa import Medusa
-from draftsmith.heads.methods.mtp import Mtp
-from draftsmith.heads.methods.native_mtp import NativeMtp
-from draftsmith.heads.methods.redrafter import Redrafter
+from pkgutil import iter_modules
+from typing import TYPE_CHECKING
 
-HEADS: dict[str, type[Head]] = {
-    "medusa": Medusa,
-    "redrafter": Redrafter,
-    "eagle": Eagle,
-    "eagle3": Eagle3,
-    "mtp": Mtp,
-    "dflash": DFlash,
-    "dspark": DSpark,
-    "dflash2": DFlash2,
-    "native-mtp": NativeMtp,
-}
+from draftsmith.heads import methods
+from draftsmith.registry import Registry, modules_in
+
+if TYPE_CHECKING:
+    from draftsmith.heads.base import Drafter, Head
+
+DRAFT_MODEL = "draft-model"
+
+_NAMES = sorted(module.name.replace("_", "-") for module in iter_modules(methods.__path__))
+METHODS: "Registry[type[Drafter]]" = Registry(modules_in(methods.__name__, *_NAMES))
+# Every method but the draft model reads the target's hidden states.
+HEADS: "Registry[type[Head]]" = Registry(
+    modules_in(methods.__name__, *(name for name in _NAMES if name != DRAFT_MODEL))
+)

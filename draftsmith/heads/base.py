@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -30,6 +30,29 @@ SIZE_OPTIONS = {
     "head_dim": "head_size",
 }
 
+# The ways in which other toolkits store a drafter's tensors. A format says which of them it holds.
+Layout = Literal["language-model", "eagle", "eagle3", "block", "mtp-module", "medusa", "redrafter"]
+
+
+@dataclass(frozen=True)
+class GpuSize:
+    """Options that a new drafter gets on GPUs, if they fit and the run trains on enough tokens to repay them."""
+
+    options: dict[str, int]
+    least_tokens: float = 0
+
+
+TAPS = (
+    "The target's layers whose input the head reads. By default they are 2, L/2 and L − 3 of L layers, which engines "
+    "assume, or the last three if there are fewer than 7."
+)
+# These are shared by the methods that draft one token at a time, and so have the option `unroll`.
+UNROLL = (
+    "The draft depth in training. Decoding may draft deeper. A greater depth makes every step dearer, which only a "
+    "long run repays."
+)
+UNROLL_SIZES = GpuSize({"unroll": 4}), GpuSize({"unroll": 2})
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -48,27 +71,38 @@ class Drafter(nn.Module, ABC):
     is whatever its successors need. Logits and states of width 1 hold for all the nodes of their depth.
     """
 
+    name: ClassVar[str]  # of the method
+    summary: ClassVar[str]  # what it reads and how it drafts, for the reference
+    layout: ClassVar[Layout | None] = None  # None if no other toolkit can run it
+    unexportable: ClassVar[tuple[str, ...]] = ()  # options that no other toolkit has for this method
+    auto_rank: ClassVar[int | None] = None  # `--method auto` tries the lowest first, and never one without a rank
+    gpu_sizes: ClassVar[tuple[GpuSize, ...]] = ()  # the largest first
+    learning_rate: ClassVar[float]
+    optimizer: ClassVar[str] = "adamw"
+    # How far its cache runs ahead of the target's. A head reads x[j+1] at position j, beside the target's features
+    # there. A language model reads x[j], and so is one entry further on when it has read the newest token.
+    cache_offset: ClassVar[int] = 0
+
     vocabulary: Tensor  # [draft vocabulary]: the target's id of each token that can be drafted, ascending
     max_depth: int | None = None  # the longest draft it can make
     context_length: int | None = None  # the longest sequence it can read
     taps: tuple[int, ...] = ()  # the target's layers whose input it reads
     block_size: int = 0  # the tentative entries that `first` writes
-    # A head reads x[j+1] at position j, beside the target's features there. A language model reads x[j], and so is
-    # one entry further on when it has read the newest token.
-    lead: ClassVar[int] = 0
-    learning_rate: ClassVar[float]
-    optimizer: ClassVar[str] = "adamw"
+
+    @classmethod
+    def check_target(cls, target: Target) -> None:
+        """Refuse a target for which this method cannot draft."""
 
     @property
     def anchor_share(self) -> float:
-        """Of the supervised tokens, those at which it begins a draft in training."""
+        """The share of the supervised tokens at which it begins a draft in training."""
         return 1.0
 
     def forward(self, batch: Batch) -> Prediction:
         return self.predict(batch, self.masks(batch))
 
     def masks(self, batch: Batch) -> Sequence[Mask]:
-        """Those that `predict` attends under. They are built from what the host knows, once for all layers."""
+        """Build the attention masks for `predict` from what the host knows, once for all layers."""
         return ()
 
     @abstractmethod
@@ -80,7 +114,7 @@ class Drafter(nn.Module, ABC):
         """[..., width] -> fp32 [..., draft vocabulary]. `index` counts the draft's tokens from 0."""
 
     def trained_logits(self, states: Tensor, index: int = 0) -> Tensor:
-        """Those that the recipe's loss is taken on, if they are not the ones that it drafts from."""
+        """Return the logits that the recipe's loss is taken on. By default they are those that it drafts from."""
         return self.logits(states, index)
 
     def side_loss(self, states: Tensor, logits: Tensor, p: Tensor) -> Tensor | None:
@@ -115,7 +149,7 @@ class Drafter(nn.Module, ABC):
 
     @abstractmethod
     def extend(self, states: Tensor, tokens: Tensor, depth: int, attention: Attention) -> tuple[Tensor, Tensor]:
-        """The same for drafted `tokens` [batch, width] of one depth, from 1, given their parents' states."""
+        """Like `first`, for the drafted `tokens` [batch, width] of one depth, from 1, and their parents' states."""
 
     def confidence(self, states: Tensor, tokens: Tensor, depth: int) -> Tensor | None:
         """[batch, width]: its own estimate that its guess after each of `tokens` is accepted, if it makes one.
@@ -132,25 +166,50 @@ class Drafter(nn.Module, ABC):
 
 
 class HeadOptions(Schema):
-    draft_vocab_size: PositiveInt | None = None
-    prime: bool = True  # start from a fit to the training data, if the head has one
-    train_output: bool = False  # or else the output matrix is the target's frozen one
+    draft_vocab_size: PositiveInt | None = Field(
+        default=None,
+        description="The head drafts only this many of the most frequent tokens in the training answers, which makes "
+        "its output layer cheaper. By default it is a sixth of the vocabulary, and at least 16,384. A method that "
+        "engines run over the whole vocabulary defaults to that.",
+    )
+    prime: bool = Field(
+        default=True,
+        description="Start from a closed-form fit to the training data, if the method has one. A short run has no "
+        "time to find that structure by gradient descent. With `init_from`, false keeps the loaded weights even if a "
+        "freshly primed head is better.",
+    )
+    train_output: bool = Field(
+        default=False,
+        description="Train an output matrix in place of the target's frozen one, or for Medusa one for each head. It "
+        "gains nothing in a short run, and several formats cannot hold it.",
+    )
 
     @property
     def has_weights_per_token(self) -> bool:
         return self.train_output
 
 
+_AS_THE_TARGET = "By default it follows the target, adjusted where priming or the engines need that."
+
+
 class LayerOptions(HeadOptions):
     """For heads with transformer layers. What is not given is as in the target."""
 
-    intermediate_size: PositiveInt | None = None
-    num_attention_heads: PositiveInt | None = None
-    num_key_value_heads: PositiveInt | None = None
-    head_dim: int | None = Field(default=None, gt=0, multiple_of=2)
-    rms_norm_eps: PositiveFloat | None = None
-    rope_parameters: dict[str, Any] | None = None
-    sliding_window: PositiveInt | None = None  # the positions that a query sees, its own included
+    intermediate_size: PositiveInt | None = Field(default=None, description=f"The MLP's size. {_AS_THE_TARGET}")
+    num_attention_heads: PositiveInt | None = Field(
+        default=None,
+        description=f"The query heads. {_AS_THE_TARGET} Setting either count of heads keeps both from being chosen.",
+    )
+    num_key_value_heads: PositiveInt | None = Field(default=None, description=f"The key heads. {_AS_THE_TARGET}")
+    head_dim: int | None = Field(
+        default=None, gt=0, multiple_of=2, description=f"Even, and for a new head at least 8. {_AS_THE_TARGET}"
+    )
+    rms_norm_eps: PositiveFloat | None = Field(default=None, description="By default it is the target's.")
+    rope_parameters: dict[str, Any] | None = Field(default=None, description=f"As in a Llama config. {_AS_THE_TARGET}")
+    sliding_window: PositiveInt | None = Field(
+        default=None,
+        description="A query sees only this many positions, its own included, which keeps long contexts cheap.",
+    )
 
     def require_window(self, least: int, name: str) -> None:
         """A draft sees all of its own keys, so the window must hold them and the anchor."""
@@ -191,12 +250,17 @@ class Head(Drafter):
         self.output = target.lm.output.restricted(vocabulary, trained=options.train_output)
         self._embed = target.lm.embed  # a bound method, so the embedding is neither stored nor cast with the head
 
+    @classmethod
+    def default_sizes(cls, options: Any, sizes: Sizes, on_gpu: bool) -> Sizes:
+        """Return the sizes of a new head's layers, given the `sizes` nearest to the target's that engines accept."""
+        return sizes
+
     @property
     def device(self) -> torch.device:
         return self.vocabulary.device
 
     def cast(self, tensor: Tensor) -> Tensor:
-        """To the head's device and dtype, which in training is fp32 whatever the target's."""
+        """Move a tensor to the head's device and dtype, which in training is fp32 whatever the target's."""
         return tensor.to(self.device, self.output.projection.weight.dtype)
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -223,7 +287,7 @@ class Head(Drafter):
     def own_tensors(self) -> dict[str, Tensor]:
         """What a drafter folder stores: everything but what is borrowed from the target."""
         own = {OWN_OUTPUT} if self.options.train_output else set()
-        return {key: each for key, each in self.state_dict().items() if key in own or not key.startswith("output.")}
+        return {key: value for key, value in self.state_dict().items() if key in own or not key.startswith("output.")}
 
 
 def choose_taps(target: Target, asked: Sequence[int] | None) -> tuple[int, ...]:

@@ -74,7 +74,7 @@ class Batch:
             return np.pad(np.concatenate(parts), (0, rows - sum(lengths)))
 
         real = np.concatenate(
-            [at + _anchors(each, anchor_share, seed) for at, each in zip(starts, examples, strict=False)]
+            [at + _anchors(example, anchor_share, seed) for at, example in zip(starts, examples, strict=False)]
         )
         anchors = np.full(shape.anchors if shape else max(1, len(real)), real[-1] if len(real) else 0)
         anchors[: len(real)] = real
@@ -100,7 +100,7 @@ class Batch:
 def padded(features: Features, rows: int) -> Features:
     """A drafter without taps has features of no width, which `pad` refuses in torch 2.9."""
     parts = features.hidden, features.tapped
-    return Features(*(torch.cat([each, each.new_zeros(rows - len(each), each.shape[1])]) for each in parts))
+    return Features(*(torch.cat([part, part.new_zeros(rows - len(part), part.shape[1])]) for part in parts))
 
 
 def anchor_count(supervised: int, share: float) -> int:

@@ -21,7 +21,7 @@ def chain_logits(drafter: Drafter, tokens: Sequence[int], features: Features, fo
     """
     device, pool = drafter.vocabulary.device, drafter.new_pool()
     pool.grow(1 + pages_for(len(tokens) + len(forced) + drafter.block_size))
-    table, accepted = [range(1, pool.pages)], torch.tensor(tokens[1 - drafter.lead :], device=device)
+    table, accepted = [range(1, pool.pages)], torch.tensor(tokens[1 - drafter.cache_offset :], device=device)
 
     empty = KVCache(pool, Context.of(table, [0], device))
     states = drafter.prefill(accepted, drafter.inputs(features), empty.chain(Packing([len(accepted)], device)))

@@ -1,4 +1,4 @@
-"""DFlash (arXiv 2602.06036): drafts a whole block in one pass. DSpark and DFlash2 build on it.
+"""DFlash (arXiv 2602.06036): drafts a whole block in one pass. The other block drafters build on it.
 
 The block is the target's token x[t+1] and then mask tokens, at positions t+1 onward. It attends to itself in both
 directions, and to keys made from the target's features up to t. In the fill-in layout each mask guesses the token at
@@ -14,7 +14,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from torch import Tensor, nn
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.heads.base import Head, LayerOptions, Prediction, choose_taps
+from draftsmith.heads.base import TAPS, GpuSize, Head, LayerOptions, Prediction, choose_taps
 from draftsmith.heads.batch import Batch
 from draftsmith.heads.parts.layers import Layer, Rope, Rotation, attend_in, rms_norm
 from draftsmith.heads.parts.mask_token import named_mask_token
@@ -29,16 +29,31 @@ from draftsmith.models.sizes import final_gain
 # From a layer's index and its queries, keys and values [blocks * block size, heads, head size] to what it attends to.
 BlockAttend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 
+BLOCK_SIZE = "The positions in a block. It drafts one token fewer, unless `sample_from_anchor` is set."
+SAMPLE_FROM_ANCHOR = (
+    "Each position predicts the next token. Otherwise each mask token predicts the token at its own position."
+)
+
 
 class BlockOptions(LayerOptions):
-    block_size: int = Field(default=5, ge=2)
-    sample_from_anchor: bool = False  # the anchor-first layout
-    num_layers: PositiveInt = 1
-    mask_token_id: NonNegativeInt | None = None
-    taps: list[PositiveInt] | None = Field(default=None, min_length=1)
-    anchor_share: float = Field(default=0.5, gt=0, le=1)  # of the answers' tokens, at which a block begins in training
-    window_layers: list[NonNegativeInt] | None = None  # those that have the `sliding_window`, if not all do
-    causal_layers: list[NonNegativeInt] = Field(default_factory=list)  # whose slots see no later one
+    block_size: int = Field(default=5, ge=2, description=BLOCK_SIZE)
+    sample_from_anchor: bool = Field(default=False, description=SAMPLE_FROM_ANCHOR)
+    num_layers: PositiveInt = Field(default=1, description="The number of transformer layers.")
+    mask_token_id: NonNegativeInt | None = Field(
+        default=None,
+        description="The placeholder for the positions to be drafted. By default it is the tokenizer's mask or "
+        "padding token, or a spare or reserved row of the embedding if that token also ends answers.",
+    )
+    taps: list[PositiveInt] | None = Field(default=None, min_length=1, description=TAPS)
+    anchor_share: float = Field(
+        default=0.5, gt=0, le=1, description="The share of the answers' tokens at which a block begins in training."
+    )
+    window_layers: list[NonNegativeInt] | None = Field(
+        default=None, description="The layers, counted from 0, that use `sliding_window`. By default all do."
+    )
+    causal_layers: list[NonNegativeInt] = Field(
+        default_factory=list, description="The layers that are causal within the block, as in some published heads."
+    )
 
     @model_validator(mode="after")
     def _window_holds_a_block(self) -> Self:
@@ -48,13 +63,15 @@ class BlockOptions(LayerOptions):
         return self
 
     def attention_of(self, layer: int) -> tuple[int | None, bool]:
-        """Its window, and whether it is causal."""
+        """Return the layer's window, and whether it is causal."""
         windowed = self.window_layers is None or layer in self.window_layers
         return self.sliding_window if windowed else None, layer in self.causal_layers
 
 
 class DFlashOptions(BlockOptions):
-    previous_token_rank: NonNegativeInt = 0  # above 0, DSpark's bias with a table for each side
+    previous_token_rank: NonNegativeInt = Field(
+        default=0, description="Above 0, add DSpark's bias with plain tables. The head is then exported as DSpark."
+    )
 
     @property
     def has_weights_per_token(self) -> bool:
@@ -62,6 +79,7 @@ class DFlashOptions(BlockOptions):
 
 
 class BlockHead(Head):
+    layout = "block"
     learning_rate, optimizer = 2e-3, "muon"
 
     def __init__(self, target: Target, options: Any, vocabulary: Tensor) -> None:
@@ -174,7 +192,16 @@ class BlockHead(Head):
 
 
 class DFlash(BlockHead):
+    name = "dflash"
+    summary = "It reads three layers' hidden states, of all tokens. One transformer pass predicts a whole block."
     Options = DFlashOptions
+    unexportable = ("sample_from_anchor",)
+    auto_rank = 6
+    gpu_sizes = (
+        GpuSize({"num_layers": 5, "block_size": 16}, least_tokens=100e6),
+        GpuSize({"num_layers": 2, "block_size": 8}, least_tokens=20e6),
+        GpuSize({"num_layers": 1, "block_size": 8}),
+    )
 
     def __init__(self, target: Target, options: DFlashOptions, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import embedding, pad
 
 from draftsmith.errors import DraftsmithError
+from draftsmith.heads.base import GpuSize
 from draftsmith.heads.methods.dflash import BlockHead
 from draftsmith.heads.parts.codebooks import CodebookOptions, Codebooks
 from draftsmith.heads.parts.layers import Attend, Layer, Rotation
@@ -26,9 +27,13 @@ _NO_CANDIDATE = 30.0  # how far below the candidates' logits the others lie
 
 
 class DFlash2Options(CodebookOptions):
-    conv_kernel_size: PositiveInt = 2
-    conv_group_size: PositiveInt | None = None  # 16, or as much of it as divides the target's width
-    selector_top_k: PositiveInt = 16
+    conv_kernel_size: PositiveInt = Field(default=2, description="The length of the convolutions along the block.")
+    conv_group_size: PositiveInt | None = Field(
+        default=None,
+        description="The channels that share a convolution's dynamic weight. By default 16, or as much of 16 as "
+        "divides the hidden size.",
+    )
+    selector_top_k: PositiveInt = Field(default=16, description="The candidates among which the selector picks.")
 
 
 class BlockConvolution(nn.Module):
@@ -72,7 +77,19 @@ class ConvolvedLayer(Layer):
 
 
 class DFlash2(BlockHead):
+    name = "dflash2"
+    summary = (
+        "It is `dflash` with short convolutions along the block. A selector picks among each position's likeliest "
+        "tokens, given the previous one."
+    )
     Options = DFlash2Options
+    unexportable = "sample_from_anchor", "draft_vocab_size", "train_output"
+    auto_rank = 4
+    gpu_sizes = (
+        GpuSize({"num_layers": 5, "block_size": 8, "factored": False}, least_tokens=100e6),
+        GpuSize({"num_layers": 2, "block_size": 8}, least_tokens=20e6),
+        GpuSize({"num_layers": 1, "block_size": 8}),
+    )
     drafts_whole_vocabulary = True  # as the engines' selectors do
 
     def __init__(self, target: Target, options: DFlash2Options, vocabulary: Tensor) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from draftsmith.heads import DRAFT_MODEL
 from draftsmith.heads.base import Drafter, Prediction
 from draftsmith.heads.batch import Batch
 from draftsmith.heads.parts.masks import Mask
@@ -15,11 +16,14 @@ from draftsmith.models.fast_paths.linears import Precision
 from draftsmith.models.loading.target import Target
 from draftsmith.models.model import CausalLM, Features
 
-METHOD = "draft-model"
-
 
 class DraftModel(Drafter):
-    lead, learning_rate = 1, 3e-4
+    name = DRAFT_MODEL
+    summary = "It is a small language model, which reads only the tokens and takes one step for each depth."
+    layout = "language-model"
+    auto_rank = 7
+    learning_rate = 3e-4
+    cache_offset = 1
 
     def __init__(self, target: Target, lm: CausalLM) -> None:
         super().__init__()
@@ -31,7 +35,8 @@ class DraftModel(Drafter):
 
     def predict(self, batch: Batch, masks: Sequence[Mask]) -> Prediction:
         known = self.lm.vocab_size
-        hidden = self.lm.forward_full([[token * (token < known) for token in each] for each in batch.sequences]).hidden
+        readable = [[token * (token < known) for token in sequence] for sequence in batch.sequences]
+        hidden = self.lm.forward_full(readable).hidden
         return Prediction(batch.at_anchors(hidden)[None], first=0)
 
     def logits(self, states: Tensor, index: int = 0) -> Tensor:

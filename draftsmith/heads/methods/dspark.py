@@ -5,7 +5,8 @@ from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from draftsmith.heads.methods.dflash import BlockHead
+from draftsmith.heads.base import GpuSize
+from draftsmith.heads.methods.dflash import BLOCK_SIZE, SAMPLE_FROM_ANCHOR, BlockHead
 from draftsmith.heads.parts.codebooks import CodebookOptions, Codebooks
 from draftsmith.heads.priming.positional import prime_blocks
 from draftsmith.heads.priming.sample import Sample
@@ -13,13 +14,24 @@ from draftsmith.models.loading.target import Target
 
 
 class DSparkOptions(CodebookOptions):
-    block_size: int = Field(default=4, ge=2)
-    sample_from_anchor: bool = True
-    confidence: bool = True
+    block_size: int = Field(default=4, ge=2, description=BLOCK_SIZE)
+    sample_from_anchor: bool = Field(default=True, description=SAMPLE_FROM_ANCHOR)
+    confidence: bool = Field(default=True, description="Train the head's estimate of its own acceptance.")
 
 
 class DSpark(BlockHead):
+    name = "dspark"
+    summary = (
+        "It is `dflash` with each prediction biased by the previous draft token. It also estimates its own "
+        "acceptance, which the controller uses."
+    )
     Options = DSparkOptions
+    auto_rank = 3
+    gpu_sizes = (
+        GpuSize({"num_layers": 5, "block_size": 7, "factored": False}, least_tokens=100e6),
+        GpuSize({"num_layers": 2, "block_size": 7}, least_tokens=20e6),
+        GpuSize({"num_layers": 1, "block_size": 7}),
+    )
 
     def __init__(self, target: Target, options: DSparkOptions, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)
@@ -50,8 +62,8 @@ class DSpark(BlockHead):
         if not self.confidence_head:
             return None
         overlap = torch.minimum(p, logits.detach().softmax(dim=-1)).sum(dim=-1).clamp_max(1)
-        claimed = self.confidence_head(states.detach())[:, 0].float()
-        return binary_cross_entropy_with_logits(claimed, overlap, reduction="none")
+        estimate = self.confidence_head(states.detach())[:, 0].float()
+        return binary_cross_entropy_with_logits(estimate, overlap, reduction="none")
 
     def guess(self, kept: Tensor, previous: Tensor) -> Tensor:
         return self._biased(kept, self.codebooks.code(previous))

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 import torch
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor, nn
 
 from draftsmith.heads.base import Prediction
@@ -19,13 +19,22 @@ _BOOST = 10.0  # of a copied token's logit
 
 
 class EagleOptions(UnrolledOptions):
-    num_layers: PositiveInt = 1
-    feature_weight: NonNegativeFloat = 1.0
-    fc_bias: bool = False
+    num_layers: PositiveInt = Field(default=1, description="The number of transformer layers.")
+    feature_weight: NonNegativeFloat = Field(
+        default=1.0, description="The weight of the smooth L1 loss on the target's next hidden state."
+    )
+    fc_bias: bool = Field(default=False, description="A bias in the input projection, as in some published heads.")
 
 
 class Eagle(UnrolledHead):
+    name = "eagle"
+    summary = (
+        "It reads the final hidden states of all tokens. A transformer layer takes one step for each depth, and also "
+        "learns to predict the target's next hidden state."
+    )
     Options = EagleOptions
+    layout = "eagle"
+    auto_rank = 5
 
     def __init__(self, target: Target, options: EagleOptions, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)

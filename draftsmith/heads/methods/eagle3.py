@@ -1,11 +1,14 @@
 """EAGLE-3 (Li et al., arXiv 2503.01840): fuses low, middle and high layers of the target, and keeps its own state."""
 
+from dataclasses import replace
+from typing import Any
+
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from draftsmith.heads.base import choose_taps
+from draftsmith.heads.base import TAPS, choose_taps
 from draftsmith.heads.parts.layers import Attend, Layer, Rotation, rms_norm
 from draftsmith.heads.parts.unrolled import UnrolledHead, UnrolledOptions
 from draftsmith.heads.priming.codes import SharedCode, token_code, unit
@@ -13,7 +16,7 @@ from draftsmith.heads.priming.induction import InductionHead, Readout, match_siz
 from draftsmith.heads.priming.moments import Moments
 from draftsmith.heads.priming.sample import Sample, Transitions
 from draftsmith.models.loading.target import Target
-from draftsmith.models.sizes import final_gain
+from draftsmith.models.sizes import Sizes, final_gain
 
 # A primed stream is this much larger than the normalised state that the next step inherits, which would otherwise
 # propose the same token again.
@@ -21,21 +24,47 @@ _STREAM = 12.0
 _BOOST = 40.0  # of a copied token's logit, before the last norm
 # The last norm blows a vague guess up to a whole state. The first steps would go to undoing that, and undo the fit too.
 _CAUTION = 0.3
+_COPIED_CODE = 512  # the dimensions that the attention values need, to carry a copied token
+_SLOW_ROPE = 1e7  # a base at which enough frequencies turn slowly for a token to be matched at any distance
+_WIDE = 1024  # the hidden size from which a head for a CPU is made lean
 
 
 class Eagle3Options(UnrolledOptions):
-    taps: list[NonNegativeInt] | None = Field(default=None, min_length=1)
-    fc_norm: bool = True  # normalise each tap, since the layers' scales can differ a hundredfold
-    norm_output: bool = True  # the next step takes the normalised output
-    # Published heads have these.
-    norm_before_fc: bool = False
-    norm_before_residual: bool = False
-    qk_norm: bool = False
-    num_layers: PositiveInt = 1
+    taps: list[NonNegativeInt] | None = Field(default=None, min_length=1, description=TAPS)
+    fc_norm: bool = Field(
+        default=True,
+        description="Normalise each tap, since the layers' scales can differ a hundredfold. It is off by default for "
+        "an engine that lacks it.",
+    )
+    norm_output: bool = Field(
+        default=True,
+        description="Pass the normalised output to the next step. It is off by default for an engine that lacks it.",
+    )
+    norm_before_fc: bool = Field(
+        default=False,
+        description="Normalise the taps together, as some published heads do. It is on by default for an engine that "
+        "lacks `fc_norm`, because it too gives the taps one size.",
+    )
+    norm_before_residual: bool = Field(
+        default=False,
+        description="Start the residual stream from the normalised state, as some published heads do. It is on by "
+        "default for an engine that lacks `norm_output`, because it too helps the later positions of a draft.",
+    )
+    qk_norm: bool = Field(default=False, description="Normalise queries and keys, as some published heads do.")
+    num_layers: PositiveInt = Field(default=1, description="The number of transformer layers.")
 
 
 class Eagle3(UnrolledHead):
+    name = "eagle3"
+    summary = (
+        "It reads three layers' hidden states, of all tokens. A transformer layer takes one step for each depth, with "
+        "a state of its own. If it is primed and the target's key heads total under 512 dimensions, it gets more "
+        "heads and a RoPE base of at least 10⁷, so that it can copy from the context. On a CPU, a head for a hidden "
+        "size of 1,024 or more gets a smaller MLP and fewer key heads, since every draft token reads all its weights."
+    )
     Options = Eagle3Options
+    layout = "eagle3"
+    auto_rank = 2
     learning_rate = 2e-3
 
     def __init__(self, target: Target, options: Eagle3Options, vocabulary: Tensor) -> None:
@@ -51,6 +80,10 @@ class Eagle3(UnrolledHead):
         further = {str(index): Layer(sizes, qk_norm=options.qk_norm) for index in range(1, options.num_layers)}
         self.layers, self.layers_per_step = nn.ModuleDict(further), options.num_layers
         self.norm = rms_norm(sizes, final_gain(target.lm))
+
+    @classmethod
+    def default_sizes(cls, options: Eagle3Options, sizes: Sizes, on_gpu: bool) -> Sizes:
+        return _with_room_to_copy(sizes if on_gpu else _lean(sizes)) if options.prime else sizes
 
     @property
     def widest_fit(self) -> int:
@@ -119,3 +152,30 @@ class Eagle3(UnrolledHead):
             state = further(state, at, attend)
         output = self.norm(state)
         return output, output if self.options.norm_output else state
+
+
+def _lean(sizes: Sizes) -> Sizes:
+    """Shrink a wide target's head for a CPU, where no budget can teach a whole layer and each token reads all of it."""
+    if sizes.width < _WIDE:
+        return sizes
+    divisors = (count for count in range(sizes.kv_heads, 0, -1) if sizes.kv_heads % count == 0)
+    kv_heads = next((count for count in divisors if count * sizes.head_size <= sizes.width // 2), 1)
+    return replace(
+        sizes, intermediate=min(sizes.intermediate, sizes.width), kv_heads=kv_heads, rope=_slower_rope(sizes)
+    )
+
+
+def _with_room_to_copy(sizes: Sizes) -> Sizes:
+    """Widen a small target's head. A copied token must fit through the values, and be matched on slow frequencies."""
+    if sizes.kv_heads * sizes.head_size >= _COPIED_CODE or sizes.width < _COPIED_CODE:
+        return sizes
+    divisors = (count for count in range(1, sizes.heads + 1) if sizes.heads % count == 0)
+    kv_heads = next((count for count in divisors if count * sizes.head_size >= _COPIED_CODE), sizes.heads)
+    # Each key head serves one query head that copies, and one that brings in the newest token.
+    doubles = kv_heads == sizes.heads and sizes.width % (2 * kv_heads) == 0
+    return replace(sizes, heads=sizes.heads * (1 + doubles), kv_heads=kv_heads, rope=_slower_rope(sizes))
+
+
+def _slower_rope(sizes: Sizes) -> dict[str, Any]:
+    is_plain = sizes.rope["rope_type"] == "default"
+    return sizes.rope | ({"rope_theta": max(_SLOW_ROPE, sizes.rope["rope_theta"])} if is_plain else {})

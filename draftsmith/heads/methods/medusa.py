@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from draftsmith.heads.base import Head, HeadOptions, Prediction
@@ -20,12 +20,15 @@ from draftsmith.models.loading.target import Target
 
 
 class MedusaOptions(HeadOptions):
-    num_heads: PositiveInt = 4
-    num_layers: PositiveInt = 1
+    num_heads: PositiveInt = Field(default=4, description="The number of heads, which is the longest draft.")
+    num_layers: PositiveInt = Field(default=1, description="The number of residual blocks in each head.")
 
 
 class Medusa(Head):
+    name = "medusa"
+    summary = "It reads the last token's final hidden state, and predicts all depths independently in one pass."
     Options = MedusaOptions
+    layout = "medusa"
     learning_rate = 2e-3
 
     def __init__(self, target: Target, options: MedusaOptions, vocabulary: Tensor) -> None:
@@ -55,7 +58,7 @@ class Medusa(Head):
         """The state is the logits of every depth."""
         outputs = [head(self.cast(states)) for head in self.heads]
         if self.later_outputs:
-            logits = torch.stack([self.logits(each, index) for index, each in enumerate(outputs)], dim=1)
+            logits = torch.stack([self.logits(output, index) for index, output in enumerate(outputs)], dim=1)
         else:
             logits = self.logits(torch.stack(outputs, dim=1))
         return logits[:, :1], logits[:, None]

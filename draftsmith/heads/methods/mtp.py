@@ -5,6 +5,7 @@ draft needs one cache. DeepSeek-V3 itself gives every module keys of its own.
 """
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from draftsmith.heads.parts.layers import Attend, Layer, Rotation, rms_norm
@@ -18,7 +19,11 @@ _BOOST = 15.0  # of a copied token's logit, before the last norm
 
 
 class MtpOptions(UnrolledOptions):
-    shared: bool = True  # or else one module for each of the `unroll` depths
+    shared: bool = Field(
+        default=True,
+        description="Use one module at every depth. Otherwise each of the `unroll` depths has its own, and unlike in "
+        "DeepSeek-V3 they all attend to the first one's keys for the accepted text.",
+    )
 
 
 class MtpModule(nn.Module):
@@ -37,6 +42,11 @@ class MtpModule(nn.Module):
 
 
 class Mtp(UnrolledHead):
+    name = "mtp"
+    summary = (
+        "It reads the final hidden states of all tokens. A new module like DeepSeek-V3's for multi-token prediction "
+        "takes one step for each depth."
+    )
     Options = MtpOptions
 
     def __init__(self, target: Target, options: MtpOptions, vocabulary: Tensor) -> None:

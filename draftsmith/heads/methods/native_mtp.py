@@ -7,28 +7,27 @@ float32, since torch has a grouped product only for bfloat16.
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.heads.base import HeadOptions
+from draftsmith.heads.base import UNROLL, HeadOptions
 from draftsmith.heads.parts.layers import Attend, Rope, Rotation
 from draftsmith.heads.parts.unrolled import UnrolledHead
-from draftsmith.models.attention.metadata import AttentionOptions
+from draftsmith.models import stock_layer
+from draftsmith.models.anatomy import family_of
 from draftsmith.models.attention.pool import KVShapes, Plane
 from draftsmith.models.loading.checkpoint import lineage
 from draftsmith.models.loading.native_mtp import EXPERTS, FAMILIES, MtpCheckpoint
 from draftsmith.models.loading.target import Target
 from draftsmith.models.sizes import Sizes
 
-METHOD = "native-mtp"
-
 
 class NativeMtpOptions(HeadOptions):
-    unroll: PositiveInt = 3  # steps of each draft in training
+    unroll: PositiveInt = Field(default=3, description=UNROLL)
     sliding_window: ClassVar[None] = None
 
     def sizes(self, target: Target) -> Sizes:
@@ -40,71 +39,59 @@ def checkpoint_of(target: Target) -> MtpCheckpoint | None:
 
 
 def has_mtp(target: Target) -> bool:
-    """A plan fetches no weights, and so goes by the family."""
-    return target.lm.config.model_type in FAMILIES and (target.lm.device.type == "meta" or bool(checkpoint_of(target)))
-
-
-def require_mtp(target: Target) -> None:
-    if not has_mtp(target):
-        raise DraftsmithError(
-            f"{target.identity.id} has no MTP module of its own that can be read. That takes exactly one, plain "
-            f"or in FP8 blocks, and one of the families {', '.join(FAMILIES)}. Choose another method, such as eagle3."
-        )
+    """Whether the target ships a module that can be read. A plan fetches no weights, and so goes by the family."""
+    return family_of(target.lm) in FAMILIES and (target.lm.device.type == "meta" or bool(checkpoint_of(target)))
 
 
 class _StockRope(Rope):
     def __init__(self, target: Target) -> None:
-        self.rotary = target.lm.backbone.rotary_emb
+        self.rotary = stock_layer.rotary_of(target.lm)
 
     def at(self, positions: Tensor) -> Rotation:
-        axes = (3, 1) if hasattr(self.rotary, "mrope_section") else (1,)  # text has one position on all three
-        return Rotation(*self.rotary(positions.float(), positions.expand(*axes, -1)))
-
-
-class _StockAttention:
-    """Stands in for the `Attention` that a stock layer hands its queries, keys and values to."""
-
-    def __init__(self, attend: Attend) -> None:
-        self.attend = attend
-
-    def name(self, module: nn.Module) -> None:
-        return None
-
-    def __call__(self, _: None, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-        if options.scale:  # `attend` divides by the root of the head size
-            query = query * (options.scale * query.shape[-1] ** 0.5)
-        return self.attend(*(each[0].transpose(0, 1).to(value.dtype) for each in (query, key, value)))[None]
-
-
-def _in_their_dtype(experts: Any, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return inputs[0].to(experts.down_proj.dtype), *inputs[1:]
+        return Rotation(*self.rotary(positions))
 
 
 class NativeMtp(UnrolledHead):
+    name = "native-mtp"
+    summary = (
+        "It is the multi-token-prediction module that the target ships, starting from the checkpoint's weights. It "
+        "reads the final hidden states of all tokens, and takes one step for each depth."
+    )
     Options = NativeMtpOptions
+    layout = "mtp-module"
+    unexportable = "draft_vocab_size", "train_output"
+    auto_rank = 1
+    gpu_sizes = ()
     learning_rate, optimizer = 1e-4, "adamw"
     drafts_whole_vocabulary = True  # as engines run it
 
     def __init__(self, target: Target, options: NativeMtpOptions, vocabulary: Tensor) -> None:
-        require_mtp(target)
+        self.check_target(target)
         super().__init__(target, options, vocabulary)
-        config, layers, self.rope = target.lm.config, target.lm.layers, _StockRope(target)
-        like = max(index for index, layer in enumerate(layers) if hasattr(layer, "self_attn"))
-        norm: Any = type(target.lm.backbone.norm)
+        self.rope = _StockRope(target)
         with torch.device("meta"):
-            self.enorm, self.hnorm, self.norm = (norm(self.width, eps=config.rms_norm_eps) for _ in range(3))
+            self.enorm, self.hnorm, self.norm = (stock_layer.new_norm(target.lm) for _ in range(3))
             self.eh_proj = nn.Linear(2 * self.width, self.width, bias=False)
-            self.layer: Any = type(layers[like])(config, like).eval()
+            self.layer = stock_layer.new_layer(target.lm)
         if target.lm.device.type != "meta" and (checkpoint := checkpoint_of(target)):
             self._load(checkpoint, target.lm.dtype)
         for name, weight in self.named_parameters():
             weight.requires_grad_(weight.requires_grad and not name.startswith(EXPERTS))
         if self._experts is not None:
-            self._experts.to(target.lm.dtype).register_forward_pre_hook(_in_their_dtype)
+            stock_layer.keep_experts_dtype(self._experts.to(target.lm.dtype))
+
+    @classmethod
+    def check_target(cls, target: Target) -> None:
+        if not has_mtp(target):
+            raise DraftsmithError(
+                f"{target.identity.id} has no MTP module of its own that can be read. That takes exactly one, plain "
+                f"or in FP8 blocks, and one of the families {', '.join(FAMILIES)}. Choose another method, such as "
+                "eagle3."
+            )
 
     @property
     def _experts(self) -> nn.Module | None:
-        return getattr(self.layer.mlp, "experts", None)
+        return stock_layer.routed_experts(self.layer)
 
     def _apply(self, change: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """`to` goes through here. The experts move with the rest, and are not cast."""
@@ -130,8 +117,7 @@ class NativeMtp(UnrolledHead):
 
     def step(self, index: int, embedded: Tensor, state: Tensor, at: Rotation, attend: Attend) -> tuple[Tensor, Tensor]:
         stream = self.cast(self.eh_proj(torch.cat([self.enorm(embedded), self.hnorm(state)], dim=-1)))
-        rotation = at.cos.to(stream.dtype), at.sin.to(stream.dtype)
-        state = self.norm(self.layer(stream[None], position_embeddings=rotation, attention=_StockAttention(attend))[0])
+        state = self.norm(stock_layer.run_layer(self.layer, stream, at.cos, at.sin, attend))
         return state, state
 
     @property
@@ -142,8 +128,4 @@ class NativeMtp(UnrolledHead):
 
     @cached_property
     def _planes(self) -> list[tuple[int, int]]:
-        """The heads and sizes of keys and values. Latent attention has a key for every head."""
-        attention, config = self.layer.self_attn, self.layer.self_attn.config
-        if hasattr(attention, "kv_b_proj"):
-            return [(config.num_attention_heads, size) for size in (attention.qk_head_dim, attention.v_head_dim)]
-        return [(config.num_key_value_heads, attention.head_dim)] * 2
+        return stock_layer.kv_sizes(self.layer)

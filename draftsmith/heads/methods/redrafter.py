@@ -7,10 +7,10 @@ after `project`, and the two multiply into the single matrix of the paper.
 from collections.abc import Sequence
 
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
-from draftsmith.heads.base import Head, HeadOptions, Prediction
+from draftsmith.heads.base import UNROLL, UNROLL_SIZES, Head, HeadOptions, Prediction
 from draftsmith.heads.batch import Batch
 from draftsmith.heads.parts.layers import ResidualBlock
 from draftsmith.heads.parts.masks import Mask
@@ -21,12 +21,16 @@ from draftsmith.models.loading.target import Target
 
 
 class RedrafterOptions(HeadOptions):
-    unroll: PositiveInt = 2  # steps of each draft in training
-    num_layers: PositiveInt = 2
+    unroll: PositiveInt = Field(default=2, description=UNROLL)
+    num_layers: PositiveInt = Field(default=2, description="The number of residual blocks.")
 
 
 class Redrafter(Head):
+    name = "redrafter"
+    summary = "It reads the last token's final hidden state. A small RNN takes one step for each depth."
     Options = RedrafterOptions
+    layout = "redrafter"
+    gpu_sizes = UNROLL_SIZES
     learning_rate, optimizer = 5e-4, "muon"
 
     def __init__(self, target: Target, options: RedrafterOptions, vocabulary: Tensor) -> None:

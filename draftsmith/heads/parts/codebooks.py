@@ -6,7 +6,7 @@ one of its output layer. Either way an export holds plain tables.
 """
 
 import torch
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from draftsmith.heads.base import Head
@@ -17,8 +17,16 @@ _USUAL_RANK = 256
 
 
 class CodebookOptions(BlockOptions):
-    rank: PositiveInt | None = None  # 256, or the target's width if that is less
-    factored: bool = True
+    rank: PositiveInt | None = Field(
+        default=None,
+        description="The rank of the two tables that link a token to the one before it. By default it is 256, or the "
+        "hidden size if that is smaller.",
+    )
+    factored: bool = Field(
+        default=True,
+        description="Derive those tables from the target's embedding and output layer, which needs far less data. "
+        "An export always holds plain tables.",
+    )
 
     @property
     def has_weights_per_token(self) -> bool:

@@ -1,6 +1,5 @@
 """The blocks that heads are built from, with the tensor names that serving engines expect."""
 
-from collections.abc import Callable
 from itertools import count
 
 import torch
@@ -9,9 +8,7 @@ from torch import Tensor, nn
 from draftsmith.models.attention.interface import Attention
 from draftsmith.models.attention.metadata import AttentionOptions
 from draftsmith.models.sizes import Sizes
-
-# From queries [tokens, heads, head size], keys and values [tokens, kv heads, head size] to [tokens, heads, head size].
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+from draftsmith.models.stock_layer import Attend
 
 
 def attend_in(attention: Attention, layer: int, window: int | None, *tensors: Tensor) -> Tensor:
@@ -20,7 +17,7 @@ def attend_in(attention: Attention, layer: int, window: int | None, *tensors: Te
 
 
 def attending(attention: Attention, window: int | None) -> Attend:
-    """For the layers of one step, in their order."""
+    """Return the attention function for one step. Each call of it is for the next layer."""
     layers = count()
     return lambda *tensors: attend_in(attention, next(layers), window, *tensors)
 
@@ -80,7 +77,7 @@ class SelfAttention(nn.Module):
         self.q_norm, self.k_norm = (nn.RMSNorm(size, sizes.epsilon) if qk_norm else nn.Identity() for _ in "qk")
 
     def keys_and_values(self, states: Tensor, rotation: Rotation) -> tuple[Tensor, Tensor]:
-        keys, values = (each(states).unflatten(-1, (-1, self.head_size)) for each in (self.k_proj, self.v_proj))
+        keys, values = (project(states).unflatten(-1, (-1, self.head_size)) for project in (self.k_proj, self.v_proj))
         return rotation(self.k_norm(keys.to(states.dtype))).to(values.dtype), values
 
     def forward(self, states: Tensor, rotation: Rotation, attend: Attend) -> Tensor:

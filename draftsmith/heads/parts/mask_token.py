@@ -12,7 +12,7 @@ _RESERVED = re.compile(r"reserved|unused|placeholder|dummy|special_\d", re.IGNOR
 
 
 def named_mask_token(target: Target) -> int:
-    """That of a drafter whose options name none. Stored drafters rely on this order."""
+    """Return the mask token of a drafter whose options name none. Stored drafters rely on this order of choice."""
     named = target.tokenizer.mask_token_id, target.tokenizer.pad_token_id
     return next((token for token in named if token is not None and token < target.lm.vocab_size), 0)
 

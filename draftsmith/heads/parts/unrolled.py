@@ -7,13 +7,13 @@ the earlier steps of its own draft.
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 from torch import Tensor
 
-from draftsmith.heads.base import Head, LayerOptions, Prediction
+from draftsmith.heads.base import UNROLL, UNROLL_SIZES, GpuSize, Head, LayerOptions, Prediction
 from draftsmith.heads.batch import Batch
 from draftsmith.heads.parts.layers import Attend, Rope, Rotation, attending
 from draftsmith.heads.parts.masks import Mask, causal_mask, draft_mask
@@ -23,7 +23,7 @@ from draftsmith.models.loading.target import Target
 
 
 class UnrolledOptions(LayerOptions):
-    unroll: PositiveInt = 2  # steps of each draft in training
+    unroll: PositiveInt = Field(default=2, description=UNROLL)
 
     @model_validator(mode="after")
     def _window_holds_a_draft(self) -> Self:
@@ -33,6 +33,7 @@ class UnrolledOptions(LayerOptions):
 
 class UnrolledHead(Head):
     learning_rate, optimizer = 1.5e-3, "muon"
+    gpu_sizes: ClassVar[tuple[GpuSize, ...]] = UNROLL_SIZES
     layers_per_step = 1
 
     def __init__(self, target: Target, options: Any, vocabulary: Tensor) -> None:

@@ -7,21 +7,13 @@ idea is that of ReplaceMe (arXiv 2505.02819).
 
 from collections.abc import Callable, Sequence
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from draftsmith.heads.priming.moments import Moments
+from draftsmith.models.anatomy import mlp_output_projections
 from draftsmith.models.model import CausalLM
 
 Sequences = Sequence[Sequence[int]]
-
-
-def output_projections(student: CausalLM) -> list[nn.Linear]:
-    """Of each layer's MLP. None, unless every one adds to the stream as it is, with no norm or gate between."""
-    found = [getattr(getattr(layer, "mlp", None), "down_proj", None) for layer in student.layers]
-    plain = not any(hasattr(layer, "post_feedforward_layernorm") for layer in student.layers)
-    plain &= getattr(student.config, "residual_multiplier", 1) == 1
-    linear = [each for each in found if type(each) is nn.Linear]
-    return linear if plain and len(linear) == len(found) else []
 
 
 def bridge_gaps(
@@ -35,7 +27,7 @@ def bridge_gaps(
     ends = [*kept[1:], len(target.layers)]
     streams = [target.forward_full(row, ends).tapped.unflatten(1, (len(ends), -1)).cpu() for row in rows]
     captured: list[Tensor] = []
-    for index, projection in enumerate(output_projections(student)):
+    for index, projection in enumerate(mlp_output_projections(student)):
         moments = Moments.zeros(projection.in_features, student.width, student.device)
         with projection.register_forward_pre_hook(lambda _, inputs: captured.append(inputs[0].flatten(end_dim=-2))):
             for row, stream in zip(rows, streams, strict=True):

@@ -96,7 +96,7 @@ class InductionHead:
 
 
 def silence_mlp(layer: Layer, stream: float) -> None:
-    """It adds nothing yet, and its activations suit a stream of this size, so that small steps can move that."""
+    """Zero the MLP's output, and scale its activations so that small updates can move a stream of this size."""
     layer.mlp.down_proj.weight.zero_()
-    for each in layer.mlp.gate_proj, layer.mlp.up_proj:
-        normalize(each.weight, dim=1, out=each.weight).mul_(stream**0.5)
+    for projection in layer.mlp.gate_proj, layer.mlp.up_proj:
+        normalize(projection.weight, dim=1, out=projection.weight).mul_(stream**0.5)

@@ -17,7 +17,7 @@ _BLOCK = 512  # rows of a matrix that are worked on at once
 
 @dataclass
 class Moments:
-    """Of rows z = [inputs, outputs].
+    """The count, the mean and the scatter matrix of rows z = [inputs, outputs].
 
     They are kept about their mean, which in a transformer can dwarf the spread. With that, and with the ridge to bound
     the condition number, fp32 is enough. Those of one block take float64, which at that size costs nothing.
@@ -51,7 +51,7 @@ class Moments:
         self._join(other.count, other.mean)
 
     def pool(self, total: Callable[[Tensor], Tensor]) -> None:
-        """Make them those of all ranks' rows, given the sum over the ranks."""
+        """Combine the moments of all ranks. `total` sums a tensor over the ranks."""
         count = int(total(torch.tensor([self.count], device=self.mean.device)))
         mean = total(self.mean * (self.count / max(1, count)))
         if not mean.isfinite().all():
@@ -63,7 +63,7 @@ class Moments:
         self.count, self.mean, self.scatter = count, mean, total(self.scatter)
 
     def mapped(self, inputs: Tensor, outputs: Tensor | None = None) -> Self:
-        """Those of linear maps of the rows: `inputs` [any, the first inputs] and `outputs` [any, inputs + outputs]."""
+        """Return the moments after the maps `inputs` [any, the first inputs] and `outputs` [any, inputs + outputs]."""
         inputs, read = inputs.to(self.mean), inputs.shape[1]
         left = inputs @ self._symmetric()[:read, : read if outputs is None else None]
         means, products = [inputs @ self.mean[:read]], [left[:, :read] @ inputs.T]
@@ -73,7 +73,7 @@ class Moments:
         return type(self)(self.count, torch.cat(means), torch.cat(products, dim=1))
 
     def of_first(self, inputs: int) -> Self:
-        """Without the inputs after these."""
+        """Return the moments of only the first `inputs` inputs, with all the outputs."""
         columns = [slice(inputs), slice(self.inputs, None)]
         scatter = torch.cat([self.scatter[:inputs, part] for part in columns], dim=1)
         return type(self)(self.count, torch.cat([self.mean[part] for part in columns]), scatter)
@@ -96,7 +96,7 @@ class Moments:
         return self.scatter.diagonal() / max(1, self.count)
 
     def mean_square(self) -> Tensor:
-        """Of all the inputs together."""
+        """Return the mean square of all the inputs together."""
         return (self.variances() + self.mean[: self.inputs].square()).mean()
 
     def ridge(self) -> Tensor:

@@ -31,9 +31,9 @@ def prime_blocks(
     """
     sizes, layer = head.sizes, head.layers[0]
     assert isinstance(layer, Layer)
-    for each in head.layers:
-        each.get_parameter("self_attn.o_proj.weight").zero_()
-        each.get_parameter("mlp.down_proj.weight").zero_()
+    for block in head.layers:
+        block.get_parameter("self_attn.o_proj.weight").zero_()
+        block.get_parameter("mlp.down_proj.weight").zero_()
     silence_mlp(layer, _STREAM / 2)
     mask = unit(head.embed(torch.tensor([head.mask_token], device=head.device)))
     attention, inputs = layer.self_attn, _fit_context(head, sample, mask)
