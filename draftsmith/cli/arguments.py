@@ -12,13 +12,17 @@ from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
 import typer
 
 from draftsmith.errors import DraftsmithError
+from draftsmith.formats import ENGINES
 from draftsmith.options.decoding import PairConfig, Sampling, Speculation
 from draftsmith.options.loading import Loading
 from draftsmith.progress import console
+from draftsmith.registry import alternatives
 from draftsmith.schema import Schema
 
 T = TypeVar("T")
 Command = Callable[..., None]
+
+ENGINE_NAMES = alternatives(ENGINES)
 
 Drafter = Annotated[
     str,
@@ -32,11 +36,11 @@ AcceptanceOnly = Annotated[
     bool, typer.Option("--acceptance-only", help="Replay recorded answers instead of timing, which is far faster.")
 ]
 FileType = Annotated[
-    str | None, typer.Option(help="The target's GGUF type in llama.cpp, such as Q8_0. By default the last measured.")
+    str | None, typer.Option(help="The target's GGUF type, such as Q8_0. By default the last measured.")
 ]
 Hardware = Annotated[
     str | None,
-    typer.Option(help="Predict for a card such as h100, for 4xh100, or for bytes and FLOPs a second: 3.35e12,989e12."),
+    typer.Option(help="Predict for a GPU such as h100, for 4xh100, or for bytes and FLOPs a second: 3.35e12,989e12."),
 ]
 Concurrency = Annotated[int | None, typer.Option("--batch-size", help="The concurrent requests to choose a chain for.")]
 Wandb = Annotated[bool, typer.Option("--wandb", help="Send the figures to Weights & Biases.")]
@@ -46,7 +50,7 @@ BatchSize = Annotated[int | None, typer.Option(help="Sequences decoded together.
 
 
 def numbers(values: list[str] | None, kind: Callable[[str], T]) -> list[T]:
-    """From a flag that is repeated, or whose values are separated by commas."""
+    """Read a flag that is repeated, or whose values are separated by commas."""
     try:
         return [kind(part) for value in values or () for part in value.split(",")]
     except ValueError:
@@ -68,7 +72,7 @@ def with_flags(schema: type[Schema], panel: str, without: Collection[str] = ()) 
 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
-        parameters = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+        parameters = [own for own in signature.parameters.values() if own.kind != own.VAR_KEYWORD]
         taken = {*without, *signature.parameters}
         added = {name: field for name, field in schema.model_fields.items() if field.description and name not in taken}
         for name, field in added.items():
@@ -83,7 +87,7 @@ def with_flags(schema: type[Schema], panel: str, without: Collection[str] = ()) 
             command(**{name: value for name, value in arguments.items() if value is not None or name not in added})
 
         vars(run)["__signature__"] = signature.replace(parameters=parameters)
-        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return run
 
     return decorate

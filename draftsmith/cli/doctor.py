@@ -42,10 +42,10 @@ def _show(found: "Diagnosis") -> None:
     say(f"{described(found.machine)}\n")
     for subject, checks in found.checks.items():
         rows = [
-            [each.name, _OUTCOMES[each.status], f"{each.reason}: {each.message}" if each.message else each.reason]
-            for each in checks
+            [entry.name, _OUTCOMES[entry.status], f"{entry.reason}: {entry.message}" if entry.message else entry.reason]
+            for entry in checks
         ]
         print_table(Table([f"On {subject}", "", ""], rows))
-    if rows := [[work, number(each.value), number(each.limit), each.path] for work, each in found.rates.items()]:
+    if rows := [[work, number(entry.value), number(entry.limit), entry.path] for work, entry in found.rates.items()]:
         print_table(Table(["Rate", "measured", "this device's limit", "path"], rows))
     say("No result is wrong." if found.ok else "A result is wrong. Report it with the output of --json.", "bold")

@@ -4,8 +4,9 @@ from typing import Annotated
 
 import typer
 
-from draftsmith.cli.arguments import Concurrency, FileType, Hardware, numbers
+from draftsmith.cli.arguments import ENGINE_NAMES, Concurrency, FileType, Hardware, numbers
 from draftsmith.cli.summary import print_table, say
+from draftsmith.formats import ENGINES
 
 _ACCEPTANCES = 0.2, 0.4, 0.6, 0.8, 0.9
 
@@ -22,7 +23,7 @@ def estimate(
         list[str] | None,
         typer.Option(metavar="LIST", help="Passes over 1, 2, 3, ... tokens, in steps of the target. By default all 1."),
     ] = None,
-    engine: Annotated[str | None, typer.Option(help="vllm, sglang or llama.cpp: use its measured costs.")] = None,
+    engine: Annotated[str | None, typer.Option(help=f"{ENGINE_NAMES}: use its measured costs.")] = None,
     file_type: FileType = None,
     hardware: Hardware = None,
     batch_size: Concurrency = None,
@@ -47,13 +48,14 @@ def estimate(
     own, lengths = "as measured" if acceptance is None else f"{acceptance:g} (given)", list(found.speedups)
     estimates = {own: found} | {f"{value:g}": found.at_acceptance(value) for value in _ACCEPTANCES}
     say("Time per token, with plain decoding at 1.00", "bold")
-    rows = [[name, *(f"{1 / each.speedup(k):.2f}" for k in lengths)] for name, each in estimates.items()]
+    rows = [[name, *(f"{1 / row.speedup(k):.2f}" for k in lengths)] for name, row in estimates.items()]
     print_table(Table(["acceptance", *(f"K={length}" for length in lengths)], rows))
 
     tokens, gain, even = found.mean_accepted_length(), found.speedup(), found.break_even
     say(f"Best K: {found.best_length}, with {tokens:.2f} tokens per round and a speedup of {gain:.2f}×.")
-    if found.min_probability:
-        say(f"That chain stops where the drafter is unsure: --spec-draft-p-min {found.min_probability:g}.")
+    if found.min_probability and found.deployment:
+        flag = ENGINES[found.deployment["engine"]].stopping_flag
+        say(f"That chain stops where the drafter is unsure: {flag} {found.min_probability:g}.")
     say("No acceptance breaks even at these costs." if even is None else f"Break-even acceptance: {even:.2f}.")
     if length := num_speculative_tokens:
         say(f"K={length}: {found.mean_accepted_length(length):.2f} tokens per round, and {found.speedup(length):.2f}×.")

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from draftsmith.cli.arguments import (
+    ENGINE_NAMES,
     AcceptanceOnly,
     BatchSize,
     Drafter,
@@ -30,10 +31,10 @@ def evaluate(
     ] = None,
     limit: Limit = None,
     batch_size: BatchSize = None,
-    turns: Annotated[int | None, typer.Option(help="Of each conversation, at most. By default all.")] = None,
+    turns: Annotated[int | None, typer.Option(help="The most turns of each conversation. By default all.")] = None,
     acceptance_only: AcceptanceOnly = False,
     endpoint: Annotated[
-        str | None, typer.Option(metavar="URL", help="Compare with this vLLM, SGLang or llama.cpp server's acceptance.")
+        str | None, typer.Option(metavar="URL", help=f"Compare with the acceptance in this server of {ENGINE_NAMES}.")
     ] = None,
     baseline_endpoint: Annotated[
         str | None, typer.Option(metavar="URL", help="The same engine without a drafter, to time --endpoint against.")
@@ -41,9 +42,7 @@ def evaluate(
     concurrency: Annotated[
         list[str] | None, typer.Option(metavar="LIST", help="Requests at once, when timing servers. By default 1,4,16.")
     ] = None,
-    engine: Annotated[
-        str | None, typer.Option(help="vllm, sglang or llama.cpp: lead with its predicted speedup.")
-    ] = None,
+    engine: Annotated[str | None, typer.Option(help=f"{ENGINE_NAMES}: put its predicted speedup first.")] = None,
     hardware: Hardware = None,
     wandb: Wandb = False,
     out: Annotated[

@@ -5,19 +5,16 @@ from typing import Annotated, Any
 import typer
 
 from draftsmith.cli.arguments import Concurrency, Drafter, FileType, Hardware, with_flags
+from draftsmith.formats import FORMATS, NATIVE
 from draftsmith.options.loading import Loading
 from draftsmith.progress import log, printable
+from draftsmith.registry import alternatives
 
 
 @with_flags(Loading, "Loading the target, to check the export", without=["tensor_parallel_size", "execution"])
 def export(
     drafter: Drafter,
-    format: Annotated[
-        str,
-        typer.Option(
-            help="draftsmith, vllm, sglang, llama.cpp, speculators, transformers, medusa, vllm-medusa or redrafter."
-        ),
-    ] = "draftsmith",
+    format: Annotated[str, typer.Option(help=f"{alternatives(FORMATS)}.")] = NATIVE,
     out: Annotated[str | None, typer.Option(help="A new folder. Without it or --push, one under exports/.")] = None,
     push: Annotated[str | None, typer.Option(metavar="REPO", help="Upload it to this Hub repository.")] = None,
     public: Annotated[bool, typer.Option("--public", help="Make that repository public.")] = False,

@@ -51,5 +51,5 @@ def sweep(
     )
     print_table(sweep_table(found))
     say("Recommended, for `generate` or `eval`:", "bold")
-    for each in found.recommended():
-        say(each["flags"])
+    for best in found.recommended():
+        say(best["flags"])

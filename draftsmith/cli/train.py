@@ -6,9 +6,12 @@ from typing import Annotated
 import typer
 
 from draftsmith.allocator import reuse_freed_memory
+from draftsmith.cli.arguments import ENGINE_NAMES
 from draftsmith.cli.summary import print_summary
 from draftsmith.errors import DraftsmithError
+from draftsmith.heads import METHODS
 from draftsmith.progress import log, printable
+from draftsmith.registry import alternatives
 
 
 def train(
@@ -16,10 +19,7 @@ def train(
     target: Annotated[str | None, typer.Option(help="The model to speed up: a Hub id or a folder.")] = None,
     method: Annotated[
         str | None,
-        typer.Option(
-            help="eagle3, eagle, dflash, dspark, dflash2, native-mtp, mtp, medusa, redrafter or draft-model. "
-            "With auto, or several names and commas, the run picks the best."
-        ),
+        typer.Option(help=f"{alternatives(METHODS)}. With auto, or several names and commas, the run picks the best."),
     ] = None,
     data: Annotated[
         list[str] | None, typer.Option(help="A file, a folder or a Hub dataset. Without it the target writes prompts.")
@@ -33,11 +33,11 @@ def train(
         list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a recipe key. Repeatable.")
     ] = None,
     engine: Annotated[
-        str | None, typer.Option(help="vllm, sglang or llama.cpp: train what it serves, and predict its speedup.")
+        str | None, typer.Option(help=f"{ENGINE_NAMES}: train what it serves, and predict its speedup.")
     ] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the target's own code.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")] = False,
-    hardware: Annotated[str | None, typer.Option(help="With --dry-run: plan for this card, such as h100.")] = None,
+    hardware: Annotated[str | None, typer.Option(help="With --dry-run: plan for this GPU, such as h100.")] = None,
     gpus: Annotated[int | None, typer.Option(min=1, help="With --dry-run: plan for this many devices.")] = None,
 ) -> None:
     """Write data, train a drafter, and measure it on held-out prompts. The same command resumes."""

@@ -50,6 +50,7 @@ class Endpoint:
         self.name = str(address.copy_with(userinfo=b"", query=None))  # Either part may hold a secret.
         self.is_local = address.host in ("localhost", "::1") or address.host.startswith("127.")
         self.model, self.chat = model, chat
+        self.sampling_names: Mapping[str, str] = {}  # The server's names for those settings that it calls otherwise.
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise DraftsmithError(f"{KEY_VARIABLE} holds characters that no key has. Set it again.")
@@ -92,6 +93,7 @@ class Endpoint:
         settings |= sampling.model_dump(exclude_defaults=True, exclude={"max_new_tokens", "suppress_tokens"})
         if sampling.suppress_tokens:  # OpenAI's API has no such field, and forbids a token with the lowest bias
             settings["logit_bias"] = sampling.logit_bias | dict.fromkeys(sampling.suppress_tokens, -100)
+        settings = {self.sampling_names.get(name, name): value for name, value in settings.items()}
         try:
             return int(self.completion(prompt, sampling.max_new_tokens, settings).json()["usage"]["completion_tokens"])
         except (ValueError, LookupError, TypeError):

@@ -9,23 +9,23 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from transformers import GenerationConfig
 
 from draftsmith.data.chat.template import ChatOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import read_json, read_versioned, share_like, write_json, writing
-from draftsmith.formats import native_mtp
 from draftsmith.formats.foreign import may_be_foreign, read_foreign, read_tensors, recorded_target
+from draftsmith.formats.layouts import mtp_module
+from draftsmith.formats.layouts.common import CONFIG, WEIGHTS, Imported
 from draftsmith.formats.locate import fetch_config, fetch_folder
-from draftsmith.formats.portable import Imported
-from draftsmith.heads import HEADS
+from draftsmith.heads import DRAFT_MODEL, HEADS, METHODS
 from draftsmith.heads.base import Drafter, Head
-from draftsmith.heads.methods import draft_model
 from draftsmith.heads.methods.draft_model import DraftModel
-from draftsmith.heads.methods.native_mtp import METHOD as NATIVE_MTP
+from draftsmith.heads.methods.native_mtp import NativeMtp
+from draftsmith.models.anatomy import embedding_matrix
 from draftsmith.models.checks.support import adopt
 from draftsmith.models.loading.checkpoint import MissingRevision, hub_parts, lineage, load_config, load_tokenizer
 from draftsmith.models.loading.identity import Identity, require_same_tokens, shares_tokens
+from draftsmith.models.loading.saving import drop_config_keys, save_language_model
 from draftsmith.models.loading.target import Target, load_model
 from draftsmith.options.loading import Loading, dtype_name
 from draftsmith.progress import warn
@@ -33,9 +33,9 @@ from draftsmith.schema import Schema
 from draftsmith.version import __version__
 
 FORMAT_VERSION = 1
-CONFIG, WEIGHTS, ADAPTER, HELD_OUT = "config.json", "model.safetensors", "adapter", "heldout.jsonl"
+ADAPTER, HELD_OUT = "adapter", "heldout.jsonl"
 WEIGHT_FILES = "model*.safetensors"  # a large draft model has several
-SIDECAR = "draftsmith.json"  # the card, in every export
+SIDECAR = "draftsmith.json"  # our own config, in every export
 RUN = "run.json"  # in the output folder of a training run
 _MARK = "draftsmith_version"
 
@@ -65,15 +65,15 @@ class DrafterFolder:
 
     name: str  # as it was given
     path: Path | None = None  # None for a language model that transformers will fetch
-    card: DrafterConfig | None = None
+    config: DrafterConfig | None = None
     imported: Imported | None = None
     recorded_target: str | None = None
 
     @classmethod
     def open(cls, name: str, trust_remote_code: bool = False) -> "DrafterFolder":
         local, file = Path(name).is_dir(), Path(name) / CONFIG
-        if name == NATIVE_MTP and not local:  # the target's own, as it is
-            return cls(name, imported=Imported(NATIVE_MTP, {}, {}))
+        if name == NativeMtp.name and not local:  # the target's own, as it is
+            return cls(name, imported=Imported(NativeMtp.name, {}, {}))
         if local and not file.is_file():
             if (Path(name) / RUN).is_file():
                 raise DraftsmithError(f"The run in {name} has not finished. Run its train command again to resume it.")
@@ -91,28 +91,30 @@ class DrafterFolder:
 
         path = Path(name) if local else fetch_folder(name, file)
         holder = file if _MARK in content else path / SIDECAR
-        card = _read_card(name, holder) if holder.is_file() else None
+        config = _read_config(name, holder) if holder.is_file() else None
         imported = read_foreign(name, path, content) if _MARK not in content and may_be_foreign(content) else None
-        if card and card.method == NATIVE_MTP and _MARK not in content:
-            imported = native_mtp.read(path, card.options, trust_remote_code)
-        if not (card or imported):
+        if config and config.method == NativeMtp.name and _MARK not in content:
+            imported = mtp_module.read(path, config.options, trust_remote_code)
+        if not (config or imported):
             load_config(str(path), trust_remote_code)
-        return cls(name, path, card, imported, card.target.id if card else recorded_target(content))
+        return cls(name, path, config, imported, config.target.id if config else recorded_target(content))
 
     @property
     def method(self) -> str:
-        return self.imported.method if self.imported else self.card.method if self.card else draft_model.METHOD
+        return self.imported.method if self.imported else self.config.method if self.config else DRAFT_MODEL
 
     @property
     def options(self) -> dict[str, Any]:
-        return self.imported.options if self.imported else self.card.options if self.card else {"student": self.name}
+        return (
+            self.imported.options if self.imported else self.config.options if self.config else {"student": self.name}
+        )
 
     @property
     def adapter(self) -> Path | None:
-        return self.path / ADAPTER if self.path and self.card and self.card.adapts_target else None
+        return self.path / ADAPTER if self.path and self.config and self.config.adapts_target else None
 
     def draft_vocab_size(self) -> int | None:
-        """Of a head, if it records one."""
+        """Return the size of a head's draft vocabulary, if it records one."""
         tensors = self.imported.tensors if self.imported else read_tensors(self.path or Path(), [WEIGHTS])
         return len(tensors["vocabulary"]) if "vocabulary" in tensors else None
 
@@ -120,12 +122,12 @@ class DrafterFolder:
         """The name of the target that it records, at the recorded revision for as long as the Hub has that."""
         if not self.recorded_target:
             raise DraftsmithError(f"The drafter {self.name!r} does not record a target. Name one with --target.")
-        if not (self.card and self.card.target.revision):
+        if not (self.config and self.config.target.revision):
             return self.recorded_target
         try:
-            lineage(pinned := self.card.target.pinned)
+            lineage(pinned := self.config.target.pinned)
         except MissingRevision:
-            warn(f"{self.recorded_target} no longer has the revision {self.card.target.revision}. Using its latest.")
+            warn(f"{self.recorded_target} no longer has the revision {self.config.target.revision}. Using its latest.")
             return self.recorded_target
         return pinned
 
@@ -139,9 +141,9 @@ class DrafterFolder:
             settings = {"device": str(target.lm.device), "dtype": dtype_name(dtype), "trust_remote_code": trusted}
             model = load_model(source, Loading().model_copy(update=settings), towers=towers)
             drafter = DraftModel(target, adopt(self.name, model))
-        if self.card and target.differs_from(self.card.target, adapted=self.card.adapts_target):
+        if self.config and target.differs_from(self.config.target, adapted=self.config.adapts_target):
             warn(
-                f"{self.name} was trained for {self.card.target.id}, and {target.identity.id} now has other weights. "
+                f"{self.name} was trained for {self.config.target.id}, and {target.identity.id} now has other weights. "
                 "The output is unaffected, but fewer drafts may be accepted."
             )
         return drafter
@@ -151,15 +153,15 @@ class DrafterFolder:
         options = kind.Options.parse(self.options, f"options in {self.name}")
         if self.path is None:
             return kind(target, options, torch.arange(target.lm.vocab_size))
-        if self.card:
-            self._require_same_shape(self.card.target, target)
+        if self.config:
+            self._require_same_shape(self.config.target, target)
         if self.imported:
             tensors = {"vocabulary": torch.arange(target.lm.vocab_size)} | self.imported.tensors
             self._drop_embedding(tensors, target)
         else:
             tensors = read_tensors(self.path, [WEIGHTS])
         vocabulary = tensors.get("vocabulary", torch.empty(0))
-        resized = self.card is not None and self.card.target.vocab_size != target.lm.vocab_size
+        resized = self.config is not None and self.config.target.vocab_size != target.lm.vocab_size
         if resized and (vocabulary >= target.lm.vocab_size).any():
             raise self._needs_its_rows(target, "its draft vocabulary includes rows that are gone")
         if resized and (getattr(options, "mask_token_id", None) or 0) >= target.lm.vocab_size:
@@ -182,15 +184,15 @@ class DrafterFolder:
         return head
 
     def _needs_its_rows(self, target: Target, cause: str) -> DraftsmithError:
-        assert self.card
-        rows = self.card.target.vocab_size
+        assert self.config
+        rows = self.config.target.vocab_size
         return DraftsmithError(
             f"{self.name} was trained for an embedding of {rows:,} rows, and {cause}: {target.identity.id} has "
             f"{target.lm.vocab_size:,}. Save it after resize_token_embeddings({rows}), or train a drafter for it."
         )
 
     def _drop_embedding(self, tensors: dict[str, torch.Tensor], target: Target) -> None:
-        shipped, own = tensors.pop("embed_tokens.weight", None), target.lm.model.get_input_embeddings().weight
+        shipped, own = tensors.pop("embed_tokens.weight", None), embedding_matrix(target.lm)
         if shipped is not None and not (
             shipped.shape == own.shape and torch.allclose(shipped.to(own), own, 0.02, 1e-3)
         ):
@@ -213,41 +215,31 @@ class DrafterFolder:
             )
 
 
-def _read_card(name: str, file: Path) -> DrafterConfig:
+def _read_config(name: str, file: Path) -> DrafterConfig:
     content = read_versioned(file, FORMAT_VERSION)
-    card = DrafterConfig.parse({key: content[key] for key in DrafterConfig.model_fields if key in content}, str(file))
-    if card.method not in (*HEADS, draft_model.METHOD):
-        raise DraftsmithError(f"{name} uses the method {card.method!r}, which this release lacks. Upgrade it.")
-    return card
+    config = DrafterConfig.parse({key: content[key] for key in DrafterConfig.model_fields if key in content}, str(file))
+    if config.method not in METHODS:
+        raise DraftsmithError(f"{name} uses the method {config.method!r}, which this release lacks. Upgrade it.")
+    return config
 
 
-def card_content(card: DrafterConfig) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, _MARK: __version__, **card.model_dump(mode="json")}
+def config_content(config: DrafterConfig) -> dict[str, Any]:
+    return {"format_version": FORMAT_VERSION, _MARK: __version__, **config.model_dump(mode="json")}
 
 
-def forget_card(config: Any) -> None:
-    """transformers takes our keys for its own, and would write them into every copy of a draft model."""
-    if hasattr(config, _MARK):
-        for key in "format_version", _MARK, *DrafterConfig.model_fields:
-            vars(config).pop(key, None)
+def forget_config(drafter: DraftModel) -> None:
+    """Remove our keys from a draft model's config, since transformers would write them into every copy."""
+    drop_config_keys(drafter.lm, _MARK, ["format_version", *DrafterConfig.model_fields])
 
 
-def save_language_model(folder: Path, model: Any, tokenizer: Any, **settings: int) -> None:
-    """Without sampling settings: a draft follows the target's, and transformers refuses to save some that it loads."""
-    ids = {name: getattr(model.generation_config, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
-    model.generation_config = GenerationConfig(**ids, **settings)
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-
-
-def save_drafter(folder: Path, drafter: Drafter, card: DrafterConfig, tokenizer: Any) -> None:
-    config = card_content(card)
+def save_drafter(folder: Path, drafter: Drafter, config: DrafterConfig, tokenizer: Any) -> None:
+    content = config_content(config)
     with writing(folder):
         if isinstance(drafter, DraftModel):
-            save_language_model(folder, drafter.lm.model, tokenizer)
-            config = read_json(folder / CONFIG) | config
+            save_language_model(folder, drafter.lm, tokenizer)
+            content = read_json(folder / CONFIG) | content
         elif isinstance(drafter, Head):
             folder.mkdir(parents=True, exist_ok=True)
             save_file({name: tensor.contiguous() for name, tensor in drafter.own_tensors().items()}, folder / WEIGHTS)
-    write_json(folder / CONFIG, config)
+    write_json(folder / CONFIG, content)
     share_like(folder / CONFIG, folder.rglob("*.safetensors"))

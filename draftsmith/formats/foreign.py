@@ -1,7 +1,7 @@
 """Recognising and reading a head that is in another toolkit's format. None of its code is ever run."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +11,10 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats import assistant, blocks, engines, medusa, redrafter, speculators
-from draftsmith.formats.portable import Config, Imported, Unsupported
+from draftsmith.formats import ENGINES, FORMATS
+from draftsmith.formats.layouts import eagle
+from draftsmith.formats.layouts.common import TOKEN_MAP, WEIGHTS, Config, Imported, Reader, Unsupported
 
-Reader = Callable[[Config, dict[str, Tensor]], Imported]
-
-TOKEN_MAP = "token_map.pt"
-_WEIGHTS = "model*.safetensors", "medusa_lm_head.safetensors", "medusa_lm_head.pt", "pytorch_model*.bin"
-_BY_MODEL_TYPE: dict[str, Reader] = {
-    "medusa": medusa.read_vllm,
-    redrafter.MODEL_TYPE: redrafter.read,
-    assistant.MODEL_TYPE: assistant.read,
-}
 _SHALLOW = 2  # layers; an EAGLE head has no more
 
 
@@ -38,12 +30,12 @@ def recorded_target(config: Config) -> str | None:
 
 
 def read_foreign(name: str, folder: Path, config: Config) -> Imported | None:
-    """None if it turns out to be a language model."""
+    """Return the head in the folder, or None if it turns out to hold a language model."""
     tensors = read_tensors(folder)
     reader = _named_reader(config)
     if reader is None and not tensors.keys() & {"fc.weight", "model.fc.weight"}:
         return None
-    reader = reader or (engines.read_eagle3 if any("hidden_norm" in key for key in tensors) else engines.read_eagle)
+    reader = reader or (eagle.read_eagle3 if any("hidden_norm" in key for key in tensors) else eagle.read_eagle)
     try:
         imported = reader(config, tensors)
     except Unsupported as feature:
@@ -55,17 +47,22 @@ def read_foreign(name: str, folder: Path, config: Config) -> Imported | None:
     return imported
 
 
-def read_tensors(folder: Path, patterns: Sequence[str] = _WEIGHTS) -> dict[str, Tensor]:
-    files = next(
-        (found for pattern in patterns if (found := sorted(folder.glob(pattern)))), [folder / "model.safetensors"]
-    )
+def weight_patterns() -> list[str]:
+    """Return the names that a head's weights have in any format. The first that a folder has is read."""
+    own = (name for format_ in FORMATS.values() for name in format_.weight_files)
+    return ["model*.safetensors", *own, "pytorch_model*.bin"]
+
+
+def read_tensors(folder: Path, patterns: Sequence[str] = ()) -> dict[str, Tensor]:
+    matches = (sorted(folder.glob(pattern)) for pattern in patterns or weight_patterns())
+    files = next(filter(None, matches), [folder / WEIGHTS])
     tensors: dict[str, Tensor] = {}
     for file in files:
         try:
             content = load_file(file) if file.suffix == ".safetensors" else _unpickled(file)
         except (OSError, SafetensorError) as error:
             raise DraftsmithError(f"Could not read {file}: {error}. Restore the file, or train again.") from error
-        if not (isinstance(content, dict) and all(isinstance(each, Tensor) for each in content.values())):
+        if not (isinstance(content, dict) and all(isinstance(value, Tensor) for value in content.values())):
             raise DraftsmithError(f"{file} holds something other than named tensors. Choose another drafter.")
         tensors |= content
     return tensors
@@ -81,15 +78,6 @@ def _unpickled(file: Path) -> Any:
 
 
 def _named_reader(config: Config) -> Reader | None:
-    architectures = " ".join(map(str, config.get("architectures") or ()))
-    if "speculators_model_type" in config:
-        return speculators.read
-    if reader := _BY_MODEL_TYPE.get(str(config.get("model_type"))):
-        return reader
-    if "medusa_num_heads" in config:
-        return medusa.read_original
-    if "DFlash" in architectures or "DSpark" in architectures:
-        return blocks.read_block
-    if "Eagle" in architectures:
-        return engines.read_eagle3 if "Eagle3" in architectures else engines.read_eagle
-    return None
+    """Engines are asked last. They go by the names of architectures, which other formats' configs resemble."""
+    names = sorted(FORMATS, key=lambda name: name in ENGINES)
+    return next(filter(None, (FORMATS[name].reader(config) for name in names)), None)

@@ -6,10 +6,11 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, snapshot_download
 
 from draftsmith.files import read_json
+from draftsmith.formats.foreign import weight_patterns
+from draftsmith.formats.layouts.common import TOKEN_MAP
 from draftsmith.models.loading.checkpoint import fetching, hub_parts
 
-_SMALL_AND_SAFE = ["*.json", "*.jinja", "*.txt", "*.model", "token_map.pt", "*.safetensors"]
-_LEGACY = ["pytorch_model*.bin", "medusa_lm_head.pt"]
+_SMALL_AND_SAFE = ["*.json", "*.jinja", "*.txt", "*.model", TOKEN_MAP, "*.safetensors"]
 
 
 def fetch_config(name: str) -> Path:
@@ -19,7 +20,7 @@ def fetch_config(name: str) -> Path:
 
 
 def fetch_folder(name: str, config: Path) -> Path:
-    """The commit that `config` came from. Pickled weights are fetched only if there are no others.
+    """Fetch the commit that `config` came from. Pickled weights are fetched only if there are no others.
 
     Subfolders may hold checkpoints or other drafters, so they stay on the Hub, except for the drafter's own adapter.
     """
@@ -27,7 +28,7 @@ def fetch_folder(name: str, config: Path) -> Path:
     with fetching(name):
         download(allow_patterns=_SMALL_AND_SAFE, ignore_patterns="*/*")
         if not any(config.parent.glob("*.safetensors")):
-            download(allow_patterns=_LEGACY, ignore_patterns="*/*")
+            download(allow_patterns=weight_patterns(), ignore_patterns="*/*")
         if read_json(config).get("adapts_target"):
             download(allow_patterns=["adapter/adapter_config.json", "adapter/adapter_model.safetensors"])
     return config.parent

@@ -21,7 +21,7 @@ class _Seen:
 
 
 def _keys(tokens: list[int], ends: Iterable[int]) -> Iterator[str]:
-    """The start of `digest(tokens[:end])` for each end. A conversation is hashed once, however many turns it has."""
+    """Yield the start of `digest(tokens[:end])` for each end, hashing the conversation only once."""
     running = hashlib.sha256(b"[[")
     for start, end in pairwise([0, *ends]):
         running.update(f"{', ' if start else ''}{str(tokens[start:end])[1:-1]}".encode())

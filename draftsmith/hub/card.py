@@ -86,7 +86,7 @@ def markdown_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> st
 def _results(results: Mapping[str, Any]) -> list[str]:
     settings, machine, credited = results["settings"], results["environment"], results["headline"] or results
     names = {"drafter": "Draft trees", "lookup": "Prompt lookup, without this drafter", "both": "Both together"}
-    groups = {names[key]: each for key, each in credited["by_proposer"].items()}
+    groups = {names[key]: group for key, group in credited["by_proposer"].items()}
     if chain := credited["chain"]:
         groups = {f"Chain of {chain['length']}, as serving engines draft": chain} | groups
 
@@ -94,8 +94,8 @@ def _results(results: Mapping[str, Any]) -> list[str]:
         return with_interval(group.get(key), group.get("intervals", {}).get(key), unit)
 
     rows = [
-        [name, str(each.get("prompts", "")), shown(each, "mean_accepted_length"), shown(each, "speedup", "×")]
-        for name, each in groups.items()
+        [name, str(group.get("prompts", "")), shown(group, "mean_accepted_length"), shown(group, "speedup", "×")]
+        for name, group in groups.items()
     ]
     return [
         markdown_table(["Drafts", "Prompts", "Tokens per round", "Speedup"], rows),

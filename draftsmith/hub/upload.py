@@ -10,7 +10,7 @@ from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, validat
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.folder import SIDECAR
-from draftsmith.formats.foreign import TOKEN_MAP
+from draftsmith.formats.layouts.common import TOKEN_MAP
 from draftsmith.hub.card import card_header, front_matter
 from draftsmith.hub.refusals import pushing
 from draftsmith.models.loading.checkpoint import hub_parts

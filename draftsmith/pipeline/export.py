@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from huggingface_hub.utils import HFValidationError, validate_repo_id
@@ -18,25 +18,23 @@ from draftsmith.evaluate.engine_costs import why_no_drafter_helps
 from draftsmith.evaluate.replay import chain_length
 from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.files import atomic, output_path, read_json, removed_if_killed, share_like, write_json, write_text
-from draftsmith.formats.blocks import served_as
-from draftsmith.formats.folder import ADAPTER, SIDECAR, DrafterConfig, DrafterFolder, forget_card
-from draftsmith.formats.foreign import TOKEN_MAP
-from draftsmith.formats.portable import trained_tensors
-from draftsmith.formats.support import ENGINES, LLAMA_CPP, NATIVE, Design, FormatName, gguf_type
-from draftsmith.formats.writing import write_drafter
+from draftsmith.formats import FORMATS, NATIVE
+from draftsmith.formats.base import Contents, Launch
+from draftsmith.formats.design import Design
+from draftsmith.formats.engines.base import checked_file_type
+from draftsmith.formats.folder import ADAPTER, SIDECAR, DrafterConfig, DrafterFolder, config_content, forget_config
+from draftsmith.formats.layouts.common import trained_tensors
 from draftsmith.heads.base import Drafter, Head
 from draftsmith.heads.chain import chain_logits
 from draftsmith.heads.methods.draft_model import DraftModel
 from draftsmith.heads.methods.native_mtp import NativeMtp, checkpoint_of
 from draftsmith.hub.card import card_header, copy_licence, markdown_table, model_card
-from draftsmith.hub.launch import Launch
 from draftsmith.hub.upload import claim_repo, upload
 from draftsmith.models.loading.checkpoint import lineage
-from draftsmith.models.loading.multimodal import auto_class
 from draftsmith.models.loading.target import Target, load_target
 from draftsmith.options.decoding import Speculation
 from draftsmith.options.loading import Loading
-from draftsmith.pipeline.publishable import publishable_card, publishable_recipe
+from draftsmith.pipeline.publishable import publishable_config, publishable_recipe
 from draftsmith.pipeline.run.folder import RECIPE
 from draftsmith.progress import log, warn, warning_once
 from draftsmith.report.tables import predicted
@@ -45,7 +43,6 @@ from draftsmith.train.recipe import Recipe
 
 _UNMEASURED_LENGTH = 3
 _PROBE_TOKENS = 24
-_ENGINE_OF = {name: name for name in ENGINES} | {"speculators": "vllm"}
 
 
 @dataclass(frozen=True)
@@ -76,18 +73,15 @@ def export_drafter(
     """Write a drafter in a serving engine's format, to a folder, to the Hub or to both, as `draftsmith export` does.
 
     The printed command drafts `num_speculative_tokens`, or else the best chain for `batch_size` concurrent requests on
-    `hardware`. For llama.cpp, `file_type` and `drafter_file_type` are those of the two GGUF files. `loading` takes the
-    options for loading that `Decoder.from_pretrained` does.
+    `hardware`. `file_type` and `drafter_file_type` are those of the two GGUF files, for an engine that takes
+    those. `loading` takes the options for loading that `Decoder.from_pretrained` does.
     """
-    if format not in get_args(FormatName):
-        raise DraftsmithError(f"There is no format {format!r}. The formats are: {', '.join(get_args(FormatName))}.")
+    if format not in FORMATS:
+        raise DraftsmithError(f"There is no format {format!r}. The formats are: {', '.join(FORMATS)}.")
     Speculation.parse({"num_speculative_tokens": num_speculative_tokens}, "settings")
-    file_type, drafter_file_type = (
-        None if each is None else gguf_type(each) for each in (file_type, drafter_file_type)
-    )
-    serving = Serving(_ENGINE_OF.get(format), hardware, batch_size, file_type)
-    if drafter_file_type and format != LLAMA_CPP:
-        raise DraftsmithError("--drafter-file-type is the type of a GGUF file, and so goes only with llama.cpp.")
+    engine = FORMATS[format].engine
+    serving = Serving(engine, hardware, batch_size, checked_file_type(engine, file_type, "--file-type"))
+    drafter_file_type = checked_file_type(engine, drafter_file_type, "--drafter-file-type")
     settings = Loading.parse(loading, "loading settings")
     source = DrafterFolder.open(fspath(drafter), settings.trust_remote_code)
     name = fspath(target) if target else source.own_target()
@@ -135,25 +129,36 @@ def export_loaded(
     drafter_file_type: str | None = None,
 ) -> Export:
     Design.of(source, target).require(name)
-    drafter, card = source.load(target, torch.float32), _card(source, target, base_model)
-    card = card.model_copy(update={"taps": drafter.taps})
+    format_, drafter = FORMATS[name], source.load(target, torch.float32)
+    config = _config(source, target, base_model).model_copy(update={"taps": drafter.taps})
     if isinstance(drafter, DraftModel):
-        forget_card(drafter.lm.model.config)
+        forget_config(drafter)
     if isinstance(drafter, NativeMtp) and name != NATIVE and (checkpoint := checkpoint_of(target)):
         drafter.load_state_dict(checkpoint.rounded(trained_tensors(drafter)), strict=False)  # as it will be read back
-    own = source.path if source.card else None  # other tools write files of these names too
+    own = source.path if source.config else None  # other tools write files of these names too
     results = _results(source)
     recipe = Recipe.load(own / RECIPE) if own and (own / RECIPE).is_file() else None
-    serving = serving or Serving(_ENGINE_OF.get(name))
+    serving = serving or Serving(format_.engine)
     deployment, stored = _deployment(source, target, results, serving), serving.costs(target.identity.fingerprint)
     predicts = _says_prediction(results, deployment, serving)
     if warning := deployment["warning"] if deployment else why_no_drafter_helps(stored):
         warn(warning)
     # The threshold was chosen together with the length, so a length that is given is drafted whole.
     threshold = deployment["by_concurrency"][0]["min_probability"] if deployment and predicts and not length else 0.0
-    file_types = serving.file_type or (stored[0].file_type if stored else None), drafter_file_type
     length, place = _draft_length(drafter, deployment, length), repo or str(folder)
-    base, adapter, rank = _base_and_adapter(target, card.target.id, is_public=repo is not None)
+    base, adapter, rank = _base_and_adapter(target, config.target.id, is_public=repo is not None)
+    contents = Contents(drafter, publishable_config(config) if repo else config, target, base, length)
+    launch = Launch(
+        place=place,
+        on_hub=bool(repo),
+        adapter=adapter,
+        lora_rank=rank,
+        gpus=deployment["cards"] if deployment else 1,
+        min_probability=threshold,
+        file_type=serving.file_type or (stored[0].file_type if stored else None),
+        drafter_file_type=drafter_file_type,
+    )
+    command = format_.command(contents, launch)
 
     with ExitStack() as stack:
         janitor = stack.enter_context(ExitStack())  # outermost, so that it ends after the folder has been renamed
@@ -164,13 +169,14 @@ def export_loaded(
         )
         janitor.enter_context(removed_if_killed(staging))
         expected = _probe(drafter, target)
-        write_drafter(staging, name, drafter, publishable_card(card) if repo else card, target, base, length)
+        write_json(staging / SIDECAR, config_content(contents.config))
+        format_.write(staging, contents)
         if source.adapter:
-            _copy_adapter(source.adapter, staging / ADAPTER, card.target.id)
+            _copy_adapter(source.adapter, staging / ADAPTER, config.target.id)
         share_like(staging / SIDECAR, staging.rglob("*.safetensors"))
         notes = (
             _check(staging, drafter, expected, target)
-            + ["Its adapter changes the target's output."] * card.adapts_target
+            + ["Its adapter changes the target's output."] * config.adapts_target
         )
         if deployment and predicts:
             table, best = predicted(deployment), deployment["by_concurrency"][0]
@@ -178,16 +184,9 @@ def export_loaded(
                 (length, threshold) != (best["num_speculative_tokens"], best["min_probability"])
             )
             notes[:0] = prediction(deployment) + given, markdown_table(table.headings, table.rows)
-        method, mapped = served_as(source.method, getattr(drafter, "options", None)), (staging / TOKEN_MAP).exists()
-        own_class = auto_class(drafter.lm.model.config).__name__ if isinstance(drafter, DraftModel) else "AutoModel"
-        classes = auto_class(target.lm.model.config).__name__, own_class
-        cards = deployment["cards"] if deployment else 1
-        command = Launch(
-            method, base, place, length, mapped, classes, bool(repo), adapter, rank, cards, threshold, *file_types
-        ).command(name)
-        header = card_header(target.identity.pinned, card.target.id)
+        header = card_header(target.identity.pinned, config.target.id)
         copy_licence(target.identity.pinned, staging)
-        published = publishable_recipe(recipe, card.target.id) if recipe else None
+        published = publishable_recipe(recipe, config.target.id) if recipe else None
         text = model_card(
             place, name, source.method, header, command, results.to_dict() if results else None, published, notes
         )
@@ -198,7 +197,7 @@ def export_loaded(
 
 
 def _results(source: DrafterFolder) -> Evaluation | None:
-    own = source.card and source.path and (source.path / RESULTS).is_file()
+    own = source.config and source.path and (source.path / RESULTS).is_file()
     return Evaluation.load(source.path) if own and source.path else None
 
 
@@ -212,12 +211,12 @@ def _base_and_adapter(target: Target, name: str, is_public: bool) -> tuple[str, 
     return "BASE_MODEL" if is_public and Path(base.name).is_dir() else base.name, name, rank
 
 
-def _card(source: DrafterFolder, target: Target, base_model: str | None) -> DrafterConfig:
+def _config(source: DrafterFolder, target: Target, base_model: str | None) -> DrafterConfig:
     identity = target.identity.model_copy(update={"id": base_model, "revision": None} if base_model else {})
     known: dict[str, Any] = {"method": source.method, "options": source.options, "target": identity}
     return (
-        source.card.model_copy(update=known)
-        if source.card
+        source.config.model_copy(update=known)
+        if source.config
         else DrafterConfig(taps=(), chat=ChatOptions(), answers=None, **known)
     )
 

@@ -25,12 +25,14 @@ def _public_name(name: str) -> str:
     return _WITHHELD
 
 
-def publishable_card(card: DrafterConfig) -> DrafterConfig:
-    options = card.options | ({"student": _public_name(card.options["student"])} if "student" in card.options else {})
-    switches = {key: value for key, value in card.chat.template_args.items() if isinstance(value, bool | int | float)}
-    if (chat := ChatOptions(template_args=switches)) != card.chat:
+def publishable_config(config: DrafterConfig) -> DrafterConfig:
+    options = config.options | (
+        {"student": _public_name(config.options["student"])} if "student" in config.options else {}
+    )
+    switches = {key: value for key, value in config.chat.template_args.items() if isinstance(value, bool | int | float)}
+    if (chat := ChatOptions(template_args=switches)) != config.chat:
         log("The text in the drafter's chat settings, such as its system prompt, is left out of what is published.")
-    return card.model_copy(update={"options": options, "chat": chat})
+    return config.model_copy(update={"options": options, "chat": chat})
 
 
 def publishable_recipe(recipe: Recipe, target: str) -> dict[str, Any]:

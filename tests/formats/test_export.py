@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from draftsmith import Decoder, DraftsmithError, export_drafter, train_drafter
-from draftsmith.formats import engines
-from draftsmith.formats.support import BLOCK_METHODS, HELD_METHODS
+from draftsmith.formats import FORMATS, NATIVE
+from draftsmith.formats.layouts import eagle
 from draftsmith.models.loading.adapters import Lora, add_adapter
 from draftsmith.models.loading.target import load_target
 from draftsmith.train.batches.corpus import Corpus
@@ -61,7 +61,10 @@ KEYS = {
     ("redrafter", "redrafter"): {"rnn_w.weight", "rnn_u.weight", "rnn_u.bias", "lm_head.2.weight"}
     | {f"lm_head.{j}.linear.{name}" for j in range(2) for name in ("weight", "bias")},
 }
-PAIRS = [(method, name) for name, methods in HELD_METHODS.items() for method in methods if method != "native-mtp"]
+BLOCK_METHODS = "dflash", "dspark", "dflash2"
+PAIRS = [
+    (method, name) for name in FORMATS for method in FORMATS[name].methods if name != NATIVE and method != "native-mtp"
+]
 
 
 def exported(target, folder, method, name, **options):
@@ -165,8 +168,8 @@ def test_rope_and_the_position_limit_survive_and_a_tied_target_is_not_tied(rope,
 
 
 def test_an_export_that_does_not_reproduce_the_logits_is_discarded(target, tmp_path, monkeypatch):
-    keys = engines.eagle3_keys
-    monkeypatch.setattr(engines, "eagle3_keys", lambda head: keys(head) | {"norm_output": False})
+    keys = eagle.eagle3_keys
+    monkeypatch.setattr(eagle, "eagle3_keys", lambda head: keys(head) | {"norm_output": False})
     with pytest.raises(DraftsmithError, match="does not reproduce"):
         exported(target, tmp_path, "eagle3", "vllm")
     assert [entry.name for entry in tmp_path.iterdir()] == ["source"]

@@ -19,11 +19,9 @@ from draftsmith.evaluate.headline import chain_counts
 from draftsmith.evaluate.replay import TOKENS_AT_ONCE, Recording, Replayer, chain_length, greedy_chain
 from draftsmith.evaluate.roofline import Roofline
 from draftsmith.files import PARTIAL, remove
+from draftsmith.formats import FORMATS, USUAL_ENGINE
 from draftsmith.formats.folder import DrafterFolder
-from draftsmith.formats.support import HELD_METHODS, NATIVE_MTP
-from draftsmith.heads import HEADS
-from draftsmith.heads.methods.draft_model import METHOD as DRAFT_MODEL
-from draftsmith.heads.methods.native_mtp import require_mtp
+from draftsmith.heads import DRAFT_MODEL, HEADS, METHODS
 from draftsmith.models.loading.target import Target
 from draftsmith.models.surgery import check_derivable
 from draftsmith.options.decoding import Sampling
@@ -39,15 +37,13 @@ from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 
 _SHARE = 0.25  # of the minutes, or else of the training, that choosing may take
-_LIKELIEST_FIRST = "native-mtp", "eagle3", "dspark", "dflash2", "eagle", "dflash", "draft-model"
-_USUAL_ENGINE = "vllm"
 _VALIDATION_PROMPTS = 24
 _MARGIN = 1.25  # by which a trial may take longer than the longest before it
 
 
 @dataclass(frozen=True)
 class Standing:
-    """After a brief training. The speedup is that of the best chain, by the cost model."""
+    """A method's result after a brief training. The speedup is that of the best chain, by the cost model."""
 
     method: str
     steps: int
@@ -77,18 +73,24 @@ def with_method(recipe: Recipe, method: str) -> Recipe:
     return Recipe.parse(recipe.model_dump(exclude_unset=True) | keys, "recipe")
 
 
+def auto_order() -> list[str]:
+    """Return the methods that `auto` may try, with the likeliest to win first."""
+    ranks = {name: method.auto_rank for name, method in METHODS.items() if method.auto_rank}
+    return sorted(ranks, key=ranks.__getitem__)
+
+
 def candidates(recipe: Recipe, target: Target | None, check: Callable[[Recipe], None] | None = None) -> list[Recipe]:
-    """One that is named must be possible. Otherwise those are left out that the engine or the recipe rules out."""
+    """Return a recipe for each method to try. A named method must be possible, while `auto` skips the others."""
     recipe = recipe.with_unset({"data.validation_prompts": _VALIDATION_PROMPTS})  # on which they are told apart
-    engine = recipe.engine or _USUAL_ENGINE
-    served = [name for name in _LIKELIEST_FIRST if name in HELD_METHODS[engine]]
+    engine = recipe.engine or USUAL_ENGINE
+    served = [name for name in auto_order() if name in FORMATS[engine].methods]
     possible, reasons = [], []
     for name in recipe.named_methods or served:
         try:
             candidate = with_method(recipe, name)
             check_serving(candidate if recipe.named_methods else candidate.with_keys({"engine": engine}), target)
-            if target and name == NATIVE_MTP:
-                require_mtp(target)
+            if target:
+                METHODS[name].check_target(target)
             if check:
                 check(candidate)
             if name not in HEADS and candidate.options.student in (CUT, FRESH):
@@ -117,10 +119,10 @@ def compare(
     corpus, scratch, standings = Corpus(folder.corpus), folder.path / f"{PARTIAL}trial", list[Standing]()
     allowance = ranks.on_main(lambda: _allowance(recipes[0], budget) if budget else None)
     began, longest, verify = time.monotonic(), 0.0, list[float]()
-    recipes = sorted(recipes, key=lambda each: not sibling_of(each))  # it needs no training, so there is always time
+    recipes = sorted(recipes, key=lambda recipe: not sibling_of(recipe))  # It needs no training, so it goes first.
     for recipe in recipes:
         if standings and allowance and ranks.from_main(time.monotonic() + _MARGIN * longest > began + allowance):
-            log(f"There is no time to try {', '.join(each.method for each in recipes[len(standings) :])}.")
+            log(f"There is no time to try {', '.join(untried.method for untried in recipes[len(standings) :])}.")
             break
         log(f"Trying {sibling_of(recipe) or recipe.method}.")
         # Half of a trial's time is left for priming and measuring.
@@ -131,11 +133,11 @@ def compare(
         standings.append(leading(partial(_standing, trained, steps, corpus, store, verify)))
         ranks.on_main(lambda: remove(scratch))
         longest = max(longest, time.monotonic() - started)
-    return [asdict(each) for each in sorted(standings, key=lambda each: -each.predicted_speedup)]
+    return list(map(asdict, sorted(standings, key=lambda standing: -standing.predicted_speedup)))
 
 
 def _allowance(recipe: Recipe, budget: TimeBudget) -> float:
-    """In seconds. The winner trains for at least as long."""
+    """Return the seconds that choosing may take. The winner trains for at least as long."""
     return max(1e-3, min(_SHARE * 60 * (recipe.minutes or 0), (budget.training_ends - time.monotonic()) / 2))
 
 
@@ -159,7 +161,7 @@ def _standing(
     """`verify` holds the target's costs. They are timed once, so that their noise favours no method."""
     trainee, target = trained(), store.target
     drafter = trainee.drafter.to(target.lm.dtype).requires_grad_(False)
-    recipe, engine = trainee.recipe, trainee.recipe.engine or _USUAL_ENGINE
+    recipe, engine = trainee.recipe, trainee.recipe.engine or USUAL_ENGINE
     shape = DrafterShape.of(recipe.method, Roofline.of_loaded(drafter, target.lm))
     drafter.tune("fp16")
     length, answers, tokens = chain_length(drafter), [], []

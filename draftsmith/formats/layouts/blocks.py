@@ -1,15 +1,18 @@
 """DFlash, DSpark and DFlash2 as vLLM and SGLang load them, which is also how they are usually published."""
 
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 from torch.nn.functional import pad
 
 from draftsmith.data.records.values import first_of
-from draftsmith.formats.portable import (
+from draftsmith.formats.layouts.common import (
     Config,
     Exported,
     Imported,
+    Reader,
+    architectures_of,
     is_reduced,
     layer_config,
     layer_options,
@@ -24,7 +27,7 @@ from draftsmith.heads.methods.dflash import BlockHead
 from draftsmith.heads.methods.dflash2 import DFlash2
 from draftsmith.heads.methods.dspark import DSpark
 
-# Theirs, by ours.
+# These map our tensor names to theirs.
 _MARKOV = {
     "codebooks.previous.weight": "markov_head.markov_w1.weight",
     "codebooks.next.weight": "markov_head.markov_w2.weight",
@@ -35,12 +38,26 @@ _SELECTOR = {
     "codebooks.next.weight": "candidate_selector.successor_codebook",
     "hidden_projection.": "candidate_selector.hidden_projection.",
 }
-_ARCHITECTURES = {"dflash": "DFlashDraftModel", "dspark": "Qwen3DSparkModel", "dflash2": "DFlash2DraftModel"}
 
 
-def served_as(method: str, options: Any) -> str:
+@dataclass(frozen=True)
+class Variant:
+    """One of the block drafters that other toolkits know."""
+
+    method: str
+    title: str  # as it stands in their class names
+    architecture: str
+
+
+PLAIN = Variant("dflash", "DFlash", "DFlashDraftModel")
+BIASED = Variant("dspark", "DSpark", "Qwen3DSparkModel")
+SELECTING = Variant("dflash2", "DFlash2", "DFlash2DraftModel")
+VARIANTS = {variant.method: variant for variant in (PLAIN, BIASED, SELECTING)}
+
+
+def variant_of(head: BlockHead) -> Variant:
     """DFlash with a bias from the previous token is DSpark, without the confidence."""
-    return "dspark" if getattr(options, "previous_token_rank", 0) else method
+    return BIASED if getattr(head.options, "previous_token_rank", 0) else VARIANTS[head.name]
 
 
 def block_layers(head: BlockHead, model_type: str = "qwen3") -> dict[str, Any]:
@@ -52,13 +69,13 @@ def block_keys(head: BlockHead) -> dict[str, Any]:
     return {"mask_token_id": head.mask_token, "target_layer_ids": [tap - 1 for tap in head.taps]}
 
 
-def method_keys(head: BlockHead, method: str) -> dict[str, Any]:
-    """What the method has beyond DFlash."""
+def variant_keys(head: BlockHead) -> dict[str, Any]:
+    """Return the config keys that the head has beyond DFlash's."""
     options = head.options
     if isinstance(head, DFlash2):
         convolution = {"conv_kernel_size": options.conv_kernel_size, "conv_group_size": head.group}
         return convolution | {"selector_rank": head.codebooks.rank, "selector_top_k": head.top_k}
-    if method != "dspark":
+    if variant_of(head) != BIASED:
         return {}
     confident = isinstance(head, DSpark) and options.confidence
     return {
@@ -71,7 +88,7 @@ def method_keys(head: BlockHead, method: str) -> dict[str, Any]:
 
 
 def block_tensors(head: BlockHead, whole_vocabulary: bool = False) -> dict[str, Tensor]:
-    """With an output matrix, unless that is the target's whole one."""
+    """Return the tensors, with an output matrix unless that is the whole of the target's."""
     tensors = trained_tensors(head)
     tables: tuple[Tensor, Tensor] | None
     if "bias_in.weight" in tensors:  # an engine scales the bias with the logits
@@ -87,24 +104,28 @@ def block_tensors(head: BlockHead, whole_vocabulary: bool = False) -> dict[str, 
     )
 
 
-def write_block(head: BlockHead, method: str, engine: str) -> Exported:
-    """`method` is the one that it is `served_as`. DSpark's keys lie at the top level, and DFlash's in a section."""
-    keys = block_keys(head) | method_keys(head, method)
+def write_block(head: BlockHead, whole_vocabulary: bool = False) -> Exported:
+    """Use `whole_vocabulary` for an engine that has no map of draft tokens."""
+    variant, keys = variant_of(head), block_keys(head) | variant_keys(head)
     config = {
-        "architectures": [_ARCHITECTURES[method]],
+        "architectures": [variant.architecture],
         **block_layers(head),
         "block_size": head.options.block_size,
         "num_target_layers": head.target_layers,
-        **(keys | {"dflash_config": block_keys(head)} if method == "dspark" else {"dflash_config": keys}),
+        # DSpark's keys lie at the top level, and DFlash's in a section.
+        **(keys | {"dflash_config": block_keys(head)} if variant == BIASED else {"dflash_config": keys}),
     }
-    whole = engine == "sglang" or (engine, method) == ("llama.cpp", "dflash")  # where there is no map of tokens
-    if is_reduced(head) and not whole:
+    if is_reduced(head) and not whole_vocabulary:
         config["draft_vocab_size"] = len(head.vocabulary)
-    return Exported(config, block_tensors(head, whole_vocabulary=whole))
+    return Exported(config, block_tensors(head, whole_vocabulary))
+
+
+def reader(config: Config) -> Reader | None:
+    return read_block if any(variant.title in architectures_of(config) for variant in VARIANTS.values()) else None
 
 
 def read_block(config: Config, tensors: dict[str, Tensor]) -> Imported:
-    """The tensors tell the method."""
+    """Read any of the variants. The tensors tell which it is."""
     keys = {**config, **(config.get("dflash_config") or {})}
     is_dspark, is_dflash2 = (any(name in tensors for name in names.values()) for names in (_MARKOV, _SELECTOR))
     theirs = {name: ours for ours, name in (_MARKOV if is_dspark else _SELECTOR).items()}
@@ -129,8 +150,8 @@ def read_block(config: Config, tensors: dict[str, Tensor]) -> Imported:
             )
     if is_dflash2:
         options |= {key: keys[key] for key in ("conv_kernel_size", "conv_group_size", "selector_top_k")}
-    method = "dspark" if is_dspark else "dflash2" if is_dflash2 else "dflash"
-    return Imported(method, layer_options({**config, "layer_types": None}) | options, tensors)
+    variant = BIASED if is_dspark else SELECTING if is_dflash2 else PLAIN
+    return Imported(variant.method, layer_options({**config, "layer_types": None}) | options, tensors)
 
 
 def _attention_options(keys: Config) -> dict[str, Any]:

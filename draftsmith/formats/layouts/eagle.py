@@ -5,11 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from draftsmith.formats.portable import (
+from draftsmith.formats.layouts.common import (
     Config,
     Exported,
     Imported,
-    is_reduced,
+    Reader,
+    architectures_of,
     layer_config,
     layer_options,
     output_tensors,
@@ -24,18 +25,20 @@ _EAGLE3_SWITCHES = "fc_norm", "norm_output", "norm_before_fc", "norm_before_resi
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
-def write_eagle(head: Eagle, engine: str) -> Exported:
+def reader(config: Config) -> Reader | None:
+    architectures = architectures_of(config)
+    return read_eagle3 if "Eagle3" in architectures else read_eagle if "Eagle" in architectures else None
+
+
+def write_eagle(head: Eagle, architecture: str) -> Exported:
     """SGLang always applies `fc.bias`, and leaves it random if it is absent. vLLM never applies it."""
     tensors = {"fc.bias": head.fc.weight.new_zeros(head.sizes.width)} | trained_tensors(head)
-    architecture = "LlamaForCausalLMEagle" if engine == "sglang" else "LlamaForCausalLM"
     config = {
         "architectures": [architecture],
         "bias": False,
         **layer_config(head, head.sizes, len(head.layers), "llama"),
     }
-    return Exported(
-        config, tensors, token_map=head.vocabulary.tolist() if engine == "sglang" and is_reduced(head) else None
-    )
+    return Exported(config, tensors)
 
 
 def read_eagle(config: Config, tensors: dict[str, Tensor]) -> Imported:
@@ -43,7 +46,7 @@ def read_eagle(config: Config, tensors: dict[str, Tensor]) -> Imported:
     if "fc.bias" in tensors and not tensors["fc.bias"].any():
         del tensors["fc.bias"]
     options = {"num_layers": config["num_hidden_layers"], "fc_bias": "fc.bias" in tensors}
-    return Imported("eagle", layer_options(config) | options, tensors)
+    return Imported(Eagle.name, layer_options(config) | options, tensors)
 
 
 def eagle3_keys(head: Eagle3) -> dict[str, Any]:
@@ -71,7 +74,7 @@ def read_eagle3(config: Config, tensors: dict[str, Tensor]) -> Imported:
     tensors, own_output = read_output(renamed(renamed(tensors, {"model.": ""}), {"layers.0.": "midlayer."}))
     # Some toolkits give the further layers a norm that only the first one uses.
     tensors = {
-        name: each for name, each in tensors.items() if not re.fullmatch(r"layers\.\d+\.hidden_norm\.weight", name)
+        name: tensor for name, tensor in tensors.items() if not re.fullmatch(r"layers\.\d+\.hidden_norm\.weight", name)
     }
     nested = config.get("eagle_config") or {}
     options = {name: bool(nested.get(name, config.get(name))) for name in _EAGLE3_SWITCHES} | {
@@ -80,4 +83,4 @@ def read_eagle3(config: Config, tensors: dict[str, Tensor]) -> Imported:
         "num_layers": config["num_hidden_layers"],
         "train_output": own_output,
     }
-    return Imported("eagle3", layer_options(config) | options, tensors)
+    return Imported(Eagle3.name, layer_options(config) | options, tensors)

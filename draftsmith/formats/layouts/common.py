@@ -1,34 +1,54 @@
-"""What the formats of other toolkits have in common. docs/export.md describes each."""
+"""What the formats of other toolkits have in common."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
 from draftsmith.errors import DraftsmithError
+from draftsmith.files import write_json
 from draftsmith.heads.base import OWN_OUTPUT, Head
 from draftsmith.models.sizes import Sizes
 
 Config = Mapping[str, Any]
+
+CONFIG, WEIGHTS = "config.json", "model.safetensors"
+TOKEN_MAP = "token_map.pt"
 
 
 @dataclass(frozen=True)
 class Exported:
     config: dict[str, Any]
     tensors: dict[str, Tensor]
-    weights: str = "model.safetensors"
-    token_map: list[int] | None = None  # SGLang takes an EAGLE head's draft vocabulary in a file of its own
+    weights: str = WEIGHTS
+    token_map: list[int] | None = None  # the draft vocabulary, for an engine that takes it in a file of its own
+
+    def save(self, folder: Path) -> None:
+        tensors = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in self.tensors.items()}
+        save_file(tensors, folder / self.weights, {"format": "pt"})
+        if self.token_map:
+            torch.save(self.token_map, folder / TOKEN_MAP)
+        write_json(folder / CONFIG, self.config)
 
 
 @dataclass(frozen=True)
 class Imported:
-    """In the terms of our own heads. Without `vocabulary` among the tensors, it drafts over the whole of it."""
+    """A head in our own terms. Without `vocabulary` among its tensors, it drafts over the whole vocabulary."""
 
     method: str
     options: dict[str, Any]
     tensors: dict[str, Tensor] = field(repr=False)
+
+
+Reader = Callable[[Config, dict[str, Tensor]], Imported]
+
+
+def architectures_of(config: Config) -> str:
+    return " ".join(map(str, config.get("architectures") or ()))
 
 
 def trained_tensors(head: Head) -> dict[str, Tensor]:

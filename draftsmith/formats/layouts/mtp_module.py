@@ -8,17 +8,22 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats.portable import Imported, trained_tensors
-from draftsmith.heads.methods.native_mtp import METHOD, NativeMtp
-from draftsmith.models.loading.checkpoint import load_config
+from draftsmith.formats.layouts.common import Imported, trained_tensors
+from draftsmith.heads.methods.native_mtp import NativeMtp, checkpoint_of
+from draftsmith.models.loading.checkpoint import fetch_small_files, load_config
 from draftsmith.models.loading.native_mtp import MtpCheckpoint
+from draftsmith.models.loading.target import Target
 
 _COPIED = ".json", ".jinja", ".txt", ".model", ".py", ""  # the config, the tokenizer and the licence
 
 
-def write(folder: Path, head: NativeMtp, checkpoint: MtpCheckpoint) -> None:
+def write(folder: Path, head: NativeMtp, target: Target) -> None:
     """Only the shards that hold the module are written anew. On one disk the others are hard links."""
-    replaced = {checkpoint.places[name]: each for name, each in checkpoint.as_stored(trained_tensors(head)).items()}
+    checkpoint = checkpoint_of(target)
+    assert checkpoint is not None
+    fetch_small_files(target.identity.pinned)
+    trained = checkpoint.as_stored(trained_tensors(head))
+    replaced = {checkpoint.places[name]: tensor for name, tensor in trained.items()}
     for file in sorted(checkpoint.folder.iterdir()):
         if own := {name: tensor for (holder, name), tensor in replaced.items() if holder == file}:
             with safe_open(file, "pt") as stored:
@@ -33,4 +38,4 @@ def read(folder: Path, options: dict[str, object], trust_remote_code: bool) -> I
     config = load_config(str(folder), trust_remote_code).get_text_config()
     if not (checkpoint := MtpCheckpoint.find(folder, config)):
         raise DraftsmithError(f"{folder} has lost its MTP module. Restore its files, or export again.")
-    return Imported(METHOD, options, dict(checkpoint.tensors(experts=False)))
+    return Imported(NativeMtp.name, options, dict(checkpoint.tensors(experts=False)))

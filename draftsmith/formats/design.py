@@ -1,0 +1,55 @@
+"""Which format can hold which drafter. This is known from a recipe alone, so it can be said before training."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from draftsmith.errors import DraftsmithError
+from draftsmith.formats import ENGINES, FORMATS
+from draftsmith.formats.folder import DrafterFolder
+from draftsmith.heads import HEADS, METHODS
+from draftsmith.models.loading.target import Target
+from draftsmith.registry import alternatives
+
+
+@dataclass(frozen=True)
+class Design:
+    """A drafter, trained or not."""
+
+    method: str
+    options: Any
+    adapts_target: bool
+    target: Target | None = None  # without it, what depends on the target goes unchecked
+
+    @classmethod
+    def of(cls, folder: DrafterFolder, target: Target | None) -> Self:
+        head = HEADS.get(folder.method)
+        options = head.Options.parse(folder.options, f"options in {folder.name}") if head else None
+        return cls(folder.method, options, folder.adapter is not None, target)
+
+    def obstacle(self, name: str) -> str | None:
+        """Return why the named format cannot hold the drafter, or None if it can."""
+        if self.method not in FORMATS[name].methods:
+            return f"it has no {self.method}"
+        refusals = (refusal for refusal in FORMATS[name].refusals if refusal.concerns(METHODS[self.method]))
+        return next(filter(None, (refusal.reason(self) for refusal in refusals)), None)
+
+    def require(self, name: str) -> None:
+        if obstacle := self.obstacle(name):
+            others = ", ".join(other for other in FORMATS if not self.obstacle(other))
+            raise DraftsmithError(
+                f"{name} cannot run this drafter: {obstacle}. It fits the formats {others}. "
+                f"The methods that {name} runs{' for this target' * bool(self.target)} are: {self._methods(name)}."
+            )
+
+    def _methods(self, name: str) -> str:
+        def runs(method: str) -> bool:
+            options = HEADS[method].Options(**FORMATS[name].turned_off(method)) if method in HEADS else None
+            return not Design(method, options, False, self.target).obstacle(name)
+
+        return ", ".join(filter(runs, FORMATS[name].methods))
+
+    def serving_note(self) -> str:
+        obstacles = {engine.title: self.obstacle(name) for name, engine in ENGINES.items()}
+        able = [title for title, obstacle in obstacles.items() if not obstacle]
+        notes = [f"{title} cannot serve this drafter: {obstacle}." for title, obstacle in obstacles.items() if obstacle]
+        return " ".join(([f"{alternatives(able, 'and')} can serve this drafter."] if able else []) + notes)

@@ -1,0 +1,67 @@
+"""vLLM."""
+
+import json
+import shlex
+from typing import Any
+
+from draftsmith.formats import refusals
+from draftsmith.formats.base import Contents, Launch
+from draftsmith.formats.engines.base import ADAPTED_MODEL, UNTAPPED, ServingEngine
+from draftsmith.formats.layouts import blocks, eagle
+from draftsmith.formats.layouts.common import Exported
+
+# Its names for those methods that it calls otherwise. It tells DFlash2 from DFlash by the config.
+_METHODS = {"draft-model": "draft_model", "dflash2": "dflash", "native-mtp": "mtp"}
+_LORA_RANKS = 8, 16, 32, 64, 128, 256, 320, 512  # that `--max-lora-rank` takes
+
+
+class Vllm(ServingEngine):
+    name, title = "vllm", "vLLM"
+    summary = "A drafter for `vllm serve`. EAGLE drafts over the whole vocabulary there."
+    layouts = "language-model", "eagle", "eagle3", "block", "mtp-module"
+    limits = (
+        refusals.WINDOW,
+        refusals.CAUSAL_LAYERS,
+        refusals.SEVERAL_LAYERS,
+        refusals.lacks("train_output", refusals.of_layout("eagle")),
+        refusals.lacks("fc_bias"),
+        refusals.no_checkpoint_for_mtp,
+        refusals.cannot_tap(UNTAPPED | {"gemma3_text", "mixtral"}, *refusals.TAPPING),
+        refusals.capped_logits,
+        refusals.scaled_embeddings,
+    )
+    metrics_prefix, metrics_advice = "vllm", "vLLM without --disable-log-stats"
+
+    def convert(self, head: Any, contents: Contents) -> Exported:
+        match head.layout:
+            case "eagle":
+                return eagle.write_eagle(head, "LlamaForCausalLM")
+            case "eagle3":
+                return eagle.write_eagle3(head)
+            case "block":
+                return blocks.write_block(head)
+        return super().convert(head, contents)
+
+    def method_name(self, method: str) -> str:
+        """Return what `--speculative-config` calls one of our methods."""
+        return _METHODS.get(method, method)
+
+    def command(self, contents: Contents, launch: Launch) -> str:
+        is_the_target = contents.drafter.layout == "mtp-module"  # That export holds the whole model.
+        config = {
+            "method": self.method_name(contents.method),
+            **({} if is_the_target else {"model": launch.place}),
+            "num_speculative_tokens": contents.length,
+        }
+        words = ["vllm", "serve", launch.place if is_the_target else contents.base_model]
+        words += ["--speculative-config", json.dumps(config)]
+        if launch.gpus > 1:
+            words += ["--tensor-parallel-size", str(launch.gpus)]
+        if launch.adapter:
+            rank = next((rank for rank in _LORA_RANKS if rank >= launch.lora_rank), launch.lora_rank)
+            words += ["--enable-lora", "--lora-modules", f"{ADAPTED_MODEL}={launch.adapter}"]
+            words += ["--max-lora-rank", str(rank)]
+        return shlex.join(words)
+
+
+VLLM = Vllm()

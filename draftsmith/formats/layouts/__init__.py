@@ -1,0 +1,1 @@
+"""The tensor names and config keys that several formats share."""

@@ -1,0 +1,1 @@
+"""The formats that are no serving engine's, one file each."""
