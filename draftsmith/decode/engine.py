@@ -32,7 +32,7 @@ from draftsmith.models.model import Features
 from draftsmith.options.decoding import NO_SPECULATION, Speculation
 
 # One prefill pass takes at most this many tokens, which bounds the memory of its activations.
-_CPU_PREFILL_TOKENS, _DEVICE_PREFILL_TOKENS = 1024, 8192
+CPU_PREFILL_TOKENS, DEVICE_PREFILL_TOKENS = 1024, 8192
 # A paused drafter may fall behind by at least the first number of positions. Catching up takes a pass, which is slow
 # compared with a graph. With graphs, the slots therefore share the second number if that gives each of them more.
 _SHORTEST_BACKLOG, _BACKLOG_OF_ALL_SLOTS = 32, 256
@@ -185,7 +185,7 @@ class Engine:
 
     def _prefill(self, started: float) -> list[Generation]:
         scheduler, chunks, self.last_round = self.scheduler, {}, []
-        allowance = _CPU_PREFILL_TOKENS if self.state.device.type == "cpu" else _DEVICE_PREFILL_TOKENS
+        allowance = CPU_PREFILL_TOKENS if self.state.device.type == "cpu" else DEVICE_PREFILL_TOKENS
         allowance = self.budget.prefill_tokens if self.budget else allowance
         for generation in scheduler.prefilling:
             if count := min(allowance, generation.to_prefill - generation.prefilled):

@@ -39,8 +39,8 @@ class ModelPair:
     @cached_property
     def chat(self) -> ChatFormat:
         """Prompts are rendered as they were for the drafter's training."""
-        card = self.folder and self.folder.card
-        return ChatFormat(self.target.tokenizer, card.chat if card else ChatOptions())
+        config = self.folder and self.folder.config
+        return ChatFormat(self.target.tokenizer, config.chat if config else ChatOptions())
 
     def original(self) -> Target:
         """The target as it was before any adapter of the drafter's."""

@@ -10,7 +10,7 @@ import torch
 from draftsmith.models.attention.pool import KVPool
 
 # The pools may take this share of the free memory. The rest is for activations, logits and graphs.
-_SHARE_OF_A_GPU, _SHARE_OF_MAIN_MEMORY = 0.8, 0.5
+SHARE_OF_A_GPU, SHARE_OF_MAIN_MEMORY = 0.8, 0.5
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def free_bytes(device: torch.device) -> int:
 def affordable_pages(pools: Sequence[KVPool]) -> int:
     """How many pages these pools could have if they were allocated now, in the memory that is still free."""
     shares = {
-        device: _SHARE_OF_A_GPU if device.type == "cuda" else _SHARE_OF_MAIN_MEMORY for device in page_bytes(pools)
+        device: SHARE_OF_A_GPU if device.type == "cuda" else SHARE_OF_MAIN_MEMORY for device in page_bytes(pools)
     }
     counts = (int(shares[device] * free_bytes(device)) // size for device, size in page_bytes(pools).items())
     return min(counts, default=2**31)

@@ -82,7 +82,7 @@ class Drafting:
 
     def _cache(self, batch: RoundBatch, lengths: Tensor, host_lengths: Sequence[int] | None) -> KVCache:
         """The drafter's KV cache once it has read `lengths` [batch] positions. A draft model holds one entry more."""
-        offset = self.drafter.lead
+        offset = self.drafter.cache_offset
         host_lengths = host_lengths and [length + offset for length in host_lengths]
         context = replace(batch.context, lengths=lengths + offset, host_lengths=host_lengths)
         return KVCache(self.pool, context, self.triton)
