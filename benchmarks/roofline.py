@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 
 from benchmarks.tables import print_table
 from draftsmith.evaluate.cost_model import CostModel
-from draftsmith.evaluate.roofline import Machine, Roofline, Work
+from draftsmith.evaluate.roofline import Machine, Roofline
+from draftsmith.models.footprint import Work
 from draftsmith.models.model import CausalLM
 
 _8B = {"hidden_size": 4096, "num_attention_heads": 32, "num_key_value_heads": 8}
@@ -44,8 +45,8 @@ PUBLISHED = [
     Published("EAGLE's tracker, SGLang", "Qwen3-8B", "h200", 1, 512, 186),
     Published("SGLang's manual", "Llama-3-8B", "h100", 1, 512, 158),
     Published("vLLM's tracker", "Llama-3-8B", "h100", 1, 512, 133),
-    Published("SGLang's tracker, card not stated", "Llama-3-8B", "h100", 128, 256, 10815),
-    Published("The card of Dogacel/Qwen3-8B-DSpark", "Qwen3-8B", "h100", 1, 1024, 147, 260, 2.33, 8),
+    Published("SGLang's tracker, GPU not stated", "Llama-3-8B", "h100", 128, 256, 10815),
+    Published("The model card of Dogacel/Qwen3-8B-DSpark", "Qwen3-8B", "h100", 1, 1024, 147, 260, 2.33, 8),
     Published("The same", "Qwen3-8B", "h100", 32, 1024, 2995, 3876, 2.33, 8),
     Published("SGLang's tracker, DFlash", "Qwen3-8B", "b200", 1, 512, None, 1162, 6.35, 16),
     Published("The same", "Qwen3-8B", "b200", 32, 512, None, 15327, 6.35, 16),
@@ -54,7 +55,7 @@ PUBLISHED = [
 
 def work_of(name: str) -> Work:
     with torch.device("meta"):
-        return Work.of_model(CausalLM(AutoModelForCausalLM.from_config(CONFIGS[name], dtype=torch.bfloat16)))
+        return Work.in_engine(CausalLM(AutoModelForCausalLM.from_config(CONFIGS[name], dtype=torch.bfloat16)))
 
 
 def predicted(row: Published) -> tuple[float, float]:

@@ -1,101 +1,44 @@
-"""What a round would cost in a serving engine on a given GPU, from the shapes of the target and the drafter.
+"""How long a pass takes on a given GPU, from its data sheet and the model's shapes. Plans and predictions both use it.
 
 A pass reads its weights and its sequences' keys, does its arithmetic, and launches each layer's kernels. The three
-times are added. docs/metrics.md says which published rates the constants were fitted to.
+times are added. `benchmarks/roofline.py` has the published rates that the constants were fitted to.
 """
 
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-from torch import Tensor
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import Drafter, Head
 from draftsmith.heads.methods.draft_model import DraftModel
-from draftsmith.models.footprint import kv_bytes, state_bytes
+from draftsmith.models.footprint import Work
 from draftsmith.models.hardware import GPUS, Gpu
 from draftsmith.models.loading.in_memory import LoadedModel
 from draftsmith.models.loading.target import load_target
 from draftsmith.models.model import CausalLM
-from draftsmith.models.sizes import Sizes
 from draftsmith.options.loading import Loading
 
 _BANDWIDTH_SHARE, _FLOPS_SHARE = 0.9, 0.6  # of the data sheet's
 _LAYER_SECONDS = 50e-6
-_ALL_REDUCE_SECONDS = 10e-6  # a guess. A layer that is split over several cards has two
-_WEIGHTS_SHARE = 0.8  # of the cards' memory, that the target may fill
-
-
-@dataclass(frozen=True)
-class Work:
-    """The shapes that the time of a model's pass depends on."""
-
-    layers: int
-    dense: float  # weights that every token is multiplied by, the output layer's included
-    kv_bytes: float  # of one token
-    attention_flops: float  # of one query and one key, in all layers
-    experts: float = 0.0  # the weights of all routed experts
-    visited: float = 0.0  # the share of those that one token visits
-    state_bytes: float = 0.0  # of one sequence's recurrent layers
-    weight_bytes: float = 2.0
-
-    @classmethod
-    def of_model(cls, lm: CausalLM) -> Self:
-        config, sizes = lm.config, Sizes.of(lm)
-        work = cls._of_weights(lm.layers.parameters() if lm.layers else lm.backbone.parameters(), lm)
-        cached, layers = kv_bytes(lm), config.num_hidden_layers
-        if rank := getattr(config, "kv_lora_rank", None):  # engines cache only the latent vector
-            cached *= (rank + config.qk_rope_head_dim) / (sizes.heads * (config.qk_head_dim + config.v_head_dim))
-        quantization = getattr(lm.model.config, "quantization_config", None) or {}
-        return replace(
-            work,
-            layers=layers,
-            dense=work.dense + lm.vocab_size * lm.width,
-            kv_bytes=cached,
-            attention_flops=kv_bytes(lm) * sizes.heads / sizes.kv_heads,  # 2 FLOPs for each number of 2 bytes
-            state_bytes=state_bytes(lm),
-            weight_bytes=_bits(dict(quantization)) / 8,
-        )
-
-    @classmethod
-    def of_head(cls, head: Head, lm: CausalLM) -> Self:
-        tables = {part.weight for part in head.modules() if isinstance(part, torch.nn.Embedding)}
-        work = cls._of_weights((weight for weight in head.parameters() if weight not in tables), lm)
-        cached = 2 * sum(plane.heads * plane.size for pair in head.kv_shapes.values() for plane in pair)
-        groups = Sizes.of(lm).heads / Sizes.of(lm).kv_heads
-        return replace(work, layers=len(head.kv_shapes), kv_bytes=cached, attention_flops=cached * groups)
-
-    @classmethod
-    def _of_weights(cls, weights: Iterable[Tensor], lm: CausalLM) -> Self:
-        """transformers stacks a mixture's experts in three dimensions. A convolution has a middle one of 1."""
-        chosen, weights = getattr(lm.config, "num_experts_per_tok", None), list(weights)
-        stacks = [each for each in weights if chosen and each.ndim == 3 and each.shape[1] > 1]
-        experts, visited = sum(map(Tensor.numel, stacks)), chosen / len(stacks[0]) if chosen and stacks else 0.0
-        return cls(0, sum(map(Tensor.numel, weights)) - experts, 0, 0, experts, visited)
-
-
-def _bits(quantization: dict[str, object]) -> int:
-    """Of a weight, as the checkpoint stores it. Quantizers say so in many ways."""
-    four = re.search(r"(mx|nv)fp4|bits': 4|load_in_4bit': true", str(quantization).lower())
-    return 4 if four else 8 if quantization else 16
+_ALL_REDUCE_SECONDS = 10e-6  # a guess. A layer that is split over several GPUs has two
+_WEIGHTS_SHARE = 0.8  # of the GPUs' memory, which the target may fill
 
 
 @dataclass(frozen=True)
 class Machine:
-    """The cards that one copy of the target is split over."""
+    """The GPUs that one copy of the target is split over."""
 
     gpu: Gpu
     count: int | None = None  # by default as many as the weights need
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """From `h100`, `4xh100`, or bytes and FLOPs a second, as in `3.35e12,989e12`."""
+        """Read `h100`, `4xh100`, or bytes and FLOPs a second, as in `3.35e12,989e12`."""
         if (match := re.fullmatch(r"(?:([1-9]\d{0,2}) *[x×] *)?(.+)", text.strip().lower())) and match[2] in GPUS:
             return cls(GPUS[match[2]], int(match[1]) if match[1] else None)
         try:
@@ -114,15 +57,14 @@ class Machine:
         return f"{self.count} × {self.gpu.name}" if (self.count or 1) > 1 else self.gpu.name
 
     def holding(self, target: Work) -> Self:
-        needed = (target.dense + target.experts) * target.weight_bytes / (_WEIGHTS_SHARE * self.gpu.memory)
+        needed = target.weights_read() / (_WEIGHTS_SHARE * self.gpu.memory)
         return replace(self, count=self.count or 2 ** math.ceil(math.log2(max(1, needed))))
 
     def seconds(self, work: Work, sequences: int, tokens: int, context: float) -> float:
-        """Of a pass over `tokens` of each sequence. Tokens choose their experts independently."""
+        """Return the time of a pass over `tokens` of each sequence, each of which attends to `context` keys."""
         gpus, total = self.count or 1, sequences * tokens
-        weights = work.dense + work.experts * (1 - (1 - work.visited) ** total)
-        read = weights * work.weight_bytes + sequences * (context * work.kv_bytes + (1 + tokens) * work.state_bytes)
-        flops = total * (2 * (work.dense + work.experts * work.visited) + context * work.attention_flops)
+        read = work.weights_read(total) + sequences * (context * work.kv_bytes + (1 + tokens) * work.state_bytes)
+        flops = work.flops(total, context)
         busy = read / (_BANDWIDTH_SHARE * self.gpu.bandwidth) + flops / (_FLOPS_SHARE * self.gpu.flops)
         return busy / gpus + work.layers * (_LAYER_SECONDS + 2 * _ALL_REDUCE_SECONDS * (gpus > 1))
 
@@ -140,7 +82,7 @@ class Roofline:
         target = load_target(source, loading)
         if not (kind := HEADS.get(folder.method)):
             return cls(
-                Work.of_model(target.lm), Work.of_model(load_target(str(folder.path or folder.name), loading).lm)
+                Work.in_engine(target.lm), Work.in_engine(load_target(str(folder.path or folder.name), loading).lm)
             )
         options, size = kind.Options.parse(folder.options, f"options in {folder.name}"), folder.draft_vocab_size()
         with torch.device("meta"):
@@ -150,12 +92,12 @@ class Roofline:
     @classmethod
     def of_loaded(cls, drafter: Drafter, lm: CausalLM) -> Self:
         if isinstance(drafter, DraftModel):
-            return cls(Work.of_model(lm), Work.of_model(drafter.lm))
+            return cls(Work.in_engine(lm), Work.in_engine(drafter.lm))
         assert isinstance(drafter, Head)
-        return cls(Work.of_model(lm), Work.of_head(drafter, lm), drafter.block_size)
+        return cls(Work.in_engine(lm), Work.of_head(drafter, drafter.kv_shapes, lm), drafter.block_size)
 
     def costs(self, machine: Machine, sequences: int, context: float, longest: int) -> dict[str, Any]:
-        """Under the keys of measured ones, in plain steps."""
+        """Return the costs in plain steps, under the keys of measured ones."""
         passes = [machine.seconds(self.target, sequences, tokens, context) for tokens in range(1, longest + 2)]
         step = machine.seconds(self.drafter, sequences, self.block_size or 1, context) / passes[0]
         return {

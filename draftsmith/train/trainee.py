@@ -97,10 +97,17 @@ class Trainee(nn.Module):
     @property
     def in_bfloat16(self) -> bool:
         """Whether matrix products run in bfloat16. The weights stay in fp32. On a CPU this follows the target."""
-        lm, precision = self.target.lm, self.recipe.train.precision
-        if precision != "auto":
-            return precision == "bf16"
-        return prefers_bfloat16(lm.device, lm.width) and (lm.device.type != "cpu" or lm.dtype == torch.bfloat16)
+        lm = self.target.lm
+        is_faster = prefers_bfloat16(lm.device, lm.width) and (lm.device.type != "cpu" or lm.dtype == torch.bfloat16)
+        return self.recipe.train.in_bfloat16(by_default=is_faster)
+
+    @property
+    def narrows_teacher(self) -> bool:
+        """Whether the loss needs the target's logits only over the draft vocabulary, which are far cheaper."""
+        drafter = self.drafter
+        if self.recipe.train.loss not in ("kl", "ce") or not isinstance(drafter, Head):
+            return False
+        return not drafter.options.train_output and len(drafter.vocabulary) < drafter.vocab_size
 
     def language_models(self) -> list[CausalLM]:
         return [part for part in self.modules() if isinstance(part, CausalLM)]
@@ -170,18 +177,8 @@ class Trainee(nn.Module):
 
     @cached_property
     def _narrow_output(self) -> OutputLayer | None:
-        """The target's output layer, restricted to the draft vocabulary.
-
-        The `kl` and `ce` losses need only those logits from the target, and they are far cheaper to compute.
-        """
-        drafter = self.drafter
-        if self.recipe.train.loss not in ("kl", "ce") or not isinstance(drafter, Head) or drafter.options.train_output:
-            return None
-        return (
-            self.target.lm.output.restricted(drafter.vocabulary)
-            if len(drafter.vocabulary) < drafter.vocab_size
-            else None
-        )
+        """The target's output layer, restricted to the draft vocabulary if that is enough."""
+        return self.target.lm.output.restricted(self.drafter.vocabulary) if self.narrows_teacher else None
 
     def _kl_penalty(self) -> Objective:
         """Return the KL from the original target to the adapted one, over the whole vocabulary."""

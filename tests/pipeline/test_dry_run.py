@@ -10,12 +10,14 @@ from draftsmith import Recipe, train_drafter
 from draftsmith.decode.batching import memory
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
-from draftsmith.models.footprint import kv_bytes
+from draftsmith.evaluate.roofline import Machine
+from draftsmith.models.footprint import Work, kv_bytes, transient_bytes
 from draftsmith.models.loading.target import load_target
 from draftsmith.options.decoding import Sampling
 from draftsmith.pipeline.planning.dry_run import Plan, describe_plan
 from draftsmith.pipeline.planning.memory import POOL
-from draftsmith.pipeline.planning.shapes import transient_bytes
+from draftsmith.pipeline.planning.shapes import usual_context
+from draftsmith.pipeline.planning.timing import estimate_rates
 from draftsmith.train.batches.corpus import Corpus
 from draftsmith.train.recipe_file import parse_assignment
 from tests import tiny
@@ -57,7 +59,7 @@ def test_a_dry_run_plans_for_a_target_that_is_too_large_to_load(drafter, tmp_pat
     assert "no one setting is enough" in plan["To fit"]
 
 
-def test_a_named_card_needs_no_weights_and_shows_each_phase_and_the_defaults(run, root, tmp_path):
+def test_a_named_gpu_needs_no_weights_and_shows_each_phase_and_the_defaults(run, root, tmp_path):
     name = large.folder(root, large.QWEN)
     assert not list(Path(name).glob("*.safetensors"))
     flags = "--minutes", 60, "--out", tmp_path / "run", "--dry-run", "--hardware", "h100", "--gpus", 8
@@ -71,12 +73,20 @@ def test_a_named_card_needs_no_weights_and_shows_each_phase_and_the_defaults(run
     assert "which fits" in lines["Memory"] and "estimated" in lines["Time"]
 
 
+def test_a_plan_and_a_prediction_give_the_same_decoding_rate(root):
+    planned = footprint(root, large.QWEN)
+    lm, h100 = planned.trainee.target.lm, Machine.parse("h100")
+    predicted = 1 / h100.seconds(Work.in_engine(lm), 1, 1, usual_context(planned.recipe, lm))
+    assert estimate_rates(planned, h100.gpu).decode == pytest.approx(predicted)
+    assert predicted == pytest.approx(145, rel=0.05)  # the rate that is published for this model
+
+
 def test_a_mistake_in_the_hardware_is_named(run, root):
     target = "train", "--target", large.folder(root, large.QWEN)
     planning, split = (*target, "--dry-run", "--hardware", "h100"), "loading.tensor_parallel_size="
     for expected, arguments in {
         "go with --dry-run": (*target, "--gpus", 8),
-        "The cards are: b200": (*target, "--dry-run", "--hardware", "h1000"),
+        "The GPUs are: b200": (*target, "--dry-run", "--hardware", "h1000"),
         "Choose 1 or 2 or 4 or 8": (*planning, "--set", split + "3"),
         "does not divide 6 GPUs": (*planning, "--gpus", 6, "--set", split + "4"),
     }.items():

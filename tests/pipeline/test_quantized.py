@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from draftsmith import DraftsmithError
+from draftsmith.models.footprint import Work
 from draftsmith.models.loading import quantization
 from draftsmith.models.loading.target import load_target
 from draftsmith.options.loading import Loading
@@ -79,6 +80,29 @@ def test_a_plan_counts_the_weights_as_they_will_lie_in_memory(settings, gpu, has
     footprint = Plan.of(tiny.recipe(name, tmp_path / "run"), gpu).footprint
     layer = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48 + 2 * 32
     assert footprint.layer_bytes == 3 * layer * bits / 8
+
+
+@pytest.mark.parametrize(
+    ("settings", "bits"),
+    [
+        *(({"quant_method": "gptq", "bits": bits}, bits) for bits in (2, 3, 4, 8)),
+        ({"quant_method": "awq", "bits": 4}, 4),
+        ({"quant_method": "mxfp4"}, 4),
+        (FOUR_BITS, 4),
+        (FP8, 8),
+        (compressed(3, "int"), 3),
+        (
+            compressed(4, "int")
+            | {"config_groups": {"a": {"input_activations": {"num_bits": 8}, "weights": {"num_bits": 4}}}},
+            4,
+        ),
+    ],
+)
+def test_the_roofline_reads_the_layers_at_their_stored_width(settings, bits, llama, tmp_path):
+    name = quantized(llama, tmp_path / "target", settings)
+    work = Work.in_engine(load_target(name, Loading(dtype="bfloat16").shapes_only()).lm)
+    layer = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48 + 2 * 32
+    assert work.weights_read() == 3 * layer * bits / 8 + 258 * 32 * 2
 
 
 @pytest.mark.exhaustive

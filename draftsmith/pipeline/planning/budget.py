@@ -63,7 +63,7 @@ class TimeBudget:
 
 
 def _measuring(seconds: float, rates: Rates, test_tokens: int, reloading: float) -> float:
-    """Its usual share, or less if that is enough for all the prompts, or more if a speedup figure needs it."""
+    """Return the seconds for measuring: its usual share, less if that is enough, or more if a speedup needs it."""
     fixed, token = (
         _LEAST_MEASURING + _MEASURING_GRAPHS * rates.capture + 2 * reloading,
         _MEASURED_DECODINGS / rates.decode,

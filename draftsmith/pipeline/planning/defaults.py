@@ -1,17 +1,15 @@
 """The defaults that follow the hardware and the budget. The schema's own suit a small target on one CPU."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from draftsmith.data.contents import estimate_records
 from draftsmith.data.records.traffic import UNLOGGED, Traffic
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats.support import LLAMA_CPP
-from draftsmith.heads import HEADS
+from draftsmith.formats import FORMATS
+from draftsmith.heads import HEADS, METHODS
 from draftsmith.heads.base import SIZE_OPTIONS, LayerOptions
 from draftsmith.heads.methods.draft_model import DraftModel
-from draftsmith.heads.methods.eagle3 import Eagle3Options
 from draftsmith.heads.parts.mask_token import choose_mask_token
 from draftsmith.models.hardware import Hardware
 from draftsmith.models.loading.target import Target
@@ -25,14 +23,12 @@ from draftsmith.progress import log, warn
 from draftsmith.train.recipe import Data, Recipe, Train
 
 _FOLLOW_LOGS = "data.temperature", "data.max_new_tokens", "data.max_length"
-_COPIED_CODE, _SLOW_ROPE = 512, 1e7
-_WIDE = 1024
 _FEW_ROWS, _SELF_WRITTEN = 10_000, 0.5
 _BRIEF_MINUTES, _FEW_HELD_OUT = 5, {"data.validation_prompts": 4, "data.test_prompts": 12}
 
 
 def choose_defaults(recipe: Recipe, target: Target, ranks: int, stored: Mapping[str, Any] | None) -> dict[str, Any]:
-    """Values by dotted key, for keys that the recipe leaves unset. `stored` are those of the run being resumed."""
+    """Return values by dotted key, for keys that the recipe leaves unset. `stored` are a resumed run's."""
     if target.loaded_model and target.loaded_model.is_spread:  # planned as if it had been loaded so here
         recipe = recipe.with_keys({"loading.device_map": "auto"})
     devices = len({weight.device for weight in target.lm.parameters()}) if recipe.loading.device_map else ranks
@@ -69,7 +65,7 @@ def defaults_for(
         sized = recipe.for_its_engine().with_unset(_head_sizes(recipe, shapes, hardware) | _mix(recipe, traffic))
     width = shapes.target.lm.width
     if not stored:
-        sized = sized.with_unset(_norms(sized))
+        sized = sized.with_unset(_substitutes(sized))
     if traffic.temperature is not None:
         sized = sized.with_unset({"data.temperature": traffic.temperature})
     if hardware.gpu:
@@ -81,7 +77,7 @@ def defaults_for(
         if hardware.devices > 1 or sized.train.batch_tokens > Train().batch_tokens:
             sized = _rows_for_cpus(sized)
     if not stored:
-        sized = with_step_rules(sized, width, HEADS.get(recipe.method, DraftModel).learning_rate)
+        sized = with_step_rules(sized, width, METHODS.get(recipe.method, DraftModel).learning_rate)
     given = recipe.given()
     return {key: value for key, value in sized.given().items() if key not in given}
 
@@ -102,59 +98,35 @@ def _kept(recipe: Recipe, stored: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _head_sizes(recipe: Recipe, shapes: Shapes, hardware: Hardware) -> dict[str, Any]:
-    """Those in which a new head should differ from its target. The two counts of heads are chosen only together."""
+    """Return the sizes in which a new head should differ from its target. The counts of heads go only together."""
     if recipe.init_from or not isinstance(recipe.options, LayerOptions):
         return {}
-    own, servable = Sizes.of(shapes.target.lm), Sizes.servable(shapes.target.lm)
-    if recipe.method == "eagle3" and recipe.options.prime:
-        servable = _with_room_to_copy(servable if hardware.gpu else _lean(servable))
+    lm = shapes.target.lm
+    own, chosen = (
+        Sizes.of(lm),
+        HEADS[recipe.method].default_sizes(recipe.options, Sizes.servable(lm), bool(hardware.gpu)),
+    )
     counts_given = any(option.endswith("_heads") for option in recipe.drafter.keys() & SIZE_OPTIONS)
     return {
-        f"drafter.{option}": getattr(servable, name)
+        f"drafter.{option}": getattr(chosen, name)
         for option, name in (SIZE_OPTIONS | {"rope_parameters": "rope"}).items()
-        if getattr(servable, name) != getattr(own, name) and not (counts_given and option.endswith("_heads"))
+        if getattr(chosen, name) != getattr(own, name) and not (counts_given and option.endswith("_heads"))
     }
 
 
 def _mask_token(recipe: Recipe, target: Target) -> dict[str, int]:
-    """Always recorded, since a fine-tune of the target may pad with another token."""
+    """The mask token is always recorded, since a fine-tune of the target may pad with another token."""
     if recipe.init_from or "mask_token_id" in recipe.drafter or not hasattr(recipe.options, "mask_token_id"):
         return {}
     return {"drafter.mask_token_id": choose_mask_token(target)}
 
 
-def _lean(sizes: Sizes) -> Sizes:
-    """For a wide target on a CPU, where no budget can teach a whole layer, and each draft token reads all of it."""
-    if sizes.width < _WIDE:
-        return sizes
-    divisors = (each for each in range(sizes.kv_heads, 0, -1) if sizes.kv_heads % each == 0)
-    kv_heads = next((each for each in divisors if each * sizes.head_size <= sizes.width // 2), 1)
-    return replace(
-        sizes, intermediate=min(sizes.intermediate, sizes.width), kv_heads=kv_heads, rope=_slower_rope(sizes)
-    )
-
-
-def _slower_rope(sizes: Sizes) -> dict[str, Any]:
-    is_plain = sizes.rope["rope_type"] == "default"
-    return sizes.rope | ({"rope_theta": max(_SLOW_ROPE, sizes.rope["rope_theta"])} if is_plain else {})
-
-
-def _norms(recipe: Recipe) -> dict[str, bool]:
-    """Where an engine rules out one of EAGLE-3's two norms, the nearest one that it has takes its place."""
-    if recipe.init_from or not isinstance(options := recipe.options, Eagle3Options) or recipe.engine != LLAMA_CPP:
+def _substitutes(recipe: Recipe) -> dict[str, bool]:
+    """Where the engine rules out an option of a new head, the nearest one that it has takes its place."""
+    if recipe.init_from or not recipe.engine:
         return {}
-    return {"drafter.norm_before_fc": not options.fc_norm, "drafter.norm_before_residual": not options.norm_output}
-
-
-def _with_room_to_copy(sizes: Sizes) -> Sizes:
-    """For a small target's head. A copied token must fit through the values, and be matched on slow frequencies."""
-    if sizes.kv_heads * sizes.head_size >= _COPIED_CODE or sizes.width < _COPIED_CODE:
-        return sizes
-    divisors = (each for each in range(1, sizes.heads + 1) if sizes.heads % each == 0)
-    kv_heads = next((each for each in divisors if each * sizes.head_size >= _COPIED_CODE), sizes.heads)
-    # Each key head serves one query head that copies, and one that brings in the newest token.
-    doubles = kv_heads == sizes.heads and sizes.width % (2 * kv_heads) == 0
-    return replace(sizes, heads=sizes.heads * (1 + doubles), kv_heads=kv_heads, rope=_slower_rope(sizes))
+    options = FORMATS[recipe.engine].substitutes(recipe.method, recipe.options)
+    return {f"drafter.{option}": value for option, value in options.items()}
 
 
 def _mix(recipe: Recipe, traffic: Traffic) -> dict[str, float]:

@@ -13,10 +13,10 @@ from draftsmith.data.records.traffic import UNLOGGED, Traffic
 from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT, FRESH
 from draftsmith.errors import DraftsmithError
+from draftsmith.models.anatomy import tensor_parallel_sizes
 from draftsmith.models.hardware import Hardware
 from draftsmith.models.loading.target import load_target
 from draftsmith.models.model import CausalLM
-from draftsmith.models.sizes import splittable_heads
 from draftsmith.options.loading import dtype_name
 from draftsmith.pipeline.planning.defaults import defaults_for
 from draftsmith.pipeline.planning.memory import Footprint, count
@@ -24,13 +24,12 @@ from draftsmith.pipeline.planning.plan import (
     caches_features,
     check_serving,
     expected_tokens,
-    feature_bytes,
     free_disk_bytes,
     size,
     survey_data,
     with_starting_method,
 )
-from draftsmith.pipeline.planning.shapes import Shapes, longest_example
+from draftsmith.pipeline.planning.shapes import Shapes, feature_bytes, longest_example
 from draftsmith.pipeline.planning.timing import Rates, estimate_rates, time_rates
 from draftsmith.pipeline.run.choosing import candidates
 from draftsmith.pipeline.run.folder import RunFolder
@@ -59,7 +58,7 @@ class Plan:
     def of(
         cls, recipe: Recipe, gpu: str | None = None, devices: int | None = None, traffic: Traffic = UNLOGGED
     ) -> Self:
-        """For the named card, or else for this machine. No weight is read for a named one."""
+        """Plan for the named GPU, or else for this machine. No weight is read for a named one."""
         loading, folder = recipe.loading, RunFolder(recipe)
         folder.check({})
         local = max(1, torch.cuda.device_count()) if loading.device_map and not gpu else 1
@@ -123,7 +122,7 @@ def describe_plan(recipe: Recipe, gpu: str | None = None, devices: int | None = 
         return {"Run": f"{folder.path} has had {earlier:g} minutes, and would train on from its drafter"}
     if recipe.compares:
         first, *others = candidates(recipe, None)
-        rivals = f"{', '.join(each.method for each in (first, *others))}. What follows is the plan for the first"
+        rivals = f"{', '.join(rival.method for rival in (first, *others))}. What follows is the plan for the first"
         return {"Methods": rivals} | describe_plan(first, gpu, devices)
     plan = Plan.of(recipe, gpu, devices, Traffic.sampled(recipe.data.sources))
     footprint, target = plan.footprint, plan.shapes.target
@@ -142,7 +141,7 @@ def describe_plan(recipe: Recipe, gpu: str | None = None, devices: int | None = 
     features, cache = tokens and tokens * feature_bytes(trainee), Store(target, data.cache_dir).root.parents[1]
     cached = caches_features(sized, features, free_disk_bytes(cache))
     checkpoints = (sized.train.keep_checkpoints + 2) * trained * _CHECKPOINT_BYTES  # with the best and the next
-    prompts = ", ".join(each.path for each in data.sources) or "self-written prompts"
+    prompts = ", ".join(source.path for source in data.sources) or "self-written prompts"
     rows = f"about {survey.rows:,} rows" if survey.rows else "an open number of rows"
     unopened = f" (those of a new one: {recipe.init_from} was not opened)" if gpu and recipe.init_from else ""
     return {
@@ -164,10 +163,8 @@ def describe_plan(recipe: Recipe, gpu: str | None = None, devices: int | None = 
 def _splits(recipe: Recipe, lm: CausalLM) -> list[int]:
     """The tensor-parallel sizes that this run could have."""
     loading, cut = recipe.loading, getattr(recipe.options, "student", None) == CUT and not recipe.init_from
-    if loading.quantization or loading.device_map or recipe.target_adapter or cut or not lm.config.base_model_tp_plan:
-        return [1]
-    heads = splittable_heads(lm.config)
-    return [ranks for ranks in range(1, heads + 1) if heads % ranks == 0]
+    is_whole = loading.quantization or loading.device_map or recipe.target_adapter or cut
+    return [1] if is_whole else tensor_parallel_sizes(lm)
 
 
 def _check_split(recipe: Recipe, lm: CausalLM, devices: int) -> None:
@@ -210,7 +207,7 @@ def _memory(plan: Plan) -> dict[str, str]:
         listed = ", ".join(f"{part} {size(taken)}" for part, taken in parts.items())
         lines[f"  {phase}"] = f"{size(sum(parts.values()))}: {listed}"
     if not footprint.fits():
-        otherwise = "no one setting is enough. Use a larger card, a smaller drafter, or a shorter data.max_length too"
+        otherwise = "no one setting is enough. Use a larger GPU, a smaller drafter, or a shorter data.max_length too"
         lines["To fit"] = "; or ".join(plan.remedies()) or otherwise
     return lines
 

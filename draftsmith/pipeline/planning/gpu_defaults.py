@@ -1,4 +1,4 @@
-"""Sizing a run for its GPUs and its budget, from shapes and the card's data sheet. docs/sizing.md gives the rules."""
+"""Sizing a run for its GPUs and its budget, from the models' shapes and the GPU's data sheet."""
 
 import math
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from draftsmith.data.records.traffic import Traffic
+from draftsmith.heads import METHODS
 from draftsmith.models.hardware import Gpu, Hardware
 from draftsmith.pipeline.planning.budget import PHASE_SHARE
 from draftsmith.pipeline.planning.memory import Footprint
@@ -22,25 +23,6 @@ _ROW_TOKENS = 8192  # enough to keep a GPU busy
 _USUAL_BATCH = 16_384
 _FILL = 0.9  # of its rows, that a step aims at. Above it, whole examples too often need another row on every rank
 _SPARE_MEMORY = 0.05  # for the estimate's error
-# By method, the largest first: the tokens of training that a drafter needs to repay its size, and its options.
-_DRAFTERS: dict[str, list[tuple[float, dict[str, int]]]] = {
-    "dflash": [
-        (100e6, {"num_layers": 5, "block_size": 16}),
-        (20e6, {"num_layers": 2, "block_size": 8}),
-        (0, {"num_layers": 1, "block_size": 8}),
-    ],
-    "dspark": [
-        (100e6, {"num_layers": 5, "block_size": 7, "factored": False}),
-        (20e6, {"num_layers": 2, "block_size": 7}),
-        (0, {"num_layers": 1, "block_size": 7}),
-    ],
-    "dflash2": [
-        (100e6, {"num_layers": 5, "block_size": 8, "factored": False}),
-        (20e6, {"num_layers": 2, "block_size": 8}),
-        (0, {"num_layers": 1, "block_size": 8}),
-    ],
-    **{method: [(0, {"unroll": 4}), (0, {"unroll": 2})] for method in ("eagle", "eagle3", "mtp", "redrafter")},
-}
 
 
 @dataclass(frozen=True)
@@ -53,17 +35,17 @@ class GpuDefaults:
     traffic: Traffic
 
     def for_new_run(self, recipe: Recipe) -> Recipe:
-        """The longest answers, and then the largest drafter, that the time allows and the memory holds."""
+        """Choose the longest answers, and then the largest drafter, that the time allows and the memory holds."""
         recipe = recipe.with_unset({"train.vocab_share": 1.0, "train.chunk_tokens": 1024})
         if not (recipe.data.sources or recipe.minutes):
             recipe = recipe.with_unset({"data.rows": _SELF_WRITTEN_ROWS})
-        candidates = [each for lengths in self._lengths(recipe) for each in self._drafters(lengths)]
-        timely = [each for each in candidates if self._writes_in_time(each)] or candidates[-1:]
-        recipe = next((each for each in timely if self._holds(each, 1)), timely[0])
+        candidates = [sized for lengths in self._lengths(recipe) for sized in self._drafters(lengths)]
+        timely = [sized for sized in candidates if self._writes_in_time(sized)] or candidates[-1:]
+        recipe = next((sized for sized in timely if self._holds(sized, 1)), timely[0])
         return self.for_any_run(self._schedule(self._step(self._held_out(recipe))))
 
     def for_any_run(self, recipe: Recipe) -> Recipe:
-        """How the work is done, which a resumed run may choose again. A step's rows are as few and short as will do."""
+        """Choose how the work is done, even for a resumed run. A step gets as few and as short rows as will do."""
         recipe = self._writers(recipe.with_unset({"train.chunk_tokens": 1024}))
         longest, ranks = self._longest(recipe), self._footprint(recipe).ranks
         if self.shapes.trainee(recipe).language_models() and not self._holds(recipe, 2):
@@ -96,7 +78,7 @@ class GpuDefaults:
         return not turned_off and any(word in template for word in ("<think>", "thinking", "reasoning"))
 
     def _writers(self, recipe: Recipe) -> Recipe:
-        """As many as the KV pool holds at their usual context. If they outgrow it, the newest wait."""
+        """Write as many answers at once as the KV pool holds at their usual length. If they outgrow it, some wait."""
         sequences = self._footprint(recipe).sequences(usual_context(recipe, self.shapes.target.lm))
         return recipe.with_unset({"data.batch_size": min(_MOST_WRITERS, sequences // 8 * 8 or max(1, sequences))})
 
@@ -108,14 +90,15 @@ class GpuDefaults:
         return _ANSWERS_IN_TURN * answer_seconds <= recipe.minutes * 60 * PHASE_SHARE
 
     def _drafters(self, recipe: Recipe) -> Iterator[Recipe]:
-        if recipe.init_from or recipe.method not in _DRAFTERS:
+        """Yield the recipe with each of the method's sizes that the run is long enough for, the largest first."""
+        sizes = () if recipe.init_from else METHODS[recipe.method].gpu_sizes
+        if not sizes:
             yield recipe
-            return
-        for tokens, options in _DRAFTERS[recipe.method]:
-            sized = recipe.with_unset({f"drafter.{key}": value for key, value in options.items()})
+        for size in sizes:
+            sized = recipe.with_unset({f"drafter.{key}": value for key, value in size.options.items()})
             if block := sized.drafter.get("block_size"):  # two draft positions for each token of an answer
                 sized = sized.with_unset({"drafter.anchor_share": 2 / block, "train.depth_weights": "d_pace"})
-            if (self._trained_tokens(sized) or math.inf) >= tokens:
+            if (self._trained_tokens(sized) or math.inf) >= size.least_tokens:
                 yield sized
 
     def _held_out(self, recipe: Recipe) -> Recipe:
@@ -135,13 +118,13 @@ class GpuDefaults:
         return recipe.with_unset({"train.batch_tokens": math.ceil(_FILL * room - longest / 2) - 1})
 
     def _schedule(self, recipe: Recipe) -> Recipe:
-        """By the data sheet's number of steps. A timed run sets these again, once it has timed itself."""
+        """Set warm-up and validation by the estimated steps. A timed run sets them again, once it has timed itself."""
         tokens = self._trained_tokens(recipe)
         steps = recipe.train.steps or (tokens / recipe.train.batch_tokens if tokens else WANTED_STEPS)
         return recipe.with_unset(for_steps(steps))
 
     def _trained_tokens(self, recipe: Recipe) -> float | None:
-        """Over all epochs and ranks, if `minutes` or `data.rows` tell."""
+        """Estimate the tokens trained on, over all epochs and ranks, if `minutes` or `data.rows` tell."""
         footprint, epochs, limits = self._footprint(recipe), recipe.train.epochs, []
         if recipe.data.rows:
             limits.append(epochs * recipe.data.rows * usual_context(recipe, self.shapes.target.lm))

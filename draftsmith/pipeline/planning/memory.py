@@ -3,22 +3,24 @@
 Activations are what autograd keeps of the uncompiled step. A compiled one keeps less.
 """
 
-import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
 
+from draftsmith.decode.batching.memory import SHARE_OF_A_GPU, SHARE_OF_MAIN_MEMORY
+from draftsmith.decode.engine import CPU_PREFILL_TOKENS, DEVICE_PREFILL_TOKENS
 from draftsmith.heads.base import Head
 from draftsmith.heads.parts.layers import MLP, ResidualBlock, SelfAttention
-from draftsmith.models.footprint import kv_bytes, state_bytes
+from draftsmith.models.anatomy import is_sharded, normalises_queries, shards_kv_cache
+from draftsmith.models.footprint import Work, kv_bytes, state_bytes, transient_bytes
 from draftsmith.models.hardware import Hardware
-from draftsmith.models.loading.quantization import quantization_of, resident_bits
+from draftsmith.models.loading.quantization import quantization_of, quantizes_only_matrices, resident_bits
 from draftsmith.models.model import CausalLM
 from draftsmith.models.sizes import Sizes
-from draftsmith.pipeline.planning.shapes import PROMPT_TOKENS, depths, longest_example, transient_bytes, uses
+from draftsmith.pipeline.planning.shapes import PROMPT_TOKENS, depths, feature_bytes, longest_example, uses
 from draftsmith.train.priming import priming_bytes
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
@@ -28,8 +30,6 @@ Parts = dict[str, float]  # bytes
 POOL = "KV pool"
 _USABLE = 0.94  # of a device. The rest goes to the driver, NCCL's buffers and fragmentation
 _FP32 = 4
-# The engine's, on a GPU and elsewhere: the tokens of a prefill, and the pool's share of what is free.
-_PREFILL_TOKENS, _POOL_SHARE = {True: 8192, False: 1024}, {True: 0.8, False: 0.5}
 _SCALE_BITS = 0.5  # of a quantized weight: one fp32 scale for 64 of them
 
 
@@ -53,7 +53,7 @@ class Footprint:
     def needed(self) -> float:
         """The least memory that a device must have. The KV pool makes do with less, down to one sequence."""
         phases = self.phases()
-        least = self.target + longest_example(self.recipe, self._lm) * self.kv_bytes / _POOL_SHARE[self._on_gpu]
+        least = self.target + longest_example(self.recipe, self._lm) * self.kv_bytes / self._pool_share
         phases["writing"][POOL] = 0
         return max(least, *(sum(parts.values()) / _USABLE for parts in phases.values()))
 
@@ -65,11 +65,12 @@ class Footprint:
         longest = longest_example(self.recipe, lm)
         tokens = data.batch_size * (longest if data.sources else min(longest, PROMPT_TOKENS + data.max_new_tokens))
         logits = 3 * _FP32 * data.batch_size * lm.vocab_size  # with sampling's probabilities and their order
+        prefill = DEVICE_PREFILL_TOKENS if self._on_gpu else CPU_PREFILL_TOKENS
         return {
             "target": self.target,
             **({"recurrent states": self.states} if self.states else {}),
             POOL: max(longest, min(tokens, self.pool_tokens)) * self.kv_bytes,
-            "activations": self._target_pass(min(tokens, _PREFILL_TOKENS[self._on_gpu])) + logits,
+            "activations": self._target_pass(min(tokens, prefill)) + logits,
         }
 
     def priming(self) -> Parts:
@@ -83,7 +84,7 @@ class Footprint:
 
     def training(self) -> Parts:
         """The target's pass has ended before the drafter's begins, and the optimiser runs after both."""
-        features = self.row * self._feature_bytes
+        features = self.row * feature_bytes(self.trainee)
         passes = self._activations() + max(self._logits(), self._backward())
         return {
             "target": self.target,
@@ -118,13 +119,19 @@ class Footprint:
 
     @property
     def resident_bits(self) -> int | None:
-        """Of the target's quantized weights, if they stay so on this hardware."""
+        """The bits of the target's quantized weights, if they stay so on this hardware."""
         return resident_bits(self.quantization, self.hardware.gpu.capability if self.hardware.gpu else (0, 0))
 
     @cached_property
     def layer_bytes(self) -> float:
-        """Of all the target's layers."""
+        """The memory that all of the target's layers take."""
         return sum(self._layer_weights.values())
+
+    @cached_property
+    def work(self) -> Work:
+        """The target's pass, with its weights as they lie in memory."""
+        work, weights = Work.of_model(self._lm), count(self._lm.layers.parameters())
+        return replace(work, weight_bytes=self.layer_bytes / weights) if weights else work
 
     @cached_property
     def target(self) -> float:
@@ -136,35 +143,31 @@ class Footprint:
 
     @cached_property
     def kv_bytes(self) -> float:
-        keys = (name for name in self._layer_weights if re.search(r"\b(k|qkv|kv_b)_proj", name))
-        is_split = self.recipe.loading.device_map or any(map(self._is_split, keys))
+        is_split = self.recipe.loading.device_map or shards_kv_cache(self._lm)
         return kv_bytes(self._lm) / (self.shards if is_split else 1)
 
     @cached_property
     def _layer_weights(self) -> dict[str, float]:
-        """A CPU keeps a prepacked copy in half precision beside each. bitsandbytes leaves fused experts as they are."""
+        """The bytes of each weight in the layers. A CPU keeps a prepacked copy in half precision beside each."""
         lm, sizes = self._lm, {}
         bits, whole = self.resident_bits, lm.dtype.itemsize + (0 if self._on_gpu else 2)
-        linear_only = re.search("bitsandbytes|load_in_", str(self.quantization))
+        linear_only = quantizes_only_matrices(self.quantization)
         for name, weight in lm.layers.named_parameters("layers"):
             quantized = bits and not (linear_only and weight.ndim != 2)
             sizes[name] = weight.numel() * ((bits + _SCALE_BITS) / 8 if bits and quantized else whole)
         return sizes
 
     def _is_split(self, name: str) -> bool:
-        """A device map splits every layer. A family's tensor-parallel plan may leave out its experts or its mixers."""
-        plan, pattern = self._lm.config.base_model_tp_plan or {}, re.sub(r"\.\d+\.", ".*.", name)
-        style = plan.get(pattern) or plan.get(pattern.rpartition(".")[0]) or ""
-        return bool(self.recipe.loading.device_map) or "wise" in style
+        return bool(self.recipe.loading.device_map) or is_sharded(self._lm, name)
 
     @property
     def states(self) -> float:
-        """Of a hybrid target, while it writes. They are not split."""
+        """The recurrent states of a hybrid target while it writes. They are not split between devices."""
         return (self.recipe.data.batch_size + 1) * state_bytes(self._lm)
 
     @property
     def pool_tokens(self) -> int:
-        """The most that the engine would make room for."""
+        """The most tokens that the engine would make room for."""
         return int(self._room(self.target + self.states) / self.kv_bytes)
 
     def sequences(self, context: int) -> int:
@@ -172,7 +175,7 @@ class Footprint:
         return int(self._room(self.target) / (context * self.kv_bytes + state_bytes(self._lm)))
 
     def _room(self, taken: float) -> float:
-        return _POOL_SHARE[self._on_gpu] * max(0, self.hardware.memory - taken)
+        return self._pool_share * max(0, self.hardware.memory - taken)
 
     @property
     def _lm(self) -> CausalLM:
@@ -183,21 +186,20 @@ class Footprint:
         return self.hardware.gpu is not None
 
     @property
-    def _compute(self) -> int:
-        """The bytes of a number that goes into a matrix product in training."""
-        precision = self.recipe.train.precision
-        return 2 if precision == "bf16" or (precision == "auto" and self._on_gpu) else _FP32
+    def _pool_share(self) -> float:
+        return SHARE_OF_A_GPU if self._on_gpu else SHARE_OF_MAIN_MEMORY
 
     @property
-    def _feature_bytes(self) -> int:
-        return self._lm.width * (1 + len(self.trainee.drafter.taps)) * self._lm.dtype.itemsize
+    def _compute(self) -> int:
+        """The bytes of a number that goes into a matrix product in training."""
+        return 2 if self.recipe.train.in_bfloat16(by_default=self._on_gpu) else _FP32
 
     def _target_pass(self, tokens: int) -> float:
         """A layer is widest in its MLP, beside the stream and its norm. The taps are copied as they are joined."""
         sizes = Sizes.of(self._lm)
         layer = 4 * sizes.width + 3 * sizes.intermediate / self.recipe.loading.tensor_parallel_size
         widest = max(layer * self._lm.dtype.itemsize, transient_bytes(self._lm))
-        return tokens * (widest + 2 * self._feature_bytes)
+        return tokens * (widest + 2 * feature_bytes(self.trainee))
 
     def _drafter(self) -> float:
         trainee, train = self.trainee, self.recipe.train
@@ -228,7 +230,7 @@ class Footprint:
             layer, layers = _stock_layer(model, self._compute), len(model.layers)
             per_token += layer + layers * _FP32 * model.width if checkpointed else layers * layer
         if isinstance(drafter, Head):
-            parts = (each for each in drafter.named_modules() if "output" not in each[0])
+            parts = ((name, part) for name, part in drafter.named_modules() if "output" not in name)
             per_token += sum(uses(drafter, name) * _kept(part, self._compute) for name, part in parts)
             per_token += len(drafter.kv_shapes) * self._keys()
         return self.row * per_token
@@ -239,17 +241,16 @@ class Footprint:
         if not (sizes := getattr(drafter, "sizes", None)):
             return 0
         own = [drafter.block_size] if drafter.block_size else range(depths(drafter))
-        return 2 * self._compute * sizes.heads * sizes.head_size * sum(1 + drafter.anchor_share * each for each in own)
+        return 2 * self._compute * sizes.heads * sizes.head_size * sum(1 + drafter.anchor_share * keys for keys in own)
 
     def _logits(self) -> float:
-        """One chunk's: the teacher's logits, log p and p, and the student's logits and log q with their gradients."""
+        """A chunk holds the teacher's logits, log p and p, and the student's logits and log q with their gradients."""
         drafter, train = self.trainee.drafter, self.recipe.train
-        narrow = isinstance(drafter, Head) and train.loss in ("kl", "ce") and not drafter.options.train_output
         draft = len(drafter.vocabulary)
-        teacher = draft if narrow else self._lm.vocab_size
+        teacher = draft if self.trainee.narrows_teacher else self._lm.vocab_size
         chunk = _FP32 * min(train.chunk_tokens, self.row) * (teacher + draft * (2 + 4 * drafter.anchor_share))
         # A trained output layer has the sum of the chunks' gradients, and the newest one.
-        return chunk + 2 * _FP32 * count(each for each in drafter.output_parameters() if each.requires_grad)
+        return chunk + 2 * _FP32 * count(weight for weight in drafter.output_parameters() if weight.requires_grad)
 
     def _backward(self) -> float:
         """The gradients inside one MLP, which exist before anything is freed."""
@@ -276,8 +277,8 @@ def _kept(part: nn.Module, compute: int) -> int:
 
 
 def _stock_layer(lm: CausalLM, compute: int) -> int:
-    """The same for a whole layer of a transformers model, whose norms keep their input and its normalised form."""
+    """The bytes that a transformers layer keeps of one position. Its norms keep their input and its normalised form."""
     sizes = Sizes.of(lm)
     queries, keys = sizes.heads * sizes.head_size, sizes.kv_heads * sizes.head_size
-    normed = 2 * sizes.width + (queries + keys) * any("q_norm" in name for name, _ in lm.layers[0].named_modules())
+    normed = 2 * sizes.width + (queries + keys) * normalises_queries(lm)
     return 2 * _FP32 * normed + compute * (5 * sizes.width + 2 * queries + 2 * keys + 4 * sizes.intermediate)

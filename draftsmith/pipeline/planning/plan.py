@@ -13,15 +13,14 @@ from draftsmith.data.source import Reader, mix
 from draftsmith.distill.heldout import HeldOut, split_rows
 from draftsmith.distill.turns import turns_to_answer
 from draftsmith.errors import DraftsmithError
+from draftsmith.formats.design import Design
 from draftsmith.formats.folder import DrafterFolder
-from draftsmith.formats.support import Design
 from draftsmith.heads import HEADS
 from draftsmith.models.loading.identity import digest
 from draftsmith.models.loading.target import Target
 from draftsmith.pipeline.planning.timing import Rates
 from draftsmith.progress import warn
 from draftsmith.train.recipe import SELF_WRITTEN_ROWS, Data, Recipe
-from draftsmith.train.trainee import Trainee
 
 # Held-out prompts come from the first rows, so that a start takes seconds however much data there is.
 _SURVEYED_ROWS, _SURVEYED_CHARACTERS = 100_000, 128 << 20
@@ -72,7 +71,7 @@ def writes_beyond_the_data(recipe: Recipe) -> bool:
 
 
 def check_sources(recipe: Recipe) -> None:
-    """Not a rule of the recipe itself, to which a caller may still add a dataset."""
+    """This is not a rule of the recipe itself, because a caller may still add a dataset to that."""
     if recipe.data.answers == "dataset" and not recipe.data.sources:
         raise DraftsmithError("data.answers: dataset needs data.sources. Name the data with --data.")
 
@@ -120,7 +119,7 @@ def _characters(row: Row) -> int:
 
 
 def _estimate_rows(readers: Sequence[Reader]) -> int | None:
-    """Of their mix, which ends with the first source to run out. The readers have been through the first rows."""
+    """Estimate the rows of the mix, which ends with the first source to run out, from the rows read so far."""
     rows_per_weight = []
     for reader in readers:
         if (records := estimate_records(reader.source)) is None:
@@ -131,7 +130,7 @@ def _estimate_rows(readers: Sequence[Reader]) -> int | None:
 
 
 def _tokens(row: Row, data: Data, chat: ChatFormat, longest: int) -> int:
-    """Of the row's examples, if each answer that the target writes is as long as it may be."""
+    """Count the tokens of the row's examples, if each answer that the target writes is as long as it may be."""
     if data.answers == "dataset":
         return sum(min(longest, len(example.tokens)) for example in chat.examples(row)[0])
     if not row.messages:
@@ -159,15 +158,9 @@ def expected_tokens(recipe: Recipe, survey: Survey, rates: Rates | None, ranks: 
     return round(min(limits)) if limits else None
 
 
-def feature_bytes(trainee: Trainee) -> int:
-    """Of one token."""
-    lm = trainee.target.lm
-    return lm.width * (1 + len(trainee.drafter.taps)) * lm.dtype.itemsize
-
-
 def free_disk_bytes(folder: Path) -> int:
     folder = folder.absolute()
-    return shutil.disk_usage(next(each for each in (folder, *folder.parents) if each.exists())).free
+    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
 
 
 def caches_features(recipe: Recipe, needed: int | None, free: int) -> bool:

@@ -3,7 +3,6 @@
 import json
 from dataclasses import dataclass, field
 from functools import cached_property
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -77,27 +76,18 @@ def uses(drafter: Drafter, name: str) -> float:
     return 1 if fuses_taps else positions(drafter) * drafter.anchor_share
 
 
+def feature_bytes(trainee: Trainee) -> int:
+    """The bytes of one token's hidden states: the last one, and one for each tap."""
+    lm = trainee.target.lm
+    return lm.width * (1 + len(trainee.drafter.taps)) * lm.dtype.itemsize
+
+
 def longest_example(recipe: Recipe, lm: CausalLM) -> int:
     return min(recipe.data.max_length, lm.context_length or recipe.data.max_length)
 
 
 def usual_context(recipe: Recipe, lm: CausalLM) -> int:
-    """Of a sequence that is being answered: a guess at its prompt, and half of the longest answer."""
+    """The usual length of a sequence while it is answered: a guess at its prompt, and half the longest answer."""
     longest = longest_example(recipe, lm)
     prompt = longest // 4 if recipe.data.sources else PROMPT_TOKENS // 2
     return max(1, min(longest, prompt + recipe.data.max_new_tokens // 2))
-
-
-def transient_bytes(lm: CausalLM) -> int:
-    """What one token of a long pass takes in the kinds of layer that need more than an MLP does."""
-    config, needs = lm.config, [0]
-    if config.model_type == "llama4_text":  # every expert runs on every token
-        needs.append(config.num_local_experts * (2 * lm.width + 3 * config.intermediate_size) * lm.dtype.itemsize)
-    part: Any
-    for part in lm.layers.modules():
-        # Without their kernels, scans hold several fp32 matrices of a chunk: KDA's for each channel of a key.
-        if "DeltaAttention" in type(part).__name__ and not find_spec("fla"):
-            needs.append(3 * 4 * 64 * part.num_heads * part.head_dim)
-        elif hasattr(part, "ssm_state_size") and hasattr(part, "chunk_size") and not find_spec("mamba_ssm"):
-            needs.append(10 * 4 * part.chunk_size * part.num_heads)
-    return max(needs)

@@ -1,4 +1,4 @@
-"""How fast a run goes, by a short timing or by a card's data sheet."""
+"""How fast a run goes, by a short timing or by a GPU's data sheet."""
 
 import random
 import time
@@ -11,14 +11,13 @@ import psutil
 import torch
 
 from draftsmith.data.rows import Example
-from draftsmith.decode.engine import Engine
+from draftsmith.decode.engine import DEVICE_PREFILL_TOKENS, Engine
 from draftsmith.decode.sequence import Request
+from draftsmith.evaluate.roofline import Machine
 from draftsmith.heads.batch import Batch
-from draftsmith.models.footprint import active_weights
 from draftsmith.models.hardware import Gpu
 from draftsmith.models.loading.target import Target
 from draftsmith.models.model import CausalLM, Features
-from draftsmith.models.sizes import Sizes
 from draftsmith.options.decoding import Sampling
 from draftsmith.pipeline.planning.memory import Footprint, count
 from draftsmith.pipeline.planning.shapes import depths, longest_example, uses, usual_context
@@ -28,8 +27,7 @@ from draftsmith.train.trainee import Trainee
 
 _PROBE_TOKENS = 256
 _LOAD_SECONDS = 0.5
-# The shares of a card's bandwidth and arithmetic that the fastest toolkits reach, with an 8B model on an H100.
-_BANDWIDTH_SHARE, _FLOPS_SHARE = 0.72, 0.42
+_TRAINING_MFU = 0.42  # The fastest toolkits reach this, with an 8B target on an H100.
 _EAGER_LAYER_SECONDS = 0.7e-3  # a guess: a target on several devices is not captured, and its launches bound a round
 
 
@@ -85,13 +83,13 @@ def time_rates(trainee: Trainee, probe: Probe | None = None) -> Rates:
     examples = _examples(trainee, probe := probe or Probe.for_device(trainee.recipe, lm))
 
     def prefill() -> float:
-        return float(lm.features([each.tokens[:-1] for each in examples], trainee.drafter.taps)[-1].hidden.max())
+        return float(lm.features([example.tokens[:-1] for example in examples], trainee.drafter.taps)[-1].hidden.max())
 
     captures: list[float] = []
     return Rates(
         decode=1 / _round_seconds(target, 1, probe, captures),
         write=sequences / _round_seconds(target, sequences, probe, captures),
-        prefill=sum(len(each.tokens) for each in examples) / _seconds(prefill),
+        prefill=sum(len(example.tokens) for example in examples) / _seconds(prefill),
         train=target.ranks * training_rate(trainee, probe),
         capture=min(captures),  # the first also compiles kernels
     )
@@ -136,7 +134,9 @@ def training_rate(trainee: Trainee, probe: Probe | None = None) -> float:
     """Tokens per second of one rank's passes, not compiled: a probe that compiled would cost what it is to save."""
     lm, drafter = trainee.target.lm, trainee.drafter
     examples = _examples(trainee, probe or Probe.for_device(trainee.recipe, lm))
-    hidden = torch.ones(sum(len(each.tokens) - 1 for each in examples), lm.width, dtype=lm.dtype, device=lm.device)
+    hidden = torch.ones(
+        sum(len(example.tokens) - 1 for example in examples), lm.width, dtype=lm.dtype, device=lm.device
+    )
     batch = Batch.pack(examples, Features(hidden, hidden.repeat(1, len(drafter.taps))), drafter.anchor_share)
 
     def train() -> float:
@@ -146,7 +146,7 @@ def training_rate(trainee: Trainee, probe: Probe | None = None) -> float:
             loss.backward()
         return loss.item()
 
-    return sum(len(each.tokens) for each in examples) / _seconds(train)
+    return sum(len(example.tokens) for example in examples) / _seconds(train)
 
 
 def _seconds(work: Callable[[], float]) -> float:
@@ -160,23 +160,28 @@ def _seconds(work: Callable[[], float]) -> float:
 
 
 def estimate_rates(footprint: Footprint, gpu: Gpu) -> Rates:
-    """A round reads the weights and its sequences' keys, and the other passes are bound by arithmetic."""
+    """Estimate the target's passes by the roofline, and the drafter's training from its FLOPs."""
     recipe, lm, drafter = footprint.recipe, footprint.trainee.target.lm, footprint.trainee.drafter
-    ranks, context, sizes = recipe.loading.tensor_parallel_size, usual_context(recipe, lm), Sizes.of(lm)
-    bandwidth, flops = ranks * gpu.bandwidth * _BANDWIDTH_SHARE, ranks * gpu.flops * _FLOPS_SHARE
-    prefill = 2 * active_weights(lm) + 4 * len(lm.layers) * sizes.heads * sizes.head_size * context
+    ranks, context, work = recipe.loading.tensor_parallel_size, usual_context(recipe, lm), footprint.work
+    machine = Machine(gpu, ranks)
 
     def round_seconds(sequences: int) -> float:
-        weights = footprint.layer_bytes + ranks * lm.vocab_size * lm.width * lm.dtype.itemsize
-        keys = footprint.shards * footprint.kv_bytes * min(sequences * context, footprint.pool_tokens)
+        held = min(context, footprint.pool_tokens / sequences)  # The sequences that the pool has no room for wait.
         launches = len(lm.layers) * _EAGER_LAYER_SECONDS * (footprint.shards > 1)
-        return max(launches, max(weights / bandwidth, sequences * prefill / flops) + keys / bandwidth)
+        return max(launches, machine.seconds(work, sequences, 1, held))
+
+    # In a long pass, recurrent states are not written back after each token.
+    prefill = DEVICE_PREFILL_TOKENS / machine.seconds(
+        replace(work.without_output(), state_bytes=0), 1, DEVICE_PREFILL_TOKENS, context
+    )
 
     # A trained weight takes 6 FLOPs where it is used, a frozen one on a gradient's way 4, and the teacher's 2.
     lookups = {part.weight for part in drafter.modules() if isinstance(part, torch.nn.Embedding)}
     others = lookups | set(drafter.output_parameters())
-    layers = sum(each.numel() * uses(drafter, name) for name, each in drafter.named_parameters() if each not in others)
+    layers = sum(
+        weight.numel() * uses(drafter, name) for name, weight in drafter.named_parameters() if weight not in others
+    )
     guesses = depths(drafter) * drafter.anchor_share
     train = 6 * layers + (4 * guesses * count(drafter.output_parameters()[:1]) + 2 * len(drafter.vocabulary) * lm.width)
-    sequences = recipe.data.batch_size
-    return Rates(1 / round_seconds(1), sequences / round_seconds(sequences), flops / prefill, flops / train)
+    sequences, flops = recipe.data.batch_size, ranks * gpu.flops * _TRAINING_MFU
+    return Rates(1 / round_seconds(1), sequences / round_seconds(sequences), prefill, flops / train)

@@ -36,11 +36,11 @@ from draftsmith.pipeline.planning.plan import (
     check_serving,
     check_sources,
     expected_tokens,
-    feature_bytes,
     free_disk_bytes,
     size,
     survey_data,
 )
+from draftsmith.pipeline.planning.shapes import feature_bytes
 from draftsmith.pipeline.planning.timing import time_rates
 from draftsmith.pipeline.run.choosing import candidates, compare
 from draftsmith.pipeline.run.fitting import paced, train_on_corpus
