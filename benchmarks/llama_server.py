@@ -26,11 +26,10 @@ from draftsmith.data.rows import Row
 from draftsmith.decode.model_pair import load_pair
 from draftsmith.distill.endpoint import Endpoint
 from draftsmith.evaluate.deployment import Predictor, Serving
-from draftsmith.evaluate.llama_server import file_type
 from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE, Procedure
 from draftsmith.evaluate.replay import chain_length, greedy_chain
+from draftsmith.formats.engines.llama_cpp import LLAMA_CPP
 from draftsmith.formats.folder import DrafterFolder
-from draftsmith.formats.support import LLAMA_CPP
 from draftsmith.models.loading.checkpoint import load_tokenizer
 from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.options.loading import Loading
@@ -60,11 +59,11 @@ def predict(run: str, rows: list[Row], serving: Serving, given: argparse.Namespa
     pair = load_pair(given.target, run, Speculation(), Loading(device=given.device))
     assert pair.drafter is not None
     pair = replace(pair, speculation=greedy_chain(chain_length(pair.drafter)))
-    sampling, method = (
+    sampling, procedure = (
         Sampling(max_new_tokens=given.max_new_tokens),
         Procedure(UNTIMED_BATCH_SIZE, timed=False, turns=1),
     )
-    here = replace(measure(pair, run, rows, sampling, method, None, False), headline=None)  # the servers loop too
+    here = replace(measure(pair, run, rows, sampling, procedure, None, False), headline=None)  # the servers loop too
 
     predictor = Predictor.of(Evaluation.load(run), pair.folder, serving)
     print(f"{Path(run).name} is predicted by {predictor.deployment()['basis']}.")
@@ -85,19 +84,19 @@ def main() -> None:
     if runs.keys() - urls.keys() or not (runs or given.target):
         parser.error("--predict takes the names of --server. Without it, give --target.")
     folder = DrafterFolder.open(next(iter(runs.values()))) if runs else None
-    options = folder.card.chat if folder and folder.card else ChatOptions()
+    options = folder.config.chat if folder and folder.config else ChatOptions()
     chat = ChatFormat(load_tokenizer(given.target or (folder and folder.own_target()), False), options)
     rows = prompt_rows(given, chat)
 
     with ExitStack() as stack:
         servers = {name: stack.enter_context(closing(Endpoint(url, "", options, 1))) for name, url in urls.items()}
-        serving = Serving(LLAMA_CPP, file_type=file_type(servers[PLAIN]))
+        serving = Serving(LLAMA_CPP.name, file_type=LLAMA_CPP.served_file_type(servers[PLAIN]))
         replies = race(servers, [chat.first_prompt(row) for row in rows], given.max_new_tokens)
-    timings = {name: [each["timings"] for each in replies[name]] for name in urls}
+    timings = {name: [reply["timings"] for reply in replies[name]] for name in urls}
     speeds = {
         name: estimates([(t["predicted_n"] - 1, t["predicted_ms"] / 1000) for t in timings[name]]) for name in urls
     }
-    texts = {name: [each["choices"][0]["text"] for each in replies[name]] for name in urls}
+    texts = {name: [reply["choices"][0]["text"] for reply in replies[name]] for name in urls}
 
     table = []
     for name in urls:

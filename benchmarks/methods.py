@@ -36,6 +36,7 @@ from draftsmith.distill.store import Store
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.replay import Recording, Replayer
 from draftsmith.evaluate.trial import PLAIN, Trial
+from draftsmith.heads import METHODS
 from draftsmith.heads.base import choose_taps
 from draftsmith.models.loading.target import Target, load_target
 from draftsmith.options.decoding import Sampling, Speculation
@@ -46,7 +47,6 @@ from draftsmith.pipeline.run.folder import RunFolder
 from draftsmith.pipeline.run.targets import teaching_defaults, teaching_loading
 from draftsmith.train.batches.corpus import Corpus
 from draftsmith.train.distributed.ranks import Ranks
-from draftsmith.train.recipe import METHODS
 from draftsmith.train.trainee import Trainee
 
 DRAFTS = {

@@ -33,12 +33,12 @@ def main() -> None:
 
     trees = {"controller": Speculation()} | {f"tree of {size}": Speculation(tree_size=size) for size in given.trees}
     settings = trees | {f"chain of {length}": Speculation(num_speculative_tokens=length) for length in chains}
-    engines = {name: Engine(target, pair.drafter, each, given.batch_size) for name, each in settings.items()}
+    engines = {name: Engine(target, pair.drafter, drafts, given.batch_size) for name, drafts in settings.items()}
     trial = Trial({PLAIN: Engine(target, slots=given.batch_size), **engines})
     sampling = Sampling(max_new_tokens=given.max_new_tokens, temperature=given.temperature, seed=0)
     trial.run(Cases(target, pair.chat, prompt_rows(given, pair.chat), sampling, 1), given.batch_size)
     speeds = {name: speed(answers) for name, answers in trial.answers.items()}
-    speedups = {name: each / speeds[PLAIN] for name, each in speeds.items()}
+    speedups = {name: rate / speeds[PLAIN] for name, rate in speeds.items()}
 
     rows = [
         [

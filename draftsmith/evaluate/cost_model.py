@@ -41,7 +41,7 @@ def _conditional(rounds: int, by_position: Sequence[int]) -> list[float]:
 
 
 def best_of(times_per_token: Mapping[Setting, float]) -> Setting:
-    """Of the settings that are as good as the best, the least. The shortest chain wastes least under load."""
+    """Return the smallest setting that is as good as the best, since the shortest chain wastes least under load."""
     least = min(times_per_token.values())
     return min(length for length, time in times_per_token.items() if time <= least * (1 + _TIE))
 
@@ -59,12 +59,12 @@ class CostModel:
 
     @classmethod
     def of(cls, chain: Mapping[str, Any], costs: Mapping[str, Any]) -> Self:
-        """From those two parts of the results. A larger pass cannot be cheaper, so where it seems so that is noise."""
+        """Build it from those two parts of the results. A larger pass that seems cheaper is noise, and is smoothed."""
         longest = min(chain["longest"] or LONGEST, max(LONGEST, chain.get("length", 0)))
         steps, verify = (costs["first_draft_step"], costs["further_draft_step"]), monotone(costs["verify"])
         conditional, room = chain["conditional_acceptance"] or [0.0], chain.get("room_by_position")
         acceptance = [_at(conditional, at) * share for at, share in enumerate(room)] if room else conditional
-        return cls(acceptance, *steps, [each / verify[0] for each in verify], longest, costs.get("catch_up", 0.0))
+        return cls(acceptance, *steps, [cost / verify[0] for cost in verify], longest, costs.get("catch_up", 0.0))
 
     @classmethod
     def measured(cls, results: Evaluation) -> Self:
@@ -90,7 +90,7 @@ class CostModel:
         return drafting + (1 + self.catch_up) * verifying
 
     def time_per_token(self, length: int) -> float:
-        """Relative to plain decoding: the speedup's inverse."""
+        """Return the time of a token relative to plain decoding, which is the inverse of the speedup."""
         return self.cost(length) / self.tokens(length)
 
     def best_length(self) -> int:
@@ -102,19 +102,19 @@ class CostModel:
     def stopping_rules(self, chain: Mapping[str, Any]) -> dict[float, Self]:
         """This model and, for each threshold that the `chain` was counted at, that of a chain which stops below it."""
         return {0.0: self} | {
-            each["min_probability"]: replace(
+            counted["min_probability"]: replace(
                 self,
-                min_probability=each["min_probability"],
-                acceptance=_conditional(chain["rounds"], each["accepted_by_position"]),
-                drafting=_conditional(chain["rounds"], each["drafted_by_position"]),
+                min_probability=counted["min_probability"],
+                acceptance=_conditional(chain["rounds"], counted["accepted_by_position"]),
+                drafting=_conditional(chain["rounds"], counted["drafted_by_position"]),
             )
-            for each in chain.get("by_min_probability") or ()
+            for counted in chain.get("by_min_probability") or ()
         }
 
     def with_best_stopping(self, chain: Mapping[str, Any]) -> Self:
         """A threshold is taken only if it pays. Otherwise the best one would be that at which nothing is drafted."""
         rules = self.stopping_rules(chain)
-        times = {threshold: each.time_per_token(each.best_length()) for threshold, each in rules.items()}
+        times = {threshold: rule.time_per_token(rule.best_length()) for threshold, rule in rules.items()}
         return rules[best_of(times)] if min(times.values()) < 1 else self
 
     def break_even(self) -> float | None:

@@ -11,7 +11,7 @@ from draftsmith.models.loading.target import Target
 
 
 def step_costs(target: Target, drafter: Drafter | None, context: Sequence[int], sequences: int) -> dict[str, Any]:
-    """In plain steps."""
+    """Time the passes of the target and the drafter, and return their costs in plain steps."""
     depth = chain_length(drafter) if drafter else LONGEST // 2
     stopwatch = Stopwatch(target, drafter, context, sequences, longest := max(LONGEST, depth))
     *passes, first, deepest = stopwatch.medians(

@@ -19,8 +19,8 @@ from draftsmith.evaluate.engine_costs import (
 from draftsmith.evaluate.figures import FEWEST_PROMPTS
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.roofline import Machine, Roofline
+from draftsmith.formats import ENGINES
 from draftsmith.formats.folder import DrafterFolder
-from draftsmith.formats.support import ENGINES, LLAMA_CPP
 from draftsmith.models.hardware import GPUS, gpu_of
 from draftsmith.models.loading.in_memory import LoadedModel
 
@@ -36,7 +36,7 @@ class Serving:
     engine: str | None = None
     hardware: str | None = None
     batch_size: int | None = None
-    file_type: str | None = None  # of the target's GGUF
+    file_type: str | None = None  # of the target, in the engine's spelling
 
     def __post_init__(self) -> None:
         if self.engine is not None and self.engine not in ENGINES:
@@ -45,11 +45,9 @@ class Serving:
             raise DraftsmithError(f"--batch-size takes 1 to {_LARGEST_BATCH:,} concurrent requests.")
         if self.hardware is not None:
             Machine.parse(self.hardware)
-        if self.file_type is not None and self.engine != LLAMA_CPP:
-            raise DraftsmithError("--file-type is the type of a GGUF file, and so goes only with llama.cpp.")
 
     def costs(self, target: str | None) -> list[EngineCosts]:
-        """Those that were measured in this engine, for the target with this fingerprint."""
+        """Return the costs that were measured in this engine, for the target with this fingerprint."""
         return stored_costs(target, self.engine, self.hardware, self.file_type) if self.engine else []
 
 
@@ -62,15 +60,15 @@ def why_no_prediction(results: Evaluation) -> str | None:
 
 
 def usual_hardware(engine: str | None, device: torch.device, gpus: int) -> str | None:
-    """The cards in use. From a CPU, vLLM and SGLang are taken to be bound for an H100, and llama.cpp for that CPU."""
+    """Return the GPUs in use. On a CPU, a drafter for an engine that needs a GPU is taken to be bound for an H100."""
     if name := next((name for name, gpu in GPUS.items() if gpu == gpu_of(device)), None):
         return f"{gpus}x{name}" if gpus > 1 else name
-    return "h100" if engine not in (None, LLAMA_CPP) and device.type == "cpu" else None
+    return "h100" if engine and not ENGINES[engine].serves_on_cpus and device.type == "cpu" else None
 
 
 def under_its_rule(engine: str | None, model: CostModel, chain: Mapping[str, Any]) -> CostModel:
-    """llama.cpp can stop a draft where the drafter is unsure. The others always draft the whole chain."""
-    return model.with_best_stopping(chain) if engine == LLAMA_CPP else model
+    """Return the model of the engine's drafts, which may stop where the drafter is unsure if the engine can do that."""
+    return model.with_best_stopping(chain) if engine and ENGINES[engine].stopping_flag else model
 
 
 @dataclass(frozen=True)
@@ -99,13 +97,17 @@ class Predictor:
         usual: str | None = None,
     ) -> "Predictor":
         """`usual` is the hardware to assume if none is named. By default it is that of the results' own prediction."""
-        on_its_cpu = serving.engine == LLAMA_CPP and results.costs and results.environment["device"] == "cpu"
-        hardware = serving.hardware or usual or (None if on_its_cpu else (results.deployment or {}).get("hardware"))
+        serves_on_cpus = serving.engine and ENGINES[serving.engine].serves_on_cpus
+        on_its_cpu = serves_on_cpus and results.costs and results.environment["device"] == "cpu"
+        predicted_for = results.deployment["hardware"] if results.deployment and not on_its_cpu else None
+        hardware = serving.hardware or usual or predicted_for
         if not (folder and results.chain):
             if hardware:
                 raise DraftsmithError("--hardware needs the results of a drafter, and these are of lookup alone.")
             return cls(results, serving.engine, None)
-        stored = serving.costs(results.target_fingerprint or (folder.card.target.fingerprint if folder.card else None))
+        stored = serving.costs(
+            results.target_fingerprint or (folder.config.target.fingerprint if folder.config else None)
+        )
         if not (hardware or stored):
             return cls(results, serving.engine, None)
         roofline = Roofline.of(folder, loaded_model or results.target, trust_remote_code)
@@ -133,7 +135,7 @@ class Predictor:
     def deployment(self, batch_size: int | None = None) -> dict[str, Any]:
         """Its first row is the one for `batch_size`. All of its rows rest on the same kind of costs."""
         if in_engine := self._in_engine(batch_size):
-            sizes = [batch_size or 1, *sorted(filter(self._in_engine, (each.batch_size for each in self.stored)))]
+            sizes = [batch_size or 1, *sorted(filter(self._in_engine, (costs.batch_size for costs in self.stored)))]
             basis = in_engine[1]
         elif self.machine:
             sizes, basis = [batch_size or 1, *_CONCURRENCIES], f"the roofline of {self.machine.name}"

@@ -17,7 +17,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cost_model import CostModel, monotone
 from draftsmith.evaluate.roofline import Roofline
 from draftsmith.files import default_cache, read_record, write_record
-from draftsmith.formats.support import ENGINES
+from draftsmith.formats import ENGINES
 from draftsmith.models.loading.identity import digest
 from draftsmith.progress import warn
 
@@ -36,7 +36,7 @@ class DrafterShape:
     @classmethod
     def of(cls, method: str, roofline: Roofline) -> Self:
         work = roofline.drafter
-        return cls(method, work.dense + work.experts * work.visited, roofline.block_size)
+        return cls(method, work.active, roofline.block_size)
 
     def distance(self, other: "DrafterShape") -> float:
         alike = (self.method, self.block_size) == (other.method, other.block_size)
@@ -70,10 +70,10 @@ class EngineCosts:
     @property
     def description(self) -> str:
         target = f" with a {self.file_type} target" if self.file_type else ""
-        return f"in {ENGINES.get(self.engine, self.engine)}{target} on {self.hardware}"
+        return f"in {engine_title(self.engine, self.engine)}{target} on {self.hardware}"
 
     def scaled(self, factor: float = 1.0) -> dict[str, Any]:
-        """Under the keys of timed costs, for a drafter with `factor` times the weights."""
+        """Return the costs of a drafter with `factor` times the weights, under the keys of timed costs."""
         keys = "first_draft_step", "further_draft_step", "catch_up"
         return {"verify": self.verify or [1.0]} | {key: factor * getattr(self, key) for key in keys}
 
@@ -89,7 +89,7 @@ class EngineCosts:
 def stored_costs(
     target: str | None, engine: str | None, hardware: str | None = None, file_type: str | None = None
 ) -> list[EngineCosts]:
-    """Of those for the target's fingerprint that fit what is named, the latest and all of its setup, newest first."""
+    """Return the latest measurement for the target that fits what is named, and then the others of the same setup."""
     found = []
     for file in (default_cache() / "engine-costs" / digest(target)).glob("[!.]*.json"):
         try:
@@ -99,14 +99,18 @@ def stored_costs(
             warn(f"Some costs of an engine are left out: {cause}. `draftsmith eval --endpoint` measures them again.")
     wanted = engine, hardware and hardware_name(hardware), file_type
     fitting = [
-        each for each in found if all(one in (None, other) for one, other in zip(wanted, each.setup, strict=True))
+        costs for costs in found if all(one in (None, other) for one, other in zip(wanted, costs.setup, strict=True))
     ]
-    fitting.sort(key=lambda each: -each.measured_at)
-    return [each for each in fitting if each.setup == fitting[0].setup]
+    fitting.sort(key=lambda costs: -costs.measured_at)
+    return [costs for costs in fitting if costs.setup == fitting[0].setup]
+
+
+def engine_title(name: str | None, otherwise: str) -> str:
+    return ENGINES[name].title if name and name in ENGINES else otherwise
 
 
 def hardware_name(text: str) -> str:
-    """One spelling for what `--hardware` takes."""
+    """Normalise the spelling of a value of `--hardware`."""
     return re.sub(r"^1x", "", text.lower().replace(" ", "").replace("×", "x"))
 
 
@@ -114,20 +118,20 @@ def costs_for(
     stored: Sequence[EngineCosts], drafter: DrafterShape, batch_size: int, otherwise: Mapping[str, Any] | None
 ) -> tuple[Mapping[str, Any], str] | None:
     """The drafter's costs, with what they rest on. One of an unmeasured shape drafts at the costs of `otherwise`."""
-    stored = [each for each in stored if each.batch_size == batch_size]
-    nearest = min(stored, key=lambda each: each.drafter.distance(drafter), default=None)
+    stored = [measured for measured in stored if measured.batch_size == batch_size]
+    nearest = min(stored, key=lambda measured: measured.drafter.distance(drafter), default=None)
     if nearest and nearest.drafter.distance(drafter) <= math.log(_SAME_SIZE):
         basis = f"costs measured {nearest.description}, with a drafter of this shape"
         return nearest.scaled(drafter.weights / nearest.drafter.weights), basis
-    if otherwise and (newest := next((each for each in stored if each.verify), None)):
+    if otherwise and (newest := next((measured for measured in stored if measured.verify), None)):
         costs = {**otherwise, "verify": newest.verify, "catch_up": otherwise["further_draft_step"]}
         return costs, f"the cost of verifying measured {newest.description}, and an estimate of this drafter's own"
     return None
 
 
 def why_no_drafter_helps(stored: Sequence[EngineCosts]) -> str | None:
-    """If verifying alone takes away what a strong drafter would gain."""
-    if not (costs := next((each for each in stored if each.verify), None)):
+    """Return a warning if verifying alone takes away what a strong drafter would gain."""
+    if not (costs := next((measured for measured in stored if measured.verify), None)):
         return None
     free = CostModel([_STRONG_ACCEPTANCE], 0, 0, monotone(costs.verify))
     if (speedup := 1 / min(map(free.time_per_token, free.lengths))) >= WORTHWHILE:

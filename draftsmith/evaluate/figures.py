@@ -1,4 +1,4 @@
-"""From finished generations to figures: ratios of sums, never means of ratios. docs/metrics.md has the formulas."""
+"""From finished generations to figures: ratios of sums, never means of ratios. `results.py` defines them."""
 
 from collections.abc import Sequence
 from itertools import zip_longest
@@ -35,17 +35,17 @@ def counts(total: Stats) -> dict[str, Any]:
 
 def figures(rows: Sequence[int], answers: Sequence[Generation], plain: Sequence[Generation] | None) -> dict[str, Any]:
     """`rows` says whose turn each answer is. Without `plain` answers to compare with, nothing was timed."""
-    total = sum((each.stats for each in answers), Stats())
-    lengths = bootstrap(rows, [(each.stats.tokens, each.stats.rounds) for each in answers])
+    total = sum((answer.stats for answer in answers), Stats())
+    lengths = bootstrap(rows, [(answer.stats.tokens, answer.stats.rounds) for answer in answers])
     found = {"prompts": len(set(rows)), "turns": len(rows), **counts(total), "repetition": repetition(answers)}
     intervals = {"mean_accepted_length": interval(ratio(*lengths)), "speedup": None}
     if plain is None:
         untimed = "tokens_per_second", "baseline_tokens_per_second", "speedup", "latency", "baseline_latency", "seconds"
         return found | dict.fromkeys(untimed) | {"intervals": intervals}
 
-    baseline = sum((each.stats for each in plain), Stats())
+    baseline = sum((answer.stats for answer in plain), Stats())
     ours, theirs = (
-        ratio(*bootstrap(rows, [(each.stats.tokens, each.stats.decode_seconds) for each in side]))
+        ratio(*bootstrap(rows, [(answer.stats.tokens, answer.stats.decode_seconds) for answer in side]))
         for side in (answers, plain)
     )
     drafting, verifying = total.draft_seconds, total.verify_seconds
@@ -87,25 +87,27 @@ def percentiles(values: Sequence[float]) -> dict[str, float] | None:
 
 
 def latency(answers: Sequence[Generation]) -> dict[str, dict[str, float] | None]:
-    per_token = [(each.times[-1] - each.times[0]) / (len(each.times) - 1) for each in answers if len(each.times) > 1]
+    per_token = [
+        (answer.times[-1] - answer.times[0]) / (len(answer.times) - 1) for answer in answers if len(answer.times) > 1
+    ]
     return {
-        "time_to_first_token": percentiles([each.times[0] - each.arrived for each in answers]),
+        "time_to_first_token": percentiles([answer.times[0] - answer.arrived for answer in answers]),
         "time_per_output_token": percentiles(per_token),
-        "throughput": percentiles([len(each.times) / (each.times[-1] - each.arrived) for each in answers]),
+        "throughput": percentiles([len(answer.times) / (answer.times[-1] - answer.arrived) for answer in answers]),
     }
 
 
 def loops(answer: Generation) -> bool:
-    """By its end alone, since a long answer repeats much without looping."""
+    """Whether an answer loops. Only its end is judged, since a long answer repeats much without looping."""
     return _repeats([answer.new_tokens[-_LOOP_WINDOW:]]) > _LOOPING
 
 
 def repetition(answers: Sequence[Generation]) -> float:
     """The share of the answers' 4-grams that came earlier in the same answer."""
-    return _repeats([each.new_tokens for each in answers])
+    return _repeats([answer.new_tokens for answer in answers])
 
 
 def _repeats(texts: Sequence[list[int]]) -> float:
-    grams = [list(zip(*(each[at:] for at in range(_REPEATED_TOKENS)), strict=False)) for each in texts]
+    grams = [list(zip(*(text[at:] for at in range(_REPEATED_TOKENS)), strict=False)) for text in texts]
     total = sum(map(len, grams))
-    return 1 - sum(len(set(each)) for each in grams) / total if total else 0.0
+    return 1 - sum(len(set(of_text)) for of_text in grams) / total if total else 0.0

@@ -22,7 +22,7 @@ _DEFAULT_CHAINS = 1, 2, 3, 4
 
 
 class Cell(Schema):
-    """The first three are what the traffic dictates. The others are there to be chosen."""
+    """One setting of a sweep. The traffic dictates the first three fields, and the sweep chooses among the others."""
 
     temperature: NonNegativeFloat
     top_p: float | None = Field(gt=0, le=1)
@@ -73,13 +73,13 @@ def speed(result: dict[str, Any]) -> float:
 def _best_chains(results: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
     """Of chains that differ only in length, the one that `train` and `export` would choose from their rounds' costs."""
     groups: defaultdict[Cell, list[dict[str, Any]]] = defaultdict(list)
-    for result in sorted(results, key=lambda each: each["num_speculative_tokens"] or 0):
+    for result in sorted(results, key=lambda cell: cell["num_speculative_tokens"] or 0):
         groups[cell_of(result | {"num_speculative_tokens": None})].append(result)
     best = []
     for group in groups.values():
-        if timed := [each for each in group if speed(each)]:
-            costs = monotone([each["mean_accepted_length"] / speed(each) for each in timed])
-            group = [timed[best_of({at: costs[at] / each["mean_accepted_length"] for at, each in enumerate(timed)})]]
+        if timed := [cell for cell in group if speed(cell)]:
+            costs = monotone([cell["mean_accepted_length"] / speed(cell) for cell in timed])
+            group = [timed[best_of({at: costs[at] / cell["mean_accepted_length"] for at, cell in enumerate(timed)})]]
         best.append(group[0])
     return best
 
@@ -124,6 +124,6 @@ class Sweep:
         for key, value in settings.items():
             flag = f"--{key.replace('_', '-')}"
             if key != "lookup" and value is not None and value is not False:
-                for each in value if isinstance(value, list) else [value]:
-                    words += [flag] if each is True else [flag, str(each)]
+                for item in value if isinstance(value, list) else [value]:
+                    words += [flag] if item is True else [flag, str(item)]
         return shlex.join(words)

@@ -17,7 +17,7 @@ def headline(trial: Trial, timed: bool, chains: Trial) -> dict[str, Any]:
     }
 
     def not_looping(of: Trial) -> list[int]:
-        """Or all, if all loop."""
+        """Return the indices of the answers that do not loop, or of all if they all do."""
         kept = [at for at, case in enumerate(of.cases) if (case.row, case.turn) not in looping]
         return kept or list(range(len(of.cases)))
 
@@ -25,7 +25,7 @@ def headline(trial: Trial, timed: bool, chains: Trial) -> dict[str, Any]:
     rows = [trial.cases[at].row for at in kept]
     answers = {name: [found[at] for at in kept] for name, found in trial.answers.items() if name != CHAIN}
     plain, gain = answers.pop(PLAIN), None
-    by_proposer = {name: figures(rows, each, plain if timed else None) for name, each in answers.items()}
+    by_proposer = {name: figures(rows, own, plain if timed else None) for name, own in answers.items()}
     if len(set(rows)) < FEWEST_PROMPTS:
         for group in by_proposer.values():
             group["speedup"] = group["intervals"]["speedup"] = None
@@ -45,11 +45,11 @@ def chain_figures(trial: Trial, indices: Sequence[int]) -> dict[str, Any] | None
     if not (chain := trial.setups.get(CHAIN)):
         return None
     answers, rows = [trial.answers[CHAIN][at] for at in indices], [trial.cases[at].row for at in indices]
-    lengths = bootstrap(rows, [(each.stats.tokens, each.stats.rounds) for each in answers])
+    lengths = bootstrap(rows, [(answer.stats.tokens, answer.stats.rounds) for answer in answers])
     return {
-        **chain_counts(answers, trial.drafts, chain.speculation.tree_size or 0, chain.longest),
+        **chain_counts(answers, trial.drafts, chain.speculation.num_speculative_tokens or 0, chain.longest),
         "prompts": len(set(rows)),
-        "context": sum(len(each.tokens) + len(each.request.prompt) for each in answers) / (2 * len(answers)),
+        "context": sum(len(answer.tokens) + len(answer.request.prompt) for answer in answers) / (2 * len(answers)),
         "intervals": {"mean_accepted_length": interval(ratio(*lengths))},
     }
 
@@ -58,8 +58,10 @@ def chain_counts(
     answers: Sequence[Generation], drafts: Mapping[Generation, Drafts], length: int, longest: int | None
 ) -> dict[str, Any]:
     """What the cost model needs of a replayed chain."""
-    total = sum((each.stats for each in answers), Stats())
-    accepted, rejected = ((*each, *[0] * length) for each in (total.accepted_by_position, total.rejected_by_position))
+    total = sum((answer.stats for answer in answers), Stats())
+    accepted, rejected = (
+        (*counted, *[0] * length) for counted in (total.accepted_by_position, total.rejected_by_position)
+    )
     reached = total.rounds, *accepted
     # The rounds that came to a position and had no verdict there were cut short by the answer's end.
     room = [(accepted[at] + rejected[at]) / reached[at] if reached[at] else 1.0 for at in range(length)]
@@ -68,5 +70,5 @@ def chain_counts(
         "longest": longest,
         **counts(total),
         "room_by_position": room,
-        "by_min_probability": by_min_probability([drafts[each] for each in answers if each in drafts]),
+        "by_min_probability": by_min_probability([drafts[answer] for answer in answers if answer in drafts]),
     }

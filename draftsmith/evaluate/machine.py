@@ -36,7 +36,7 @@ def environment(target: Target, execution: str) -> dict[str, Any]:
 
 
 def peak_memory(target: Target) -> int:
-    """Of the process so far, in bytes: on a GPU its tensors, and elsewhere all that was resident."""
+    """Return the process's peak so far, in bytes. On a GPU it counts tensors, and elsewhere all that was resident."""
     if target.lm.device.type == "cuda":
         return sum(map(torch.cuda.max_memory_allocated, range(torch.cuda.device_count())))
     if sys.platform == "win32":

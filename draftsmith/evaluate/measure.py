@@ -79,7 +79,7 @@ def _acceptance_first(
     chains = _trial(alone, rows, sampling, untimed, with_chain=True)
     costs = _costs(chains, pair, min(procedure.batch_size, len(rows))) if time.monotonic() < end else None
 
-    prefills = 4 * fmean(each.stats.prefill_seconds for each in chains.answers[PLAIN])
+    prefills = 4 * fmean(answer.stats.prefill_seconds for answer in chains.answers[PLAIN])
     spare = (end - time.monotonic()) / min(_TIMED_PROMPTS, len(rows)) - prefills
     if costs and (tokens := int(spare / (_DECODINGS * costs["plain_step_seconds"]))) >= _FEWEST_TIMED_TOKENS // 2:
         length = min(sampling.max_new_tokens, max(_FEWEST_TIMED_TOKENS, tokens))
@@ -89,7 +89,7 @@ def _acceptance_first(
         if len({case.row for case in trial.cases}) >= min(FEWEST_PROMPTS, len(rows)):
             return Measured(trial, chains, costs, shorter, procedure)
     warn("There was too little time to measure a speedup with an interval. `draftsmith eval` takes the time for it.")
-    longest = max(len(each.new_tokens) for each in chains.answers[PLAIN])
+    longest = max(len(answer.new_tokens) for answer in chains.answers[PLAIN])
     shorter = sampling.model_copy(update={"max_new_tokens": longest})
     return Measured(chains, chains, costs, shorter, replace(procedure, timed=False))
 
@@ -120,7 +120,7 @@ def _engines(
 
 
 def asked_for(trial: Trial) -> str:
-    """The engine with the user's own settings."""
+    """Return the name of the engine that has the user's own settings."""
     return [name for name in trial.setups if name != CHAIN][-1]
 
 
@@ -165,17 +165,18 @@ def _results(measured: Measured, pair: ModelPair, name: str) -> Evaluation:
     if seen:
         warn(f"{seen} of these {len(first_turns)} prompts were in the drafter's training data, which flatters it.")
     adapted = pair.folder and pair.folder.adapter
-    return Evaluation(
+    contrast = target.contrast
+    values: dict[str, Any] = dict(
         target=target.identity.id,
         target_fingerprint=target.identity.fingerprint,
         drafter=name,
         settings=sampling.model_dump(mode="json")
         | asked.speculation.model_dump()
         | {"lookup": asked.lookup, "batch_size": procedure.batch_size, "acceptance_only": not procedure.timed}
-        | ({"contrastive_alpha": each.alpha, "contrastive_beta": each.beta} if (each := target.contrast) else {}),
+        | ({"contrastive_alpha": contrast.alpha, "contrastive_beta": contrast.beta} if contrast else {}),
         environment=environment(target, asked.execution),
         **summary(chosen, everything),
-        identical=len(first_turns) - len({each["prompt"] for each in divergences}) if compared else None,
+        identical=len(first_turns) - len({found["prompt"] for found in divergences}) if compared else None,
         divergences=divergences,
         by_category=grouped(lambda case: case.category, everything),
         by_context_length=grouped(_context_length, sorted(everything, key=lambda at: len(cases[at].request.prompt))),
@@ -197,6 +198,7 @@ def _results(measured: Measured, pair: ModelPair, name: str) -> Evaluation:
             for at in everything[:: max(1, len(cases) // _SAMPLES)][:_SAMPLES]
         ],
     )
+    return Evaluation(**values)
 
 
 def _proposers(pair: ModelPair, timed: bool) -> dict[str, Speculation]:
@@ -224,5 +226,5 @@ def _context_length(case: Case) -> str:
 
 def _costs(trial: Trial, pair: ModelPair, slots: int) -> dict[str, Any]:
     plain = trial.answers[PLAIN]
-    typical = sorted(plain, key=lambda each: len(each.tokens))[len(plain) // 2]
+    typical = sorted(plain, key=lambda answer: len(answer.tokens))[len(plain) // 2]
     return step_costs(pair.target, pair.drafter, typical.tokens, slots)

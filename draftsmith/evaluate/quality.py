@@ -83,7 +83,7 @@ def drift(original: Target, adapted: Target, requests: Sequence[Request], batch_
     """Per token of the original's own answers: KL(original‖adapted), and each model's perplexity."""
     sums, tokens = torch.zeros(3), 0
     for answer in Engine(original, slots=batch_size).run(requests):
-        chunks = (_log_probabilities(each, answer) for each in (original, adapted))
+        chunks = (_log_probabilities(model, answer) for model in (original, adapted))
         for (log_p, labels), (log_q, _) in zip(*chunks, strict=True):
             rows = torch.arange(len(labels))
             parts = (log_p.exp() * (log_p - log_q)).sum(), -log_p[rows, labels].sum(), -log_q[rows, labels].sum()

@@ -36,7 +36,7 @@ class Recording:
 
     @classmethod
     def of(cls, generation: Generation, taps: Sequence[int]) -> "Recording":
-        """From a request that asked to keep its features. An unfinished answer ends where it is."""
+        """Record an answer whose request asked to keep its features. An unfinished answer ends where it is."""
         request = replace(generation.request, keep_features=False)
         if not generation.finish_reason:
             sampling = request.sampling.model_copy(update={"max_new_tokens": len(generation.new_tokens)})
@@ -55,17 +55,23 @@ def record(target: Target, requests: Sequence[Request], taps: Sequence[int], bat
 
 
 def can_replay(speculation: Speculation, sampling: Sampling, has_drafter: bool) -> bool:
-    """Not where the size depends on the target's time, or the answer on a sampled chain."""
+    """Replay is impossible if the draft's size depends on the target's time, or the answer on a sampled chain."""
     return not (speculation.adapts or (speculation.draws_chains(has_drafter) and not sampling.greedy))
 
 
-def greedy_chain(length: int, lookup: bool = False) -> Speculation:
+class GreedyChain(Speculation):
     """A chain of the drafter's likeliest tokens at any temperature, which is what serving engines draft."""
-    return Speculation(preset="code", tree_size=length, lookup=lookup)
+
+    def draws_chains(self, has_drafter: bool) -> bool:
+        return False
+
+
+def greedy_chain(length: int, lookup: bool = False) -> GreedyChain:
+    return GreedyChain(num_speculative_tokens=length, lookup=lookup)
 
 
 def chain_length(drafter: Drafter) -> int:
-    """At which a drafter is measured for serving engines."""
+    """Return the length of the chain with which a drafter is measured for serving engines."""
     if drafter.block_size and drafter.max_depth:
         return drafter.max_depth
     return min(_CHAIN_LENGTH, drafter.max_depth or _CHAIN_LENGTH)
@@ -78,8 +84,10 @@ class _RecordedVerifier(Verifier):
         self.taps, self.device, self.pools = taps, target.lm.device, []
 
     def load(self, recordings: Sequence[Recording], slots: int) -> None:
-        self.features = Features.join([each.features_for(self.taps) for each in recordings]).to(self.device)
-        self.following = torch.tensor([token for each in recordings for token in each.tokens[1:]], device=self.device)
+        self.features = Features.join([recording.features_for(self.taps) for recording in recordings]).to(self.device)
+        self.following = torch.tensor(
+            [token for recording in recordings for token in recording.tokens[1:]], device=self.device
+        )
         # Where each slot's recording starts. That of the idle slot lies beyond them all.
         self.starts = torch.full([slots + 1], len(self.following), device=self.device)
 
@@ -121,21 +129,21 @@ class _DraftLog:
 
 
 class Replayer(Engine):
-    """Of a `greedy_chain` that is drafted token by token, it keeps the `drafts` of the answers last replayed."""
+    """An engine that replays. For a `GreedyChain` drafted token by token, it keeps the last answers' `drafts`."""
 
     def __init__(self, target: Target, drafter: Drafter | None, speculation: Speculation, slots: int) -> None:
         self.recorded = _RecordedVerifier(target, drafter.taps if drafter else ())
         super().__init__(target, drafter, speculation, slots, verifier=lambda *_: self.recorded)
         self._starts: dict[Generation, int] = {}
         self.drafts: dict[Generation, Drafts] = {}
-        self._log, drafting, length = None, self.round.drafting, speculation.tree_size
+        self._log, drafting, length = None, self.round.drafting, speculation.num_speculative_tokens
         if drafting and not drafting.drafter.block_size and length and speculation == greedy_chain(length):
             self._log = _DraftLog(self.recorded, drafting.drafter, length)
             drafting.logits_hooks.append(self._log)
 
     def replay(self, recordings: Sequence[Recording]) -> list[Generation]:
         self.drafts = {}
-        groups = packed(recordings, lambda each: len(each.tokens), TOKENS_AT_ONCE)
+        groups = packed(recordings, lambda recording: len(recording.tokens), TOKENS_AT_ONCE)
         return [answer for group in groups for answer in self._replay(group)]
 
     def _replay(self, recordings: Sequence[Recording]) -> list[Generation]:
@@ -143,8 +151,8 @@ class Replayer(Engine):
         if self._log:
             self._log.clear()
         self.runner.forget_graphs()
-        starts = accumulate((len(each.features) for each in recordings), initial=0)
-        self._starts = {self.add(each.request): start for each, start in zip(recordings, starts, strict=False)}
+        starts = accumulate((len(recorded.features) for recorded in recordings), initial=0)
+        self._starts = {self.add(recorded.request): start for recorded, start in zip(recordings, starts, strict=False)}
         while len(self):
             self.step()
         if self._log:

@@ -1,11 +1,33 @@
-"""What an evaluation found. docs/metrics.md defines each figure."""
+"""What an evaluation found. The reference is generated from the descriptions here and in `result_parts.py`."""
 
 from dataclasses import asdict, dataclass, fields
+from functools import cache
 from html import escape
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, ClassVar, Self
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate.result_parts import (
+    Chain,
+    Costs,
+    Deployment,
+    Divergence,
+    Drift,
+    Environment,
+    Figures,
+    Headline,
+    Intervals,
+    Latency,
+    Perplexity,
+    Sample,
+    Served,
+    Settings,
+    Skipped,
+    WholeTraining,
+    about,
+)
 from draftsmith.files import read_versioned, write_json
 from draftsmith.progress import printable, with_interval
 
@@ -20,10 +42,14 @@ class Evaluation:
     Whatever needs a clock is None after an evaluation of acceptance only.
     """
 
-    target: str
-    drafter: str
-    settings: dict[str, Any]
-    environment: dict[str, Any]
+    # Keys that a later release adds to a part are kept.
+    __pydantic_config__: ClassVar[ConfigDict] = ConfigDict(extra="allow")
+
+    target: Annotated[str, about("The target's name.")]
+    drafter: Annotated[str, about("The drafter's name.")]
+    settings: Annotated[Settings, about("How the answers were decoded.")]
+    environment: Annotated[Environment, about("Where that was.")]
+    # These are the keys of `Figures`, which describes them.
     prompts: int
     turns: int
     rounds: int
@@ -37,33 +63,51 @@ class Evaluation:
     conditional_acceptance: list[float]
     cumulative_acceptance: list[float]
     rejection_share: float
+    repetition: float
     tokens_per_second: float | None
     baseline_tokens_per_second: float | None
-    speedup: float | None  # also None if every answer ended at its first token
-    intervals: dict[str, list[float] | None]
-    latency: dict[str, dict[str, float] | None] | None
-    baseline_latency: dict[str, dict[str, float] | None] | None
+    speedup: float | None
+    intervals: Intervals
+    latency: Latency | None
+    baseline_latency: Latency | None
     seconds: dict[str, float] | None
-    peak_memory_bytes: int
-    repetition: float
-    seen_in_training: int | None  # None if the drafter does not record its prompts
-    identical: int | None  # None under sampling
-    divergences: list[dict[str, Any]]
-    perplexity: dict[str, float] | None  # under sampling
-    drift: dict[str, float] | None  # of an adapted target from the original
-    by_category: dict[str, dict[str, Any]]
-    by_context_length: dict[str, dict[str, Any]]
-    by_proposer: dict[str, dict[str, Any]]  # "drafter", "lookup" and "both", as far as they were run
-    chain: dict[str, Any] | None  # the drafter alone as a chain, which is what a serving engine runs
-    costs: dict[str, Any] | None  # the cost model's inputs
-    served: dict[str, Any] | None  # the counters of the engine at `--endpoint`
-    samples: list[dict[str, Any]]
-    training: dict[str, Any] | None = None  # of a run's own results
-    headline: dict[str, Any] | None = None  # `by_proposer` and `chain` without the answers that loop
-    deployment: dict[str, Any] | None = None  # the predictions for an engine or a card, if one was named
-    skipped: dict[str, Any] | None = None  # the rows that were left out in reading, training and measuring
-    no_prediction: str | None = None  # why there is no `deployment`, although one was named
-    target_fingerprint: str | None = None
+    peak_memory_bytes: Annotated[
+        int, about("The process's peak: its tensors on CUDA, and elsewhere all that was resident.")
+    ]
+    seen_in_training: Annotated[
+        int | None,
+        about(
+            "The prompts whose tokens equal a training prompt's. It is null if the drafter does not record its prompts."
+        ),
+    ]
+    identical: Annotated[
+        int | None,
+        about("The prompts whose greedy answers all equal plain decoding's. It is null with sampling or replay."),
+    ]
+    divergences: Annotated[list[Divergence], about("One for each answer that differs.")]
+    perplexity: Annotated[Perplexity | None, about("With sampling.")]
+    drift: Annotated[Drift | None, about("For a drafter that adapts its target.")]
+    by_category: Annotated[dict[str, Figures], about("Grouped by the data's `category` column.")]
+    by_context_length: Annotated[dict[str, Figures], about("Grouped by the prompt's length.")]
+    by_proposer: Annotated[
+        dict[str, Figures],
+        about(
+            "For `drafter`, `lookup` and `both`, as far as they were run. The figures at the top are those of the "
+            "last, so judge training by `drafter`."
+        ),
+    ]
+    chain: Annotated[Chain | None, about("What a serving engine runs.")]
+    costs: Annotated[Costs | None, about("Timed in our decoder.")]
+    served: Annotated[Served | None, about("With `--endpoint`.")]
+    samples: Annotated[list[Sample], about("Three of the answers.")]
+    training: Annotated[WholeTraining | None, about("In a run's own results.")] = None
+    headline: Annotated[Headline | None, about("What the summary, the report and the model card show.")] = None
+    deployment: Annotated[Deployment | None, about("If an engine or hardware was named.")] = None
+    skipped: Annotated[
+        dict[str, Skipped] | None, about("The rows left out in `reading`, `training` and `measuring`.")
+    ] = None
+    no_prediction: Annotated[str | None, about("Why there is no `deployment`, although one was asked for.")] = None
+    target_fingerprint: Annotated[str | None, about("A digest of the target's weights, adapter and tokenizer.")] = None
 
     def __repr__(self) -> str:
         return "\n".join(["Evaluation", *(f"  {name}: {value}" for name, value in self._overview().items())])
@@ -90,7 +134,7 @@ class Evaluation:
     @property
     def credited(self) -> dict[str, Any]:
         """The headline. Results that were stored without one count every answer."""
-        return self.headline or {"by_proposer": self.by_proposer, "chain": self.chain, "gain_over_lookup": None}
+        return dict(self.headline or {"by_proposer": self.by_proposer, "chain": self.chain, "gain_over_lookup": None})
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
@@ -104,7 +148,18 @@ class Evaluation:
         # Within a format version keys are only added, each with a default.
         file = Path(folder) / RESULTS if Path(folder).is_dir() else Path(folder)
         content = read_versioned(file, FORMAT_VERSION)
+        known = {field.name: content[field.name] for field in fields(cls) if field.name in content}
         try:
-            return cls(**{field.name: content[field.name] for field in fields(cls) if field.name in content})
-        except TypeError:
-            raise DraftsmithError(f"{file} lacks some results. Give one that `eval` or `train` wrote.") from None
+            return _validator(cls).validate_python(known)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
+            fault = (
+                f"lacks some results, such as {key}" if first["type"] == "missing" else f"is damaged ({key}: {problem})"
+            )
+            raise DraftsmithError(f"{file} {fault}. Give one that `eval` or `train` wrote.") from None
+
+
+@cache
+def _validator(schema: type[Any]) -> TypeAdapter[Any]:
+    return TypeAdapter(schema)

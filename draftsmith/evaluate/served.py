@@ -1,8 +1,6 @@
 """A drafter in a running engine: its acceptance from the engine's counters, and its speed, and what a round costs."""
 
-import re
 import time
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
@@ -14,39 +12,15 @@ from draftsmith.data.chat.template import ChatOptions
 from draftsmith.decode.sequence import Request
 from draftsmith.distill.endpoint import Endpoint, RowRefused
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate import llama_server
+from draftsmith.evaluate import round_timing
 from draftsmith.evaluate.engine_costs import DrafterShape, EngineCosts
 from draftsmith.evaluate.figures import bootstrap, interval, ratio
-from draftsmith.formats.support import LLAMA_CPP
+from draftsmith.formats import ENGINES
+from draftsmith.formats.engines.base import ServingEngine
 from draftsmith.progress import log, progress_bar, warn
+from draftsmith.registry import alternatives
 
-_SAMPLE = re.compile(
-    r"^(vllm|sglang|llamacpp):(spec_\w+?)(?:_total)?(?:\{(.*)\})? +([\d.e+]+)(?: +\d+)?$", re.MULTILINE
-)
-_POSITION = re.compile(r'\bposition="(\d+)"')
-_ENGINES = {"vllm": "vllm", "sglang": "sglang", "llamacpp": "llama.cpp"}
-_ROUNDS, _DRAFTED, _ACCEPTED = (f"spec_decode_num_{name}" for name in ("drafts", "draft_tokens", "accepted_tokens"))
-_SGLANG_ROUNDS, _SGLANG_VERIFIED = "spec_verify_calls", "spec_num_draft_tokens"  # the second is a gauge
 _CONCURRENCIES, _MOST_AT_ONCE = (1, 4, 16), 1024
-
-
-@dataclass(frozen=True)
-class _Counters:
-    engine: str | None
-    values: Counter[str]  # summed over the server's replicas
-    by_position: Counter[int]
-    verified: int  # by SGLang, in each round
-
-    @classmethod
-    def of(cls, endpoint: Endpoint) -> Self:
-        engine, values, by_position, verified = None, Counter[str](), Counter[int](), 0
-        for prefix, name, labels, text in _SAMPLE.findall(endpoint.metrics()):
-            engine, value = _ENGINES[prefix], round(float(text))
-            if name == f"{_ACCEPTED}_per_pos" and (position := _POSITION.search(labels)):
-                by_position[int(position[1])] += value
-            verified = max(verified, value * (name == _SGLANG_VERIFIED))
-            values[name] += value
-        return cls(engine, values, by_position, verified)
 
 
 @dataclass(frozen=True)
@@ -75,7 +49,7 @@ class Servers:
     def named(cls, endpoint: str | None, baseline: str | None, concurrencies: Sequence[int]) -> Self | None:
         if (baseline is not None and endpoint is None) or (concurrencies and baseline is None):
             raise DraftsmithError("Timing takes two servers: --endpoint with the drafter, --baseline-endpoint without.")
-        if not all(1 <= each <= _MOST_AT_ONCE for each in concurrencies):
+        if not all(1 <= count <= _MOST_AT_ONCE for count in concurrencies):
             raise DraftsmithError(f"--concurrency takes numbers from 1 to {_MOST_AT_ONCE:,}.")
         return None if endpoint is None else cls(endpoint, baseline, concurrencies or _CONCURRENCIES)
 
@@ -86,40 +60,41 @@ class Servers:
             endpoints = [stack.enter_context(_opened(url, max(self.concurrencies), adapted)) for url in urls]
             found = _acceptance(endpoints[0], requests)
             if self.baseline is not None:
+                endpoints[1].sampling_names = endpoints[0].sampling_names
                 _ask_each(endpoints[1], requests)  # so that both are warm, and have cached the same prefixes
-                found["by_concurrency"] = [_race(endpoints, requests, each) for each in self.concurrencies]
+                found["by_concurrency"] = [_race(endpoints, requests, count) for count in self.concurrencies]
             return found | (_stored_costs(endpoints, requests, found, subject) if subject else {})
 
 
 def _stored_costs(
     endpoints: Sequence[Endpoint], requests: Sequence[Request], found: dict[str, Any], subject: Subject
 ) -> dict[str, Any]:
-    """The keys that they add to what was `found`."""
+    """Measure and store what a round costs, and return the keys that this adds to what was `found`."""
     server, length, more = endpoints[0], found["num_speculative_tokens"], {}
     known = {"engine": found["engine"], "hardware": subject.hardware(server), "num_speculative_tokens": length}
-    if found["engine"] == LLAMA_CPP:
-        typical = sorted((each.prompt for each in requests), key=len)[len(requests) // 2]
+    if (engine := ENGINES[found["engine"]]).reports_timings:
+        typical = sorted((request.prompt for request in requests), key=len)[len(requests) // 2]
         try:
-            sweeps = llama_server.time_rounds(server, next(iter(endpoints[1:]), None), typical, length)
-            known["file_type"] = llama_server.file_type(server)
+            sweeps = round_timing.time_rounds(engine, server, next(iter(endpoints[1:]), None), typical, length)
+            known["file_type"] = engine.served_file_type(server)
         except (DraftsmithError, RowRefused) as reason:
             warn(f"The cost of a round was not measured: {reason}")
             return {}
-        parts = [llama_server.costs_of(sweeps, length, bool(subject.drafter.block_size))]
-        more["stops_early"] = any(drafted < length for each in sweeps for drafted, _ in each.rounds)
+        parts = [round_timing.costs_of(sweeps, length, bool(subject.drafter.block_size))]
+        more["stops_early"] = any(drafted < length for sweep in sweeps for drafted, _ in sweep.rounds)
     elif "by_concurrency" in found:
         parts = [_whole_round(found, race, bool(subject.drafter.block_size)) for race in found["by_concurrency"]]
     else:
         log("The cost of a round was not measured: for this engine, that takes --baseline-endpoint too.")
         return {}
-    costs = [EngineCosts(drafter=subject.drafter, **known, **each) for each in parts]
-    for each in costs:
-        each.save(subject.target)
-    return more | {"costs": [asdict(each) for each in costs]}
+    costs = [EngineCosts(drafter=subject.drafter, **known, **part) for part in parts]
+    for measured in costs:
+        measured.save(subject.target)
+    return more | {"costs": list(map(asdict, costs))}
 
 
 def _whole_round(found: dict[str, Any], race: dict[str, Any], drafts_blocks: bool) -> dict[str, Any]:
-    """What it costs beyond a plain step is shared evenly among the drafter's steps."""
+    """Share what a round costs beyond a plain step evenly among the drafter's steps."""
     beyond = max(0.0, found["mean_accepted_length"] / race["speedup"] - 1)
     step = beyond if drafts_blocks else beyond / found["num_speculative_tokens"]
     return {
@@ -137,7 +112,7 @@ def _opened(url: str, connections: int, adapted: bool) -> Iterator[Endpoint]:
 
 
 def _ask(endpoint: Endpoint, request: Request) -> tuple[int, float]:
-    """The answer's tokens and its seconds."""
+    """Return the number of tokens in the answer, and the seconds that it took."""
     started = time.perf_counter()
     try:
         return endpoint.complete(request.prompt, request.sampling), time.perf_counter() - started
@@ -148,7 +123,7 @@ def _ask(endpoint: Endpoint, request: Request) -> tuple[int, float]:
 
 
 def _ask_each(endpoint: Endpoint, requests: Sequence[Request]) -> int:
-    """The tokens of the answers, each without its first, which comes from the prefill."""
+    """Return the number of tokens in the answers, without each one's first, which comes from the prefill."""
     tokens = 0
     with progress_bar("Asking the engine") as show:
         for done, request in enumerate(requests, start=1):
@@ -157,35 +132,41 @@ def _ask_each(endpoint: Endpoint, requests: Sequence[Request]) -> int:
     return tokens
 
 
+def _engine_behind(metrics: str) -> ServingEngine | None:
+    return next((engine for engine in ENGINES.values() if engine.counters(metrics).sums), None)
+
+
 def _acceptance(endpoint: Endpoint, requests: Sequence[Request]) -> dict[str, Any]:
     """τ is the returned tokens over the rounds, as ours is. The engines' own differ in an answer's last round.
 
-    There vLLM counts accepted tokens that it never returns, and llama.cpp counts no round if it had no room to draft.
+    There one engine counts accepted tokens that it never returns, and another counts no round if it drafted nothing.
     """
-    before, tokens = _Counters.of(endpoint), _ask_each(endpoint, requests)
-    after = _Counters.of(endpoint)
-    if not after.engine:
+    first_reading = endpoint.metrics()
+    if engine := _engine_behind(first_reading):  # Some engines publish no counter before their first request.
+        endpoint.sampling_names = engine.sampling_names
+    tokens, last_reading = _ask_each(endpoint, requests), endpoint.metrics()
+    if not (engine := _engine_behind(last_reading)):
+        advice = alternatives(known.metrics_advice for known in ENGINES.values())
         raise DraftsmithError(
-            f"{endpoint.name} has no speculative-decoding counters. Start it with a drafter: vLLM without "
-            "--disable-log-stats, SGLang with --enable-metrics, or llama-server with --metrics."
+            f"{endpoint.name} has no speculative-decoding counters. Start it with a drafter: {advice}."
         )
-    counted, by_position = after.values - before.values, after.by_position - before.by_position
-    if drafts := counted[_SGLANG_ROUNDS]:
-        counted.update({_DRAFTED: drafts * (after.verified - 1), _ACCEPTED: tokens - drafts})
-    if not (drafts := drafts or counted[_ROUNDS]) or counted[_DRAFTED] <= 0:
+    before, after = engine.counters(first_reading), engine.counters(last_reading)
+    counts = engine.draft_counts(before, after, tokens)
+    if not counts.drafts or counts.drafted <= 0:
         raise DraftsmithError(f"{endpoint.name} drafted nothing for these prompts. Check its drafter, and try again.")
-    rounds = max(drafts, tokens - counted[_ACCEPTED])
+    rounds, positions = max(counts.drafts, tokens - counts.accepted), sorted(after.accepted_by_position)
+    by_position = after.accepted_by_position - before.accepted_by_position
     return {
         "url": endpoint.name,
-        "engine": after.engine,
-        "num_speculative_tokens": max(len(after.by_position), -(-counted[_DRAFTED] // drafts)),
+        "engine": engine.name,
+        "num_speculative_tokens": max(len(positions), -(-counts.drafted // counts.drafts)),
         "rounds": rounds,
         "tokens": tokens,
-        "drafted": counted[_DRAFTED],
-        "accepted": counted[_ACCEPTED],
+        "drafted": counts.drafted,
+        "accepted": counts.accepted,
         "mean_accepted_length": tokens / rounds,
-        "acceptance_rate": counted[_ACCEPTED] / counted[_DRAFTED],
-        "cumulative_acceptance": [by_position[at] / rounds for at in sorted(after.by_position)],
+        "acceptance_rate": counts.accepted / counts.drafted,
+        "cumulative_acceptance": [by_position[at] / rounds for at in positions],
     }
 
 

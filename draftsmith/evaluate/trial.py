@@ -62,7 +62,7 @@ class Trial:
                 kept, answers = self._answer([case.request for case in batch], batches, deadline)
                 if not (batch := [batch[at] for at in kept]):
                     break
-                cases.answered(batch, [each.new_tokens for each in answers[PLAIN]])
+                cases.answered(batch, [answer.new_tokens for answer in answers[PLAIN]])
                 self.cases += batch
                 for name, generations in answers.items():
                     self.answers[name] += generations
@@ -80,7 +80,7 @@ class Trial:
     @property
     def _only_replays(self) -> bool:
         """Whether one engine decodes, and the others replay its answers."""
-        return sum(isinstance(each, Replayer) for each in self.engines.values()) == len(self.engines) - 1 > 0
+        return sum(isinstance(engine, Replayer) for engine in self.engines.values()) == len(self.engines) - 1 > 0
 
     def _answer(
         self, batch: Sequence[Request], turn: int, deadline: float | None
@@ -121,10 +121,10 @@ def _decode(engine: Engine, requests: Sequence[Request], deadline: float | None,
     """As `Engine.run`, but it stops at the deadline once every running answer has the `fewest` tokens."""
     generations = [engine.add(request) for request in requests]
     while len(engine):
-        if errors := [each.error for each in engine.step() if each.error]:
+        if errors := [generation.error for generation in engine.step() if generation.error]:
             raise DraftsmithError(errors[0])
         late = deadline and time.monotonic() > deadline
-        if late and all(len(each.sources) >= fewest for each in engine.scheduler.running):
+        if late and all(len(generation.sources) >= fewest for generation in engine.scheduler.running):
             break
     for unfinished in engine.generations():
         engine.remove(unfinished)

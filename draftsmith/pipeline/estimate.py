@@ -12,8 +12,8 @@ from draftsmith.evaluate.cost_model import CostModel
 from draftsmith.evaluate.deployment import Predictor, Serving
 from draftsmith.evaluate.engine_costs import stored_costs
 from draftsmith.evaluate.results import Evaluation
+from draftsmith.formats.engines.base import checked_file_type, engines_with_file_types
 from draftsmith.formats.folder import CONFIG, DrafterFolder
-from draftsmith.formats.support import LLAMA_CPP, gguf_type
 from draftsmith.progress import warn
 
 
@@ -27,7 +27,7 @@ class Estimate:
 
     @property
     def speedups(self) -> dict[int, float]:
-        """Over plain decoding, by the length of the chain."""
+        """The speedups over plain decoding, by the length of the chain."""
         return {length: self.speedup(length) for length in self._model.lengths}
 
     @property
@@ -36,7 +36,7 @@ class Estimate:
 
     @property
     def min_probability(self) -> float:
-        """Below which llama.cpp should stop a draft, or 0 for whole chains."""
+        """The probability below which the engine should stop a draft, or 0 for whole chains."""
         return self._model.min_probability
 
     @property
@@ -45,7 +45,7 @@ class Estimate:
         return self._model.break_even()
 
     def speedup(self, length: int | None = None) -> float:
-        """Of a chain of this length, or else of the best one."""
+        """The speedup of a chain of this length, or else of the best one."""
         return 1 / self._model.time_per_token(length or self.best_length)
 
     def mean_accepted_length(self, length: int | None = None) -> float:
@@ -82,7 +82,8 @@ def estimate_speedup(
         )
     if not results and (acceptance is None or cost_ratio is None):
         raise DraftsmithError("Give both --acceptance and --cost-ratio, or a results.json.")
-    serving = Serving(engine or (file_type and LLAMA_CPP), hardware, batch_size, file_type and gguf_type(file_type))
+    serving = Serving(engine or (engines_with_file_types()[0].name if file_type else None), hardware, batch_size)
+    serving = replace(serving, file_type=checked_file_type(serving.engine, file_type or None, "--file-type"))
     if serving != Serving() and not results:
         raise DraftsmithError(
             "--hardware and --batch-size need a drafter's shape, as --engine does. Give its folder or results.json."
@@ -101,7 +102,8 @@ def estimate_speedup(
 
 def _predictor(measured: Evaluation, drafter: str, serving: Serving, trust_remote_code: bool) -> Predictor:
     """Without an engine it is that of the results, or else the one that was last measured for their target."""
-    engine = serving.engine or (measured.deployment or {}).get("engine") or (measured.served or {}).get("engine")
+    recorded = (part.get("engine") for part in (measured.deployment, measured.served) if part)
+    engine = serving.engine or next(filter(None, recorded), None)
     if not engine and (stored := stored_costs(measured.target_fingerprint, None, serving.hardware)):
         engine = stored[0].engine
     serving, folder = replace(serving, engine=engine), None

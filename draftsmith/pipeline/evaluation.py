@@ -27,8 +27,8 @@ from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.evaluate.roofline import Roofline
 from draftsmith.evaluate.served import Servers, Subject
 from draftsmith.files import output_path, writing
+from draftsmith.formats.design import Design
 from draftsmith.formats.folder import HELD_OUT, DrafterFolder
-from draftsmith.formats.support import Design
 from draftsmith.models.loading.checkpoint import lineage
 from draftsmith.models.loading.in_memory import either, target_source
 from draftsmith.options import Options
@@ -79,7 +79,7 @@ def evaluate_drafter(
         raise DraftsmithError(f"The batch size can be {LARGEST_BATCH:,} at most.")
     if data is not None and dataset is not None:
         raise DraftsmithError("data= and dataset= mean the same. Give one of them.")
-    if folder and (taken := [folder / each for each in (RESULTS, REPORT, BLIND_TEST) if (folder / each).exists()]):
+    if folder and (taken := [folder / file for file in (RESULTS, REPORT, BLIND_TEST) if (folder / file).exists()]):
         raise DraftsmithError(f"{taken[0]} holds other results. Choose another --out, or remove the file.")
     serving, servers = Serving(engine, hardware), Servers.named(endpoint, baseline_endpoint, concurrency)
     check_trackers(["wandb"] if wandb else [])
@@ -94,11 +94,11 @@ def evaluate_drafter(
     if engine and pair.folder:
         Design.of(pair.folder, pair.target).require(engine)
     batch_size = batch_size or (UNTIMED_BATCH_SIZE if acceptance_only or endpoint else 1)
-    method = Procedure(
+    procedure = Procedure(
         batch_size, not acceptance_only, turns, serving=serving, skipped=skipped_in_reading([reader] if reader else [])
     )
     return pair.target.lm.lead(
-        lambda: _evaluate(pair, name, rows, limit, given.sampling, method, servers, folder, wandb)
+        lambda: _evaluate(pair, name, rows, limit, given.sampling, procedure, servers, folder, wandb)
     )
 
 
@@ -108,7 +108,7 @@ def _evaluate(
     rows: list[Row],
     limit: int | None,
     options: dict[str, Any],
-    method: Procedure,
+    procedure: Procedure,
     servers: Servers | None,
     folder: Path | None,
     wandb: bool,
@@ -124,12 +124,14 @@ def _evaluate(
         # Ours then drafts as the engine did, for comparison.
         requests = [case.request for case in Cases(pair.target, pair.chat, rows, sampling, 1).pending]
         adapted = len(lineage(pair.target.identity.pinned)) > 1
-        served = servers.measure(requests, adapted, _subject(pair, method.serving.hardware))
-        pair = replace(pair, speculation=greedy_chain(served["num_speculative_tokens"], lookup=not pair.drafter))
-        method = replace(method, timed=False, turns=1, served=served)
+        served = servers.measure(requests, adapted, _subject(pair, procedure.serving.hardware))
+        length = served["num_speculative_tokens"]
+        length = min(length, pair.drafter.max_depth or length) if pair.drafter else length
+        pair = replace(pair, speculation=greedy_chain(length, lookup=not pair.drafter))
+        procedure = replace(procedure, timed=False, turns=1, served=served)
     elif quick:
-        method = replace(method, deadline=time.monotonic() + _QUICK_SECONDS)
-    return measure(pair, name, rows, sampling, method, folder, wandb)
+        procedure = replace(procedure, deadline=time.monotonic() + _QUICK_SECONDS)
+    return measure(pair, name, rows, sampling, procedure, folder, wandb)
 
 
 def _subject(pair: ModelPair, hardware: str | None) -> Subject | None:
@@ -144,9 +146,15 @@ def _subject(pair: ModelPair, hardware: str | None) -> Subject | None:
 
 
 def measure(
-    pair: ModelPair, name: str, rows: list[Row], sampling: Sampling, method: Procedure, folder: Path | None, wandb: bool
+    pair: ModelPair,
+    name: str,
+    rows: list[Row],
+    sampling: Sampling,
+    procedure: Procedure,
+    folder: Path | None,
+    wandb: bool,
 ) -> Evaluation:
-    measured = run_trials(pair, rows, sampling, method)
+    measured = run_trials(pair, rows, sampling, procedure)
     evaluation = evaluation_of(measured, pair, name)
     if folder:
         save_outputs(folder, evaluation, measured.trial)
@@ -173,7 +181,7 @@ def read_rows(reader: Reader, limit: int | None) -> list[Row]:
 def recorded_sampling(folder: DrafterFolder | None) -> dict[str, Any]:
     """Greedy, unless the drafter's record of its traffic says otherwise."""
     defaults: dict[str, Any] = {"temperature": 0.0, "seed": 0, "max_new_tokens": _UNRECORDED_NEW_TOKENS}
-    return defaults | (folder.card.answers.model_dump() if folder and folder.card and folder.card.answers else {})
+    return defaults | (folder.config.answers.model_dump() if folder and folder.config and folder.config.answers else {})
 
 
 def evaluation_sampling(pair: ModelPair, given: dict[str, Any]) -> Sampling:

@@ -1,7 +1,7 @@
 """The entry point of a sweep: many settings on the same prompts."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike, fspath
 from pathlib import Path
@@ -80,7 +80,7 @@ def sweep_drafters(
 
 
 def _own_temperatures(drafter: str, options: dict[str, Any], out: Path) -> list[float]:
-    """That at which `eval` measures it. One that has been removed since keeps those at which `out` has it."""
+    """Return the temperature that `eval` would use. A drafter that is gone keeps those at which `out` measured it."""
     trusted = bool(options.get("trust_remote_code"))
     try:
         folder = None if drafter in (NONE, NGRAM) else DrafterFolder.open(drafter, trusted)
@@ -135,7 +135,7 @@ def _scalars(result: dict[str, Any]) -> dict[str, Any]:
 
 
 def _load(drafters: Sequence[str], name: str | None, options: Options) -> dict[str, ModelPair]:
-    """All against one target: the named one, or else the first drafter's."""
+    """Load all drafters for one target, which is the named one, or else the first drafter's."""
     pairs, target = {}, None
     for drafter in drafters:
         pair = pairs[drafter] = load_pair(target or name, drafter, options.speculation, options.loading)
@@ -155,7 +155,7 @@ class _Bench:
     options: dict[str, Any]
     taps: Sequence[int]
     _recorded: tuple[object, list[Recording]] = (None, [])
-    _costs: dict[tuple[str, int], dict[str, Any]] = field(default_factory=dict)
+    _costs: dict[tuple[str, int], Mapping[str, Any]] = field(default_factory=dict)
     _passes: dict[object, float] = field(default_factory=dict)
 
     def measure(self, cell: Cell, pair: ModelPair, timed: bool) -> dict[str, Any] | None:
@@ -197,11 +197,11 @@ class _Bench:
         self, pair: ModelPair, cell: Cell, answers: Sequence[Generation], slots: int
     ) -> float | None:
         """A drafter's chain has the costs that `export` goes by. Other drafts are timed here."""
-        total, target = sum((each.stats for each in answers), Stats()), pair.target
+        total, target = sum((answer.stats for answer in answers), Stats()), pair.target
         if not total.rounds:
             return None
         typical, length = (
-            sorted((each.tokens for each in answers), key=len)[len(answers) // 2],
+            sorted((answer.tokens for answer in answers), key=len)[len(answers) // 2],
             cell.num_speculative_tokens,
         )
         if pair.drafter and length and length <= LONGEST and not pair.speculation.lookup:
@@ -220,10 +220,10 @@ class _Bench:
         return total.tokens / (drafting + total.rounds * self._passes[id(target), slots, size])
 
 
-def _own_costs(pair: ModelPair, slots: int) -> dict[str, Any] | None:
-    """Those in the drafter's own results, if they were timed as they would be now."""
+def _own_costs(pair: ModelPair, slots: int) -> Mapping[str, Any] | None:
+    """Return the costs in the drafter's own results, if they were timed as they would be now."""
     folder = pair.folder
-    if not (folder and folder.card and folder.path and (folder.path / RESULTS).is_file()):
+    if not (folder and folder.config and folder.path and (folder.path / RESULTS).is_file()):
         return None
     results = Evaluation.load(folder.path)
     same = results.environment == environment(pair.target, results.environment.get("execution", ""))

@@ -42,13 +42,13 @@ def write_report(folder: Path, results: Evaluation) -> None:
 def write_sweep_report(sweep: Sweep) -> None:
     best = max(sweep.results, key=speed)
     kind = "is predicted to reach" if sweep.fixed["acceptance_only"] else "reaches"
-    skipped = [remark for each in sweep.results for remark in on_skipped(each.get("skipped"))]
+    skipped = [remark for entry in sweep.results for remark in on_skipped(entry.get("skipped"))]
     _render(
         sweep.folder,
         verdict=f"The best setting {kind} {speed(best):.2f}× the speed of plain decoding.",
         subject=f"{len(sweep.results)} settings for {best['target']}, on {best['prompts']} prompts",
         remarks=[*dict.fromkeys(skipped), "The fastest setting for each temperature, top-p and batch size:"],
-        commands=[each["flags"] for each in sweep.recommended()],
+        commands=[entry["flags"] for entry in sweep.recommended()],
         headline=[],
         charts=[*_sweep_charts(sweep), *_round_charts(best, "best setting")],
         tables=[tables.sweep_table(sweep)],
@@ -113,13 +113,13 @@ def _sweep_charts(sweep: Sweep) -> Iterator[charts.Chart]:
                 groups[result["drafter"], result["top_p"], result["batch_size"]].append(result)
         for (drafter, top_p, batch_size), group in groups.items():
             name = f"{drafter}, batch {batch_size}" + (f", top-p {top_p}" if top_p else "")
-            coldest = min(each["temperature"] for each in group)
+            coldest = min(cell["temperature"] for cell in group)
             line = sorted(
-                (each[key], each["acceptance_rate"], 1 / speed(each))
-                for each in group
-                if each["temperature"] == coldest
+                (cell[key], cell["acceptance_rate"], 1 / speed(cell))
+                for cell in group
+                if cell["temperature"] == coldest
             )
             sizes, rates, times = zip(*line, strict=True)
             yield charts.by_length(f"{name}, temperature {coldest}", unit, sizes, rates, times)
-            speedups = {(each["temperature"], each[key]): speed(each) for each in group}
+            speedups = {(cell["temperature"], cell[key]): speed(cell) for cell in group}
             yield charts.heat_map(f"Speedup: {name}", unit, speedups)

@@ -39,8 +39,8 @@ def methods(results: Evaluation) -> list[Table]:
     formats = {"method": "{}", "steps": "{:,}", "mean_accepted_length": "{:.2f}"}
     formats |= {"num_speculative_tokens": "{}", "predicted_speedup": "{:.2f}×"}
     standings = (results.training or {}).get("methods") or []
-    standings = [each | {"method": each.get("sibling") or each["method"]} for each in standings]
-    rows = [[form.format(each[key]) for key, form in formats.items()] for each in standings]
+    standings = [standing | {"method": standing.get("sibling") or standing["method"]} for standing in standings]
+    rows = [[form.format(standing[key]) for key, form in formats.items()] for standing in standings]
     return [Table(headings, rows)] if rows else []
 
 
@@ -54,12 +54,12 @@ def leading(results: Evaluation) -> list[Table]:
 def predicted(deployment: Mapping[str, Any]) -> Table:
     rows = [
         [
-            str(each["batch_size"]),
-            str(each["num_speculative_tokens"]) + (f", p-min {p:g}" if (p := each.get("min_probability")) else ""),
-            f"{each['mean_accepted_length']:.2f}",
-            f"{each['predicted_speedup']:.2f}×",
+            str(load["batch_size"]),
+            str(load["num_speculative_tokens"]) + (f", p-min {p:g}" if (p := load.get("min_probability")) else ""),
+            f"{load['mean_accepted_length']:.2f}",
+            f"{load['predicted_speedup']:.2f}×",
         ]
-        for each in sorted(deployment["by_concurrency"], key=lambda each: each["batch_size"])
+        for load in sorted(deployment["by_concurrency"], key=lambda load: load["batch_size"])
     ]
     return Table(["concurrent requests", "best chain", "tokens/round", "predicted speedup"], rows)
 
@@ -67,11 +67,11 @@ def predicted(deployment: Mapping[str, Any]) -> Table:
 def _served(timed: list[dict[str, Any]]) -> Table:
     rows = [
         [
-            str(each["batch_size"]),
-            *(f"{each[key]:,.1f}" for key in ("baseline_tokens_per_second", "tokens_per_second")),
-            with_interval(each["speedup"], each["interval"], "×"),
+            str(race["batch_size"]),
+            *(f"{race[key]:,.1f}" for key in ("baseline_tokens_per_second", "tokens_per_second")),
+            with_interval(race["speedup"], race["interval"], "×"),
         ]
-        for each in timed
+        for race in timed
     ]
     return Table(["concurrent requests", "plain tokens/s", "speculative tokens/s", "speedup in the engine"], rows)
 
@@ -118,14 +118,14 @@ def sweep_table(sweep: Sweep) -> Table:
     headings = ["drafter", "draft", "temperature", "top-p", "batch", "tokens/round", "accepted"]
     rows = [
         [
-            each["drafter"],
-            (f"tree {each['tree_size']}" if each["tree_size"] else f"chain {each['num_speculative_tokens']}")
-            + (" + lookup" if each["lookup"] else ""),
-            *(str(each[key] if each[key] is not None else "") for key in ("temperature", "top_p", "batch_size")),
-            f"{each['mean_accepted_length']:.2f}",
-            f"{each['acceptance_rate']:.0%}",
-            with_interval(speed(each), each["intervals"]["speedup"], "×"),
+            result["drafter"],
+            (f"tree {result['tree_size']}" if result["tree_size"] else f"chain {result['num_speculative_tokens']}")
+            + (" + lookup" if result["lookup"] else ""),
+            *(str(result[key] if result[key] is not None else "") for key in ("temperature", "top_p", "batch_size")),
+            f"{result['mean_accepted_length']:.2f}",
+            f"{result['acceptance_rate']:.0%}",
+            with_interval(speed(result), result["intervals"]["speedup"], "×"),
         ]
-        for each in sweep.results
+        for result in sweep.results
     ]
     return Table([*headings, "predicted speedup" if sweep.fixed["acceptance_only"] else "speedup"], rows)

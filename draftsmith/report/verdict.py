@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from draftsmith.data.counts import listed
-from draftsmith.evaluate.engine_costs import EngineCosts, why_no_drafter_helps
+from draftsmith.evaluate.engine_costs import EngineCosts, engine_title, why_no_drafter_helps
 from draftsmith.evaluate.figures import FEWEST_PROMPTS
 from draftsmith.evaluate.results import Evaluation
-from draftsmith.formats.support import ENGINES
+from draftsmith.options.decoding import PRESETS
 from draftsmith.progress import with_interval
 
 PROPOSERS = {"drafter": "drafter alone", "lookup": "lookup alone", "both": "drafter + lookup"}
@@ -18,7 +18,7 @@ _ROUNDING = 2  # times the noise that was seen, which is the largest of only a f
 def verdict(results: Evaluation) -> str:
     if served := results.served:
         return (
-            f"{ENGINES.get(served.get('engine', ''), 'The engine')} makes {served['mean_accepted_length']:.2f} tokens "
+            f"{engine_title(served.get('engine'), 'The engine')} makes {served['mean_accepted_length']:.2f} tokens "
             f"per round with a chain of {served['num_speculative_tokens']}, in {served['rounds']:,} rounds. "
             f"Draftsmith's decoder makes {results.mean_accepted_length:.2f}, in {results.rounds:,}."
             + " The engine stops a draft where the drafter is unsure, and so makes fewer."
@@ -32,14 +32,14 @@ def prediction(deployment: Mapping[str, Any]) -> str:
     load = "one request" if first["batch_size"] == 1 else f"{first['batch_size']} requests"
     stops = f" that stops below a probability of {p:g}" if (p := first.get("min_probability")) else ""
     return (
-        f"Predicted for {ENGINES.get(deployment['engine'], 'a serving engine')}, with {load} at a time: a chain of "
+        f"Predicted for {engine_title(deployment['engine'], 'a serving engine')}, with {load} at a time: a chain of "
         f"{first['num_speculative_tokens']}{stops} makes {first['mean_accepted_length']:.2f} tokens per round, at "
         f"{first['predicted_speedup']:.2f}× the speed of plain decoding, by {deployment['basis']}."
     )
 
 
 def _measured(results: Evaluation) -> str:
-    """It is of the drafter alone, if there is one."""
+    """The verdict is on the drafter alone, if there is one."""
     proposers = results.credited["by_proposer"]
     own = proposers.get("drafter") or proposers.get("lookup") or results.to_dict()
     who, speedup, bounds = (
@@ -63,7 +63,7 @@ def _prompts(count: int) -> str:
 
 def conditions(results: Evaluation) -> str:
     settings, environment = results.settings, results.environment
-    shape = "chain" if settings["preset"] == "code" else "tree"
+    shape = "chain" if PRESETS[settings["preset"]].branches == 1 else "tree"
     parts = [
         _prompts(results.prompts) + (f" with {results.turns} turns" if results.turns > results.prompts else ""),
         f"temperature {settings['temperature']}" if settings["temperature"] else "greedy",
@@ -103,10 +103,10 @@ def _on_divergences(divergences: list[dict[str, Any]]) -> Iterator[str]:
     def place(divergence: dict[str, Any]) -> str:
         return f"prompt {divergence['prompt']}, token {divergence['position']}"
 
-    if ended := [each for each in divergences if each["logit_gap"] is None]:
+    if ended := [found for found in divergences if found["logit_gap"] is None]:
         yield f"One of two answers ends early ({place(ended[0])}). Rounding cannot explain that: it is a bug."
-    if parted := [each for each in divergences if each["logit_gap"] is not None]:
-        worst = max(parted, key=lambda each: each["logit_gap"] / (each.get("noise") or 1))
+    if parted := [found for found in divergences if found["logit_gap"] is not None]:
+        worst = max(parted, key=lambda found: found["logit_gap"] / (found.get("noise") or 1))
         text = f"Where answers part, the two tokens' logits are up to {worst['logit_gap']:.2g} apart ({place(worst)})."
         if noise := worst.get("noise"):
             cause = (
@@ -150,7 +150,7 @@ def _on_the_engine(results: Evaluation) -> Iterator[str]:
 
 def on_skipped(skipped: Mapping[str, Any] | None) -> Iterator[str]:
     for stage, found in (skipped or {}).items():
-        reasons = listed(Counter({each["reason"]: each["rows"] for each in found["reasons"]}))
+        reasons = listed(Counter({entry["reason"]: entry["rows"] for entry in found["reasons"]}))
         which = "that were read" if stage == "reading" else f"taken for {stage}"
         yield f"Skipped {found['rows']:,} of the {found['of']:,} rows {which} ({reasons})."
 
@@ -181,8 +181,8 @@ def _on_training(results: Evaluation) -> list[str]:
     else:
         found.append("There is no forecast for twice the time: no chain was measured for it to start from.")
     by_basis: dict[str, list[str]] = {}
-    for each in run.get("methods") or ():
-        by_basis.setdefault(each.get("basis", "costs timed in Draftsmith's decoder"), []).append(each["method"])
+    for standing in run.get("methods") or ():
+        by_basis.setdefault(standing.get("basis", "costs timed in Draftsmith's decoder"), []).append(standing["method"])
     found += [f"The comparison's speedup for {', '.join(names)} is by {basis}." for basis, names in by_basis.items()]
     if seconds := run.get("seconds"):
         found.append(_on_time(seconds))

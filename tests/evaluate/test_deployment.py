@@ -10,8 +10,9 @@ import pytest
 from benchmarks.roofline import PUBLISHED, predicted, work_of
 from draftsmith import DraftsmithError, Evaluation, evaluate_drafter, export_drafter, train_drafter
 from draftsmith.evaluate.cost_model import CostModel, monotone
-from draftsmith.evaluate.roofline import Machine, Roofline, Work
+from draftsmith.evaluate.roofline import Machine, Roofline
 from draftsmith.formats.folder import DrafterFolder
+from draftsmith.models.footprint import Work
 from draftsmith.models.loading.target import load_target
 from draftsmith.report.verdict import remarks
 from tests import tiny
@@ -41,14 +42,16 @@ def test_shapes_are_counted_from_the_configs(llama, target, tmp_path):
     layer = 2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48 + 2 * 32
     head = tiny.random_head(target, tmp_path / "head", "eagle", draft_vocab_size=100)
     roofline = Roofline.of(DrafterFolder.open(str(head)), llama)
-    assert roofline.target == Work(3, 3 * layer + 258 * 32, kv_bytes=3 * 2 * 16 * 2, attention_flops=3 * 4 * 32)
+    assert roofline.target == Work(
+        3, 3 * layer + 258 * 32, kv_bytes=3 * 2 * 16 * 2, attention_flops=3 * 4 * 32, output=258 * 32
+    )
     assert (roofline.drafter.layers, roofline.drafter.dense) == (1, layer - 32 + 64 * 32 + 100 * 32)
 
     mixture = Work.of_model(load_target(tiny.build(tmp_path / "mixture", "mixtral")).lm)
     assert (mixture.experts, mixture.visited) == (3 * 4 * 3 * 32 * 48, 2 / 4)
 
 
-def test_verifying_costs_more_in_a_mixture_and_under_load_and_a_large_target_gets_more_cards():
+def test_verifying_costs_more_in_a_mixture_and_under_load_and_a_large_target_gets_more_gpus():
     dense, h100 = work_of("Qwen3-8B"), Machine.parse("H100")
     mixture = replace(dense, dense=1e9, experts=16 * (dense.dense - 1e9), visited=1 / 16)
 
@@ -134,7 +137,7 @@ def test_the_hardware_and_the_load_choose_the_length_unless_one_is_given(run, tr
 def test_train_sweep_and_export_agree_on_the_length(run, medusa, prompts, tmp_path):
     """The heads know three of these prompts by heart, and a third draft token is dear."""
     found = evaluate_drafter(medusa, data=prompts, max_new_tokens=12, acceptance_only=True)
-    costs = {"verify": [1, 1, 1, 1.6, 1.5], "first_draft_step": 0.01, "further_draft_step": 0}
+    costs = {"plain_step_seconds": 1, "verify": [1, 1, 1, 1.6, 1.5], "first_draft_step": 0.01, "further_draft_step": 0}
     copy = export_drafter(medusa, out=tmp_path / "copy").folder
     replace(found, costs=costs, settings=found.settings | {"batch_size": 1}).save(copy)
 

@@ -9,8 +9,8 @@ from operator import eq
 import pytest
 
 from draftsmith import DraftsmithError, Evaluation, estimate_speedup, evaluate_drafter, export_drafter, train_drafter
-from draftsmith.evaluate import llama_server
 from draftsmith.evaluate.engine_costs import EngineCosts
+from draftsmith.formats.engines.llama_cpp import LLAMA_CPP
 from draftsmith.models.loading.target import load_target
 from tests import tiny
 from tests.loopback import serving
@@ -190,7 +190,7 @@ def test_a_type_that_the_converter_lacks_is_quantized(untrained, tmp_path):
     ],
 )
 def test_the_server_s_name_for_a_file_type_becomes_the_quantizer_s(said, name):
-    assert llama_server.file_type(type("Server", (), {"properties": lambda: {"model_ftype": said}})) == name
+    assert LLAMA_CPP.served_file_type(type("Server", (), {"properties": lambda: {"model_ftype": said}})) == name
 
 
 def test_a_server_that_cannot_be_timed_and_a_damaged_record_cost_only_a_warning(measure, run, trained, cache):

@@ -37,7 +37,7 @@ def sglang(answers):
     return [calls, *gauges] if answers else []
 
 
-def engine(decoder, metrics, on_request=lambda: None):
+def engine(decoder, metrics, on_request=lambda _: None):
     answers, lock = [], threading.Lock()
 
     def answer(method, path, headers, body):
@@ -45,7 +45,7 @@ def engine(decoder, metrics, on_request=lambda: None):
             return 200, {"data": [{"id": "served"}]}
         if path == "/metrics":
             return 200, "\n".join(metrics(answers)).encode()
-        on_request()
+        on_request(json.loads(body))
         with lock:
             result = decoder.generate(json.loads(body)["prompt"], max_new_tokens=json.loads(body)["max_tokens"])
         answers.append(result.stats)
@@ -85,6 +85,14 @@ def test_for_a_lora_target_the_server_is_asked_for_its_adapter(owner, name):
         assert (endpoint.served_model(adapted=True), endpoint.served_model(adapted=False)) == (name, "base")
 
 
+@pytest.mark.parametrize(("metrics", "name"), [(vllm, "repetition_penalty"), (llama_cpp, "repeat_penalty")])
+def test_a_request_uses_the_engine_s_names_for_its_settings(metrics, name, run, command, decoder):
+    requests = []
+    with engine(decoder, metrics, requests.append) as url:
+        run(*command, "--endpoint", url, "--repetition-penalty", 1.25)
+    assert [[key for key, value in request.items() if value == 1.25] for request in requests] == [[name]] * 6
+
+
 def test_a_server_without_a_drafter_is_named(run, command, decoder):
     with engine(decoder, lambda _: ["up 1"]) as url:
         status, _, log = run(*command, "--endpoint", url)
@@ -99,7 +107,7 @@ def test_two_servers_are_timed_on_the_same_requests_at_each_concurrency(run, com
         clock.now = getattr(clock, "now", 0) + (2 if endpoint.name == fast else 3)
         return complete(endpoint, *given)
 
-    def three_at_once():
+    def three_at_once(_):
         asked.append(None)
         if len(asked) > 12:  # after each prompt was asked alone, and then timed alone
             together.wait(20)

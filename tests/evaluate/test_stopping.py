@@ -11,7 +11,7 @@ from draftsmith.decode.sequence import Request
 from draftsmith.evaluate.cost_model import CostModel
 from draftsmith.evaluate.replay import Replayer, greedy_chain, record
 from draftsmith.evaluate.stopping import by_min_probability
-from draftsmith.options.decoding import Sampling
+from draftsmith.options.decoding import PRESETS, Preset, Sampling
 from draftsmith.options.loading import Loading
 from tests import tiny
 
@@ -44,6 +44,16 @@ def test_each_threshold_is_counted_as_llama_cpp_would_stop(execution, llama, nea
         assert row["drafted_by_position"] == [sum(drafted > at for drafted, _ in kept) for at in range(length)]
         assert row["accepted_by_position"] == [sum(min(each) > at for each in kept) for at in range(length)]
     assert found[0]["accepted_by_position"][0] > found[-1]["accepted_by_position"][0]
+
+
+def test_the_reported_chain_is_a_chain_whatever_the_presets_are(llama, near_copy, prompts, monkeypatch):
+    for name in PRESETS:
+        monkeypatch.setitem(PRESETS, name, Preset(branches=8))
+    found = evaluate_drafter(
+        near_copy, target=llama, data=prompts, limit=2, max_new_tokens=12, temperature=1.0, acceptance_only=True
+    )
+    assert len(found.chain["drafted_by_position"]) == 4
+    assert found.chain["drafted"] == sum(found.chain["drafted_by_position"])
 
 
 def test_a_shorter_chain_is_never_predicted_more_tokens_than_the_longer_one_made(llama, near_copy, prompts):
