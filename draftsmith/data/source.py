@@ -34,13 +34,24 @@ _SETTINGS = {"chat_template_kwargs", "temperature", "max_tokens", "max_completio
 class Source(Schema):
     """A file, a folder or a Hub dataset. As a string: the path, then any `,key=value` of the keys or the columns."""
 
-    path: str = Field(min_length=1)
-    split: str | None = None
-    config: str | None = None
-    encoding: str | None = None
-    columns: Columns = Columns()
-    roles: dict[str, Literal["system", "user", "assistant", "tool"]] = Field(default_factory=dict)
-    weight: float = Field(default=1, gt=0)
+    path: str = Field(min_length=1, description="A file, a folder or a Hub dataset.")
+    split: str | None = Field(
+        default=None, description="The split of a Hub dataset or a folder. By default it is `train`, or the only one."
+    )
+    config: str | None = Field(default=None, description="The configuration of a Hub dataset.")
+    encoding: str | None = Field(
+        default=None,
+        description="The text encoding, if it is not UTF-8, UTF-16 or UTF-32. Legacy encodings are never guessed.",
+    )
+    columns: Columns = Field(
+        default=Columns(),
+        description="Maps a field to a column, or to a dotted path such as `response.choices.0.message`. An empty "
+        "name leaves the field unread.",
+    )
+    roles: dict[str, Literal["system", "user", "assistant", "tool"]] = Field(
+        default_factory=dict, description="Further names for roles, as in `{Qwen3-8B: assistant}`."
+    )
+    weight: float = Field(default=1, gt=0, description="Its weight in a mix of several sources.")
 
     @classmethod
     def from_string(cls, text: str) -> Self:

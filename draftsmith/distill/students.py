@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
-from pydantic import PositiveInt, model_validator
+from pydantic import Field, PositiveInt, model_validator
 
 from draftsmith.data.rows import Example
 from draftsmith.errors import DraftsmithError
@@ -22,12 +22,30 @@ _FEWEST_TO_COPY, _MOST_TO_COPY = 5, 4
 
 
 class StudentOptions(Schema):
-    student: str = CUT  # This is CUT, FRESH, or the id or folder of a model with the target's tokenizer.
-    layers: PositiveInt | None = None  # The default is a fifth of the target's layers.
-    intermediate_size: PositiveInt | None = None
-    prime: bool = True  # Before training, fit a cut student's layers to make up for the dropped layers between them.
-    train_embeddings: bool = False
-    lora: Lora | None = None
+    student: str = Field(
+        default=CUT,
+        description="`cut` for a pruned copy of the target, `fresh` for random layers, or the id or folder of a "
+        "model with the target's tokenizer. A small model of the family starts far ahead of the other two.",
+    )
+    layers: PositiveInt | None = Field(
+        default=None, description="The layers of a cut or fresh student. By default it has a fifth of the target's."
+    )
+    intermediate_size: PositiveInt | None = Field(
+        default=None, description="The MLP's size in a cut or fresh student. By default it is the target's."
+    )
+    prime: bool = Field(
+        default=True,
+        description="Before training, fit a cut student's layers to make up for the dropped layers between them.",
+    )
+    train_embeddings: bool = Field(
+        default=False,
+        description="Also train the embedding and the output layer. They are much of a small model's training cost, "
+        "and a short run sees few of their rows.",
+    )
+    lora: Lora | None = Field(
+        default=None,
+        description="Train LoRA adapters, which are merged on saving. That takes less of the optimiser's memory.",
+    )
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

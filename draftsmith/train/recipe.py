@@ -1,11 +1,11 @@
 """The recipe: every choice of a training run, with its default for one CPU process.
 
-docs/recipes.md explains the keys, and `pipeline/planning/defaults.py` chooses some of them for other hardware.
+The reference is generated from the descriptions here. `pipeline/planning/` chooses some of the keys for other hardware.
 """
 
 from collections.abc import Mapping, Sequence
 from os import PathLike, fspath
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -21,42 +21,109 @@ from draftsmith.data.chat.template import ChatOptions
 from draftsmith.data.source import Source
 from draftsmith.distill.students import StudentOptions
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats.support import FormatName, options_for
-from draftsmith.heads import HEADS
-from draftsmith.heads.methods import draft_model
+from draftsmith.formats import ENGINES, FORMATS, NATIVE
+from draftsmith.heads import HEADS, METHODS
 from draftsmith.models.loading.adapters import Lora
 from draftsmith.options.decoding import BatchSize, Sampling
 from draftsmith.options.loading import Loading
+from draftsmith.registry import one_of
 from draftsmith.schema import Schema
 from draftsmith.train.losses import LossName
 from draftsmith.train.recipe_file import read_recipe, with_override
 
 AUTO = "auto"
-_LARGEST = {"minutes": 365 * 24 * 60, "train.epochs": 10_000, "train.steps": 10**8, "train.batch_tokens": 2**26}
+LARGEST = {"minutes": 365 * 24 * 60, "train.epochs": 10_000, "train.steps": 10**8, "train.batch_tokens": 2**26}
 _SMALLEST_HEAD = 8  # of a new drafter: priming divides a head between matching tokens and finding positions
 SELF_WRITTEN_ROWS = 2000  # when neither data nor a time budget says how many
 
-METHODS: dict[str, type[Schema]] = {name: head.Options for name, head in HEADS.items()} | {
-    draft_model.METHOD: StudentOptions
-}
+
+def options_of(method: str) -> type[Schema]:
+    """Return the schema of a method's `drafter` section."""
+    return HEADS[method].Options if method in HEADS else StudentOptions
 
 
 class Data(Schema):
-    sources: list[Source] = Field(default_factory=list)
-    rows: PositiveInt | None = None
-    self_written: float = Field(default=0.0, ge=0, lt=1)  # the share of training prompts that the target adds to those
-    top_up: bool = False  # with self-written prompts, once the sources have run out
-    steer_prompts: bool = True
-    answers: Literal["target", "dataset"] = "target"
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None  # of the target as it teaches, if not `loading`'s
-    temperature: NonNegativeFloat = 0.0
-    max_new_tokens: PositiveInt = 256
-    max_length: int = Field(default=2048, ge=4)
-    batch_size: BatchSize = 64
-    validation_prompts: PositiveInt = 8
-    test_prompts: PositiveInt = 24
-    features: Literal["auto", "cached", "online"] = "auto"
-    cache_dir: str | None = None
+    sources: list[Source] = Field(
+        default_factory=list,
+        description="The data to train on: files, folders or Hub datasets. Without any, the target writes its own "
+        "prompts.",
+    )
+    rows: PositiveInt | None = Field(
+        default=None,
+        description="The most rows to train on. By default it is all of them. With neither sources nor `minutes` it "
+        "is 2,000, or 20,000 on GPUs.",
+    )
+    self_written: float = Field(
+        default=0.0,
+        ge=0,
+        lt=1,
+        description="The share of the training prompts that the target writes in addition to yours, since a drafter "
+        "that learns from a few prompts of one kind is weak on all others. It becomes 0.5 in a timed run of a new "
+        "drafter on fewer than 10,000 rows that are not logs. Held-out prompts still come only from your data.",
+    )
+    top_up: bool = Field(
+        default=False,
+        description="If your data runs out before `minutes` or `rows` do, the target writes all further prompts. It "
+        "becomes true where `self_written` becomes 0.5.",
+    )
+    steer_prompts: bool = Field(
+        default=True, description="Give most self-written prompts their opening words, to vary their topics."
+    )
+    answers: Literal["target", "dataset"] = Field(
+        default="target",
+        description="Whose answers to train on. The target's own are what the drafter will have to predict. "
+        "Validation always uses the target's.",
+    )
+    dtype: Literal["float32", "bfloat16", "float16"] | None = Field(
+        default=None,
+        description="The target's type while it writes answers and hidden states. By default it is `loading.dtype`, "
+        "or bfloat16 on a CPU that is faster in it.",
+    )
+    temperature: NonNegativeFloat = Field(
+        default=0.0,
+        description="The temperature at which the target answers. Set it to match your traffic, unless logs supply "
+        "it. `eval` reuses it.",
+    )
+    max_new_tokens: PositiveInt = Field(
+        default=256,
+        description="The longest answer, which `eval` reuses. Logs supply it if there are any. On GPUs it is "
+        "otherwise 1,024, or 4,096 for a model that reasons, and is cut down as far as 256 until an example fits in "
+        "memory and four answers in a row fit in the time.",
+    )
+    max_length: int = Field(
+        default=2048,
+        ge=4,
+        description="The most tokens in a prompt and its answer. Longer prompts are skipped, and longer answers are "
+        "cut. With logs or on GPUs it grows to hold the longest answer and a prompt: the logs', or else three times "
+        "the answer up to 4,096, or 512 if self-written.",
+    )
+    batch_size: BatchSize = Field(
+        default=64,
+        description="The answers that the target writes at once. On GPUs it is as many as the KV pool holds half- "
+        "finished, up to 256.",
+    )
+    validation_prompts: PositiveInt = Field(
+        default=8,
+        description="The prompts held out for validation. With `test_prompts` they take at most a fifth of the data. "
+        "It becomes 64 on GPUs, 24 when methods are compared, and 4 in a CPU run of under 5 minutes that writes its "
+        "own prompts.",
+    )
+    test_prompts: PositiveInt = Field(
+        default=24,
+        description="The prompts held out for the final measurement. It becomes 64 on GPUs, unless there are "
+        "`minutes` or answers above 1,024 tokens, and 12 in a CPU run of under 5 minutes that writes its own "
+        "prompts.",
+    )
+    features: Literal["auto", "cached", "online"] = Field(
+        default="auto",
+        description="Whether the target's hidden states are cached on disk or computed again at every step. The loss "
+        "is the same. `auto` caches them if they fit in half of the free space.",
+    )
+    cache_dir: str | None = Field(
+        default=None,
+        description="The folder for cached answers and hidden states. By default it is `$DRAFTSMITH_CACHE`, or "
+        "`~/.cache/draftsmith`.",
+    )
 
     @field_validator("sources", mode="before")
     @classmethod
@@ -65,68 +132,189 @@ class Data(Schema):
 
 
 class Train(Schema):
-    loss: LossName = "kl"
-    teacher_temperature: PositiveFloat | None = None
-    vocab_share: float = Field(default=0.5, gt=0, le=1)
-    depth_decay: float = Field(default=0.8, gt=0, le=1)
-    depth_weights: Literal["decay", "d_pace"] = "decay"
-    on_policy: float = Field(default=0.0, ge=0, le=1)
-    epochs: PositiveFloat = 4
-    steps: NonNegativeInt | None = None
-    optimizer: Literal["adamw", "muon"] | None = None
-    muon_block: PositiveInt | None = None  # the rows of a matrix that are orthogonalised together
-    learning_rate: PositiveFloat | None = None
-    warmup_steps: NonNegativeInt = 10
-    weight_decay: NonNegativeFloat = 0.0
-    max_grad_norm: PositiveFloat = 1.0
-    batch_tokens: PositiveInt = 1024
-    micro_batch_tokens: PositiveInt = 2048
-    chunk_tokens: PositiveInt = 256
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    compile: Literal["auto"] | bool = "auto"
-    gradient_checkpointing: bool = False
-    sharding: Literal["auto", "ddp", "fsdp2"] = "auto"
-    validate_every: PositiveInt = 100
-    checkpoint_minutes: PositiveFloat = 5
-    keep_checkpoints: PositiveInt = 2
-    publish: Literal["last", "best"] = "last"
-    trackers: list[Literal["wandb", "tensorboard"]] = Field(default_factory=list)
+    loss: LossName = Field(
+        default="kl",
+        description="With the teacher's p, the drafter's q and a = Σ min(p, q): `kl` is KL(p‖q), whose gradient "
+        "stays strong when the drafter is far off. `ce` is −log q of the actual token, `reverse_kl` is KL(q‖p), and "
+        "`js` is the Jensen-Shannon divergence. `tv` is 1 − a, `lk_log` is −log a, and `lk_hybrid` moves from `kl` "
+        "to `tv` as a rises.",
+    )
+    teacher_temperature: PositiveFloat | None = Field(
+        default=None,
+        description="Below 1, it sharpens the teacher's distribution toward its top token. A head cannot model the "
+        "whole distribution, and does better so on greedy traffic. By default it is `data.temperature` held between "
+        "0.5 and 1, or 1 for a draft model.",
+    )
+    vocab_share: float = Field(
+        default=0.5,
+        gt=0,
+        le=1,
+        description="To save time, a head trains on only this most frequent share of its draft vocabulary, but on at "
+        "least 8,192 tokens. What it learns carries over through the frozen output layer. A head with weights for "
+        "each token trains on all of it, as does any on GPUs.",
+    )
+    depth_decay: float = Field(
+        default=0.8,
+        gt=0,
+        le=1,
+        description="The loss at draft depth d is weighted by this to the power d − 1, since a later token counts "
+        "only if the earlier ones are accepted.",
+    )
+    depth_weights: Literal["decay", "d_pace"] = Field(
+        default="decay",
+        description="`d_pace` instead weights each depth by what it adds to that draft's expected acceptance length. "
+        "Block drafters get it on GPUs.",
+    )
+    on_policy: float = Field(
+        default=0.0, ge=0, le=1, description="The share of the answers that a draft model writes itself."
+    )
+    epochs: PositiveFloat = Field(
+        default=4,
+        description="The passes over the data. With `minutes` it is an upper limit, and becomes 8, since a few more "
+        "passes are better than ending early.",
+    )
+    steps: NonNegativeInt | None = Field(
+        default=None,
+        description="Train for exactly this many steps, regardless of `epochs` and `minutes`. 0 saves the drafter "
+        "without gradient training.",
+    )
+    optimizer: Literal["adamw", "muon"] | None = Field(
+        default=None,
+        description="By default it is the method's own. Muon, with which a new head learns more in the same time, "
+        "updates the hidden matrices and leaves the rest to AdamW.",
+    )
+    muon_block: PositiveInt | None = Field(
+        default=None,
+        description="Muon orthogonalises this many rows of a matrix at a time, so that its work does not grow with "
+        "the width. Unless you set it, it is a sixteenth of the batch, as a power of two and at least 128. `null` "
+        "takes whole matrices.",
+    )
+    learning_rate: PositiveFloat | None = Field(
+        default=None,
+        description="The peak rate, which decays linearly to zero over the last 40% of the steps. By default it is "
+        "the method's own × √(`batch_tokens` / 1,024) × 576 / hidden size, but never above the method's own, and it "
+        "stops growing at 16,384 tokens. The rule is extrapolated from a 135M target, so halve the rate if the loss "
+        "is unstable.",
+    )
+    warmup_steps: NonNegativeInt = Field(
+        default=10,
+        description="The steps over which the rate rises. On GPUs or with `minutes`, it is a twentieth of the steps, "
+        "up to 100.",
+    )
+    weight_decay: NonNegativeFloat = Field(default=0.0, description="As in transformers' `Trainer`.")
+    max_grad_norm: PositiveFloat = Field(default=1.0, description="The gradient's norm is clipped to this.")
+    batch_tokens: PositiveInt = Field(
+        default=1024,
+        description="The batch over all ranks. A step takes whole examples until it has this many tokens. Unless you "
+        "set it, it is at least the hidden size, and enough that no rank is idle. On GPUs it is chosen to give about "
+        "2,000 steps, up to about 131,072 tokens.",
+    )
+    micro_batch_tokens: PositiveInt = Field(
+        default=2048,
+        description="The tokens in one pass on one rank. Gradients accumulate over the passes. On GPUs it is about "
+        "8,192, as a multiple of the longest example, or less if that does not fit.",
+    )
+    chunk_tokens: PositiveInt = Field(
+        default=256, description="The positions whose logits are in memory at once. On GPUs it is 1,024."
+    )
+    precision: Literal["auto", "bf16", "fp32"] = Field(
+        default="auto",
+        description="The type of the matrix products. `auto` takes bf16 where it is faster: on GPUs, and on CPUs "
+        "with AVX512-BF16 or AMX. Master weights are always fp32.",
+    )
+    compile: Literal["auto"] | bool = Field(
+        default="auto",
+        description="Whether to compile the head and the loss. `auto` does so on CUDA if the steps would otherwise "
+        "take over four minutes, which is about when compiling repays its time.",
+    )
+    gradient_checkpointing: bool = Field(
+        default=False,
+        description="Recompute activations to save memory, for draft models and Medusa-2. On GPUs it is turned on if "
+        "two of the longest examples would not fit without it.",
+    )
+    sharding: Literal["auto", "ddp", "fsdp2"] = Field(
+        default="auto",
+        description="How several ranks hold the drafter. `auto` follows the accelerate config. `fsdp2` cannot go "
+        "with `on_policy`.",
+    )
+    validate_every: PositiveInt = Field(
+        default=100,
+        description="The steps between validations, each of which also saves a checkpoint. On GPUs or with "
+        "`minutes`, it is a tenth of the steps if that is more.",
+    )
+    checkpoint_minutes: PositiveFloat = Field(default=5, description="The longest time between checkpoints.")
+    keep_checkpoints: PositiveInt = Field(
+        default=2, description="The recent checkpoints to keep, beside the one with the best validation loss."
+    )
+    publish: Literal["last", "best"] = Field(default="last", description="The checkpoint that becomes the drafter.")
+    trackers: list[Literal["wandb", "tensorboard"]] = Field(
+        default_factory=list, description="Where the metrics go, beside `metrics.jsonl`."
+    )
+
+    def in_bfloat16(self, by_default: bool) -> bool:
+        """Whether matrix products run in bfloat16. `by_default` is what `auto` means on the hardware."""
+        return by_default if self.precision == "auto" else self.precision == "bf16"
 
 
 class TargetAdapter(Lora):
     """Medusa-2: LoRA weights on the target, trained with the heads and held close to the original by a KL term."""
 
-    heads_only_steps: NonNegativeInt = 100
-    learning_rate: PositiveFloat = 1e-4
-    kl_weight: NonNegativeFloat = 10.0
+    heads_only_steps: NonNegativeInt = Field(
+        default=100, description="The steps for which the heads first train alone."
+    )
+    learning_rate: PositiveFloat = Field(default=1e-4, description="The adapter's peak rate.")
+    kl_weight: NonNegativeFloat = Field(
+        default=10.0, description="The weight of the KL term that keeps the adapted target close to the original."
+    )
 
 
 class Push(Schema):
     """Upload the drafter once it has been measured."""
 
-    repo: str
-    format: FormatName = "draftsmith"
-    public: bool = False
-    base_model: str | None = None
+    repo: str = Field(
+        description="The Hub repository. It is created before training, so that a missing permission is found at once.",
+    )
+    format: Annotated[str, one_of(FORMATS)] = Field(default=NATIVE, description="The format to upload.")
+    public: bool = Field(default=False, description="Make the repository public.")
+    base_model: str | None = Field(default=None, description="The Hub id of a target that is a local folder.")
 
 
 class Recipe(Schema):
     """Build one with `Recipe.load`, which reports a mistake as a `DraftsmithError`."""
 
-    target: str = Field(min_length=1)
-    method: str = "eagle3"
-    minutes: PositiveFloat | None = None
-    out: str | None = None
-    seed: int = Field(default=0, ge=0, lt=2**32)
-    init_from: str | None = None
-    engine: Literal["vllm", "sglang", "llama.cpp"] | None = None
-    loading: Loading = Loading()
-    chat: ChatOptions = ChatOptions()
-    data: Data = Data()
-    drafter: dict[str, Any] = Field(default_factory=dict)
-    train: Train = Train()
-    target_adapter: TargetAdapter | None = None
-    push: Push | None = None
+    target: str = Field(min_length=1, description="The Hub id or the folder of a model, or of a peft adapter.")
+    method: str = Field(
+        default="eagle3",
+        description="The drafting method. With `auto`, or several names with commas between them, the run compares "
+        "them and trains the best. The default learns earliest, and so accepts most after a short run.",
+    )
+    minutes: PositiveFloat | None = Field(default=None, description="A wall-clock budget for the whole run.")
+    out: str | None = Field(
+        default=None, description="The folder for the drafter and its results. By default it is `runs/TARGET-METHOD`."
+    )
+    seed: int = Field(default=0, ge=0, lt=2**32, description="The random seed.")
+    init_from: str | None = Field(
+        default=None,
+        description="A drafter to start from, trained here or by another toolkit. It keeps its method, its shape and "
+        "its draft vocabulary.",
+    )
+    engine: Annotated[str, one_of(ENGINES)] | None = Field(
+        default=None,
+        description="The run trains a drafter that this engine can serve, and reports its predicted speedup there.",
+    )
+    loading: Loading = Field(default=Loading(), description="Where the target runs, and in what precision.")
+    chat: ChatOptions = Field(
+        default=ChatOptions(),
+        description="What your traffic adds to every conversation. It applies whenever the target writes prompts or "
+        "answers. The drafter records it, and `eval` and `generate` reuse it.",
+    )
+    data: Data = Field(default=Data(), description="The prompts, and how the target answers them.")
+    drafter: dict[str, Any] = Field(default_factory=dict, description="The method's own options.")
+    train: Train = Field(default=Train(), description="The loss, the optimiser and the steps.")
+    target_adapter: TargetAdapter | None = Field(
+        default=None, description="Medusa-2: also train a LoRA adapter on the target. This changes the target's output."
+    )
+    push: Push | None = Field(default=None, description="Upload the drafter once it has been measured.")
 
     @classmethod
     def load(cls, file: str | PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Self:
@@ -156,17 +344,17 @@ class Recipe(Schema):
     def check_limits(self) -> None:
         """Refuse what can only be a typing error. This is for new runs: a stored recipe opens whatever it holds."""
         given = self.given()
-        for key, most in _LARGEST.items():
+        for key, most in LARGEST.items():
             if (given.get(key) or 0) > most:
                 raise DraftsmithError(f"Invalid recipe: {key} can be {most:,} at most.")
         if isinstance(size := self.drafter.get("head_dim"), int) and size < _SMALLEST_HEAD and not self.init_from:
             raise DraftsmithError(f"Invalid recipe: drafter.head_dim must be at least {_SMALLEST_HEAD}, such as 64.")
 
     def for_its_engine(self) -> Self:
-        """With those defaults of a new head turned off that its engine, or the format to push, cannot run."""
+        """Turn off those defaults of a new head that its engine, or the format to push, cannot run."""
         names = [] if self.init_from else [self.engine, self.push.format if self.push else None]
-        off = {f"drafter.{key}": value for name in names for key, value in options_for(name, self.method).items()}
-        return self.with_unset(off)
+        options = (option for name in names if name for option in FORMATS[name].turned_off(self.method))
+        return self.with_unset({f"drafter.{option}": False for option in options})
 
     @property
     def compares(self) -> bool:
@@ -185,7 +373,7 @@ class Recipe(Schema):
     @property
     def options(self) -> Any:
         """The `drafter` section, as the method's own typed options."""
-        return METHODS[self.method].parse(self.drafter, f"drafter section for {self.method}")
+        return options_of(self.method).parse(self.drafter, f"drafter section for {self.method}")
 
     @property
     def answering(self) -> Sampling:

@@ -25,12 +25,6 @@ def test_every_accelerate_config_is_valid():
     assert found == {"ddp": ("MULTI_GPU", 1), "fsdp2": ("FSDP", 1), "two-nodes": ("MULTI_GPU", 2)}
 
 
-def test_the_manual_lists_every_key():
-    manual = (BUNDLED.parent / "docs" / "reference" / "recipe.md").read_text()
-    names = {name.rpartition(".")[2] for name in manual.split("`")}
-    assert [key for key in Recipe.dotted_keys() if key.rpartition(".")[2] not in names] == []
-
-
 def test_overrides_win_and_keep_their_types():
     assignments = [
         "train.learning_rate=1e-3",

@@ -51,9 +51,11 @@ class TemplateRefusal(DraftsmithError):
 class ChatOptions(Schema):
     """What production traffic adds to every conversation."""
 
-    system_prompt: str | None = None
-    tools: list[dict[str, Any]] = Field(default_factory=list)
-    template_args: dict[str, Any] = Field(default_factory=dict)
+    system_prompt: str | None = Field(default=None, description="The system prompt for conversations that have none.")
+    tools: list[dict[str, Any]] = Field(default_factory=list, description="The tools for rows that have none.")
+    template_args: dict[str, Any] = Field(
+        default_factory=dict, description="Variables for the chat template, such as `{enable_thinking: false}`."
+    )
 
     @field_validator("template_args")
     @classmethod

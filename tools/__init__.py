@@ -1,0 +1,1 @@
+"""Scripts for working on Draftsmith. They are no part of the package."""
