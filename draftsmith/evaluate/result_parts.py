@@ -8,6 +8,9 @@ from typing import Annotated, Any, NotRequired
 from pydantic import AfterValidator, Field
 from typing_extensions import TypedDict  # pydantic does not take the one in `typing` before Python 3.12.
 
+from draftsmith.options.decoding import PRESETS
+from draftsmith.registry import one_of
+
 
 def about(text: str) -> Any:
     return Field(description=text)
@@ -20,7 +23,7 @@ class Settings(TypedDict):
     max_new_tokens: Annotated[int, about("The longest answer.")]
     num_speculative_tokens: Annotated[int | None, about("The length of a fixed chain.")]
     tree_size: Annotated[int | None, about("The nodes of a fixed tree.")]
-    preset: Annotated[str | None, about("The preset for drafting.")]
+    preset: Annotated[Annotated[str, one_of(filter(None, PRESETS))] | None, about("The preset for drafting.")]
     batch_size: Annotated[int, about("The sequences that were decoded together.")]
     acceptance_only: Annotated[bool, about("Whether answers were replayed, and nothing was timed.")]
 

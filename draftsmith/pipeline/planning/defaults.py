@@ -102,10 +102,8 @@ def _head_sizes(recipe: Recipe, shapes: Shapes, hardware: Hardware) -> dict[str,
     if recipe.init_from or not isinstance(recipe.options, LayerOptions):
         return {}
     lm = shapes.target.lm
-    own, chosen = (
-        Sizes.of(lm),
-        HEADS[recipe.method].default_sizes(recipe.options, Sizes.servable(lm), bool(hardware.gpu)),
-    )
+    own = Sizes.of(lm)
+    chosen = HEADS[recipe.method].default_sizes(recipe.options, Sizes.servable(lm), bool(hardware.gpu))
     counts_given = any(option.endswith("_heads") for option in recipe.drafter.keys() & SIZE_OPTIONS)
     return {
         f"drafter.{option}": getattr(chosen, name)
