@@ -9,7 +9,6 @@ from draftsmith.data.chat.template import TemplateRefusal
 from draftsmith.data.counts import Counts, listed
 from draftsmith.data.limits import why_unreadable
 from draftsmith.data.rows import Row
-from draftsmith.decode.engine import Engine
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.jobs import Job, run_jobs
 from draftsmith.distill.turns import asked_first
@@ -73,10 +72,10 @@ def invent_rows(generator: DataGenerator, purpose: str, wanted: int, batch_size:
     def numbered(index: int) -> Job[tuple[int, Row | None]]:
         return index, (yield from generator.invent(purpose, index))
 
-    engine, indices = Engine(generator.target, slots=min(batch_size, wanted)), count()
+    writer, indices = generator.store.teacher.writer(min(batch_size, wanted)), count()
     rows: dict[str, Row] = {}
     for _ in range(_ATTEMPTS):
-        written = dict(run_jobs(engine, [numbered(next(indices)) for _ in range(wanted - len(rows))]))
+        written = dict(run_jobs(writer, [numbered(next(indices)) for _ in range(wanted - len(rows))]))
         for index in sorted(written):
             if row := written[index]:
                 rows.setdefault(row.content_key(), row)

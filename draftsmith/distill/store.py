@@ -12,20 +12,29 @@ import torch
 from torch import Tensor
 
 from draftsmith.data.rows import Example
+from draftsmith.distill import float8
+from draftsmith.distill.teacher import Teacher
 from draftsmith.distill.arrays import FORMAT_VERSION, ArrayCache
 from draftsmith.distill.tensors import TensorCache
 from draftsmith.files import default_cache, write_text
 from draftsmith.legacy.cache_version_1 import FileCache
 from draftsmith.models.loading.identity import digest
-from draftsmith.models.loading.target import Target
 from draftsmith.models.model import Features
 
 
+def cache_home(named: str | None) -> Path:
+    return Path(named).expanduser() if named else default_cache()
+
+
 class Store:
-    def __init__(self, target: Target, cache: str | None = None, *, keeps_features: bool = True) -> None:
-        self.target, self.keeps_features = target, keeps_features
-        owner = digest(target.identity.fingerprint, str(target.lm.dtype), target.loading.quantization)
-        home = Path(cache).expanduser() if cache else default_cache()
+    def __init__(
+        self, teacher: Teacher, cache: str | None = None, *, keeps_features: bool = True, in_float8: bool = False
+    ) -> None:
+        self.teacher, self.keeps_features, self.in_float8 = teacher, keeps_features, in_float8
+        self.target = target = teacher.target
+        home = cache_home(cache)
+        loaded_as = str(target.lm.dtype), target.loading.quantization
+        owner = digest(target.identity.fingerprint, *loaded_as, *teacher.cache_key(home))
         self.root = home / f"v{FORMAT_VERSION}" / owner
         self._answers = ArrayCache(self.root / "answers", "answer_ids", np.int32)
         self._states = TensorCache(self.root / "features")
@@ -55,11 +64,15 @@ class Store:
         self._answers.seal()
         self._states.index.seal()
 
-    def save_features(self, example: Example, taps: Sequence[int], features: Features) -> None:
-        """Cache the features. The last hidden state is a separate entry, because every method reads it."""
-        for layers, tensor in {(): features.hidden, **({tuple(taps): features.tapped} if taps else {})}.items():
-            if self.keeps_features and self._states.find(key := digest(example.tokens, layers)) is None:
-                self._states.save(key, tensor)
+    def save_features(self, example: Example, taps: Sequence[int], features: Features) -> Features:
+        """Cache the features, and return them as the cache will, so that every epoch trains on the same numbers.
+
+        The last hidden state is a separate entry, because every method reads it.
+        """
+        if not self.keeps_features:
+            return features
+        hidden = self._save_states(example, (), features.hidden)
+        return Features(hidden, self._save_states(example, taps, features.tapped) if taps else features.tapped)
 
     def cached_features(self, examples: Sequence[Example], taps: Sequence[int]) -> list[Features | None]:
         """Return the cached features, on the host. Another thread may call this to read ahead."""
@@ -75,21 +88,27 @@ class Store:
     def features(
         self, examples: Sequence[Example], taps: Sequence[int], cached: Sequence[Features | None] | None = None
     ) -> Features:
-        """Return the features of every token but each example's last, from the disk or from one pass of the target.
+        """Return the features of every token but each example's last, joined on the target's device.
 
         All the ranks that share the target call this together.
         """
-        lm, found = self.target.lm, list(self.cached_features(examples, taps) if cached is None else cached)
-        missing = [index for index, features in enumerate(found) if features is None]
-        for index, features in zip(
-            missing, lm.features([examples[at].tokens[:-1] for at in missing], taps), strict=True
-        ):
-            self.save_features(examples[index], taps, features)
-            found[index] = features
+        lm = self.target.lm
+        found = self.completed(examples, taps, self.cached_features(examples, taps) if cached is None else cached)
         if not found:
             nothing = torch.empty(0, lm.width, dtype=lm.dtype, device=lm.device)
             return Features(nothing, nothing.repeat(1, len(taps)))
-        return Features.join([features.to(lm.device) for features in found if features is not None])
+        return Features.join([features.to(lm.device) for features in found])
+
+    def completed(
+        self, examples: Sequence[Example], taps: Sequence[int], cached: Sequence[Features | None]
+    ) -> list[Features]:
+        """Return each example's features, asking the teacher at once for all that are not `cached`."""
+        missing = [example for example, features in zip(examples, cached, strict=True) if features is None]
+        taught = iter(self.teacher.features([example.tokens[:-1] for example in missing], taps))
+        return [
+            self.save_features(example, taps, next(taught)) if features is None else features
+            for example, features in zip(examples, cached, strict=True)
+        ]
 
     def _find_features(self, example: Example, taps: Sequence[int]) -> Features | None:
         if (hidden := self._find_states(example, ())) is None:
@@ -98,5 +117,17 @@ class Store:
         return None if tapped is None else Features(hidden, tapped)
 
     def _find_states(self, example: Example, taps: Sequence[int]) -> Tensor | None:
-        states = self._states.find(key := digest(example.tokens, taps))
-        return self._version_1.states(key) if states is None else states
+        stored = self._states.find(key := self._key(example, taps))
+        return self._version_1.states(key) if stored is None else self._decoded(stored)
+
+    def _save_states(self, example: Example, taps: Sequence[int], states: Tensor) -> Tensor:
+        stored = float8.encoded(states, self.target.lm.width) if self.in_float8 else states
+        if self._states.find(key := self._key(example, taps)) is None:
+            self._states.save(key, stored)
+        return self._decoded(stored)
+
+    def _key(self, example: Example, taps: Sequence[int]) -> str:
+        return digest(example.tokens, taps, *["float8"] * self.in_float8)
+
+    def _decoded(self, stored: Tensor) -> Tensor:
+        return float8.decoded(stored, self.target.lm.width, self.target.lm.dtype) if self.in_float8 else stored

@@ -1,6 +1,7 @@
 """A cache of large tensors by key. Each process appends their bytes to its own file, and an index locates them."""
 
 import secrets
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -12,15 +13,15 @@ from draftsmith.distill.arrays import ArrayCache
 from draftsmith.files import writing
 
 # A dtype is stored as its position in this tuple.
-_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
+_DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.uint8
 
 
 class TensorCache:
-    """Any thread may look up tensors, but only one thread may save them."""
+    """Any thread may use it."""
 
     def __init__(self, folder: Path) -> None:
         self.index = ArrayCache(folder, "place", np.uint64)
-        self._own = secrets.randbits(64)
+        self._own, self._appending = secrets.randbits(64), threading.Lock()
 
     def find(self, key: str) -> Tensor | None:
         for place in self.index.find(key):
@@ -41,7 +42,7 @@ class TensorCache:
     def save(self, key: str, tensor: Tensor) -> None:
         """Save a [rows, width] tensor. It enters the index only once all its bytes are written."""
         content, path = _bytes(tensor.cpu()), self._path(self._own)
-        with writing(path):
+        with writing(path), self._appending:
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("ab") as handle:
                 offset = handle.tell()

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 from draftsmith.distill.store import Store
-from draftsmith.errors import DraftsmithError
+from draftsmith.errors import DraftsmithError, TeacherLost
 from draftsmith.models.hardware import gpu_of
 from draftsmith.progress import log, progress_bar
 from draftsmith.timesheet import spent_on
@@ -94,7 +94,8 @@ class Loop:
             while position.step < position.steps:
                 began = time.monotonic()
                 self.callbacks.fire("on_step_begin", position)
-                with spent_on("training steps"), nullcontext() if self.feed.padded else self.trainee.arithmetic():
+                arithmetic = nullcontext() if self.feed.padded else self.trainee.arithmetic()
+                with self._saved_if_the_teacher_is_lost(position), spent_on("training steps"), arithmetic:
                     figures = self._step(ahead, position)
                 position = replace(position, step=position.step + 1)
                 self.callbacks.fire("on_step_end", position)
@@ -114,10 +115,11 @@ class Loop:
                 steps, received, stop, evaluate, save = agreed
                 position = replace(position, steps=(steps := position.step if stop else steps))
 
-                if validating := position.step % settings.validate_every == 0 or position.step == steps or evaluate:
-                    position = self._validate(position)
-                elif is_on_curve(position.step, steps, fresh):
-                    self._log_validation(position, CURVE)
+                with self._saved_if_the_teacher_is_lost(position):
+                    if validating := position.step % settings.validate_every == 0 or position.step == steps or evaluate:
+                        position = self._validate(position)
+                    elif is_on_curve(position.step, steps, fresh):
+                        self._log_validation(position, CURVE)
                 if validating or save or received:
                     self._save(position)
                     saved = time.monotonic()
@@ -132,6 +134,19 @@ class Loop:
         if late := [number for numbers in self.ranks.gather(signals) for number in numbers]:
             raise Interrupted(late[0])
         return position
+
+    @contextmanager
+    def _saved_if_the_teacher_is_lost(self, position: Position) -> Iterator[None]:
+        """Features are asked for before the optimiser's step, so the weights are still those of `position`."""
+        try:
+            yield
+        except TeacherLost:
+            if position.step:
+                self.ranks.reshard(self.trainee)
+                self._save(position)
+                self.checkpoints.wait()
+                log(f"Saved a checkpoint at step {position.step:,}.")
+            raise
 
     def _step(self, steps: Iterator[Step], position: Position) -> dict[str, float]:
         """Take one optimiser step. The host reads from the device only once, after all the work is queued."""
@@ -177,6 +192,8 @@ class Loop:
         means = self._log_validation(position, "validation")
         by_depth = " ".join(f"{share:.3f}" for share in means["acceptance"])
         log(f"Step {position.step:,}: validation acceptance by depth {by_depth}")
+        if bottleneck := self.feed.bottleneck():
+            log(bottleneck)
         loss = sum(means["loss"])
         if position.step and (position.best_loss is None or loss < position.best_loss):
             return replace(position, best_step=position.step, best_loss=loss)
@@ -214,5 +231,5 @@ class Loop:
 
 
 def _described(figures: dict[str, float]) -> str:
-    mfu = f" ({figures['share_of_peak']:.0%} of the cards' peak)" if "share_of_peak" in figures else ""
+    mfu = f" ({figures['share_of_peak']:.0%} of the GPUs' peak)" if "share_of_peak" in figures else ""
     return f"loss {figures['loss']:.3f}, {figures['tokens_per_second']:,.0f} tokens/s{mfu}"

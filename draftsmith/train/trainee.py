@@ -154,6 +154,7 @@ class Trainee(nn.Module):
             chat=recipe.chat,
             answers=Answers(temperature=recipe.data.temperature, max_new_tokens=recipe.data.max_new_tokens),
             adapts_target=self.adapted is not None,
+            served_teacher=bool(recipe.teacher.endpoints),
         )
         save_drafter(folder, self.drafter, config, self.target.tokenizer)
 

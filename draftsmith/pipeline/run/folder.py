@@ -46,6 +46,7 @@ FREE_KEYS = (
     "out",
     "engine",
     "push",
+    "teacher",
     "loading.trust_remote_code",
     "loading.device",
     "loading.execution",

@@ -11,10 +11,10 @@ from typing import Any
 from draftsmith.data.counts import Counts, listed, skipped_rows
 from draftsmith.data.rows import Example, Row
 from draftsmith.data.source import Reader, mix, skipped_in_reading
-from draftsmith.decode.engine import Engine
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.heldout import HeldOut
 from draftsmith.distill.jobs import Job, run_jobs
+from draftsmith.distill.teacher import Writer
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import Damage
 from draftsmith.pipeline.planning.budget import TimeBudget
@@ -77,10 +77,10 @@ class CorpusWriter:
         return part, (self.generator.counts, self.lost)
 
     def _written_rows(self) -> Iterator[Written]:
-        engine = Engine(self.generator.target, slots=self.recipe.data.batch_size, taps=self.generator.taps)
+        writer = self.generator.store.teacher.writer(self.recipe.data.batch_size, self.generator.taps)
         began, replicas = self.began, self.ranks.replicas
         with progress_bar("Writing") as show:
-            for done, (index, examples) in enumerate(run_jobs(engine, self._jobs(engine)), start=1):
+            for done, (index, examples) in enumerate(run_jobs(writer, self._jobs(writer)), start=1):
                 yield index, examples
                 self.tokens += (tokens := sum(len(example.tokens) for example in examples))
                 self.known_tokens += tokens * (0 <= index < self.known_rows)
@@ -109,7 +109,7 @@ class CorpusWriter:
         reasons = Counter(reason for index, reason in sorted(lost.items()) if index < rows)
         return skipped_in_reading(self.readers) | skipped_rows("training", self.own_rows, reasons)
 
-    def _jobs(self, engine: Engine) -> Iterator[Job[Written]]:
+    def _jobs(self, writer: Writer) -> Iterator[Job[Written]]:
         replica, replicas = self.ranks.replica, self.ranks.replicas
         for index, held in islice(zip(count(-1, -1), self.held_out.validation), replica, None, replicas):
             yield self._job(index, held)
@@ -128,7 +128,7 @@ class CorpusWriter:
             if index % replicas == replica:
                 if not self.ranks.is_main:
                     settled = self.folder.rows()
-                if self._is_enough(index, engine) if settled is None else index >= settled:
+                if self._is_enough(index, writer) if settled is None else index >= settled:
                     break
                 yield self._job(index, row)
             taken = index + 1
@@ -136,19 +136,19 @@ class CorpusWriter:
         if self.ranks.is_main and settled is None:
             self.folder.settle_rows(taken)
 
-    def _is_enough(self, rows: int, engine: Engine) -> bool:
+    def _is_enough(self, rows: int, writer: Writer) -> bool:
         if not (self.budget and self.ranks.is_main and rows >= _FEWEST_ROWS):
             return False
         data = self.recipe.data
-        lengths = [generation.remaining for generation in engine.generations()]
+        lengths = [generation.remaining for generation in writer.generations()]
         unwritten = sum(lengths) + self.inventing * data.max_new_tokens
         ready = self.generator.store.keeps_features and data.answers == "target"
         # Known rows do not count, or a short continuation would stop before it reached any new row.
         new = self.tokens - self.known_tokens + unwritten
         # The rate is ignored until the first batch is full, because the few tokens written by then say little about it.
-        written = self.tokens + sum(len(generation.tokens) for generation in engine.generations())
+        written = self.tokens + sum(len(generation.tokens) for generation in writer.generations())
         rate = (
-            written / (time.monotonic() - self.began + 1e-9) if rows > engine.slots * self.ranks.replicas else math.inf
+            written / (time.monotonic() - self.began + 1e-9) if rows > writer.slots * self.ranks.replicas else math.inf
         )
         return self.budget.has_enough(new, unwritten, max(lengths, default=0), ready, max(rate, 1e-9))
 

@@ -1,8 +1,10 @@
-"""Feeding the corpus to one rank as batches. A thread reads examples and cached features ahead of the device."""
+"""Feeding the corpus to one rank as batches. Threads get examples and features ready ahead of the device."""
 
+import time
 from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -10,6 +12,7 @@ import torch
 
 from draftsmith.data.rows import Example
 from draftsmith.distill.store import Store
+from draftsmith.errors import TeacherLost
 from draftsmith.heads.base import Drafter
 from draftsmith.heads.batch import Batch
 from draftsmith.models.model import Features
@@ -19,13 +22,16 @@ from draftsmith.train.distributed.ranks import Ranks
 
 # A rank with no example of its own still runs a pass on this one, or the others would wait forever for its gradients.
 NOTHING = Example((0, 0), (False, False))
-_STEPS_AHEAD = 2
+# This many steps are prepared at once, which bounds the memory and the shared folder's files. Servers need more than
+# one, or they would stand idle while a step's files are read.
+_STEPS_AHEAD, _REMOTE_STEPS_AHEAD = 1, 3
+_NOTICEABLE_WAIT = 0.1  # This is a share of the training time.
 
 
 @dataclass(frozen=True)
 class PackedRow:
     examples: list[Example]
-    cached: Sequence[Features | None] | None = None  # These are the examples' features, if all of them were cached.
+    cached: Sequence[Features | None] | None = None  # These are the examples' features, if all of them are ready.
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Step:
     rows: list[PackedRow]  # These are this rank's rows only.
     tokens: int  # This count and the next cover all ranks.
     supervised: int
+    is_fetched: bool = False  # Some of its features came from a remote teacher.
 
 
 class Feed:
@@ -42,6 +49,7 @@ class Feed:
         self.examples, self.store, self.ranks, self.padded = examples, store, ranks, padded
         self.taps, self.anchor_share = drafter.taps, drafter.anchor_share
         self.packer = Packer.of(examples.lengths, examples.supervised, row_tokens, self.anchor_share, padded)
+        self._waited = self._worked = 0.0  # These are the seconds spent waiting for a remote teacher, and on steps.
 
     def rows(self, indices: Sequence[int]) -> list[PackedRow]:
         """Pack the examples into rows, and return this rank's rows."""
@@ -49,29 +57,65 @@ class Feed:
         return [PackedRow([self.examples[index] for index in row] or [NOTHING]) for row in own]
 
     def steps(self, batches: Iterable[Sequence[int]]) -> Generator[Step, None, None]:
-        """Yield the steps, prefetching them in a thread. `batches` must be endless. Close the result to stop it."""
-        with ThreadPoolExecutor(1, "prefetch") as reader:
-            submitted = (reader.submit(self._step, indices) for indices in batches)
-            ahead = deque(islice(submitted, _STEPS_AHEAD - 1))
+        """Yield the steps, prefetching them in threads. `batches` must be endless. Close the result to stop it."""
+        is_remote = self.store.teacher.is_remote
+        readers = ThreadPoolExecutor(depth := _REMOTE_STEPS_AHEAD if is_remote else _STEPS_AHEAD, "prefetch")
+        try:
+            submitted = (readers.submit(self._step, indices) for indices in batches)
+            ahead = deque(islice(submitted, depth))
             for latest in submitted:
                 ahead.append(latest)
-                yield ahead.popleft().result()
+                asked = time.monotonic()
+                with self._waiting():
+                    step = ahead.popleft().result()
+                self._waited += ((ready := time.monotonic()) - asked) * step.is_fetched
+                yield step
+                self._worked += time.monotonic() - ready
+        finally:
+            # A thread that waits for a server ends when the teacher is closed.
+            readers.shutdown(wait=not is_remote, cancel_futures=True)
 
     def batch(self, row: PackedRow, seed: int = 0) -> Batch:
-        """Pack a row into a batch. Missing features are computed, so ranks that share a target call this together."""
-        features = self.store.features(row.examples, self.taps, row.cached)
+        """Pack a row into a batch. Missing features are computed, so all ranks call this together."""
+
+        def get() -> Features:
+            return self.store.features(row.examples, self.taps, row.cached)
+
+        # If one rank has lost its teacher, all must stop here, before the others wait for its gradients.
+        with self._waiting():
+            features = self.ranks.together(get) if self.store.teacher.is_remote else get()
         return Batch.pack(row.examples, features, self.anchor_share, seed, self.packer.shape if self.padded else None)
 
+    def bottleneck(self) -> str | None:
+        """Say which side has limited the steps so far, if the teacher runs beside the trainer."""
+        if not (self.store.teacher.is_remote and self._worked):
+            return None
+        share = self._waited / (self._waited + self._worked)
+        waited = f"training has waited for hidden states for {share:.0%} of its time"
+        if share < _NOTICEABLE_WAIT:
+            return f"The trainer is the bottleneck: {waited}."
+        return f"The teacher is the bottleneck: {waited}. More servers, or room to cache the features, would help."
+
+    def _waiting(self) -> AbstractContextManager[None]:
+        return self.ranks.watchdog.excused() if self.store.teacher.is_remote else nullcontext()
+
     def _step(self, indices: Sequence[int]) -> Step:
-        rows = [PackedRow(row.examples, self._cached(row.examples)) for row in self.rows(indices)]
+        rows = self.rows(indices)
+        examples = [example for row in rows for example in row.examples]
+        found: Sequence[Features | None] = self.store.cached_features(examples, self.taps)
+        if is_fetched := self.store.teacher.is_remote and any(features is None for features in found):
+            with suppress(TeacherLost):  # `batch` asks again, at a point where all ranks can stop together.
+                found = self.store.completed(examples, self.taps, found)
+        in_order = iter(found)
+        rows = [PackedRow(row.examples, self._ready(list(islice(in_order, len(row.examples))))) for row in rows]
         tokens, supervised = (
             sum(int(counts[at]) for at in indices) for counts in (self.packer.lengths, self.examples.supervised)
         )
-        return Step(rows, tokens, supervised)
+        return Step(rows, tokens, supervised, is_fetched)
 
-    def _cached(self, examples: Sequence[Example]) -> list[Features] | None:
-        found = [features for features in self.store.cached_features(examples, self.taps) if features is not None]
-        if len(found) < len(examples):
+    def _ready(self, of_row: Sequence[Features | None]) -> list[Features] | None:
+        found = [features for features in of_row if features is not None]
+        if len(found) < len(of_row):
             return None  # An earlier step may still cache the others.
         if (device := self.store.target.lm.device).type != "cuda":
             return found

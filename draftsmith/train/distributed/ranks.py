@@ -119,6 +119,12 @@ class Ranks:
                 raise result
         return cast(list[T], outcomes)
 
+    def together(self, work: Callable[[], T]) -> T:
+        """Run `work` on every rank, and return this rank's result. A `DraftsmithError` on any is raised on all."""
+        own: list[T] = []
+        self.on_each(lambda: own.append(work()))
+        return own[0]
+
     def on_main(self, work: Callable[[], T]) -> T:
         """Run `work` only on rank 0. All ranks get its result or its `DraftsmithError`."""
         return cast(T, self.on_each(lambda: work() if self.is_main else None)[0])

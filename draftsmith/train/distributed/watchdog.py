@@ -67,6 +67,15 @@ class Watchdog:
         finally:
             self._training = False
 
+    @contextmanager
+    def excused(self) -> Iterator[None]:
+        """Inside this block a rank waits for something that has a time limit of its own, so it need only be alive."""
+        was_training, self._training = self._training, False
+        try:
+            yield
+        finally:
+            self._training, self._stalled = was_training, 0
+
     def progress(self, slow: bool = False) -> None:
         """Report that a piece of work, such as a pass, begins. `slow` work may have to compile or wait for a disk."""
         self._allowed, self._stalled = _TICKS * (_SLOW if slow else 1), 0
