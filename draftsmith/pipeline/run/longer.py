@@ -5,6 +5,7 @@ the old one only if it is better, and until then the finished run's files do not
 """
 
 import shutil
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from draftsmith.decode.model_pair import load_pair
+from draftsmith.distill.served.teacher import SIGNATURE
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.figures import bootstrap, interval, ratio
 from draftsmith.evaluate.replay import Replayer, chain_length, greedy_chain, record
@@ -24,6 +26,7 @@ from draftsmith.options.decoding import Speculation
 from draftsmith.pipeline.evaluation import evaluation_sampling, own_rows
 from draftsmith.pipeline.run.choosing import with_method
 from draftsmith.pipeline.run.folder import FREE_KEYS, RunFolder
+from draftsmith.pipeline.teachers import teacher_for
 from draftsmith.report.page import write_report
 from draftsmith.train.recipe import Recipe
 
@@ -54,7 +57,7 @@ def further_recipe(folder: RunFolder, earlier: float) -> Recipe:
 def keep_a_copy(folder: Path, earlier: float) -> None:
     if not (copy := _copy_of(folder, earlier)).exists():
         with atomic(copy) as partial:
-            ignored = shutil.ignore_patterns(".*", RUN, FURTHER, EARLIER, *_BULKY)
+            ignored = shutil.ignore_patterns(".*", RUN, SIGNATURE, FURTHER, EARLIER, *_BULKY)
             shutil.copytree(folder, partial, ignore=ignored, copy_function=shutil.copyfile)
 
 
@@ -63,7 +66,7 @@ def settle(target: Target, folder: RunFolder, further: RunFolder, earlier: float
 
     If the process is killed before the folder's record is updated, the next attempt does all of this again.
     """
-    change = _compare(target, _copy_of(folder.path, earlier), further.path)
+    change = _compare(target, folder.recipe.with_unset(folder.stored_defaults()), _copy_of(folder.path, earlier), further.path)
     change |= {"minutes": [earlier, folder.recipe.minutes], "replaced": change["after"] > change["before"]}
     results = Evaluation.load(further.path if change["replaced"] else _copy_of(folder.path, earlier))
     if change["replaced"]:
@@ -84,12 +87,14 @@ def _copy_of(folder: Path, minutes: float) -> Path:
     return folder.absolute() / EARLIER / f"{minutes:g}-minutes"
 
 
-def _compare(target: Target, *folders: Path) -> dict[str, Any]:
+def _compare(target: Target, recipe: Recipe, *folders: Path) -> dict[str, Any]:
     """Compare two drafters as chains without lookup, on the same answers to the held-out prompts."""
     pairs = [load_pair(target, str(folder), Speculation(), target.loading) for folder in folders]
     drafters, rows = [pair.drafter for pair in pairs if pair.drafter], own_rows(str(folders[0]), None, None)
-    cases = Cases(target, pairs[0].chat, rows, evaluation_sampling(pairs[0], {}), turns=1).pending
-    recordings = record(target, [case.request for case in cases], drafters[0].taps, _BATCH)
+    with closing(teacher_for(recipe, target, drafters[0].taps)) as teacher:
+        cases = Cases(teacher.target, pairs[0].chat, rows, evaluation_sampling(pairs[0], {}), turns=1).pending
+        recordings = record(teacher, [case.request for case in cases], drafters[0].taps, _BATCH)
+    target = teacher.target
     length = chain_length(drafters[0])
     answers = (Replayer(target, drafter, greedy_chain(length), _BATCH).replay(recordings) for drafter in drafters)
     before, after = ([(answer.stats.tokens, answer.stats.rounds) for answer in replayed] for replayed in answers)

@@ -3,7 +3,8 @@
 import gc
 import time
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -13,7 +14,7 @@ from draftsmith.data.chat.format import ChatFormat
 from draftsmith.decode.model_pair import load_pair
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.heldout import HeldOut, invent_rows
-from draftsmith.distill.store import Store
+from draftsmith.distill.store import Store, cache_home
 from draftsmith.distill.students import CUT, StudentOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.deployment import Serving
@@ -48,6 +49,7 @@ from draftsmith.pipeline.run.folder import RunFolder
 from draftsmith.pipeline.run.longer import further_recipe, keep_a_copy, settle
 from draftsmith.pipeline.run.targets import Targets, teaching_defaults
 from draftsmith.pipeline.run.writing import CorpusWriter
+from draftsmith.pipeline.teachers import check_teacher, teacher_for
 from draftsmith.progress import log, warn
 from draftsmith.timesheet import Timesheet, keeping, seconds_spent, spent_on
 from draftsmith.train.batches.corpus import Corpus
@@ -72,13 +74,14 @@ def run(
     folder = RunFolder(recipe)
     earlier = ranks.on_main(folder.shorter_minutes)
     if loaded_model:
+        check_teacher(recipe, loaded_model)
         _check_loaded_model(recipe, loaded_model)
     repo = ranks.on_main(lambda: _check_before_loading(recipe, folder, goes_on=earlier is not None))
     stored = ranks.on_main(folder.defaults if earlier is None else folder.stored_defaults)
     targets = Targets(
         recipe, ranks, loaded_model, ranks.on_main(lambda: teaching_defaults(recipe, loaded_model, stored))
     )
-    with keeping(Timesheet(started)), restoring_random_state(targets.teacher().lm.device):
+    with keeping(Timesheet(started)), restoring_random_state(targets.teaching().lm.device):
         if earlier is None:
             evaluation = _train_and_measure(folder, targets, ranks, started, callbacks)
         else:
@@ -119,7 +122,7 @@ def _train(
 
     After training, the folder stays claimed through `claim`, so that the caller can measure the drafter.
     """
-    target = targets.teacher()
+    target = targets.teaching()
     stored, pinned = ranks.on_main(lambda: (folder.defaults(), folder.pinned(earlier)))
     rivals = _rivals(pinned, target, ranks)
     # Until a method wins, the data is written for one that taps inner layers, because its features serve every method.
@@ -138,20 +141,23 @@ def _train(
     if evaluation := ranks.on_main(lambda: _earlier_result(folder, digests)):
         return evaluation
 
-    generator, budget = _prepare(recipe, targets, survey, ranks, started)
-    ranks.on_main(lambda: claim.enter_context(folder.claimed(digests, _as_stored(recipe, folder, chosen))))
-    published, written = ranks.on_main(folder.progress)
-    if not (published or written):
-        held_out = survey.held_out or _leading(target, ranks, lambda: _invent_held_out(recipe, generator))
-        known = ranks.on_main(lambda: earlier.rows() if earlier else 0) or 0
-        CorpusWriter(recipe, generator, survey, held_out, folder, ranks, budget, known).write()
-    if not published:
-        _release_memory(target)
-        if len(rivals) > 1 and "method" not in (stored or {}):
-            recipe = _choose(rivals, chosen, generator.store, folder, ranks, budget)
-        recipe = paced(recipe, generator.store, folder, ranks, budget)
-        train_on_corpus(recipe, generator.store, folder, ranks, budget.training_ends if budget else None, callbacks)
-        _release_memory(target)
+    with ExitStack() as teaching:
+        generator, budget = _prepare(recipe, targets, survey, ranks, started, teaching)
+        store = generator.store
+        ranks.on_main(lambda: claim.enter_context(folder.claimed(digests, _as_stored(recipe, folder, chosen))))
+        ranks.on_main(lambda: store.teacher.hold_to(folder.path, is_resumed=folder.has_checkpoint()))
+        published, written = ranks.on_main(folder.progress)
+        if not (published or written):
+            held_out = survey.held_out or _leading(target, ranks, lambda: _invent_held_out(recipe, generator))
+            known = ranks.on_main(lambda: earlier.rows() if earlier else 0) or 0
+            CorpusWriter(recipe, generator, survey, held_out, folder, ranks, budget, known).write()
+        if not published:
+            _release_memory(target)
+            if len(rivals) > 1 and "method" not in (stored or {}):
+                recipe = _choose(rivals, chosen, store, folder, ranks, budget)
+            recipe = paced(recipe, store, folder, ranks, budget)
+            train_on_corpus(recipe, store, folder, ranks, budget.training_ends if budget else None, callbacks)
+            _release_memory(target)
     return survey, budget
 
 
@@ -210,7 +216,8 @@ def _train_longer(
 
 
 def check_layout(recipe: Recipe, ranks: Ranks) -> None:
-    """Refuse what cannot be done on these ranks, before anything is loaded."""
+    """Refuse what cannot be done with this teacher on these ranks, before anything is loaded."""
+    check_teacher(recipe)
     if ranks.sharded and recipe.train.on_policy:
         raise DraftsmithError("train.on_policy needs the whole student on every rank. Set train.sharding=ddp.")
     if ranks.size > 1 and recipe.loading.device_map:
@@ -270,18 +277,22 @@ def _earlier_result(folder: RunFolder, digests: Mapping[str, str | None]) -> Eva
 
 @spent_on("planning")
 def _prepare(
-    recipe: Recipe, targets: Targets, survey: Survey, ranks: Ranks, started: float
+    recipe: Recipe, targets: Targets, survey: Survey, ranks: Ranks, started: float, teaching: ExitStack
 ) -> tuple[DataGenerator, TimeBudget | None]:
     """Set up data generation and, if the run has a time limit, its budget.
 
     The drafter is built once without data, so that invalid options are refused early and its speed can be timed.
+    The teacher stays open until `teaching` is closed.
     """
-    target = targets.teacher()
+    target = targets.teaching()
     data, probe = recipe.data, Trainee(recipe, target)
-    rates = _leading(target, ranks, lambda: time_rates(probe)) if recipe.minutes else None
-    store, taps = Store(target, data.cache_dir), probe.drafter.taps
+    taps = probe.drafter.taps
+    teacher = ranks.together(lambda: teaching.enter_context(closing(teacher_for(recipe, target, taps))))
+    rates = _leading(target, ranks, lambda: time_rates(probe, teacher, ranks.replicas)) if recipe.minutes else None
+    ranks.on_main(lambda: teacher.cache_key(cache_home(data.cache_dir)))  # If it is new, the others then find it.
+    store = Store(teacher, data.cache_dir, in_float8=data.feature_dtype == "float8")
     tokens = expected_tokens(recipe, survey, rates, ranks.replicas)
-    needed = tokens and tokens * feature_bytes(probe)
+    needed = tokens and tokens * feature_bytes(recipe, probe)
     store.keeps_features = ranks.on_main(lambda: caches_features(recipe, needed, free_disk_bytes(store.root)))
     features = f"up to {size(needed)} of features" if needed else "features"
     log(f"Caching answers and {features} in {store.root}." if store.keeps_features else "Computing features online.")
@@ -312,13 +323,17 @@ def _measure(target: Target, folder: RunFolder, survey: Survey, budget: TimeBudg
     pair = load_pair(target, str(folder.path), Speculation(), target.loading)
     rows = own_rows(str(folder.path), None, None)
     sampling = evaluation_sampling(pair, {})
-    deadline, serving = budget.ends if budget else None, Serving(folder.recipe.engine)
+    recipe = folder.recipe.with_unset(folder.stored_defaults())
+    # A served target cannot be timed here, so its speedup is always a prediction for the engine that serves it.
+    engine = recipe.engine or (USUAL_ENGINE if recipe.teacher.endpoints else None)
+    deadline, serving = budget.ends if budget else None, Serving(engine)
     procedure = Procedure(
         deadline=deadline, training=_account(folder, survey), serving=serving, skipped=folder.skipped()
     )
-    return measure(
-        pair, str(folder.path), rows, sampling, procedure, folder.path, "wandb" in folder.recipe.train.trackers
-    )
+    with closing(teacher_for(recipe, target, pair.drafter.taps if pair.drafter else ())) as teacher:
+        if teacher.is_remote:
+            pair, procedure = replace(pair, target=teacher.target), procedure.taught_by(teacher)
+        return measure(pair, str(folder.path), rows, sampling, procedure, folder.path, "wandb" in recipe.train.trackers)
 
 
 def _account(folder: RunFolder, survey: Survey) -> dict[str, Any]:
