@@ -108,7 +108,9 @@ class TeacherServer:
         backbone, streams = backbone_of(self.model), []
         stack = next(part for part in backbone.children() if isinstance(part, torch.nn.ModuleList))
         norm = [part for part in backbone.children() if "Norm" in type(part).__name__][-1]
-        hooks = [part.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0][0])) for part in (*stack, norm)]
+        hooks = [
+            part.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0][0])) for part in (*stack, norm)
+        ]
         self.model(torch.tensor([tokens]), use_cache=False)
         for hook in hooks:
             hook.remove()

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from draftsmith.data.rows import Example
 from draftsmith.distill import float8
-from draftsmith.distill.teacher import Teacher
 from draftsmith.distill.arrays import FORMAT_VERSION, ArrayCache
+from draftsmith.distill.teacher import Teacher
 from draftsmith.distill.tensors import TensorCache
 from draftsmith.files import default_cache, write_text
 from draftsmith.legacy.cache_version_1 import FileCache

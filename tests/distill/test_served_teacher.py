@@ -66,7 +66,10 @@ def assert_same(found, expected):
 
 def test_one_request_gives_the_local_teacher_s_answer_and_features(start, connect, target, shared):
     server = start()
-    teacher, requests = connect(server), [Request(prompt, Sampling(max_new_tokens=6), keep_features=True) for prompt in SEQUENCES]
+    teacher, requests = (
+        connect(server),
+        [Request(prompt, Sampling(max_new_tokens=6), keep_features=True) for prompt in SEQUENCES],
+    )
     served, local = (each.writer(3, TAPS).run(requests) for each in (teacher, LocalTeacher(target)))
     assert [answer.tokens for answer in served] == [answer.tokens for answer in local]
     assert_same(*([Features.join(answer.features) for answer in side] for side in (served, local)))
@@ -113,7 +116,11 @@ def flatten_logprobs(reply, tensors):
         ({"layers": [2, 3]}, None, "writes 2 layers"),
         ({"layers": [0, 1, 2]}, None, "its last layer is not 3"),
         ({"layers": [0, 2, 3]}, None, "embeddings, which are layer 0, where layer 1"),
-        ({"layers": [0, 2, 3], "names": ["a", "hidden-states-of-layers-0-2-3"]}, None, r"writes the layers \[0, 2, 3\]"),
+        (
+            {"layers": [0, 2, 3], "names": ["a", "hidden-states-of-layers-0-2-3"]},
+            None,
+            r"writes the layers \[0, 2, 3\]",
+        ),
         ({"model": {"seed": 1}}, None, "greedy tokens .* another model"),
         ({"model": {"hidden_size": 16}}, None, "width is 32"),
         ({"context": 48}, None, "takes 48 tokens, and this run needs 64"),
@@ -149,7 +156,9 @@ def test_a_path_outside_the_shared_folder_is_neither_read_nor_deleted(way, start
     precious.write_text("mine")
     shared.mkdir()
     (shared / "link").symlink_to(precious.parent)
-    named = {"beside": precious.parent, "dots": shared / ".." / "shared-not", "link": shared / "link"}[way] / precious.name
+    named = {"beside": precious.parent, "dots": shared / ".." / "shared-not", "link": shared / "link"}[
+        way
+    ] / precious.name
     server = start()
     server.tamper = lambda reply, _: reply["kv_transfer_params"].update(hidden_states_path=str(named))
     with pytest.raises(DraftsmithError, match=r"not a safetensors file in teacher\.shared_dir"):
@@ -220,7 +229,9 @@ def test_an_answer_whose_states_are_never_finite_fails_alone(start, connect):
     server = start()
     writer = connect(server).writer(2, TAPS)
     server.tamper = lambda _, tensors: tensors["hidden_states"].div_(len(tensors["token_ids"]) != len(SEQUENCES[0]))
-    bad, good = (writer.add(Request(prompt, Sampling(max_new_tokens=1), keep_features=True)) for prompt in SEQUENCES[:2])
+    bad, good = (
+        writer.add(Request(prompt, Sampling(max_new_tokens=1), keep_features=True)) for prompt in SEQUENCES[:2]
+    )
     while len(writer):
         writer.step()
     assert ("not finite" in bad.error, good.error) == (True, None)

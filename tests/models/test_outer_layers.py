@@ -63,7 +63,9 @@ def test_only_the_shards_of_the_outer_layers_are_needed(llama, tmp_path):
     for file in unneeded:
         (tmp_path / file).unlink()
     assert unneeded
-    assert torch.equal(load_outer_layers(str(tmp_path), Loading()).lm.output.projection.weight, tiny.stock(llama).lm_head.weight)
+    assert torch.equal(
+        load_outer_layers(str(tmp_path), Loading()).lm.output.projection.weight, tiny.stock(llama).lm_head.weight
+    )
     (tmp_path / shards["lm_head.weight"]).unlink()
     with pytest.raises(DraftsmithError, match=r"lacks model-.*which holds lm_head"):
         load_outer_layers(str(tmp_path), Loading())
@@ -129,16 +131,29 @@ def formats():
     gptq = {"qweight": words(fields).T, "scales": scales.T, "g_idx": shuffled}
     yield "gptq", gptq | {"qzeros": words((zeros.T - 1) % 16)}, {}, affine(shuffled)
     yield "gptq_v2", gptq | {"qzeros": words(zeros.T)}, {"checkpoint_format": "gptq_v2"}, affine(shuffled)
-    awq = {name: words(found.T, order=[0, 2, 4, 6, 1, 3, 5, 7]) for name, found in {"qweight": fields, "qzeros": zeros}.items()}
+    awq = {
+        name: words(found.T, order=[0, 2, 4, 6, 1, 3, 5, 7])
+        for name, found in {"qweight": fields, "qzeros": zeros}.items()
+    }
     yield "awq", awq | {"scales": scales.T}, {}, affine(by_group)
 
     exponent, mantissa = fields >> 1 & 3, fields & 1
     fp4 = torch.where(exponent > 0, (1 + mantissa / 2) * 2.0 ** (exponent - 1), mantissa / 2) * (1 - 2 * (fields >> 3))
     nibbles, small = words(fields, word=8), scales.to(torch.float8_e4m3fn)
     expected = fp4 * small.float()[:, by_group] / 4
-    yield "nvfp4", {"weight_packed": nibbles, "weight_scale": small, "weight_global_scale": torch.tensor([4.0])}, {}, expected
+    yield (
+        "nvfp4",
+        {"weight_packed": nibbles, "weight_scale": small, "weight_global_scale": torch.tensor([4.0])},
+        {},
+        expected,
+    )
     yield "modelopt", {"weight": nibbles, "weight_scale": small, "weight_scale_2": torch.tensor(0.25)}, {}, expected
-    yield "mxfp4", {"weight_packed": nibbles, "weight_scale": (120 + zeros).byte()}, {}, fp4 * 2.0 ** (zeros - 7)[:, by_group]
+    yield (
+        "mxfp4",
+        {"weight_packed": nibbles, "weight_scale": (120 + zeros).byte()},
+        {},
+        fp4 * 2.0 ** (zeros - 7)[:, by_group],
+    )
 
     fp8, blocks = fp4.to(torch.float8_e4m3fn), scales[:2].float()  # The second block of rows is half as tall.
     expected = fp4 * blocks[torch.arange(ROWS) // GROUP][:, by_group]
@@ -146,6 +161,8 @@ def formats():
     yield "fp8", {"weight": fp8, "weight_scale": torch.tensor(0.5), "input_scale": torch.tensor(9.0)}, {}, fp4 / 2
 
 
-@pytest.mark.parametrize(("tensors", "settings", "expected"), [pytest.param(*rest, id=name) for name, *rest in formats()])
+@pytest.mark.parametrize(
+    ("tensors", "settings", "expected"), [pytest.param(*rest, id=name) for name, *rest in formats()]
+)
 def test_each_format_is_expanded_to_the_numbers_that_were_packed(tensors, settings, expected):
     torch.testing.assert_close(dequantized(tensors, WIDTH, settings), expected)

@@ -39,8 +39,6 @@ def free_bytes(device: torch.device) -> int:
 
 def affordable_pages(pools: Sequence[KVPool]) -> int:
     """How many pages these pools could have if they were allocated now, in the memory that is still free."""
-    shares = {
-        device: SHARE_OF_A_GPU if device.type == "cuda" else SHARE_OF_MAIN_MEMORY for device in page_bytes(pools)
-    }
+    shares = {device: SHARE_OF_A_GPU if device.type == "cuda" else SHARE_OF_MAIN_MEMORY for device in page_bytes(pools)}
     counts = (int(shares[device] * free_bytes(device)) // size for device, size in page_bytes(pools).items())
     return min(counts, default=2**31)

@@ -66,7 +66,9 @@ def settle(target: Target, folder: RunFolder, further: RunFolder, earlier: float
 
     If the process is killed before the folder's record is updated, the next attempt does all of this again.
     """
-    change = _compare(target, folder.recipe.with_unset(folder.stored_defaults()), _copy_of(folder.path, earlier), further.path)
+    change = _compare(
+        target, folder.recipe.with_unset(folder.stored_defaults()), _copy_of(folder.path, earlier), further.path
+    )
     change |= {"minutes": [earlier, folder.recipe.minutes], "replaced": change["after"] > change["before"]}
     results = Evaluation.load(further.path if change["replaced"] else _copy_of(folder.path, earlier))
     if change["replaced"]:

@@ -7,12 +7,12 @@ from typing import Any
 
 from draftsmith.models.fast_paths.arithmetic import prefers_bfloat16
 from draftsmith.models.loading.checkpoint import lineage, load_config
-from draftsmith.models.loading.outline import outline_config
-from draftsmith.pipeline.teachers import load_for, pointing_to_a_server
 from draftsmith.models.loading.in_memory import LoadedModel
+from draftsmith.models.loading.outline import outline_config
 from draftsmith.models.loading.quantization import stored_quantization
 from draftsmith.models.loading.target import Target
 from draftsmith.options.loading import Loading
+from draftsmith.pipeline.teachers import load_for, pointing_to_a_server
 from draftsmith.progress import log
 from draftsmith.timesheet import spent_on
 from draftsmith.train.distributed.ranks import Ranks
@@ -58,7 +58,12 @@ class Targets:
     def __init__(
         self, recipe: Recipe, ranks: Ranks, loaded_model: LoadedModel | None, defaults: Mapping[str, Any]
     ) -> None:
-        self.recipe, self.defaults, self.loaded_model, self.replicas = recipe, dict(defaults), loaded_model, ranks.replicas
+        self.recipe, self.defaults, self.loaded_model, self.replicas = (
+            recipe,
+            dict(defaults),
+            loaded_model,
+            ranks.replicas,
+        )
         self.loading = recipe.loading
         if ranks.size > 1 and self.loading.device == "auto":
             self.loading = self.loading.model_copy(update={"device": ranks.device})
