@@ -11,6 +11,7 @@ from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.rows import Row
 from draftsmith.data.source import Reader, Source, evenly_spaced
 from draftsmith.decode.sequence import Generation
+from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.figures import bootstrap, interval, ratio
 from draftsmith.evaluate.replay import Recording, record
@@ -49,7 +50,7 @@ def record_answers(
 ) -> list[Recording]:
     """The target's greedy answers to the first turns, with its features."""
     cases = Cases(target, chat, prompt_rows(given, chat), Sampling(max_new_tokens=given.max_new_tokens), turns=1)
-    return record(target, [case.request for case in cases.pending], taps, batch_size)
+    return record(LocalTeacher(target), [case.request for case in cases.pending], taps, batch_size)
 
 
 def logged_steps(run: Path) -> list[dict[str, float]]:

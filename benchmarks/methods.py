@@ -33,6 +33,7 @@ from draftsmith.data.chat.format import ChatFormat
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.model_pair import load_pair
 from draftsmith.distill.store import Store
+from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.replay import Recording, Replayer
 from draftsmith.evaluate.trial import PLAIN, Trial
@@ -71,7 +72,7 @@ def trained(given: argparse.Namespace, target: Target, method: str, part: int = 
     recipe = with_defaults(recipe, choose_defaults(recipe, target, 1, None) | teaching_defaults(recipe, None, None))
     if not (folder := RunFolder(recipe)).published:
         # The features were cached in the dtype that the target teaches in.
-        store = Store(load_target(given.target, teaching_loading(recipe, target.loading)))
+        store = Store(LocalTeacher(load_target(given.target, teaching_loading(recipe, target.loading))))
         with folder.claimed({}, {}):
             shutil.copytree(written / "corpus", folder.corpus, dirs_exist_ok=True)
             train_on_corpus(recipe, store, folder, Ranks(), time.monotonic() + given.minutes * 60 / part)

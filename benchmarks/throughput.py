@@ -26,6 +26,7 @@ from draftsmith.decode.engine import Engine
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.jobs import run_jobs
 from draftsmith.distill.store import Store
+from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.doctor.timing import matmul_rate, timed
 from draftsmith.models.fast_paths.arithmetic import fast_float32, prefers_bfloat16
 from draftsmith.models.footprint import active_weights
@@ -101,7 +102,9 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as name:
         folder, taps = Path(name), trainee.drafter.taps
-        generator = DataGenerator(store := Store(target, name), chat, recipe.answering, recipe.data.max_length, taps)
+        generator = DataGenerator(
+            store := Store(LocalTeacher(target), name), chat, recipe.answering, recipe.data.max_length, taps
+        )
         examples, answered, operations, seconds = write(generator, rows, slots, taps)
         peaks.append(best_rate(device))
 

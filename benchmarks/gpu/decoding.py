@@ -11,6 +11,7 @@ from draftsmith.decode.engine import Engine
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.jobs import run_jobs
 from draftsmith.distill.store import Store
+from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.doctor.bench import Bench
 from draftsmith.doctor.decoding import path_of, step_prompt, without_capture
 from draftsmith.doctor.figures import Figure
@@ -36,7 +37,10 @@ def stock_step(bench: Bench) -> Figure:
 def writing(bench: Bench) -> Figure:
     """As a run with online features writes its data: from the prompts' text to the answers' files."""
     target, size = bench.target, bench.size
-    store, engine = Store(target, str(bench.scratch), keeps_features=False), Engine(target, slots=size.writers)
+    store, engine = (
+        Store(LocalTeacher(target), str(bench.scratch), keeps_features=False),
+        Engine(target, slots=size.writers),
+    )
     sampling = Sampling(max_new_tokens=size.answer, seed=0, **_SAMPLING)
     generator = DataGenerator(store, ChatFormat(target.tokenizer), sampling, size.prompt + size.answer)
 

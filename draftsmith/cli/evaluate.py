@@ -34,7 +34,14 @@ def evaluate(
     turns: Annotated[int | None, typer.Option(help="The most turns of each conversation. By default all.")] = None,
     acceptance_only: AcceptanceOnly = False,
     endpoint: Annotated[
-        str | None, typer.Option(metavar="URL", help=f"Compare with the acceptance in this server of {ENGINE_NAMES}.")
+        str | None,
+        typer.Option(
+            metavar="URL",
+            help=f"A server of {ENGINE_NAMES} with this drafter, whose acceptance is read. Or a served teacher.",
+        ),
+    ] = None,
+    shared_dir: Annotated[
+        str | None, typer.Option(help="Where a teacher at --endpoint writes. By default, as in the drafter's run.")
     ] = None,
     baseline_endpoint: Annotated[
         str | None, typer.Option(metavar="URL", help="The same engine without a drafter, to time --endpoint against.")
@@ -64,6 +71,7 @@ def evaluate(
         turns=turns,
         acceptance_only=acceptance_only,
         endpoint=endpoint,
+        shared_dir=shared_dir,
         baseline_endpoint=baseline_endpoint,
         concurrency=numbers(concurrency, int),
         engine=engine,

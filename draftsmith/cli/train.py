@@ -35,29 +35,34 @@ def train(
     engine: Annotated[
         str | None, typer.Option(help=f"{ENGINE_NAMES}: train what it serves, and predict its speedup.")
     ] = None,
+    endpoint: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="A vLLM server that runs the target, in place of the trainer. Repeatable."),
+    ] = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the target's own code.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")] = False,
     hardware: Annotated[str | None, typer.Option(help="With --dry-run: plan for this GPU, such as h100.")] = None,
-    gpus: Annotated[int | None, typer.Option(min=1, help="With --dry-run: plan for this many devices.")] = None,
+    gpus: Annotated[int | None, typer.Option(min=1, help="With --dry-run: plan for this many devices in all.")] = None,
+    nodes: Annotated[int | None, typer.Option(min=1, help="With --dry-run: the machines that they are in.")] = None,
 ) -> None:
     """Write data, train a drafter, and measure it on held-out prompts. The same command resumes."""
     started = time.monotonic()
     reuse_freed_memory()
-    if (hardware or gpus) and not dry_run:
+    if (hardware or gpus or nodes) and not dry_run:
         raise DraftsmithError(
-            "--hardware and --gpus go with --dry-run. A run uses the GPUs that `accelerate launch` gives it."
+            "--nodes, --hardware and --gpus go with --dry-run. A run uses the GPUs that `accelerate launch` gives it."
         )
     from draftsmith.train.recipe import Recipe
     from draftsmith.train.recipe_file import parse_assignment
 
     flags = {"target": target, "method": method, "data.sources": data, "minutes": minutes, "out": out}
-    flags |= {"engine": engine, "loading.trust_remote_code": trust_remote_code or None}
+    flags |= {"engine": engine, "teacher.endpoints": endpoint, "loading.trust_remote_code": trust_remote_code or None}
     overrides = dict(map(parse_assignment, assignments or ()))
     loaded = Recipe.load(recipe, overrides | {key: value for key, value in flags.items() if value is not None})
     if dry_run:
         from draftsmith.pipeline.planning.dry_run import describe_plan
 
-        for heading, text in describe_plan(loaded, hardware, gpus).items():
+        for heading, text in describe_plan(loaded, hardware, gpus, nodes).items():
             print(f"{heading:<12}{printable(text)}")
         return
 

@@ -54,12 +54,13 @@ class ModelPair:
 
 def load_pair(
     target: str | LoadedModel | Target | None,
-    drafter: str,
+    drafter: str | DrafterFolder,
     speculation: Speculation,
     loading: Loading,
     pair_config: PairConfig = _DEFAULT_PAIR_CONFIG,
 ) -> ModelPair:
-    folder = None if drafter in (NONE, NGRAM) else DrafterFolder.open(drafter, loading.trust_remote_code)
+    folder = open_drafter(drafter, loading) if isinstance(drafter, str) else drafter
+    drafter = drafter if isinstance(drafter, str) else drafter.name
     if pair_config.contrastive_beta and folder is None:
         raise _no_amateur(drafter)
     if target is None:
@@ -91,6 +92,11 @@ def load_pair(
             target, contrast=Contrast(model.lm, pair_config.contrastive_alpha, pair_config.contrastive_beta)
         )
     return ModelPair(target, model, speculation, folder, unadapted)
+
+
+def open_drafter(name: str, loading: Loading) -> DrafterFolder | None:
+    """Plain decoding and lookup have no folder."""
+    return None if name in (NONE, NGRAM) else DrafterFolder.open(name, loading.trust_remote_code)
 
 
 def drafter_name(drafter: Any) -> str:

@@ -114,6 +114,3 @@ def remaining_context(prompt: Sequence[int], target: Target) -> int:
             f"{target.context_length:,}, the answer included. Shorten the prompt."
         )
     return (target.context_length or 2**31) - len(prompt)
-
-
-room_after = remaining_context  # the name that evaluate/ imports

@@ -9,6 +9,7 @@ from typing import Any
 
 from draftsmith.data.rows import Example
 from draftsmith.distill.store import Store
+from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.doctor.bench import Bench
 from draftsmith.doctor.figures import Figure
 from draftsmith.doctor.limits import eagle3_token
@@ -68,7 +69,7 @@ def _parts(
     length, folder = batching.example, Path(mkdtemp(dir=bench.scratch))
     examples = [Example(tuple(bench.tokens(length)), (True,) * length) for _ in range(batching.batch // length)]
     Corpus.write(folder / "corpus", examples, ())
-    store = Store(bench.target, str(folder), keeps_features=cached)
+    store = Store(LocalTeacher(bench.target), str(folder), keeps_features=cached)
     return Trainee(recipe, bench.target), Corpus(folder / "corpus"), store
 
 

@@ -9,7 +9,7 @@ from draftsmith.data.chat.template import TemplateRefusal
 from draftsmith.data.counts import Counts, listed, skipped_rows
 from draftsmith.data.limits import why_unreadable
 from draftsmith.data.rows import Message, Row
-from draftsmith.decode.sequence import Request, fits, room_after
+from draftsmith.decode.sequence import Request, fits, remaining_context
 from draftsmith.distill.turns import turns_to_answer
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.loading.target import Target
@@ -75,7 +75,7 @@ class Cases:
                 warn(f"{row.origin}: turn {turn + 1} and those after it do not fit the context, and are left out.")
                 return
             try:
-                room_after(prompt, self.target)
+                remaining_context(prompt, self.target)
             except DraftsmithError as error:
                 raise DraftsmithError(f"{row.origin}: {error}") from None
             question = history[-1]["content"] if history else self.target.tokenizer.decode(prompt)

@@ -24,6 +24,7 @@ from draftsmith.formats.folder import DrafterFolder
 from draftsmith.models.hardware import GPUS, gpu_of
 from draftsmith.models.loading.in_memory import LoadedModel
 
+USUAL_GPU = "h100"
 _CONCURRENCIES = 1, 8, 32, 128
 _USUAL_CONTEXT = 1024  # for results that do not record theirs
 _LARGEST_BATCH = 4096
@@ -63,7 +64,7 @@ def usual_hardware(engine: str | None, device: torch.device, gpus: int) -> str |
     """Return the GPUs in use. On a CPU, a drafter for an engine that needs a GPU is taken to be bound for an H100."""
     if name := next((name for name, gpu in GPUS.items() if gpu == gpu_of(device)), None):
         return f"{gpus}x{name}" if gpus > 1 else name
-    return "h100" if engine and not ENGINES[engine].serves_on_cpus and device.type == "cpu" else None
+    return USUAL_GPU if engine and not ENGINES[engine].serves_on_cpus and device.type == "cpu" else None
 
 
 def under_its_rule(engine: str | None, model: CostModel, chain: Mapping[str, Any]) -> CostModel:

@@ -14,6 +14,7 @@ _PERCENTILES = 50, 95, 99
 _REPEATED_TOKENS = 4
 _LOOPING, _LOOP_WINDOW = 0.5, 128  # of the 4-grams in so many tokens. Code and arithmetic repeat fewer
 FEWEST_PROMPTS = 5  # with fewer, a bootstrap interval is far too narrow
+UNTIMED = "tokens_per_second", "baseline_tokens_per_second", "speedup", "latency", "baseline_latency", "seconds"
 
 
 def counts(total: Stats) -> dict[str, Any]:
@@ -40,8 +41,7 @@ def figures(rows: Sequence[int], answers: Sequence[Generation], plain: Sequence[
     found = {"prompts": len(set(rows)), "turns": len(rows), **counts(total), "repetition": repetition(answers)}
     intervals = {"mean_accepted_length": interval(ratio(*lengths)), "speedup": None}
     if plain is None:
-        untimed = "tokens_per_second", "baseline_tokens_per_second", "speedup", "latency", "baseline_latency", "seconds"
-        return found | dict.fromkeys(untimed) | {"intervals": intervals}
+        return found | dict.fromkeys(UNTIMED) | {"intervals": intervals}
 
     baseline = sum((answer.stats for answer in plain), Stats())
     ours, theirs = (

@@ -9,6 +9,8 @@ from typing import Any
 from draftsmith.data.rows import Row
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.model_pair import ModelPair
+from draftsmith.distill.teacher import LocalTeacher, Teacher, Writer
+from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Case, Cases
 from draftsmith.evaluate.costs import step_costs
 from draftsmith.evaluate.deployment import Predictor, Serving, usual_hardware, why_no_prediction
@@ -44,6 +46,7 @@ class Procedure:
     training: dict[str, Any] | None = None  # what the run that is measured says of itself
     serving: Serving = Serving()  # noqa: RUF009  # it is frozen
     skipped: dict[str, Any] | None = None  # the rows that were left out before it, as in results
+    teacher: Teacher | None = None  # It writes the answers in place of our decoder.
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,19 @@ class Measured:
     costs: dict[str, Any] | None
     sampling: Sampling
     procedure: Procedure
+
+
+def replayed_on(teacher: Teacher, pair: ModelPair, procedure: Procedure) -> tuple[ModelPair, Procedure]:
+    """Return how to measure on a remote teacher's answers. Without a fixed draft, it is the chain that engines run."""
+    speculation, drafter = pair.speculation, pair.drafter
+    if not (drafter or speculation.lookup):
+        raise DraftsmithError("A teacher's answers are there to be replayed with a drafter. Name one.")
+    if not speculation.tree_size:
+        length = speculation.num_speculative_tokens or (chain_length(drafter) if drafter else _UNTIMED_TREE)
+        speculation = greedy_chain(length, lookup=bool(speculation.lookup))
+    batch_size = max(procedure.batch_size, UNTIMED_BATCH_SIZE)
+    procedure = replace(procedure, timed=False, batch_size=batch_size, teacher=teacher)
+    return replace(pair, target=teacher.target, speculation=speculation), procedure
 
 
 def run_trials(pair: ModelPair, rows: Sequence[Row], sampling: Sampling, procedure: Procedure) -> Measured:
@@ -105,9 +121,10 @@ def _trial(pair: ModelPair, rows: Sequence[Row], sampling: Sampling, procedure: 
 
 def _engines(
     pair: ModelPair, sampling: Sampling, procedure: Procedure, slots: int, with_chain: bool
-) -> dict[str, Engine]:
+) -> dict[str, Writer]:
     target, drafter = pair.target, pair.drafter
-    engines = {PLAIN: Engine(target, slots=slots, taps=drafter.taps if drafter and not procedure.timed else ())}
+    teacher = procedure.teacher or LocalTeacher(target)
+    engines = {PLAIN: teacher.writer(slots, drafter.taps if drafter and not procedure.timed else ())}
     for name, speculation in _proposers(pair, procedure.timed).items():
         own = None if name == "lookup" else drafter
         replays = not procedure.timed and can_replay(speculation, sampling, own is not None)

@@ -15,6 +15,7 @@ from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Generation, Request
 from draftsmith.decode.state import Rows
 from draftsmith.decode.verifier import Verifier
+from draftsmith.distill.teacher import Teacher
 from draftsmith.evaluate.stopping import Drafts, top_probability
 from draftsmith.heads.base import Drafter
 from draftsmith.models.attention.metadata import AttentionMetadata
@@ -49,9 +50,10 @@ class Recording:
         return Features(hidden, streams[:, [self.taps.index(tap) for tap in taps]].flatten(1))
 
 
-def record(target: Target, requests: Sequence[Request], taps: Sequence[int], batch_size: int) -> list[Recording]:
-    engine = Engine(target, slots=min(batch_size, len(requests)), taps=taps)
-    return [Recording.of(each, taps) for each in engine.run([replace(each, keep_features=True) for each in requests])]
+def record(teacher: Teacher, requests: Sequence[Request], taps: Sequence[int], batch_size: int) -> list[Recording]:
+    writer = teacher.writer(min(batch_size, len(requests)), taps)
+    answers = writer.run([replace(request, keep_features=True) for request in requests])
+    return [Recording.of(answer, taps) for answer in answers]
 
 
 def can_replay(speculation: Speculation, sampling: Sampling, has_drafter: bool) -> bool:

@@ -271,6 +271,15 @@ class Served(TypedDict):
     by_concurrency: NotRequired[Annotated[list[Race], about("The timings, with `--baseline-endpoint`.")]]
     costs: NotRequired[Annotated[list[ServedCosts], about("The costs that were stored.")]]
     stops_early: NotRequired[Annotated[bool, about("Whether it stopped drafts where the drafter was unsure.")]]
+    alone: NotRequired[
+        Annotated[
+            bool,
+            about(
+                "The target was not loaded, so the figures at the top are the engine's too, and `repetition` was not "
+                "measured."
+            ),
+        ]
+    ]
 
 
 class BestChain(TypedDict):

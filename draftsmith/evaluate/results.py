@@ -132,6 +132,11 @@ class Evaluation:
         return {name: printable(value) for name, value in rows.items()}
 
     @property
+    def is_the_engines(self) -> bool:
+        """Whether every figure comes from an engine's counters, and none from our decoder."""
+        return bool(self.served and self.served.get("alone"))
+
+    @property
     def credited(self) -> dict[str, Any]:
         """The headline. Results that were stored without one count every answer."""
         return dict(self.headline or {"by_proposer": self.by_proposer, "chain": self.chain, "gain_over_lookup": None})

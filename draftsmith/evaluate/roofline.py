@@ -19,6 +19,7 @@ from draftsmith.heads.methods.draft_model import DraftModel
 from draftsmith.models.footprint import Work
 from draftsmith.models.hardware import GPUS, Gpu
 from draftsmith.models.loading.in_memory import LoadedModel
+from draftsmith.models.loading.outer_layers import load_outer_layers
 from draftsmith.models.loading.target import load_target
 from draftsmith.models.model import CausalLM
 from draftsmith.options.loading import Loading
@@ -79,7 +80,7 @@ class Roofline:
     def of(cls, folder: DrafterFolder, source: str | LoadedModel, trust_remote_code: bool = False) -> Self:
         """It reads configs, and no weight of the target."""
         loading = Loading(dtype="bfloat16", trust_remote_code=trust_remote_code).shapes_only()
-        target = load_target(source, loading)
+        target = load_outer_layers(source, loading) if isinstance(source, str) else load_target(source, loading)
         if not (kind := HEADS.get(folder.method)):
             return cls(
                 Work.in_engine(target.lm), Work.in_engine(load_target(str(folder.path or folder.name), loading).lm)

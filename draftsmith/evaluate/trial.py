@@ -3,12 +3,13 @@
 import gc
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from draftsmith.decode.engine import Engine, share_memory
 from draftsmith.decode.sequence import Generation, Request
+from draftsmith.distill.teacher import Writer
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Case, Cases
 from draftsmith.evaluate.replay import Recording, Replayer
@@ -40,7 +41,7 @@ class Setup:
 class Trial:
     """`engines` holds `PLAIN`. Each `Replayer` among them replays what the engine named `recorder` wrote."""
 
-    engines: dict[str, Engine]
+    engines: Mapping[str, Writer]
     recorder: str = PLAIN
     setups: dict[str, Setup] = field(default_factory=dict)
     cases: list[Case] = field(default_factory=list)
@@ -50,7 +51,8 @@ class Trial:
 
     def run(self, cases: Cases, batch_size: int, deadline: float | None = None) -> None:
         """Decode all the cases, or as many as fit before `deadline`. Then let go of the engines and their KV pools."""
-        share_memory(self.engines.values())
+        local = {name: engine for name, engine in self.engines.items() if isinstance(engine, Engine)}
+        share_memory(local.values())
         first, self.skipped = cases.pending[0], cases.skipped
         brief = first.request.sampling.model_copy(update={"max_new_tokens": _WARM_UP_TOKENS})
         self._answer([replace(first.request, prompt=first.request.prompt[-16:], sampling=brief)], 0, None)
@@ -72,7 +74,8 @@ class Trial:
                 # A further batch of an untimed trial cannot be given up, and needs at least its prefill.
                 if deadline and now + (now - began) / batches * self._only_replays > deadline:
                     break
-        self.setups = {name: Setup.of(engine) for name, engine in self.engines.items()}
+        self.setups = {name: Setup.of(engine) for name, engine in local.items()}
+        del local
         on_gpu, self.engines = self.engines[PLAIN].target.lm.device.type == "cuda", {}
         if on_gpu:
             gc.collect()
@@ -117,14 +120,15 @@ def _is_replayable(answer: Generation) -> bool:
     return bool(answer.sources) and sum(map(len, answer.features)) == len(answer.tokens) - 1
 
 
-def _decode(engine: Engine, requests: Sequence[Request], deadline: float | None, fewest: int) -> list[Generation]:
+def _decode(engine: Writer, requests: Sequence[Request], deadline: float | None, fewest: int) -> list[Generation]:
     """As `Engine.run`, but it stops at the deadline once every running answer has the `fewest` tokens."""
     generations = [engine.add(request) for request in requests]
     while len(engine):
         if errors := [generation.error for generation in engine.step() if generation.error]:
             raise DraftsmithError(errors[0])
         late = deadline and time.monotonic() > deadline
-        if late and all(len(generation.sources) >= fewest for generation in engine.scheduler.running):
+        running = engine.scheduler.running if isinstance(engine, Engine) else ()  # A server's answers come whole.
+        if late and all(len(generation.sources) >= fewest for generation in running):
             break
     for unfinished in engine.generations():
         engine.remove(unfinished)

@@ -57,6 +57,7 @@ class DrafterConfig(Schema):
     chat: ChatOptions
     answers: Answers | None  # None if another toolkit trained it
     adapts_target: bool = False  # a LoRA adapter for the target lies beside the weights
+    served_teacher: bool = False  # It learnt from a server, so its target may be too large to load.
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,10 @@ class DrafterFolder:
     @property
     def adapter(self) -> Path | None:
         return self.path / ADAPTER if self.path and self.config and self.config.adapts_target else None
+
+    @property
+    def served_teacher(self) -> bool:
+        return bool(self.config and self.config.served_teacher)
 
     def draft_vocab_size(self) -> int | None:
         """Return the size of a head's draft vocabulary, if it records one."""

@@ -76,6 +76,7 @@ class Drafter(nn.Module, ABC):
     layout: ClassVar[Layout | None] = None  # None if no other toolkit can run it
     unexportable: ClassVar[tuple[str, ...]] = ()  # options that no other toolkit has for this method
     auto_rank: ClassVar[int | None] = None  # `--method auto` tries the lowest first, and never one without a rank
+    needs_target_layers: ClassVar[bool] = False  # If so, it cannot learn from a served teacher.
     gpu_sizes: ClassVar[tuple[GpuSize, ...]] = ()  # the largest first
     learning_rate: ClassVar[float]
     optimizer: ClassVar[str] = "adamw"

@@ -12,7 +12,7 @@ from draftsmith.models.sizes import splittable_heads
 
 def family_of(lm: CausalLM) -> str:
     """Return transformers' name for the language model's architecture, such as `qwen3`."""
-    return lm.config.model_type
+    return getattr(lm.config, "stands_in", None) or lm.config.model_type
 
 
 def loading_class(lm: CausalLM) -> str:

@@ -31,6 +31,7 @@ GPUS = {
     "l4": Gpu("L4", 22 * _GIB, 0.3e12, 121e12, (8, 9)),
     "rtx-4090": Gpu("RTX 4090", 23 * _GIB, 1.008e12, 165e12, (8, 9)),
 }
+GPUS_OF_A_MACHINE = 8
 _UNLISTED = GPUS["l40s"]  # whose speed stands in for that of any other GPU
 
 
@@ -53,6 +54,7 @@ class Hardware:
     gpu: Gpu | None  # None where there is no CUDA
     devices: int  # GPUs, or else processes
     memory: float  # bytes of each device that the run may take
+    nodes: int = 1  # The devices are spread over this many machines.
 
     @classmethod
     def named(cls, name: str, devices: int = 1) -> Self:

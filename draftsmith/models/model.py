@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +53,8 @@ class Features:
 
 class CausalLM(nn.Module):
     """Wraps a target or a draft model. Once wrapped, the model attends only through an `Attention` object."""
+
+    has_layers: ClassVar[bool] = True  # It is false if the layers were left on the meta device, for a server to run.
 
     def __init__(self, model: Any) -> None:
         super().__init__()

@@ -105,10 +105,9 @@ def _rope(config: Any) -> dict[str, Any]:
 @torch.no_grad()
 def final_gain(lm: CausalLM) -> Tensor:
     """Return the gain [width] of the target's final norm, however its family stores that gain."""
-    norms = [part for part in lm.backbone.children() if "Norm" in type(part).__name__]
-    norms = [norm for norm in norms if getattr(norm, "weight", None) is None or len(norm.weight) == lm.width]
+    norm = lm.final_norm
     signs = (-1.0) ** torch.arange(lm.width)
-    if not norms or getattr(norms[-1], "weight", None) is None:
+    if getattr(norm, "weight", None) is None:
         return signs.abs()
-    signs = signs.to(norms[-1].weight)
-    return ((norms[-1](signs) - norms[-1](-signs)) / 2 * signs).float()
+    signs = signs.to(norm.weight)
+    return ((norm(signs) - norm(-signs)) / 2 * signs).float()

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -12,27 +13,32 @@ from torch import nn
 
 from draftsmith.data.rows import Row
 from draftsmith.data.source import Reader, Source, evenly_spaced, reader_of, skipped_in_reading
-from draftsmith.decode.model_pair import ModelPair, drafter_name, load_pair
+from draftsmith.decode.model_pair import ModelPair, drafter_name, load_pair, open_drafter
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.heldout import invent_rows
 from draftsmith.distill.store import Store
+from draftsmith.distill.teacher import LocalTeacher, Teacher
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Cases
+from draftsmith.evaluate.counted import counted_by_the_engine
 from draftsmith.evaluate.deployment import Serving, usual_hardware
 from draftsmith.evaluate.engine_costs import DrafterShape, hardware_name
 from draftsmith.evaluate.machine import device_name
-from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE, Procedure, evaluation_of, run_trials
+from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE, Procedure, evaluation_of, replayed_on, run_trials
 from draftsmith.evaluate.replay import greedy_chain
 from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.evaluate.roofline import Roofline
 from draftsmith.evaluate.served import Servers, Subject
+from draftsmith.evaluate.trial import Trial
 from draftsmith.files import output_path, writing
+from draftsmith.formats import USUAL_ENGINE
 from draftsmith.formats.design import Design
 from draftsmith.formats.folder import HELD_OUT, DrafterFolder
 from draftsmith.models.loading.checkpoint import lineage
 from draftsmith.models.loading.in_memory import either, target_source
 from draftsmith.options import Options
 from draftsmith.options.decoding import LARGEST_BATCH, Sampling
+from draftsmith.pipeline.measured_target import target_to_measure, teacher_at
 from draftsmith.progress import log, warn, warning_once
 from draftsmith.report.outputs import BLIND_TEST, save_outputs
 from draftsmith.report.page import REPORT
@@ -59,6 +65,7 @@ def evaluate_drafter(
     turns: int | None = None,
     acceptance_only: bool = False,
     endpoint: str | None = None,
+    shared_dir: str | PathLike[str] | None = None,
     baseline_endpoint: str | None = None,
     concurrency: Sequence[int] = (),
     engine: str | None = None,
@@ -70,7 +77,8 @@ def evaluate_drafter(
 
     `target`, `model`, `tokenizer` and `options` are those of `Decoder.from_pretrained` and `Decoder.generate`. `data`,
     or `dataset`, is a file, a folder, a Hub id or a `datasets.Dataset`. Without it, the prompts are the drafter's
-    held-out ones, or else the target writes some.
+    held-out ones, or else the target writes some. `endpoint` is a server that runs the drafter, or a teacher that
+    writes hidden states to `shared_dir`.
     """
     name, given, folder = drafter_name(drafter), Options.of(options), None if out is None else output_path(out)
     if any(number is not None and number < 1 for number in (batch_size, limit, turns)):
@@ -81,6 +89,8 @@ def evaluate_drafter(
         raise DraftsmithError("data= and dataset= mean the same. Give one of them.")
     if folder and (taken := [folder / file for file in (RESULTS, REPORT, BLIND_TEST) if (folder / file).exists()]):
         raise DraftsmithError(f"{taken[0]} holds other results. Choose another --out, or remove the file.")
+    if shared_dir is not None and endpoint is None:
+        raise DraftsmithError("--shared-dir is where a teacher writes hidden states. Name the teacher with --endpoint.")
     serving, servers = Serving(engine, hardware), Servers.named(endpoint, baseline_endpoint, concurrency)
     check_trackers(["wandb"] if wandb else [])
 
@@ -88,7 +98,9 @@ def evaluate_drafter(
     reader = None if data is None else reader_of(data)
     rows = read_rows(reader, limit) if reader else own_rows(name, None, limit)
     source = target_source(either(target, model), tokenizer, given.loading.trust_remote_code)
-    pair = load_pair(source, name, given.speculation, given.loading, given.pair_config)
+    opened = open_drafter(name, given.loading)
+    measured = target_to_measure(source, opened, given.loading, has_server=endpoint is not None)
+    pair = load_pair(measured, opened or name, given.speculation, given.loading, given.pair_config)
     if endpoint is not None and (pair.target.contrast or pair.target.ranks > 1):
         raise DraftsmithError("--endpoint compares ordinary decoding in one process. Leave out the other options.")
     if engine and pair.folder:
@@ -97,6 +109,13 @@ def evaluate_drafter(
     procedure = Procedure(
         batch_size, not acceptance_only, turns, serving=serving, skipped=skipped_in_reading([reader] if reader else [])
     )
+    if endpoint is not None and (teacher := teacher_at(endpoint, shared_dir, pair)):
+        with closing(teacher):
+            if baseline_endpoint is not None:
+                raise DraftsmithError("--endpoint is a teacher, and timing needs a server that runs the drafter.")
+            procedure = replace(procedure, serving=replace(serving, engine=engine or USUAL_ENGINE))
+            pair, procedure = replayed_on(teacher, pair, procedure)
+            return _evaluate(pair, name, rows, limit, given.sampling, procedure, None, folder, wandb)
     return pair.target.lm.lead(
         lambda: _evaluate(pair, name, rows, limit, given.sampling, procedure, servers, folder, wandb)
     )
@@ -118,16 +137,20 @@ def _evaluate(
             folder.mkdir(parents=True, exist_ok=True)
 
     quick = not rows and limit is None
-    rows = rows or self_written(pair, limit or _QUICK_PROMPTS)
+    rows = rows or self_written(pair, limit or _QUICK_PROMPTS, procedure.teacher)
     sampling = evaluation_sampling(pair, options)
     if servers:
         # Ours then drafts as the engine did, for comparison.
-        requests = [case.request for case in Cases(pair.target, pair.chat, rows, sampling, 1).pending]
+        cases = Cases(pair.target, pair.chat, rows, sampling, 1)
+        requests = [case.request for case in cases.pending]
         adapted = len(lineage(pair.target.identity.pinned)) > 1
         served = servers.measure(requests, adapted, _subject(pair, procedure.serving.hardware))
         length = served["num_speculative_tokens"]
         length = min(length, pair.drafter.max_depth or length) if pair.drafter else length
         pair = replace(pair, speculation=greedy_chain(length, lookup=not pair.drafter))
+        if not pair.target.lm.has_layers:
+            evaluation = counted_by_the_engine(pair, name, cases, served, procedure.skipped or {})
+            return _published(evaluation, None, folder, wandb)
         procedure = replace(procedure, timed=False, turns=1, served=served)
     elif quick:
         procedure = replace(procedure, deadline=time.monotonic() + _QUICK_SECONDS)
@@ -155,9 +178,12 @@ def measure(
     wandb: bool,
 ) -> Evaluation:
     measured = run_trials(pair, rows, sampling, procedure)
-    evaluation = evaluation_of(measured, pair, name)
+    return _published(evaluation_of(measured, pair, name), measured.trial, folder, wandb)
+
+
+def _published(evaluation: Evaluation, trial: Trial | None, folder: Path | None, wandb: bool) -> Evaluation:
     if folder:
-        save_outputs(folder, evaluation, measured.trial)
+        save_outputs(folder, evaluation, trial)
     if wandb:
         send_results("eval", evaluation.settings, [evaluation.to_dict()], folder)
     return evaluation
@@ -188,8 +214,12 @@ def evaluation_sampling(pair: ModelPair, given: dict[str, Any]) -> Sampling:
     return Sampling.resolve(recorded_sampling(pair.folder) | given, pair.target.generation_config)
 
 
-def self_written(pair: ModelPair, count: int) -> list[Row]:
+def self_written(pair: ModelPair, count: int, teacher: Teacher | None = None) -> list[Row]:
+    if not (teacher or pair.target.lm.has_layers):
+        raise DraftsmithError("The drafter has no held-out prompts. Give some with --data.")
     log(f"No --data was given, so the target writes {count} prompts.")
     target = pair.original()  # whose cache it is
-    generator = DataGenerator(Store(target, None), pair.chat, Sampling(seed=0), target.context_length or 2048)
+    generator = DataGenerator(
+        Store(teacher or LocalTeacher(target)), pair.chat, Sampling(seed=0), target.context_length or 2048
+    )
     return invent_rows(generator, "evaluation", count, batch_size=count)

@@ -31,9 +31,11 @@ from draftsmith.heads.methods.native_mtp import NativeMtp, checkpoint_of
 from draftsmith.hub.card import card_header, copy_licence, markdown_table, model_card
 from draftsmith.hub.upload import claim_repo, upload
 from draftsmith.models.loading.checkpoint import lineage
-from draftsmith.models.loading.target import Target, load_target
+from draftsmith.models.loading.target import Target
+from draftsmith.models.model import Features
 from draftsmith.options.decoding import Speculation
 from draftsmith.options.loading import Loading
+from draftsmith.pipeline.measured_target import target_to_export
 from draftsmith.pipeline.publishable import publishable_config, publishable_recipe
 from draftsmith.pipeline.run.folder import RECIPE
 from draftsmith.progress import log, warn, warning_once
@@ -99,7 +101,7 @@ def export_drafter(
         )
     check_base_model(name, base_model, pushing=push is not None)
     repo = None if push is None else claim_repo(push, public, name, base_model)
-    loaded = load_target(name, settings)
+    loaded = target_to_export(name, source, settings)
     return export_loaded(
         source, loaded, format, folder, repo, base_model, serving, num_speculative_tokens, drafter_file_type
     )
@@ -263,9 +265,11 @@ def _copy_adapter(source: Path, destination: Path, target: str) -> None:
 
 @torch.no_grad()
 def _probe(drafter: Drafter, target: Target) -> torch.Tensor:
-    """The logits of two drafts on fixed tokens: [draft tokens, draft vocabulary]."""
+    """Return the logits [draft tokens, draft vocabulary] of two drafts. Fixed random states stand for the target's."""
     tokens = tuple(index * 37 % min(len(target.tokenizer), 1000) for index in range(_PROBE_TOKENS))
-    features = target.lm.forward_full([tokens[:-1]], drafter.taps)
+    width, seeded = target.lm.width, torch.Generator().manual_seed(0)
+    states = torch.randn(len(tokens) - 1, (1 + len(drafter.taps)) * width, generator=seeded)
+    features = Features(*states.to(target.lm.device, target.lm.dtype).tensor_split([width], dim=1))
     forced = tokens[1 : min(drafter.max_depth or 3, 3)]
     return torch.cat([chain_logits(drafter, tokens[: end + 1], features[:end], forced) for end in (8, len(features))])
 

@@ -14,6 +14,7 @@ from draftsmith.decode.model_pair import NGRAM, NONE, ModelPair, drafter_name, l
 from draftsmith.decode.sequence import Generation
 from draftsmith.decode.stats import Stats
 from draftsmith.decode.stopwatch import Stopwatch
+from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.cost_model import LONGEST, CostModel
@@ -190,7 +191,7 @@ class _Bench:
     def _recordings(self, target: Target, cases: Cases) -> list[Recording]:
         requests = [case.request for case in cases.pending]
         if self._recorded[0] != (key := (id(target), requests)):
-            self._recorded = key, record(target, requests, self.taps, UNTIMED_BATCH_SIZE)
+            self._recorded = key, record(LocalTeacher(target), requests, self.taps, UNTIMED_BATCH_SIZE)
         return self._recorded[1]
 
     def _predicted_speedup(

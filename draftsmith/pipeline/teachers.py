@@ -2,18 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Self
 
 from draftsmith.distill.served.launch import Launch
 from draftsmith.distill.served.teacher import ServedTeacher
 from draftsmith.distill.students import CUT, StudentOptions
 from draftsmith.distill.teacher import LocalTeacher, Teacher
 from draftsmith.errors import DraftsmithError, UnsupportedModel
-from draftsmith.evaluate.roofline import Machine, Work
+from draftsmith.evaluate.roofline import Machine
 from draftsmith.heads import HEADS
+from draftsmith.models.footprint import Work
 from draftsmith.models.hardware import Gpu, gpu_of
 from draftsmith.models.loading.in_memory import LoadedModel
 from draftsmith.models.loading.outer_layers import load_outer_layers
 from draftsmith.models.loading.target import Target, load_target
+from draftsmith.models.model import CausalLM
 from draftsmith.options.loading import Loading
 from draftsmith.train.recipe import Recipe
 
@@ -21,6 +25,28 @@ SERVE_IT = (
     "If vLLM serves this model, train with --endpoint, which never loads its layers. With --dry-run, that prints the "
     "server's command (docs/served-teacher.md)."
 )
+_SERVER_MEMORY_SHARE = 0.9  # vLLM takes this much of its GPUs by default.
+
+
+@dataclass(frozen=True)
+class TeacherServer:
+    """The plan for one server: the fewest GPUs of a kind that hold the target as it is stored."""
+
+    work: Work
+    machine: Machine
+
+    @classmethod
+    def on(cls, gpu: Gpu, lm: CausalLM) -> Self:
+        return cls(work := Work.in_engine(lm), Machine(gpu).holding(work))
+
+    @property
+    def gpus(self) -> int:
+        return self.machine.count or 1
+
+    def sequences(self, context: int) -> float:
+        """Return how many sequences of this length its KV cache holds."""
+        room = _SERVER_MEMORY_SHARE * self.gpus * self.machine.gpu.memory - self.work.weights_read()
+        return room / (context * self.work.kv_bytes + self.work.state_bytes)
 
 
 def load_for(recipe: Recipe, loading: Loading, loaded_model: LoadedModel | None = None, replicas: int = 1) -> Target:
@@ -49,9 +75,9 @@ def teacher_for(recipe: Recipe, target: Target, taps: Sequence[int]) -> Teacher:
 def launch_for(recipe: Recipe, target: Target, taps: Sequence[int], gpu: Gpu | None) -> Launch:
     """The servers are taken to have the same kind of GPU as the trainer."""
     data, lm = recipe.data, target.lm
-    gpus = Machine(gpu).holding(Work.of_model(lm)).count if gpu else None
+    gpus = TeacherServer.on(gpu, lm).gpus if gpu else 1
     longest = min(data.max_length, lm.context_length or data.max_length)
-    return Launch(target, taps, recipe.teacher.folder, longest, data.max_new_tokens, gpus or 1)
+    return Launch(target, taps, recipe.teacher.folder, longest, data.max_new_tokens, gpus)
 
 
 def check_teacher(recipe: Recipe, loaded_model: LoadedModel | None = None) -> None:

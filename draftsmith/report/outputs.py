@@ -12,11 +12,11 @@ from draftsmith.report.spreadsheet import write_csv
 BLIND_TEST, BLIND_KEY = "ab-test.csv", "ab-key.csv"
 
 
-def save_outputs(folder: Path, evaluation: Evaluation, trial: Trial) -> None:
+def save_outputs(folder: Path, evaluation: Evaluation, trial: Trial | None) -> None:
     """The results come last, since they mark the work as done. A failure leaves nothing in a second try's way."""
     new = [file for name in (BLIND_TEST, BLIND_KEY, REPORT) if not (file := folder / name).exists()]
     try:
-        if not evaluation.settings["acceptance_only"]:
+        if trial and not evaluation.settings["acceptance_only"]:
             _write_blind_test(folder, trial)
         write_report(folder, evaluation)
         evaluation.save(folder)

@@ -79,9 +79,8 @@ def _served(timed: list[dict[str, Any]]) -> Table:
 def _by_proposer(results: Evaluation) -> Table:
     groups = {PROPOSERS[name]: group for name, group in results.credited["by_proposer"].items()}
     baseline = next(iter(groups.values()), results.to_dict())["baseline_tokens_per_second"]
-    table = _of_groups(
-        "in Draftsmith's decoder" if results.deployment or results.served else "", groups, bool(baseline)
-    )
+    place = "in the engine" if results.is_the_engines else "in Draftsmith's decoder"
+    table = _of_groups(place if results.deployment or results.served else "", groups, bool(baseline))
     plain = [] if not baseline else [["plain decoding", "1.00", "", f"{baseline:.1f}", "1.00×"]]
     return Table(table.headings, plain + table.rows)
 

@@ -17,10 +17,14 @@ _ROUNDING = 2  # times the noise that was seen, which is the largest of only a f
 
 def verdict(results: Evaluation) -> str:
     if served := results.served:
-        return (
+        theirs = (
             f"{engine_title(served.get('engine'), 'The engine')} makes {served['mean_accepted_length']:.2f} tokens "
-            f"per round with a chain of {served['num_speculative_tokens']}, in {served['rounds']:,} rounds. "
-            f"Draftsmith's decoder makes {results.mean_accepted_length:.2f}, in {results.rounds:,}."
+            f"per round with a chain of {served['num_speculative_tokens']}, in {served['rounds']:,} rounds."
+        )
+        if served.get("alone"):
+            return theirs
+        return (
+            f"{theirs} Draftsmith's decoder makes {results.mean_accepted_length:.2f}, in {results.rounds:,}."
             + " The engine stops a draft where the drafter is unsure, and so makes fewer."
             * served.get("stops_early", 0)
         )
@@ -71,7 +75,7 @@ def conditions(results: Evaluation) -> str:
         *([f"batch {settings['batch_size']}"] if settings["batch_size"] > 1 and results.speedup else []),
         *([f"chain of {settings['num_speculative_tokens']}"] if settings["num_speculative_tokens"] else []),
         *([f"{shape} of {settings['tree_size']}"] if settings["tree_size"] else []),
-        f"{environment['dtype']} on {environment['device']}",
+        *([] if results.is_the_engines else [f"{environment['dtype']} on {environment['device']}"]),
     ]
     return ", ".join(parts)
 

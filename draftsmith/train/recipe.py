@@ -19,6 +19,7 @@ from pydantic import (
 
 from draftsmith.data.chat.template import ChatOptions
 from draftsmith.data.source import Source
+from draftsmith.distill.served.options import TeacherOptions
 from draftsmith.distill.students import StudentOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats import ENGINES, FORMATS, NATIVE
@@ -118,6 +119,11 @@ class Data(Schema):
         default="auto",
         description="Whether the target's hidden states are cached on disk or computed again at every step. The loss "
         "is the same. `auto` caches them if they fit in half of the free space.",
+    )
+    feature_dtype: Literal["auto", "float8"] = Field(
+        default="auto",
+        description="How cached hidden states are stored. `auto` keeps the target's type. `float8` takes half of a "
+        "16-bit cache, with one scale for each token and layer.",
     )
     cache_dir: str | None = Field(
         default=None,
@@ -303,6 +309,9 @@ class Recipe(Schema):
         description="The run trains a drafter that this engine can serve, and reports its predicted speedup there.",
     )
     loading: Loading = Field(default=Loading(), description="Where the target runs, and in what precision.")
+    teacher: TeacherOptions = Field(
+        default=TeacherOptions(), description="vLLM servers that run the target, in place of the trainer."
+    )
     chat: ChatOptions = Field(
         default=ChatOptions(),
         description="What your traffic adds to every conversation. It applies whenever the target writes prompts or "

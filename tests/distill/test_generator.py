@@ -13,6 +13,7 @@ from draftsmith.distill.heldout import invent_rows, split_rows
 from draftsmith.distill.jobs import run_jobs
 from draftsmith.distill.steering import TOPICS
 from draftsmith.distill.store import Store
+from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.distill.turns import turns_to_answer
 from draftsmith.models.loading.target import load_target
 from draftsmith.options.decoding import Sampling
@@ -30,7 +31,7 @@ def row(*questions):
 def generator_for(target, options=None, tokenizer=None, longest=200, **sampling):
     chat = ChatFormat(tokenizer or target.tokenizer, options or ChatOptions())
     return DataGenerator(
-        Store(target), chat, Sampling(**{"max_new_tokens": 9, "seed": 0} | sampling), longest, taps=[1]
+        Store(LocalTeacher(target)), chat, Sampling(**{"max_new_tokens": 9, "seed": 0} | sampling), longest, taps=[1]
     )
 
 
@@ -76,7 +77,7 @@ def test_a_template_that_rewrites_its_history_keeps_each_turn_after_its_serving_
     (_,), ((prompt, written),) = map(turns, examples)
     assert target.tokenizer.decode(prompt).endswith("...<|im_end|>\n<|im_start|>user\ntwo<|im_end|>\n" + ASKED)
     assert written == tiny.greedy(tiny.stock(target.identity.id), prompt, 99)
-    assert all(Store(target).cached_features(examples, [1]))
+    assert all(Store(LocalTeacher(target)).cached_features(examples, [1]))
 
 
 def test_features_kept_while_writing_equal_those_computed_online(terse, monkeypatch):
@@ -85,10 +86,10 @@ def test_features_kept_while_writing_equal_those_computed_online(terse, monkeypa
     examples = answer(
         generator_for(target, max_new_tokens=60), row("a"), row("longer", "and", "more"), row("begun", "ended")
     )
-    online = Store(target, keeps_features=False).features(examples, [1])
+    online = Store(LocalTeacher(target), keeps_features=False).features(examples, [1])
 
     monkeypatch.setattr(target.lm, "forward_full", lambda *_: pytest.fail("the target ran again"))
-    kept = (store := Store(target)).features(examples, [1])
+    kept = (store := Store(LocalTeacher(target))).features(examples, [1])
 
     torch.testing.assert_close((kept.hidden, kept.tapped), (online.hidden, online.tapped), atol=1e-4, rtol=1e-4)
     (*_, stored) = sorted(file.stat().st_size for file in store.root.glob("features/*.bin"))
@@ -143,7 +144,9 @@ def test_chat_and_base_models_write_distinct_prompts_of_their_own(template, targ
 
 
 def test_steered_prompts_begin_with_the_openings_of_many_topics(target):
-    generator = DataGenerator(Store(target), ChatFormat(target.tokenizer), Sampling(seed=0), 200, steered=True)
+    generator = DataGenerator(
+        Store(LocalTeacher(target)), ChatFormat(target.tokenizer), Sampling(seed=0), 200, steered=True
+    )
     prompts = [each.messages[0]["content"] for each in invent_rows(generator, "training", 24, batch_size=24)]
     begun = {name for name, topic in TOPICS.items() for text in prompts if text.startswith(topic.openings)}
     assert len(begun) >= 5 and sum(topic.share for topic in TOPICS.values()) == pytest.approx(1)

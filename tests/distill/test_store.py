@@ -5,6 +5,7 @@ from datasets import Dataset
 from draftsmith.data.rows import NO_TURNS
 from draftsmith.distill import arrays
 from draftsmith.distill.store import Store
+from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.distill.tensors import TensorCache
 from draftsmith.models.loading.identity import digest
 from tests import tiny
@@ -14,20 +15,20 @@ EXAMPLES = [NO_TURNS.with_turn([2, 3], tiny.random_tokens(6, seed)) for seed in 
 
 
 def filled(target):
-    store = Store(target)
+    store = Store(LocalTeacher(target))
     for key, tokens in ANSWERS.items():
         store.save(key, tokens)
     return store
 
 
 def found(target):
-    store = Store(target)
+    store = Store(LocalTeacher(target))
     return {key: tokens for key in ANSWERS if (tokens := store.find(key)) is not None}
 
 
 def test_writers_share_a_folder_in_few_files_and_a_reader_follows_logs_into_shards(target, cache, monkeypatch):
     monkeypatch.setattr(arrays, "LOG_ROWS", 5)
-    writers, reader = [Store(target), Store(target)], Store(target)
+    writers, reader = [Store(LocalTeacher(target)), Store(LocalTeacher(target))], Store(LocalTeacher(target))
     for index, (key, tokens) in enumerate(ANSWERS.items()):
         writers[index % 2].save(key, tokens)
         reader._answers.refresh()
@@ -94,19 +95,19 @@ def test_a_damaged_shard_or_manifest_is_named_and_what_it_lost_can_be_saved_agai
     ],
 )
 def test_damaged_features_are_named_and_computed_again_once(damage, target, cache, capsys):
-    expected = Store(target).features(EXAMPLES, [1])
+    expected = Store(LocalTeacher(target)).features(EXAMPLES, [1])
     (file,) = cache.rglob("*.bin")
     damage(file)
 
-    again = Store(target).features(EXAMPLES, [1])
+    again = Store(LocalTeacher(target)).features(EXAMPLES, [1])
     torch.testing.assert_close((again.hidden, again.tapped), (expected.hidden, expected.tapped), atol=1e-4, rtol=1e-4)
     assert capsys.readouterr().err.count(f"{file} is damaged") == 1
-    assert all(Store(target).cached_features(EXAMPLES, [1]))
+    assert all(Store(LocalTeacher(target)).cached_features(EXAMPLES, [1]))
     assert not capsys.readouterr().err
 
 
 def test_a_rank_finds_the_features_that_another_computed_after_it_had_looked(target, cache):
-    first, second = Store(target), Store(target)
+    first, second = Store(LocalTeacher(target)), Store(LocalTeacher(target))
     assert second.cached_features(EXAMPLES, [1]) == [None] * 3
     first.features(EXAMPLES, [1])
     assert all(second.cached_features(EXAMPLES, [1]))
@@ -114,8 +115,8 @@ def test_a_rank_finds_the_features_that_another_computed_after_it_had_looked(tar
 
 
 def test_another_methods_taps_do_not_store_the_last_state_again(target, cache):
-    one = Store(target).features(EXAMPLES, [1])
-    Store(target).features(EXAMPLES, [2])
+    one = Store(LocalTeacher(target)).features(EXAMPLES, [1])
+    Store(LocalTeacher(target)).features(EXAMPLES, [2])
     assert sum(file.stat().st_size for file in cache.rglob("*.bin")) == 3 * one.hidden.nbytes
 
 

@@ -7,6 +7,7 @@ import torch
 
 from draftsmith.decode.model_pair import load_pair
 from draftsmith.decode.sequence import Request
+from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.evaluate.replay import Replayer, record
 from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.options.loading import Loading
@@ -33,7 +34,9 @@ def test_replay_and_real_decoding_give_equal_counts(drafter, speculation, temper
     requests = [Request(shared + tiny.random_tokens(40 * seed, seed), sampling) for seed in range(4)]
 
     real = pair.engine(1).run(requests)
-    replayed = Replayer(target, pair.drafter, pair.speculation, 3).replay(record(target, requests, (1, 2, 3), 2))
+    replayed = Replayer(target, pair.drafter, pair.speculation, 3).replay(
+        record(LocalTeacher(target), requests, (1, 2, 3), 2)
+    )
 
     assert [untimed(each.stats) for each in replayed] == [untimed(each.stats) for each in real]
     assert [each.sources for each in replayed] == [each.sources for each in real]
@@ -56,7 +59,7 @@ def test_replay_accepts_what_the_draft_model_itself_would_write(llama, target, n
     assert 5 < expected.count("drafter") < 28
 
     pair = load_pair(target, str(near_copy), Speculation(num_speculative_tokens=chain), Loading())
-    recordings = record(target, [Request(prompt, Sampling(max_new_tokens=length))], (), 1)
+    recordings = record(LocalTeacher(target), [Request(prompt, Sampling(max_new_tokens=length))], (), 1)
     (replayed,) = Replayer(target, pair.drafter, pair.speculation, 1).replay(recordings)
     assert replayed.sources[:-1] == expected[:-1]  # the last token ends a round, whoever proposed it
     assert (replayed.stats.accepted, replayed.stats.rounds) == (expected.count("drafter"), expected.count("target") - 1)

@@ -8,6 +8,7 @@ import torch
 from draftsmith import evaluate_drafter
 from draftsmith.decode.model_pair import load_pair
 from draftsmith.decode.sequence import Request
+from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.evaluate.cost_model import CostModel
 from draftsmith.evaluate.replay import Replayer, greedy_chain, record
 from draftsmith.evaluate.stopping import by_min_probability
@@ -37,7 +38,9 @@ def test_each_threshold_is_counted_as_llama_cpp_would_stop(execution, llama, nea
 
     pair = load_pair(llama, str(near_copy), greedy_chain(length), Loading(execution=execution))
     replayer = Replayer(pair.target, pair.drafter, pair.speculation, 3)
-    replayer.replay(record(pair.target, [Request(each, Sampling(max_new_tokens=14)) for each in prompts], (), 3))
+    replayer.replay(
+        record(LocalTeacher(pair.target), [Request(each, Sampling(max_new_tokens=14)) for each in prompts], (), 3)
+    )
     found = by_min_probability(list(replayer.drafts.values()))
     for row in found:
         kept = [(sum(takewhile(bool, (p >= row["min_probability"] for p in sure))), right) for sure, right in rounds]

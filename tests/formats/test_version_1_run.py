@@ -12,6 +12,7 @@ from draftsmith import DraftsmithError, Recipe, train_drafter
 from draftsmith.data.rows import Example
 from draftsmith.decode.engine import Engine
 from draftsmith.distill.store import Store
+from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.legacy import run_version_1 as version_1
 from draftsmith.models.loading.target import load_target
 from draftsmith.models.model import CausalLM
@@ -99,7 +100,7 @@ def test_an_empty_or_halved_corpus_is_refused_and_without_a_checkpoint_is_rebuil
 
 
 def test_zeroed_features_are_computed_again(capsys):
-    store = Store(load_target("target"), "cache")
+    store = Store(LocalTeacher(load_target("target")), "cache")
     expected = store.features(examples(), ()).hidden.clone()
     for file in Path("cache").rglob("*.safetensors"):
         save_file({"states": torch.zeros_like(load_file(file)["states"])}, file)

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from draftsmith.data.rows import Example
+from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.heads.batch import Batch
 from draftsmith.models.loading.target import load_target
 from draftsmith.train.priming import prime, priming_bytes, priming_examples
@@ -30,7 +31,7 @@ class OnlineStore:
     lock = threading.Lock()
 
     def __init__(self, target):
-        self.lm, self.calls = target.lm, []
+        self.lm, self.teacher, self.calls = target.lm, LocalTeacher(target), []
 
     def features(self, examples, taps, cached=None):
         self.calls.append(examples)

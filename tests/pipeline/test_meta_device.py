@@ -13,6 +13,7 @@ from draftsmith.decode.proposals.lookup import CONTINUATIONS
 from draftsmith.decode.sampling import SamplingMode
 from draftsmith.decode.tree import Shape
 from draftsmith.distill.store import Store
+from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.options.loading import Loading
 from draftsmith.pipeline.planning.dry_run import Plan
@@ -35,7 +36,7 @@ def watch_steps(recipe, length, steps, folder):
     trainee = Shapes(recipe, HALF).trainee(recipe.with_keys({"train.compile": True}))
     examples = [Example((2,) * size, tuple(at >= 8 for at in range(size))) for size in (16, length)]
     Corpus.write(folder / "corpus", examples, examples[:1])
-    store = Store(trainee.target, None)
+    store = Store(LocalTeacher(trainee.target), None)
     store.keeps_features = False
     loop = Loop(trainee, Corpus(folder / "corpus"), store, Ranks(), folder)
     ahead = loop.feed.steps(cycle(steps))

@@ -11,6 +11,7 @@ from torch.nn.attention import flex_attention
 
 from draftsmith.data.rows import Example
 from draftsmith.distill.store import Store
+from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.heads.batch import Batch, RowShape
 from draftsmith.heads.parts import masks
 from draftsmith.models.hardware import Gpu
@@ -62,7 +63,9 @@ def new_loop(llama, target, tmp_path):
         if overrides.get("method") == "draft-model":
             del sizes["drafter__draft_vocab_size"]
         trainee = Trainee(tiny.recipe(llama, tmp_path, **sizes | overrides), target)
-        return loop.Loop(trainee, Corpus(tmp_path / "corpus"), Store(target, keeps_features=False), Ranks(), tmp_path)
+        return loop.Loop(
+            trainee, Corpus(tmp_path / "corpus"), Store(LocalTeacher(target), keeps_features=False), Ranks(), tmp_path
+        )
 
     return make
 

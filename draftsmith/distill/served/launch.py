@@ -29,8 +29,8 @@ class Launch:
     target: Target
     taps: Sequence[int]
     folder: Path
-    longest: int  # This is the length of the run's longest example. The command leaves room for more when measuring.
-    answer_tokens: int
+    longest: int | None = None  # This is the length of a run's longest example.
+    answer_tokens: int = 0  # The command leaves room for this many more, since measuring does not cut answers.
     gpus: int = 1  # One server needs this many.
 
     @property
@@ -50,11 +50,12 @@ class Launch:
             "kv_role": "kv_producer",
             "kv_connector_extra_config": {"shared_storage_path": str(self.folder)},
         }
-        context = min(self.longest + self.answer_tokens, lm.context_length or 2**31)
         port = (urlsplit(url).port if url else None) or _USUAL_PORT
         words = ["vllm", "serve", identity.id, *["--revision", identity.revision] * bool(identity.revision)]
         words += ["--trust-remote-code"] * self.target.loading.trust_remote_code
-        words += ["--port", port] * (port != _USUAL_PORT) + ["--max-model-len", context]
+        words += ["--port", port] * (port != _USUAL_PORT)
+        if self.longest:
+            words += ["--max-model-len", min(self.longest + self.answer_tokens, lm.context_length or 2**31)]
         words += ["--tensor-parallel-size", self.gpus] * (self.gpus > 1)
         words += ["--served-model-name", identity.id, "-".join(map(str, [_ALIAS, *self.layers]))]
         words += ["--speculative-config", json.dumps(speculation), "--kv-transfer-config", json.dumps(transfer)]

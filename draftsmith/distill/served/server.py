@@ -1,7 +1,9 @@
 """One vLLM server that extracts hidden states. Every reply is checked against its request."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 
 from draftsmith.data.chat.template import ChatOptions
-from draftsmith.distill.endpoint import Endpoint
+from draftsmith.distill.endpoint import Endpoint, RowRefused
 from draftsmith.distill.served.launch import declared_layers
 from draftsmith.distill.served.shared_folder import BadServer, SharedFolder
 
@@ -49,6 +51,24 @@ class _Transfer(BaseModel):
 class _Completion(BaseModel):
     choices: list[_Choice] = Field(min_length=1)
     kv_transfer_params: _Transfer
+
+
+def writes_hidden_states(url: str, folder: Path, is_likely: bool) -> bool:
+    """Tell a teacher from a server that speculates. If that `is_likely`, and its names do not say, ask for a token."""
+    with closing(Endpoint(url, "", ChatOptions(), 1)) as endpoint:
+        names = [model["id"] for model in endpoint.models()]
+        if (declared := declared_layers(names)) or not is_likely:
+            return bool(declared)
+        endpoint.model = names[0]
+        with closing(SharedFolder(folder)) as shared, shared.request() as name:
+            try:
+                reply = endpoint.completion([0], 1, {"request_id": name, "return_token_ids": True})
+                file = _Completion.model_validate_json(reply.content).kv_transfer_params.hidden_states_path
+            except (RowRefused, ValidationError):
+                return False
+            with suppress(BadServer):  # The teacher's own checks report that.
+                shared.take(file)
+            return True
 
 
 class Server:

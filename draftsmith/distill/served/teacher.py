@@ -102,7 +102,7 @@ class ServedTeacher(Teacher):
         """The first server is examined against the target. Any other, or one that returns, must match its states."""
         server.introduce()
         needed = self.target.served_length or self.launch.longest
-        if (server.context_length or needed) < needed:
+        if needed and server.context_length and server.context_length < needed:
             raise BadServer(f"takes {server.context_length:,} tokens, and this run needs {needed:,} (data.max_length)")
         reply = server.ask(self._probe)
         if not self._signature:

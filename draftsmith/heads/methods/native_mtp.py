@@ -59,6 +59,7 @@ class NativeMtp(UnrolledHead):
     )
     Options = NativeMtpOptions
     layout = "mtp-module"
+    needs_target_layers = True
     unexportable = "draft_vocab_size", "train_output"
     auto_rank = 1
     gpu_sizes = ()

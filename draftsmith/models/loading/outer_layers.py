@@ -35,13 +35,15 @@ _IN_A_LAYER = re.compile(r"\.\d+(\.|$)")
 class OuterLayers(CausalLM):
     """It answers every question about the model's shape, embeds tokens and computes logits, but cannot run."""
 
+    has_layers = False
+
     def _take_over(self) -> None:
         """The layers never run, so they need no attention function of ours."""
 
     def forward(
         self, tokens: Tensor, attention: Attention, taps: Sequence[int] = (), positions: Tensor | None = None
     ) -> Features:
-        raise DraftsmithError("This needs the target's layers, which only its server has. Run it without --endpoint.")
+        raise DraftsmithError("This needs the target's layers, and only a server has them. Run it without --endpoint.")
 
 
 def load_outer_layers(name: str, loading: Loading) -> Target:

@@ -108,5 +108,5 @@ def _stand_in_config(name: str, stated: Mapping[str, Any]) -> Any:
     if base_width := stated.get("dim_model_base"):  # Under muP, logits shrink as the model is widened.
         kept["logits_scaling"] = width / base_width
     settings = {"bos_token_id": None, "eos_token_id": None} | sizes | kept
-    settings |= {"rope_parameters": rope | {"rope_theta": theta}, "stands_in": True}
+    settings |= {"rope_parameters": rope | {"rope_theta": theta}, "stands_in": stated.get("model_type") or "unknown"}
     return CONFIG_MAPPING["mixtral" if has_experts else "llama"].from_dict(settings)

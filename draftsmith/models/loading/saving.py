@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from draftsmith.models.loading.checkpoint import load_config
+from draftsmith.models.loading.checkpoint import lineage, load_config
+from draftsmith.models.loading.outline import outline_config
 from draftsmith.models.loading.target import Target
 from draftsmith.models.model import CausalLM
 
@@ -51,4 +52,6 @@ def checkpoint_architectures(target: Target) -> list[str]:
 
 def _checkpoint_config(target: Target) -> Any:
     """Return the config of the whole checkpoint, which an engine loads. We may hold only its language model."""
+    if not target.lm.has_layers:
+        return outline_config(lineage(target.identity.pinned)[0])
     return load_config(target.identity.pinned, target.loading.trust_remote_code)

@@ -20,6 +20,7 @@ _MEASURED_DECODINGS = 5
 _TOKENS_FOR_A_SPEEDUP = 480  # ten short answers
 _LEAST_MEASURING = 10.0  # seconds
 _MEASURING_GRAPHS = 12  # roughly, over all the ways of decoding that are compared
+_REPLAY_COST = 1.5  # Writing answers and replaying them takes about this many times as long as the writing.
 _PRIMING_COST = 1.5  # of a token, in training passes over it
 
 
@@ -38,7 +39,10 @@ class TimeBudget:
         """`reloading` is the time that it takes to load the target again for measuring."""
         now, ends = time.monotonic(), started + minutes * 60 * _MARGIN
         data = trainee.recipe.data
-        training_ends = ends - _measuring(minutes * 60, rates, data.test_prompts * data.max_new_tokens, reloading)
+        if trainee.recipe.teacher.endpoints:
+            training_ends = ends - _replaying(minutes * 60, rates, data.test_prompts, data.max_new_tokens)
+        else:
+            training_ends = ends - _measuring(minutes * 60, rates, data.test_prompts * data.max_new_tokens, reloading)
         left = training_ends - now
         priming = _PRIMING_COST * priming_tokens(trainee.drafter) / rates.train
         balanced = rates.train / (rates.train + _USEFUL_EPOCHS * rates.write)
@@ -71,3 +75,9 @@ def _measuring(seconds: float, rates: Rates, test_tokens: int, reloading: float)
     whole = fixed + test_tokens * token
     least = fixed + test_tokens / rates.write + _TOKENS_FOR_A_SPEEDUP * token
     return min(whole, _MOST_MEASURING_SHARE * seconds, max(least, _USUAL_MEASURING_SHARE * seconds))
+
+
+def _replaying(seconds: float, rates: Rates, prompts: int, answer_tokens: int) -> float:
+    """Return the seconds for measuring with a served teacher, which only writes the answers that are replayed."""
+    writing = answer_tokens * max(1 / rates.decode, prompts / rates.write)
+    return min(_MOST_MEASURING_SHARE * seconds, _LEAST_MEASURING + _REPLAY_COST * writing)

@@ -19,6 +19,7 @@ from draftsmith.pipeline.planning.memory import Footprint
 from draftsmith.pipeline.planning.schedule import wanted_batch, with_step_rules
 from draftsmith.pipeline.planning.shapes import Shapes
 from draftsmith.pipeline.run.folder import FREE_KEYS
+from draftsmith.pipeline.teachers import SERVE_IT
 from draftsmith.progress import log, warn
 from draftsmith.train.recipe import Data, Recipe, Train
 
@@ -45,7 +46,8 @@ def choose_defaults(recipe: Recipe, target: Target, ranks: int, stored: Mapping[
     if share := chosen.get("data.self_written"):
         log(f"The data is small, so the target writes {share:.0%} of the prompts. data.self_written sets that.")
     if hardware.gpu and not Footprint(sized := recipe.with_unset(chosen), shapes.trainee(sized), hardware).fits():
-        warn("This run may not fit in the GPU's memory. Add --dry-run to see what to change.")
+        advice = "" if recipe.teacher.endpoints else f" {SERVE_IT}"
+        warn(f"This run may not fit in the GPU's memory. Add --dry-run to see what to change.{advice}")
     return chosen
 
 

@@ -10,11 +10,12 @@ import torch
 
 from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.records.traffic import UNLOGGED, Traffic
-from draftsmith.distill.store import Store
+from draftsmith.distill.store import cache_home
 from draftsmith.distill.students import CUT, FRESH
 from draftsmith.errors import DraftsmithError
 from draftsmith.models.anatomy import tensor_parallel_sizes
-from draftsmith.models.hardware import Hardware
+from draftsmith.models.hardware import GPUS_OF_A_MACHINE, Hardware
+from draftsmith.models.loading.quantization import stored_quantization
 from draftsmith.models.loading.target import load_target
 from draftsmith.models.model import CausalLM
 from draftsmith.options.loading import dtype_name
@@ -29,18 +30,18 @@ from draftsmith.pipeline.planning.plan import (
     survey_data,
     with_starting_method,
 )
-from draftsmith.pipeline.planning.shapes import Shapes, feature_bytes, longest_example
+from draftsmith.pipeline.planning.shapes import Shapes, cached_feature_bytes, longest_example
 from draftsmith.pipeline.planning.timing import Rates, estimate_rates, time_rates
-from draftsmith.pipeline.run.choosing import candidates
+from draftsmith.pipeline.run.choosing import candidates, stand_in
 from draftsmith.pipeline.run.folder import RunFolder
 from draftsmith.pipeline.run.targets import teaching_defaults, teaching_loading
+from draftsmith.pipeline.teachers import SERVE_IT, check_teacher, launch_for
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 
 _CHECKPOINT_BYTES = 12  # of a trained parameter: its fp32 weight and Adam's two moments
 _FOUR_BITS = {"quant_method": "bitsandbytes", "load_in_4bit": True}
 _SHORTEST_ROW = 512
-_GPUS_OF_A_MACHINE = 8
 
 
 @dataclass(frozen=True)
@@ -56,14 +57,22 @@ class Plan:
 
     @classmethod
     def of(
-        cls, recipe: Recipe, gpu: str | None = None, devices: int | None = None, traffic: Traffic = UNLOGGED
+        cls,
+        recipe: Recipe,
+        gpu: str | None = None,
+        devices: int | None = None,
+        traffic: Traffic = UNLOGGED,
+        nodes: int | None = None,
     ) -> Self:
         """Plan for the named GPU, or else for this machine. No weight is read for a named one."""
         loading, folder = recipe.loading, RunFolder(recipe)
         folder.check({})
+        check_teacher(recipe)
         local = max(1, torch.cuda.device_count()) if loading.device_map and not gpu else 1
-        devices = devices or max(local, loading.tensor_parallel_size)
+        devices = devices or max(local, loading.tensor_parallel_size, (nodes or 0) * (GPUS_OF_A_MACHINE if gpu else 1))
         hardware = Hardware.named(gpu, devices) if gpu else Hardware.like(loading.torch_device(), devices)
+        hardware = replace(hardware, nodes=nodes or (-(-devices // GPUS_OF_A_MACHINE) if hardware.gpu else 1))
+        _check_machines(recipe, hardware)
         if gpu and loading.dtype == "auto":
             loading = loading.model_copy(update={"dtype": "bfloat16"})
         stored = folder.defaults()
@@ -94,10 +103,11 @@ class Plan:
             yield [{"train.gradient_checkpointing": True}]
         if footprint.ranks > 1 and not recipe.train.on_policy:
             yield [{"train.sharding": "fsdp2"}]
-        if footprint.hardware.gpu:
-            splits = (ranks for ranks in _splits(recipe, lm) if footprint.shards < ranks <= _GPUS_OF_A_MACHINE)
+        if footprint.hardware.gpu and not footprint.is_served:
+            splits = (ranks for ranks in _splits(recipe, lm) if footprint.shards < ranks <= GPUS_OF_A_MACHINE)
             yield [{"loading.tensor_parallel_size": ranks} for ranks in splits]
-            if loading.tensor_parallel_size == 1 and footprint.hardware.devices > 1 and not recipe.target_adapter:
+            shares_a_machine = footprint.hardware.devices > footprint.hardware.nodes == 1
+            if loading.tensor_parallel_size == 1 and shares_a_machine and not recipe.target_adapter:
                 yield [{"loading.device_map": "auto"}]
             if loading.tensor_parallel_size == 1 and not (footprint.quantization or recipe.target_adapter or derived):
                 yield [{"loading.quantization": _FOUR_BITS}]
@@ -116,15 +126,17 @@ class Plan:
         return " ".join(f"--set {shlex.quote(f'{key}={json.dumps(value)}')}" for key, value in change.items()) + more
 
 
-def describe_plan(recipe: Recipe, gpu: str | None = None, devices: int | None = None) -> dict[str, str]:
+def describe_plan(
+    recipe: Recipe, gpu: str | None = None, devices: int | None = None, nodes: int | None = None
+) -> dict[str, str]:
     recipe = with_starting_method(recipe)
     if earlier := (folder := RunFolder(recipe)).shorter_minutes():
         return {"Run": f"{folder.path} has had {earlier:g} minutes, and would train on from its drafter"}
     if recipe.compares:
-        first, *others = candidates(recipe, None)
-        rivals = f"{', '.join(rival.method for rival in (first, *others))}. What follows is the plan for the first"
-        return {"Methods": rivals} | describe_plan(first, gpu, devices)
-    plan = Plan.of(recipe, gpu, devices, Traffic.sampled(recipe.data.sources))
+        planned = stand_in(rivals := candidates(recipe, None, check_teacher))
+        methods = f"{', '.join(rival.method for rival in rivals)}. What follows is the plan for {planned.method}"
+        return {"Methods": methods} | describe_plan(planned, gpu, devices, nodes)
+    plan = Plan.of(recipe, gpu, devices, Traffic.sampled(recipe.data.sources), nodes)
     footprint, target = plan.footprint, plan.shapes.target
     sized, trainee = footprint.recipe, footprint.trainee
     serving = check_serving(plan.shapes.from_scratch(sized) if gpu else sized, target)
@@ -138,7 +150,7 @@ def describe_plan(recipe: Recipe, gpu: str | None = None, devices: int | None = 
 
     data, trained = sized.data, count(trainee.trained().values())
     tokens = expected_tokens(sized, survey, rates, footprint.replicas)
-    features, cache = tokens and tokens * feature_bytes(trainee), Store(target, data.cache_dir).root.parents[1]
+    features, cache = tokens and tokens * cached_feature_bytes(sized, trainee), cache_home(data.cache_dir)
     cached = caches_features(sized, features, free_disk_bytes(cache))
     checkpoints = (sized.train.keep_checkpoints + 2) * trained * _CHECKPOINT_BYTES  # with the best and the next
     prompts = ", ".join(source.path for source in data.sources) or "self-written prompts"
@@ -151,10 +163,17 @@ def describe_plan(recipe: Recipe, gpu: str | None = None, devices: int | None = 
         "Data": f"{prompts}: {rows}, with the {data.answers}'s answers",
         "Tokens": f"up to {tokens:,}" if tokens else "not known in advance; data.rows would fix them",
         "Hardware": _hardware(footprint),
+        **_teacher(footprint),
         "Defaults": ", ".join(f"{key}={value}" for key, value in sorted(plan.chosen.items())) or "the usual ones",
         **_memory(plan),
         "Disk": f"checkpoints {size(checkpoints)}; features {size(features) if features else 'of unknown size'}, "
-        + (f"cached in {cache}" if cached else "computed online instead")
+        + (
+            f"cached in {cache}"
+            if cached
+            else "fetched again in every epoch"
+            if footprint.is_served
+            else "computed online instead"
+        )
         + f" ({size(free_disk_bytes(cache))} free)",
         "Time": f"{_hours(footprint, tokens, rates, cached)}, {source}" if rates else f"not timed: {source}",
     }
@@ -163,7 +182,8 @@ def describe_plan(recipe: Recipe, gpu: str | None = None, devices: int | None = 
 def _splits(recipe: Recipe, lm: CausalLM) -> list[int]:
     """The tensor-parallel sizes that this run could have."""
     loading, cut = recipe.loading, getattr(recipe.options, "student", None) == CUT and not recipe.init_from
-    is_whole = loading.quantization or loading.device_map or recipe.target_adapter or cut
+    is_quantized = loading.quantization or stored_quantization(lm.model.config)
+    is_whole = is_quantized or loading.device_map or recipe.target_adapter or cut
     return [1] if is_whole else tensor_parallel_sizes(lm)
 
 
@@ -172,8 +192,9 @@ def _check_split(recipe: Recipe, lm: CausalLM, devices: int) -> None:
     if ranks not in possible:
         raise DraftsmithError(
             f"loading.tensor_parallel_size is {ranks}. It must divide the target's key heads, needs a target that "
-            "transformers can shard, and does not go with quantization, a device map, target_adapter or a cut student. "
-            f"Choose {' or '.join(map(str, possible))}."
+            "transformers can shard, and does not go with a quantized target, a device map, target_adapter or a "
+            "cut student. "
+            f"Choose {' or '.join(map(str, possible))}. {SERVE_IT}"
         )
     if devices % ranks:
         raise DraftsmithError(
@@ -181,8 +202,38 @@ def _check_split(recipe: Recipe, lm: CausalLM, devices: int) -> None:
         )
 
 
+def _check_machines(recipe: Recipe, hardware: Hardware) -> None:
+    devices, nodes = hardware.devices, hardware.nodes
+    if nodes > 1 and recipe.loading.device_map:
+        raise DraftsmithError(
+            f"loading.device_map spreads the target over one machine, and these {devices} devices are on {nodes}. If "
+            f"one machine has them all, add --nodes 1. {SERVE_IT}"
+        )
+    if devices % nodes:
+        raise DraftsmithError(
+            f"{devices} devices cannot be spread evenly over {nodes} machines. --gpus counts those of all --nodes."
+        )
+
+
+def _teacher(footprint: Footprint) -> dict[str, str]:
+    """Say what the servers need, and give the command for each different port among them."""
+    if not footprint.is_served:
+        return {}
+    recipe, trainee, server = footprint.recipe, footprint.trainee, footprint.server
+    urls = recipe.teacher.endpoints
+    text = f"vLLM at {', '.join(urls)}. The folder {recipe.teacher.folder} must be the same there and here"
+    if server:
+        text += f". Each server needs {server.gpus} × {server.machine.gpu.name}, apart from the trainer's"
+        text += ", and vLLM's own options for several machines" * (server.gpus > GPUS_OF_A_MACHINE)
+    launch = launch_for(recipe, trainee.target, trainee.drafter.taps, footprint.hardware.gpu)
+    commands = dict.fromkeys(map(launch.command, urls))
+    return {"Teacher": text, "  start": "\n".join(commands)}
+
+
 def _precision(footprint: Footprint) -> str:
     dtype = dtype_name(footprint.trainee.target.lm.dtype)
+    if footprint.is_served:
+        return f"{dtype}, of which the trainer loads only the embedding, the final norm and the output layer"
     if bits := footprint.resident_bits:
         return f"{dtype}, with its layers in {bits} bits"
     return f"{dtype}, to which transformers expands its quantized layers here" if footprint.quantization else dtype
@@ -191,6 +242,8 @@ def _precision(footprint: Footprint) -> str:
 def _hardware(footprint: Footprint) -> str:
     hardware, shards = footprint.hardware, footprint.shards
     text = f"{hardware.devices} × {hardware.gpu.name if hardware.gpu else 'CPU process'}, {size(hardware.memory)} each"
+    if hardware.nodes > 1:
+        text += f", on {hardware.nodes} machines"
     if shards > 1:
         text += f"; {shards} share each copy of the target"
     if footprint.ranks > 1:
@@ -209,6 +262,7 @@ def _memory(plan: Plan) -> dict[str, str]:
     if not footprint.fits():
         otherwise = "no one setting is enough. Use a larger GPU, a smaller drafter, or a shorter data.max_length too"
         lines["To fit"] = "; or ".join(plan.remedies()) or otherwise
+        lines |= {} if footprint.is_served else {"Or": SERVE_IT}
     return lines
 
 
@@ -217,8 +271,10 @@ def _rates(footprint: Footprint, named: bool) -> tuple[Rates | None, str]:
     recipe, gpu = footprint.recipe, footprint.hardware.gpu
     if not footprint.fits():
         return None, "the run does not fit"
-    if gpu and (named or recipe.loading.tensor_parallel_size > 1):
+    if gpu and (named or footprint.is_served or recipe.loading.tensor_parallel_size > 1):
         return estimate_rates(footprint, gpu), f"estimated from the {gpu.name}'s data sheet"
+    if footprint.is_served:
+        return None, "a dry run asks no server. Add --hardware for an estimate"
     if recipe.loading.tensor_parallel_size > 1:
         return None, "one process cannot load a tensor-parallel target"
     try:

@@ -21,6 +21,7 @@ from draftsmith.models.loading.quantization import quantization_of, quantizes_on
 from draftsmith.models.model import CausalLM
 from draftsmith.models.sizes import Sizes
 from draftsmith.pipeline.planning.shapes import PROMPT_TOKENS, depths, feature_bytes, longest_example, uses
+from draftsmith.pipeline.teachers import TeacherServer
 from draftsmith.train.priming import priming_bytes
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
@@ -48,13 +49,14 @@ class Footprint:
     def phases(self) -> dict[str, Parts]:
         primed = priming_bytes(self.trainee.drafter, self.row)
         priming = {"priming": self.priming()} if primed else {}
-        return {"writing": self.writing(), **priming, "training": self.training()}
+        return {**({} if self.is_served else {"writing": self.writing()}), **priming, "training": self.training()}
 
     def needed(self) -> float:
         """The least memory that a device must have. The KV pool makes do with less, down to one sequence."""
-        phases = self.phases()
-        least = self.target + longest_example(self.recipe, self._lm) * self.kv_bytes / self._pool_share
-        phases["writing"][POOL] = 0
+        phases, least = self.phases(), 0.0
+        if "writing" in phases:
+            least = self.target + longest_example(self.recipe, self._lm) * self.kv_bytes / self._pool_share
+            phases["writing"][POOL] = 0
         return max(least, *(sum(parts.values()) / _USABLE for parts in phases.values()))
 
     def fits(self) -> bool:
@@ -91,6 +93,20 @@ class Footprint:
             "drafter and optimiser": self._drafter(),
             "activations": features + max(self._target_pass(self.row), passes),
         }
+
+    @property
+    def is_served(self) -> bool:
+        """Whether servers run the target, so that these devices hold only its outer layers."""
+        return bool(self.recipe.teacher.endpoints)
+
+    @cached_property
+    def server(self) -> TeacherServer | None:
+        """One of those servers, if the kind of GPU is known. They are taken to have the trainer's kind."""
+        return TeacherServer.on(self.hardware.gpu, self._lm) if self.is_served and self.hardware.gpu else None
+
+    @property
+    def servers_per_replica(self) -> float:
+        return len(self.recipe.teacher.endpoints) / self.replicas
 
     @property
     def shards(self) -> int:
@@ -139,7 +155,7 @@ class Footprint:
         lm = self._lm
         outer = count(lm.parameters()) - count(lm.layers.parameters())
         split = sum(size for name, size in self._layer_weights.items() if self._is_split(name))
-        return outer * lm.dtype.itemsize + self.layer_bytes - split + split / self.shards
+        return outer * lm.dtype.itemsize + (0 if self.is_served else self.layer_bytes - split + split / self.shards)
 
     @cached_property
     def kv_bytes(self) -> float:
@@ -171,7 +187,9 @@ class Footprint:
         return int(self._room(self.target + self.states) / self.kv_bytes)
 
     def sequences(self, context: int) -> int:
-        """How many of this length can be written at once."""
+        """How many of this length can be written at once, for each replica."""
+        if self.server:
+            return int(self.server.sequences(context) * self.servers_per_replica)
         return int(self._room(self.target) / (context * self.kv_bytes + state_bytes(self._lm)))
 
     def _room(self, taken: float) -> float:
@@ -199,7 +217,7 @@ class Footprint:
         sizes = Sizes.of(self._lm)
         layer = 4 * sizes.width + 3 * sizes.intermediate / self.recipe.loading.tensor_parallel_size
         widest = max(layer * self._lm.dtype.itemsize, transient_bytes(self._lm))
-        return tokens * (widest + 2 * feature_bytes(self.trainee))
+        return tokens * (widest * (not self.is_served) + 2 * feature_bytes(self.trainee))
 
     def _drafter(self) -> float:
         trainee, train = self.trainee, self.recipe.train

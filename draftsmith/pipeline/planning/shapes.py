@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
+from draftsmith.distill.float8 import SCALE_BYTES
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads import HEADS
 from draftsmith.heads.base import Drafter
 from draftsmith.models.loading.in_memory import LoadedModel
-from draftsmith.models.loading.target import Target, load_target
+from draftsmith.models.loading.target import Target
 from draftsmith.models.model import CausalLM
 from draftsmith.options.loading import Loading
+from draftsmith.pipeline.teachers import load_for
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 
@@ -30,7 +32,7 @@ class Shapes:
 
     @cached_property
     def target(self) -> Target:
-        return load_target(self.loaded_model or self.recipe.target, self.loading.shapes_only())
+        return load_for(self.recipe, self.loading.shapes_only(), self.loaded_model)
 
     def trainee(self, recipe: Recipe) -> Trainee:
         """`recipe` may have other sizes than the run's own."""
@@ -80,6 +82,13 @@ def feature_bytes(trainee: Trainee) -> int:
     """The bytes of one token's hidden states: the last one, and one for each tap."""
     lm = trainee.target.lm
     return lm.width * (1 + len(trainee.drafter.taps)) * lm.dtype.itemsize
+
+
+def cached_feature_bytes(recipe: Recipe, trainee: Trainee) -> int:
+    """The bytes that one token's hidden states take in the cache."""
+    if recipe.data.feature_dtype == "float8":
+        return (trainee.target.lm.width + SCALE_BYTES) * (1 + len(trainee.drafter.taps))
+    return feature_bytes(trainee)
 
 
 def longest_example(recipe: Recipe, lm: CausalLM) -> int:

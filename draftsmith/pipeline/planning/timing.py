@@ -1,10 +1,13 @@
 """How fast a run goes, by a short timing or by a GPU's data sheet."""
 
+import math
 import random
+import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import repeat
 from typing import Self
 
 import psutil
@@ -13,6 +16,7 @@ import torch
 from draftsmith.data.rows import Example
 from draftsmith.decode.engine import DEVICE_PREFILL_TOKENS, Engine
 from draftsmith.decode.sequence import Request
+from draftsmith.distill.teacher import Teacher
 from draftsmith.evaluate.roofline import Machine
 from draftsmith.heads.batch import Batch
 from draftsmith.models.hardware import Gpu
@@ -26,6 +30,7 @@ from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 
 _PROBE_TOKENS = 256
+_SERVED_ROUNDS = 8
 _LOAD_SECONDS = 0.5
 _TRAINING_MFU = 0.42  # The fastest toolkits reach this, with an 8B target on an H100.
 _EAGER_LAYER_SECONDS = 0.7e-3  # a guess: a target on several devices is not captured, and its launches bound a round
@@ -78,9 +83,14 @@ def on_idle_cores() -> Iterator[None]:
             torch.set_num_threads(threads)
 
 
-def time_rates(trainee: Trainee, probe: Probe | None = None) -> Rates:
+def time_rates(
+    trainee: Trainee, probe: Probe | None = None, teacher: Teacher | None = None, replicas: int = 1
+) -> Rates:
+    """`replicas` share a remote `teacher`."""
     target, lm, sequences = trainee.target, trainee.target.lm, trainee.recipe.data.batch_size
     examples = _examples(trainee, probe := probe or Probe.for_device(trainee.recipe, lm))
+    if teacher and teacher.is_remote:
+        return _served_rates(teacher, trainee, examples, replicas, training_rate(trainee, probe))
 
     def prefill() -> float:
         return float(lm.features([example.tokens[:-1] for example in examples], trainee.drafter.taps)[-1].hidden.max())
@@ -93,6 +103,25 @@ def time_rates(trainee: Trainee, probe: Probe | None = None) -> Rates:
         train=target.ranks * training_rate(trainee, probe),
         capture=min(captures),  # the first also compiles kernels
     )
+
+
+def _served_rates(teacher: Teacher, trainee: Trainee, examples: list[Example], replicas: int, train: float) -> Rates:
+    """Ask as much of the servers as all replicas together will. No prompt comes twice, since servers cache them."""
+    target, seeds = teacher.target, (secrets.randbits(32) for _ in repeat(None))
+    sampling = Sampling(max_new_tokens=_SERVED_ROUNDS, temperature=0.0, ignore_eos=True)
+
+    def writing_rate(sequences: int) -> float:
+        requests = [Request(_tokens(target, 2, next(seeds)), sampling) for _ in range(sequences)]
+        started = time.perf_counter()
+        teacher.writer(sequences).run(requests)
+        return sequences * _SERVED_ROUNDS / (time.perf_counter() - started)
+
+    length = min(len(examples[0].tokens), target.context_length or 2**31) - 1
+    sequences = [_tokens(target, length, next(seeds)) for _ in range(len(examples) * replicas)]
+    started = time.perf_counter()
+    teacher.features(sequences, trainee.drafter.taps)
+    prefill = length * len(examples) / (time.perf_counter() - started)
+    return Rates(writing_rate(1), writing_rate(trainee.recipe.data.batch_size * replicas) / replicas, prefill, train)
 
 
 def _examples(trainee: Trainee, probe: Probe) -> list[Example]:
@@ -163,9 +192,13 @@ def estimate_rates(footprint: Footprint, gpu: Gpu) -> Rates:
     """Estimate the target's passes by the roofline, and the drafter's training from its FLOPs."""
     recipe, lm, drafter = footprint.recipe, footprint.trainee.target.lm, footprint.trainee.drafter
     ranks, context, work = recipe.loading.tensor_parallel_size, usual_context(recipe, lm), footprint.work
-    machine = Machine(gpu, ranks)
+    machine, copies = Machine(gpu, ranks), 1.0  # A replica has this many copies of the target to itself.
+    if server := footprint.server:
+        machine, work, copies = server.machine, server.work, footprint.servers_per_replica
 
     def round_seconds(sequences: int) -> float:
+        if server:
+            return machine.seconds(work, math.ceil(sequences / copies), 1, context)
         held = min(context, footprint.pool_tokens / sequences)  # The sequences that the pool has no room for wait.
         launches = len(lm.layers) * _EAGER_LAYER_SECONDS * (footprint.shards > 1)
         return max(launches, machine.seconds(work, sequences, 1, held))
@@ -184,4 +217,4 @@ def estimate_rates(footprint: Footprint, gpu: Gpu) -> Rates:
     guesses = depths(drafter) * drafter.anchor_share
     train = 6 * layers + (4 * guesses * count(drafter.output_parameters()[:1]) + 2 * len(drafter.vocabulary) * lm.width)
     sequences, flops = recipe.data.batch_size, ranks * gpu.flops * _TRAINING_MFU
-    return Rates(1 / round_seconds(1), sequences / round_seconds(sequences), prefill, flops / train)
+    return Rates(1 / round_seconds(1), sequences / round_seconds(sequences), copies * prefill, flops / train)

@@ -11,13 +11,13 @@ from draftsmith.decode.sequence import Request
 from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT, FRESH, StudentOptions
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.cost_model import CostModel
+from draftsmith.evaluate.cost_model import LONGEST, CostModel
 from draftsmith.evaluate.costs import step_costs
-from draftsmith.evaluate.deployment import Serving, under_its_rule
+from draftsmith.evaluate.deployment import USUAL_GPU, Serving, under_its_rule, usual_hardware
 from draftsmith.evaluate.engine_costs import DrafterShape, costs_for
 from draftsmith.evaluate.headline import chain_counts
 from draftsmith.evaluate.replay import TOKENS_AT_ONCE, Recording, Replayer, chain_length, greedy_chain
-from draftsmith.evaluate.roofline import Roofline
+from draftsmith.evaluate.roofline import Machine, Roofline
 from draftsmith.files import PARTIAL, remove
 from draftsmith.formats import FORMATS, USUAL_ENGINE
 from draftsmith.formats.folder import DrafterFolder
@@ -107,6 +107,11 @@ def candidates(recipe: Recipe, target: Target | None, check: Callable[[Recipe], 
     return possible
 
 
+def stand_in(rivals: Sequence[Recipe]) -> Recipe:
+    """Until a method wins, the data is written for one that taps inner layers, since its features serve them all."""
+    return next((rival for rival in rivals if hasattr(rival.options, "taps")), rivals[0])
+
+
 def compare(
     recipes: Sequence[Recipe],
     store: Store,
@@ -162,7 +167,7 @@ def _standing(
     trainee, target = trained(), store.target
     drafter = trainee.drafter.to(target.lm.dtype).requires_grad_(False)
     recipe, engine = trainee.recipe, trainee.recipe.engine or USUAL_ENGINE
-    shape = DrafterShape.of(recipe.method, Roofline.of_loaded(drafter, target.lm))
+    shape = DrafterShape.of(recipe.method, roofline := Roofline.of_loaded(drafter, target.lm))
     drafter.tune("fp16")
     length, answers, tokens = chain_length(drafter), [], []
     drafts: dict[Any, Any] = {}
@@ -171,11 +176,15 @@ def _standing(
         recordings = [_first_answer(example, store, drafter.taps) for example in examples]
         answers += replayer.replay(recordings)
         drafts, tokens = drafts | replayer.drafts, recordings[0].tokens
-    timed, chain = step_costs(target, drafter, tokens, 1), chain_counts(answers, drafts, length, drafter.max_depth)
-    verify += timed["verify"][len(verify) :]
-    timed |= {"verify": verify}
-    in_engine = costs_for(Serving(engine).costs(target.identity.fingerprint), shape, 1, timed)
-    costs, basis = in_engine or (timed, "costs timed in Draftsmith's decoder, not in the engine")
+    chain = chain_counts(answers, drafts, length, drafter.max_depth)
+    if store.teacher.is_remote:
+        machine = Machine.parse(usual_hardware(None, target.lm.device, 1) or USUAL_GPU).holding(roofline.target)
+        own, basis = roofline.costs(machine, 1, len(tokens), max(LONGEST, length)), f"the roofline of {machine.name}"
+    else:
+        own, basis = step_costs(target, drafter, tokens, 1), "costs timed in Draftsmith's decoder, not in the engine"
+        verify += own["verify"][len(verify) :]
+        own |= {"verify": verify}
+    costs, basis = costs_for(Serving(engine).costs(target.identity.fingerprint), shape, 1, own) or (own, basis)
     best = (model := under_its_rule(engine, CostModel.of(chain, costs), chain)).best_length()
     speedup = 1 / model.time_per_token(best)
     return Standing(recipe.method, steps, chain["mean_accepted_length"], best, speedup, basis, sibling_of(recipe))

@@ -4,7 +4,6 @@ import gc
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -19,8 +18,9 @@ from draftsmith.distill.students import CUT, StudentOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.deployment import Serving
 from draftsmith.evaluate.engine_costs import why_no_drafter_helps
-from draftsmith.evaluate.measure import Procedure
+from draftsmith.evaluate.measure import Procedure, replayed_on
 from draftsmith.evaluate.results import Evaluation
+from draftsmith.formats import USUAL_ENGINE
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.hub.upload import claim_repo
 from draftsmith.models.loading.checkpoint import lineage
@@ -41,9 +41,9 @@ from draftsmith.pipeline.planning.plan import (
     size,
     survey_data,
 )
-from draftsmith.pipeline.planning.shapes import feature_bytes
+from draftsmith.pipeline.planning.shapes import cached_feature_bytes
 from draftsmith.pipeline.planning.timing import time_rates
-from draftsmith.pipeline.run.choosing import candidates, compare
+from draftsmith.pipeline.run.choosing import candidates, compare, stand_in
 from draftsmith.pipeline.run.fitting import paced, train_on_corpus
 from draftsmith.pipeline.run.folder import RunFolder
 from draftsmith.pipeline.run.longer import further_recipe, keep_a_copy, settle
@@ -125,9 +125,7 @@ def _train(
     target = targets.teaching()
     stored, pinned = ranks.on_main(lambda: (folder.defaults(), folder.pinned(earlier)))
     rivals = _rivals(pinned, target, ranks)
-    # Until a method wins, the data is written for one that taps inner layers, because its features serve every method.
-    stand_in = next((rival for rival in rivals if hasattr(rival.options, "taps")), rivals[0])
-    given = next((rival for rival in rivals if rival.method == (stored or {}).get("method")), stand_in)
+    given = next((rival for rival in rivals if rival.method == (stored or {}).get("method")), stand_in(rivals))
     log(check_serving(given, target))
     if warning := why_no_drafter_helps(Serving(given.engine).costs(target.identity.fingerprint)):
         warn(warning)
@@ -288,11 +286,15 @@ def _prepare(
     data, probe = recipe.data, Trainee(recipe, target)
     taps = probe.drafter.taps
     teacher = ranks.together(lambda: teaching.enter_context(closing(teacher_for(recipe, target, taps))))
-    rates = _leading(target, ranks, lambda: time_rates(probe, teacher, ranks.replicas)) if recipe.minutes else None
+    rates = (
+        _leading(target, ranks, lambda: time_rates(probe, teacher=teacher, replicas=ranks.replicas))
+        if recipe.minutes
+        else None
+    )
     ranks.on_main(lambda: teacher.cache_key(cache_home(data.cache_dir)))  # If it is new, the others then find it.
     store = Store(teacher, data.cache_dir, in_float8=data.feature_dtype == "float8")
     tokens = expected_tokens(recipe, survey, rates, ranks.replicas)
-    needed = tokens and tokens * feature_bytes(recipe, probe)
+    needed = tokens and tokens * cached_feature_bytes(recipe, probe)
     store.keeps_features = ranks.on_main(lambda: caches_features(recipe, needed, free_disk_bytes(store.root)))
     features = f"up to {size(needed)} of features" if needed else "features"
     log(f"Caching answers and {features} in {store.root}." if store.keeps_features else "Computing features online.")
@@ -332,7 +334,7 @@ def _measure(target: Target, folder: RunFolder, survey: Survey, budget: TimeBudg
     )
     with closing(teacher_for(recipe, target, pair.drafter.taps if pair.drafter else ())) as teacher:
         if teacher.is_remote:
-            pair, procedure = replace(pair, target=teacher.target), procedure.taught_by(teacher)
+            pair, procedure = replayed_on(teacher, pair, procedure)
         return measure(pair, str(folder.path), rows, sampling, procedure, folder.path, "wandb" in recipe.train.trackers)
 
 
