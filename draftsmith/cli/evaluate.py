@@ -37,7 +37,7 @@ def evaluate(
         str | None,
         typer.Option(
             metavar="URL",
-            help=f"A server of {ENGINE_NAMES} with this drafter, whose acceptance is read. Or a served teacher.",
+            help=f"A server of {ENGINE_NAMES} with this drafter, or a served teacher.",
         ),
     ] = None,
     shared_dir: Annotated[

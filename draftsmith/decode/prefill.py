@@ -55,10 +55,8 @@ def prefill(round_: Round, batch: Sequence[Generation], counts: Sequence[int]) -
 def _feed(drafting: Drafting, batch: Sequence[Generation], starts: Sequence[int], inputs: Sequence[Tensor]) -> None:
     """Feed the drafter the chunks. A prompt's last position goes into the backlog, where the first draft begins."""
     drafter, state, device = drafting.drafter, drafting.state, drafting.state.device
-    chunks, offset = (
-        [],
-        drafter.cache_offset,
-    )  # At position j a head reads token j + 1, and a draft model reads token j.
+    # At position j a head reads token j + 1, and a draft model reads token j.
+    chunks, offset = [], drafter.cache_offset
     for generation, start, part in zip(batch, starts, inputs, strict=True):
         if generation.prefilled == generation.to_prefill:
             generation.draft_cache_length -= 1

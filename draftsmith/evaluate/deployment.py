@@ -17,6 +17,7 @@ from draftsmith.evaluate.engine_costs import (
     why_no_drafter_helps,
 )
 from draftsmith.evaluate.figures import FEWEST_PROMPTS
+from draftsmith.evaluate.result_parts import BestChain, Deployment
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.roofline import Machine, Roofline
 from draftsmith.formats import ENGINES
@@ -133,7 +134,7 @@ class Predictor:
             raise DraftsmithError(f"These costs were timed in a batch of {timed}. For another, add --hardware.")
         return CostModel.measured(self.results)
 
-    def deployment(self, batch_size: int | None = None) -> dict[str, Any]:
+    def deployment(self, batch_size: int | None = None) -> Deployment:
         """Its first row is the one for `batch_size`. All of its rows rest on the same kind of costs."""
         if in_engine := self._in_engine(batch_size):
             sizes = [batch_size or 1, *sorted(filter(self._in_engine, (costs.batch_size for costs in self.stored)))]
@@ -143,12 +144,12 @@ class Predictor:
         else:
             sizes = [batch_size or self.results.settings["batch_size"]]
             basis = f"costs timed on {self.results.environment['hardware']} in Draftsmith's decoder, not in the engine"
-        rows = [{"batch_size": size, **_best_chain(self.model(size))} for size in dict.fromkeys(sizes)]
+        rows = [_best_chain(self.model(size), size) for size in dict.fromkeys(sizes)]
         helps = in_engine and rows[0]["predicted_speedup"] >= WORTHWHILE
         return {
             "engine": self.engine,
             "hardware": self.hardware,
-            "cards": self.machine.count if self.machine else 1,
+            "cards": (self.machine.count if self.machine else None) or 1,
             "basis": basis,
             "file_type": self.stored[0].file_type if in_engine else None,
             "warning": None if helps else why_no_drafter_helps(self.stored),
@@ -167,9 +168,10 @@ class Predictor:
         return costs_for(self.stored, self.shape, batch_size or 1, otherwise) if self.shape else None
 
 
-def _best_chain(model: CostModel) -> Mapping[str, Any]:
+def _best_chain(model: CostModel, batch_size: int) -> BestChain:
     length = model.best_length()
     return {
+        "batch_size": batch_size,
         "num_speculative_tokens": length,
         "min_probability": model.min_probability,
         "mean_accepted_length": model.tokens(length),

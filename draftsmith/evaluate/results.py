@@ -127,8 +127,8 @@ class Evaluation:
         if self.served:
             rows["tokens per round in the engine"] = f"{self.served['mean_accepted_length']:.2f}"
         if self.deployment:
-            speedup = self.deployment["by_concurrency"][0]["predicted_speedup"]
-            rows["predicted speedup"] = f"{speedup:.2f}×, by {self.deployment['basis']}"
+            predicted = self.deployment["by_concurrency"][0]["predicted_speedup"]
+            rows["predicted speedup"] = f"{predicted:.2f}×, by {self.deployment['basis']}"
         return {name: printable(value) for name, value in rows.items()}
 
     @property
@@ -155,7 +155,7 @@ class Evaluation:
         content = read_versioned(file, FORMAT_VERSION)
         known = {field.name: content[field.name] for field in fields(cls) if field.name in content}
         try:
-            return _validator(cls).validate_python(known)
+            return _validator().validate_python(known)
         except ValidationError as error:
             first = error.errors()[0]
             key, problem = ".".join(map(str, first["loc"])), first["msg"].removeprefix("Value error, ")
@@ -166,5 +166,5 @@ class Evaluation:
 
 
 @cache
-def _validator(schema: type[Any]) -> TypeAdapter[Any]:
-    return TypeAdapter(schema)
+def _validator() -> TypeAdapter[Any]:
+    return TypeAdapter(Evaluation)

@@ -21,10 +21,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from draftsmith.errors import DraftsmithError, first_line
+from draftsmith.errors import DraftsmithError, UnsupportedModel, first_line
 from draftsmith.models.attention.interface import Attention
 from draftsmith.models.attention.metadata import AttentionMetadata
 from draftsmith.models.attention.pool import CacheShapes, KVPool
+from draftsmith.models.loading.quantization import stored_quantization
 from draftsmith.models.model import CausalLM, Features
 from draftsmith.models.patching import replaced
 from draftsmith.models.sizes import splittable_heads
@@ -176,6 +177,8 @@ def check_split(name: str, config: Any, ranks: int, replicas: int) -> None:
             f"A tensor-parallel size of {ranks} needs that many processes, not {launched}. "
             f"Start it with `torchrun --nproc-per-node {ranks} -m draftsmith`."
         )
+    if stored_quantization(config):
+        raise UnsupportedModel(f"{name} is quantized, and a tensor-parallel target cannot be. Run it in one process.")
     config = config.get_text_config()
     if not config.base_model_tp_plan:
         raise DraftsmithError(f"transformers has no tensor-parallel plan for {name}. Use a device map in one process.")

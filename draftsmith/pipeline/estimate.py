@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cost_model import CostModel
 from draftsmith.evaluate.deployment import Predictor, Serving
 from draftsmith.evaluate.engine_costs import stored_costs
+from draftsmith.evaluate.result_parts import Deployment
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.formats.engines.base import checked_file_type, engines_with_file_types
 from draftsmith.formats.folder import CONFIG, DrafterFolder
@@ -23,7 +23,7 @@ class Estimate:
 
     _model: CostModel = field(repr=False)
     measured: Evaluation | None = field(default=None, repr=False)  # the results that it was made from
-    deployment: dict[str, Any] | None = None  # the best chain at each concurrency, as in results.json
+    deployment: Deployment | None = None  # the best chain at each concurrency, as in results.json
 
     @property
     def speedups(self) -> dict[int, float]:

@@ -185,7 +185,7 @@ def _published(evaluation: Evaluation, trial: Trial | None, folder: Path | None,
     if folder:
         save_outputs(folder, evaluation, trial)
     if wandb:
-        send_results("eval", evaluation.settings, [evaluation.to_dict()], folder)
+        send_results("eval", dict(evaluation.settings), [evaluation.to_dict()], folder)
     return evaluation
 
 

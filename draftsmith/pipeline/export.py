@@ -16,6 +16,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.deployment import Predictor, Serving, why_no_prediction
 from draftsmith.evaluate.engine_costs import why_no_drafter_helps
 from draftsmith.evaluate.replay import chain_length
+from draftsmith.evaluate.result_parts import Deployment
 from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.files import atomic, output_path, read_json, removed_if_killed, share_like, write_json, write_text
 from draftsmith.formats import FORMATS, NATIVE
@@ -225,7 +226,7 @@ def _config(source: DrafterFolder, target: Target, base_model: str | None) -> Dr
 
 def _deployment(
     source: DrafterFolder, target: Target, results: Evaluation | None, serving: Serving
-) -> dict[str, Any] | None:
+) -> Deployment | None:
     if not (results and results.chain):
         return None
     known = replace(results, target=target.identity.pinned, target_fingerprint=target.identity.fingerprint)
@@ -233,7 +234,7 @@ def _deployment(
     return predictor.deployment(serving.batch_size) if predictor.has_costs(serving.batch_size) else None
 
 
-def _says_prediction(results: Evaluation | None, deployment: dict[str, Any] | None, serving: Serving) -> bool:
+def _says_prediction(results: Evaluation | None, deployment: Deployment | None, serving: Serving) -> bool:
     """Logs the prediction for the engine, or why there is none."""
     if not serving.engine:
         return False
@@ -245,7 +246,7 @@ def _says_prediction(results: Evaluation | None, deployment: dict[str, Any] | No
     return False
 
 
-def _draft_length(drafter: Drafter, deployment: dict[str, Any] | None, asked: int | None) -> int:
+def _draft_length(drafter: Drafter, deployment: Deployment | None, asked: int | None) -> int:
     if asked and drafter.max_depth and asked > drafter.max_depth:
         raise DraftsmithError(f"This drafter drafts {drafter.max_depth} tokens at most. Ask for no more.")
     if asked:

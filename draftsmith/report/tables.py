@@ -1,6 +1,6 @@
 """Results as tables of text, for the terminal and the report alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,15 +38,15 @@ def methods(results: Evaluation) -> list[Table]:
     headings = ["briefly trained", "steps", "tokens/round as a chain", "best chain", "predicted speedup"]
     formats = {"method": "{}", "steps": "{:,}", "mean_accepted_length": "{:.2f}"}
     formats |= {"num_speculative_tokens": "{}", "predicted_speedup": "{:.2f}×"}
-    standings = (results.training or {}).get("methods") or []
-    standings = [standing | {"method": standing.get("sibling") or standing["method"]} for standing in standings]
+    found = (results.training or {}).get("methods") or []
+    standings = [{**standing, "method": standing.get("sibling") or standing["method"]} for standing in found]
     rows = [[form.format(standing[key]) for key, form in formats.items()] for standing in standings]
     return [Table(headings, rows)] if rows else []
 
 
 def leading(results: Evaluation) -> list[Table]:
     """What the engine did or would do comes first, and then our own decoder."""
-    timed = (results.served or {}).get("by_concurrency")
+    timed = results.served.get("by_concurrency") if results.served else None
     engine = [_served(timed)] if timed else [predicted(results.deployment)] if results.deployment else []
     return [*engine, _by_proposer(results)]
 
@@ -64,7 +64,7 @@ def predicted(deployment: Mapping[str, Any]) -> Table:
     return Table(["concurrent requests", "best chain", "tokens/round", "predicted speedup"], rows)
 
 
-def _served(timed: list[dict[str, Any]]) -> Table:
+def _served(timed: Sequence[Mapping[str, Any]]) -> Table:
     rows = [
         [
             str(race["batch_size"]),
@@ -100,6 +100,7 @@ def breakdowns(results: Evaluation) -> list[Table]:
 def latencies(results: Evaluation) -> list[Table]:
     if not (results.latency and results.baseline_latency):
         return []
+    sides: tuple[Mapping[str, Any], ...] = results.baseline_latency, results.latency
     kinds = {
         "time_to_first_token": ("first token, ms", 1000),
         "time_per_output_token": ("per token, ms", 1000),
@@ -107,7 +108,6 @@ def latencies(results: Evaluation) -> list[Table]:
     }
     rows = [
         [name, *(" / ".join(f"{value * scale:,.1f}" for value in (side[key] or {}).values()) for side in sides)]
-        for sides in [(results.baseline_latency, results.latency)]
         for key, (name, scale) in kinds.items()
     ]
     return [Table(["P50 / P95 / P99", "plain", "speculative"], rows)]

@@ -1,7 +1,7 @@
 """An evaluation's answer in plain sentences, for the terminal and the report alike."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from draftsmith.data.counts import listed
@@ -103,8 +103,8 @@ def remarks(results: Evaluation) -> list[str]:
     return [*found, *on_skipped(results.skipped), *_on_training(results), *_on_continuation(results)]
 
 
-def _on_divergences(divergences: list[dict[str, Any]]) -> Iterator[str]:
-    def place(divergence: dict[str, Any]) -> str:
+def _on_divergences(divergences: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    def place(divergence: Mapping[str, Any]) -> str:
         return f"prompt {divergence['prompt']}, token {divergence['position']}"
 
     if ended := [found for found in divergences if found["logit_gap"] is None]:
@@ -137,7 +137,7 @@ def _on_acceptance(results: Evaluation) -> Iterator[str]:
 
 
 def _on_the_engine(results: Evaluation) -> Iterator[str]:
-    measured = [EngineCosts.from_dict(each) for each in (results.served or {}).get("costs", ())]
+    measured = [EngineCosts.from_dict(each) for each in results.served.get("costs", ())] if results.served else []
     for costs in measured:
         longest = max(costs.num_speculative_tokens, len(costs.verify) - 1)
         lengths = range(1, longest + 1) if costs.verify else [longest]
@@ -165,7 +165,8 @@ def _on_training(results: Evaluation) -> list[str]:
         return [f"There is no forecast for twice the time, and no account of its data: its {deleted} had been deleted."]
     if "rows" not in run:  # the first release recorded none of this
         return []
-    own = run["rows"] - run["self_written_rows"] - (results.skipped or {}).get("training", {}).get("rows", 0)
+    skipped = results.skipped.get("training") if results.skipped else None
+    own = run["rows"] - run["self_written_rows"] - (skipped["rows"] if skipped else 0)
     of = f" of about {run['available_rows']:,}" if (run["available_rows"] or 0) > own else ""
     kinds = {
         f"{own:,}{of} rows of your data": own,

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -20,6 +21,8 @@ from draftsmith import DraftsmithError, Evaluation, train_drafter
 from draftsmith.pipeline import training
 from tests import tiny
 from tests.pipeline import rank
+from tests.pipeline.test_served_run import serve
+from tests.teacher_server import files_in
 
 # Absolute, on weights that move by about 1e-2. Priming and Muon both amplify rounding: in one process, writing the same
 # answers in another batch size already moves such a head by 1.2e-4.
@@ -120,6 +123,18 @@ def recipe(prompts, tmp_path):
         return tiny.recipe(target, tmp_path / out, **data | settings)
 
     return make
+
+
+@pytest.mark.slow
+def test_two_ranks_with_a_served_teacher_reach_the_weights_of_one_process(fork, recipe, tmp_path):
+    settings = UNEVEN | {"data__features": "online"}
+    with ExitStack() as stack:
+        served, _ = serve(stack, local := recipe("served", settings), local.target)
+        ranks = fork(2, rank.train, {"served": served}, tmp_path)
+        succeed(ranks)
+    train_drafter(recipe("alone", settings, cache="own"))
+    assert_same_weights(tmp_path / "served", tmp_path / "alone")
+    assert files_in(served.teacher.folder) == []
 
 
 @pytest.mark.slow

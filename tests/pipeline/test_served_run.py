@@ -21,11 +21,13 @@ from tests.teacher_server import TeacherServer, files_in
 NO_SERVER_YET = "http://127.0.0.1:1"
 
 
-def serve(stack, recipe, model, count=1):
+def serve(stack, recipe, model, count=1, **changes):
     """Return the recipe with servers that run `model`, and those servers."""
     shared = {"teacher.shared_dir": str(Path(recipe.out).parent / "shared")}
     command = describe_plan(recipe.with_keys(shared | {"teacher.endpoints": NO_SERVER_YET}))["  start"]
-    servers = [stack.enter_context(TeacherServer.started_by(command, model=model).running()) for _ in range(count)]
+    servers = [
+        stack.enter_context(TeacherServer.started_by(command, model=model, **changes).running()) for _ in range(count)
+    ]
     return recipe.with_keys(shared | {"teacher.endpoints": [server.url for server in servers]}), *servers
 
 
@@ -63,7 +65,7 @@ def test_a_served_teacher_gives_the_local_one_s_losses_and_acceptance(keys, stac
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     rows = [{"messages": [{"role": "user", "content": str(index)}, turns[1], *turns]} for index in range(20)]
     keys = {"data__sources": tiny.write_rows(tmp_path / "rows.jsonl", rows), "data__max_length": 120} | keys
-    recipe, _ = serve(stack, tiny.recipe(hollow, tmp_path / "served", **keys), llama)
+    recipe, _ = serve(stack, tiny.recipe(hollow, tmp_path / "served", **keys), llama, context=256)
     served, local = train_drafter(recipe), train_drafter(tiny.recipe(llama, tmp_path / "local", **keys))
 
     assert losses(tmp_path / "served") == pytest.approx(losses(tmp_path / "local"), abs=1e-3)

@@ -51,7 +51,12 @@ class Launch:
             "kv_connector_extra_config": {"shared_storage_path": str(self.folder)},
         }
         port = (urlsplit(url).port if url else None) or _USUAL_PORT
-        words = ["vllm", "serve", identity.id, *["--revision", identity.revision] * bool(identity.revision)]
+        words: list[object] = [
+            "vllm",
+            "serve",
+            identity.id,
+            *["--revision", identity.revision] * bool(identity.revision),
+        ]
         words += ["--trust-remote-code"] * self.target.loading.trust_remote_code
         words += ["--port", port] * (port != _USUAL_PORT)
         if self.longest:

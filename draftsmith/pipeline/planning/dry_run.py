@@ -153,6 +153,7 @@ def describe_plan(
     features, cache = tokens and tokens * cached_feature_bytes(sized, trainee), cache_home(data.cache_dir)
     cached = caches_features(sized, features, free_disk_bytes(cache))
     checkpoints = (sized.train.keep_checkpoints + 2) * trained * _CHECKPOINT_BYTES  # with the best and the next
+    otherwise = "fetched again in every epoch" if footprint.is_served else "computed online instead"
     prompts = ", ".join(source.path for source in data.sources) or "self-written prompts"
     rows = f"about {survey.rows:,} rows" if survey.rows else "an open number of rows"
     unopened = f" (those of a new one: {recipe.init_from} was not opened)" if gpu and recipe.init_from else ""
@@ -167,13 +168,7 @@ def describe_plan(
         "Defaults": ", ".join(f"{key}={value}" for key, value in sorted(plan.chosen.items())) or "the usual ones",
         **_memory(plan),
         "Disk": f"checkpoints {size(checkpoints)}; features {size(features) if features else 'of unknown size'}, "
-        + (
-            f"cached in {cache}"
-            if cached
-            else "fetched again in every epoch"
-            if footprint.is_served
-            else "computed online instead"
-        )
+        + (f"cached in {cache}" if cached else otherwise)
         + f" ({size(free_disk_bytes(cache))} free)",
         "Time": f"{_hours(footprint, tokens, rates, cached)}, {source}" if rates else f"not timed: {source}",
     }

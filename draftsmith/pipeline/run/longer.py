@@ -74,7 +74,7 @@ def settle(target: Target, folder: RunFolder, further: RunFolder, earlier: float
     if change["replaced"]:
         _copy_in(further.path, folder.path)
     methods = (Evaluation.load(_copy_of(folder.path, earlier)).training or {}).get("methods")
-    training = {**(results.training or {}), "methods": methods, "continued": change}
+    training: Any = {**(results.training or {}), "methods": methods, "continued": change}
     results = replace(results, drafter=str(folder.path), training=training)
     write_report(folder.path, results)
     results.save(folder.path)
