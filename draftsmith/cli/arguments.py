@@ -13,7 +13,7 @@ import typer
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.formats import ENGINES
-from draftsmith.options.decoding import PairConfig, Sampling, Speculation
+from draftsmith.options.decoding import NOT_FLAGS, PairConfig, Sampling, Speculation
 from draftsmith.options.loading import Loading
 from draftsmith.progress import console
 from draftsmith.registry import alternatives
@@ -73,7 +73,7 @@ def with_flags(schema: type[Schema], panel: str, without: Collection[str] = ()) 
     def decorate(command: Command) -> Command:
         signature = inspect.signature(command)
         parameters = [own for own in signature.parameters.values() if own.kind != own.VAR_KEYWORD]
-        taken = {*without, *signature.parameters}
+        taken = {*without, *NOT_FLAGS, *signature.parameters}
         added = {name: field for name, field in schema.model_fields.items() if field.description and name not in taken}
         for name, field in added.items():
             # Sampling's defaults give way to the target's generation config.

@@ -15,10 +15,11 @@ from pathlib import Path
 
 import httpx
 import pytest
-from huggingface_hub import snapshot_download
 
 from draftsmith import Recipe, evaluate_drafter, export_drafter, train_drafter
 from draftsmith.models.loading.adapters import Lora, add_adapter
+from draftsmith.models.loading.checkpoint import lineage
+from draftsmith.models.loading.target import load_target
 from tests import tiny
 from tests.consumers.test_vllm import LOOPBACK, QUIET
 
@@ -27,10 +28,15 @@ TARGET = "HuggingFaceTB/SmolLM2-135M-Instruct"  # llama.cpp converts only tokeni
 TOPICS = "rivers", "bread", "chess", "winter", "bicycles", "glass", "owls", "maps", "tides", "clocks"
 
 
+def downloaded(name):
+    load_target(name)
+    return str(lineage(name)[0].folder)
+
+
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     """Gives a primed head, or the target itself as a draft model, with the command that serves it."""
-    folder, target = tmp_path_factory.mktemp("engines"), snapshot_download(TARGET, allow_patterns=["*.json", "model.*"])
+    folder, target = tmp_path_factory.mktemp("engines"), downloaded(TARGET)
     rows = [{"prompt": f"{ask} {topic}."} for ask in ("Write about", "List facts on", "Describe") for topic in TOPICS]
     data = {"data.sources": tiny.write_rows(folder / "prompts.jsonl", rows), "data.cache_dir": str(folder / "cache")}
     data |= {"data.max_new_tokens": 32, "data.validation_prompts": 2, "data.test_prompts": 1, "train.steps": 2}

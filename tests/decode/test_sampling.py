@@ -133,8 +133,8 @@ def test_a_hybrid_drafted_by_a_hybrid_follows_its_law(small, speculation, execut
 
 
 def test_that_test_catches_a_rule_that_ignores_what_the_draft_was_drawn_from(small, monkeypatch):
-    right = Sampler._by_ratio
-    monkeypatch.setattr(Sampler, "_by_ratio", lambda self, p, q, *rest: right(self, p, (q > 0) / SIZE, *rest))
+    right = Sampler._rejection_sample
+    monkeypatch.setattr(Sampler, "_rejection_sample", lambda self, p, q, *rest: right(self, p, (q > 0) / SIZE, *rest))
     assert misfit(small, "model", {"num_speculative_tokens": 2}, PLAIN, "graph") > 8
 
 

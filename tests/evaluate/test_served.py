@@ -90,7 +90,8 @@ def test_a_request_uses_the_engine_s_names_for_its_settings(metrics, name, run, 
     requests = []
     with engine(decoder, metrics, requests.append) as url:
         run(*command, "--endpoint", url, "--repetition-penalty", 1.25)
-    assert [[key for key, value in request.items() if value == 1.25] for request in requests] == [[name]] * 6
+    prompts = [request for request in requests if "timings_per_token" not in request]
+    assert [[key for key, value in request.items() if value == 1.25] for request in prompts] == [[name]] * 6
 
 
 def test_a_server_without_a_drafter_is_named(run, command, decoder):

@@ -78,7 +78,7 @@ class H100:
             if plans and getattr(module, "time", None) is time:
                 monkeypatch.setattr(module, "time", self)
         rates = Rates(DECODE / self.answer_scale, WRITE / self.scale, 1e9, TRAIN / self.scale, CAPTURE)
-        monkeypatch.setattr(run, "time_rates", self.charging(lambda _: rates, PROBE))
+        monkeypatch.setattr(run, "time_rates", self.charging(lambda *_, **__: rates, PROBE))
         monkeypatch.setattr(budget, "_TOKENS_FOR_A_SPEEDUP", budget._TOKENS_FOR_A_SPEEDUP / self.answer_scale)
         for module in fitting, schedule, loop:
             monkeypatch.setattr(module, "may_compile", lambda recipe, _: recipe.train.compile is not False)

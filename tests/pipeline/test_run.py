@@ -109,7 +109,7 @@ def test_minutes_resolve_into_counts_that_repeat_the_run(llama, prompts, tmp_pat
     for module in *(f"pipeline.{name}" for name in planners), "train.loop", "evaluate.trial":
         monkeypatch.setattr(f"draftsmith.{module}.time", clock)
     clock.perf_counter = clock.monotonic
-    monkeypatch.setattr(run, "time_rates", lambda _: Rates(decode=50, write=500, prefill=500, train=500))
+    monkeypatch.setattr(run, "time_rates", lambda *_, **__: Rates(decode=50, write=500, prefill=500, train=500))
     timed = {"minutes": 1, "data__rows": None, "train__steps": None, "data__batch_size": 2, "train__epochs": 50}
     train_drafter(tiny.recipe(llama, tmp_path / "timed", data__sources=prompts, **timed))
 

@@ -8,8 +8,8 @@ import torch
 
 from draftsmith import Recipe, train_drafter
 from draftsmith.models.fast_paths import arithmetic
+from draftsmith.pipeline import teachers
 from draftsmith.pipeline.run import phases as run
-from draftsmith.pipeline.run import targets
 from tests import tiny
 
 
@@ -18,7 +18,7 @@ def loads(monkeypatch):
     """On a CPU that has bfloat16, for which the tiny model counts as wide. Each load is noted with its dtype."""
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
     monkeypatch.setattr(arithmetic, "_NARROWEST", 8)
-    found, held, load = [], weakref.WeakSet(), targets.load_target
+    found, held, load = [], weakref.WeakSet(), teachers.load_target
 
     def noted(*given, **named):
         gc.collect()
@@ -27,7 +27,7 @@ def loads(monkeypatch):
         found.append(target.lm.dtype)
         return target
 
-    monkeypatch.setattr(targets, "load_target", noted)
+    monkeypatch.setattr(teachers, "load_target", noted)
     return found
 
 

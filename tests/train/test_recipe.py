@@ -46,7 +46,7 @@ def test_overrides_win_and_keep_their_types():
         ("targte: x", "Did you mean 'target'"),
         ("target: x\nmethod: medusa\ndrafter: {num_head: 2}", "Did you mean 'num_heads'"),
         ("target: x\nminutes: -1", "minutes: .*greater than 0"),
-        ("target: x\nmethod: medussa", "The methods are: medusa"),
+        ("target: x\nmethod: medussa", "The methods are: .*medusa"),
         ("target: x\ntrain: {on_policy: 0.5}", "write on its own"),
         ("minutes: 3", "--target"),
         ("target: x\ntarget: y", "line 2.*given twice"),
