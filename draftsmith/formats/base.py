@@ -45,6 +45,7 @@ class Launch:
     adapter: str | None = None  # of a LoRA target
     lora_rank: int = 0
     gpus: int = 1  # that the target is split over
+    trust_remote_code: bool = False  # as the user has allowed for the target
     min_probability: float = 0.0  # below which a draft stops, in an engine that can do that
     file_type: str | None = None  # of the target, in an engine that converts it
     drafter_file_type: str | None = None

@@ -157,6 +157,7 @@ def export_loaded(
         adapter=adapter,
         lora_rank=rank,
         gpus=deployment["cards"] if deployment else 1,
+        trust_remote_code=target.loading.trust_remote_code or bool(recipe and recipe.loading.trust_remote_code),
         min_probability=threshold,
         file_type=serving.file_type or (stored[0].file_type if stored else None),
         drafter_file_type=drafter_file_type,

@@ -58,7 +58,6 @@ def test_vllm_teaches_as_the_local_target_does_and_serves_the_head_as_predicted(
     with taught_by_vllm(recipe, tmp_path) as served:
         results = train_drafter(served)
     train_drafter(recipe.with_keys({"out": str(tmp_path / "local")}))
-    print("losses", losses(tmp_path / "served"), losses(tmp_path / "local"), "chain", results.chain["rounds"])
     assert losses(tmp_path / "served") == pytest.approx(losses(tmp_path / "local"), abs=1e-3)
     assert_served_as_predicted(recipe, results, tmp_path)
 
@@ -79,5 +78,5 @@ def test_an_architecture_that_only_vllm_knows_trains_is_measured_and_exports(tmp
     with taught_by_vllm(recipe, tmp_path) as served:
         results = train_drafter(served)
     assert results.chain["rounds"] > 0 and results.deployment["engine"] == "vllm"
-    export = export_drafter(recipe.out, format="vllm", out=tmp_path / "export", trust_remote_code=True)
-    assert (Path(export.folder) / "model.safetensors").is_file()
+    export = export_drafter(recipe.out, format="vllm", out=tmp_path / "export")
+    assert export.command.startswith(f"vllm serve {target} --trust-remote-code ")

@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from draftsmith import DraftsmithError
+from draftsmith.errors import UnsupportedModel
 from draftsmith.models.loading.dequantize import dequantized
 from draftsmith.models.loading.outer_layers import load_outer_layers
 from draftsmith.models.loading.target import load_target
@@ -89,6 +90,16 @@ def test_an_unknown_model_is_outlined_from_its_config_without_running_its_code(t
     (tmp_path / "config.json").write_text(json.dumps(code))
     with pytest.raises(DraftsmithError, match="does not give hidden_size"):
         load_outer_layers(str(tmp_path), Loading())
+
+
+@pytest.mark.parametrize("code", ["from transformers import Gone", "{}['default']", "CONFIG"])
+def test_a_model_whose_own_code_fails_is_unsupported_and_not_a_crash(code, tmp_path):
+    config = "import transformers\nclass Config(transformers.PretrainedConfig):\n    model_type = 'novel'"
+    name = tiny.build(tmp_path)
+    edit_config(tmp_path, auto_map={"AutoConfig": "own.Config"}, model_type="novel")
+    (tmp_path / "own.py").write_text(code.replace("CONFIG", config))
+    with pytest.raises(UnsupportedModel, match="brings does not run here"):
+        load_target(name, Loading(trust_remote_code=True))
 
 
 def test_a_quantized_output_layer_is_expanded_and_an_unknown_format_is_refused(tmp_path):

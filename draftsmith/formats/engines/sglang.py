@@ -71,6 +71,7 @@ class Sglang(ServingEngine):
         flags |= {"token-map": f"{launch.place}/{TOKEN_MAP}"} if _needs_token_map(contents.drafter) else {}
 
         words = ["sglang", "serve", "--model-path", launch.place if is_the_target else contents.base_model]
+        words += ["--trust-remote-code"] * launch.trust_remote_code
         if launch.adapter:
             words += ["--enable-lora", "--lora-paths", f"{ADAPTED_MODEL}={launch.adapter}"]
         words += [word for flag, value in flags.items() for word in (f"--speculative-{flag}", str(value))]

@@ -54,6 +54,7 @@ class Vllm(ServingEngine):
             "num_speculative_tokens": contents.length,
         }
         words = ["vllm", "serve", launch.place if is_the_target else contents.base_model]
+        words += ["--trust-remote-code"] * launch.trust_remote_code
         words += ["--speculative-config", json.dumps(config)]
         if launch.gpus > 1:
             words += ["--tensor-parallel-size", str(launch.gpus)]

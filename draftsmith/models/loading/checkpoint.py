@@ -25,7 +25,7 @@ from huggingface_hub.errors import (
 )
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
-from transformers.utils import cached_file
+from transformers.utils import TRANSFORMERS_DYNAMIC_MODULE_NAME, cached_file
 
 from draftsmith.errors import DraftsmithError, UnsupportedModel, first_line
 
@@ -135,6 +135,16 @@ def fetching(name: str) -> Iterator[None]:
         if not _broken_download(error):
             raise
         raise _explained(name, error) from error
+    except (AttributeError, KeyError, TypeError) as error:
+        if not _comes_from_its_own_code(error):
+            raise
+        raise _explained(name, error) from error
+
+
+def _comes_from_its_own_code(error: BaseException) -> bool:
+    """A model's own code is often written for an older transformers, or has no class that transformers can run."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in walk_tb(error.__traceback__))
+    return any(TRANSFORMERS_DYNAMIC_MODULE_NAME in text for text in (str(error), *modules))
 
 
 def _broken_download(error: BaseException | None) -> BaseException | None:
@@ -163,6 +173,8 @@ def _explained(name: str, error: BaseException) -> DraftsmithError:
         return UnsupportedModel(f"{name} brings code of its own. Read it, and then add --trust-remote-code.")
     if "does not recognize this architecture" in str(error):
         return UnsupportedModel(f"Could not load the model {name!r}: {first_line(error)}.")
+    if _comes_from_its_own_code(error):
+        return UnsupportedModel(f"The code that {name} brings does not run here: {first_line(error)}.")
     if among(GatedRepoError):
         return DraftsmithError(
             f"{repo} is gated. Ask for access on its page on the Hub, and log in with `hf auth login` or HF_TOKEN."
