@@ -25,8 +25,8 @@ from draftsmith.data.chat.template import ChatOptions
 from draftsmith.data.rows import Row
 from draftsmith.decode.model_pair import load_pair
 from draftsmith.distill.endpoint import Endpoint
-from draftsmith.evaluate.deployment import Predictor, Serving
 from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE, Procedure
+from draftsmith.evaluate.prediction.deployment import Predictor, Serving
 from draftsmith.evaluate.replay import chain_length, greedy_chain
 from draftsmith.formats.engines.llama_cpp import LLAMA_CPP
 from draftsmith.formats.folder import DrafterFolder

@@ -12,8 +12,8 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3Config
 
 from benchmarks.tables import print_table
-from draftsmith.evaluate.cost_model import CostModel
-from draftsmith.evaluate.roofline import Machine, Roofline
+from draftsmith.evaluate.prediction.cost_model import CostModel
+from draftsmith.evaluate.prediction.roofline import Machine, Roofline
 from draftsmith.models.footprint import Work
 from draftsmith.models.model import CausalLM
 

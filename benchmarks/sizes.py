@@ -11,7 +11,7 @@ from benchmarks.tables import print_table
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.model_pair import load_pair
 from draftsmith.evaluate.cases import Cases
-from draftsmith.evaluate.cost_model import CostModel
+from draftsmith.evaluate.prediction.cost_model import CostModel
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.trial import PLAIN, Trial
 from draftsmith.options.decoding import Sampling, Speculation

@@ -25,6 +25,8 @@ class TeacherServer:
         self.layers, self.folder, self.names, self.context = sorted(layers), Path(folder), names, context
         self.requests, self.most_files = [], 0
         self.is_down, self.hang_ups = False, 0
+        (awake := threading.Event()).set()
+        self.awake = awake  # Clearing it makes the server silent, with its connections open.
         self.on_request = lambda body: None
         self.tamper = lambda reply, tensors: None
 
@@ -51,12 +53,18 @@ class TeacherServer:
     @contextmanager
     def running(self):
         with serving(self.answer) as self.url:
-            yield self
+            try:
+                yield self
+            finally:
+                self.awake.set()
 
     def answer(self, method, path, headers, content):
         if self.hang_ups > 0:
             self.hang_ups -= 1
             return None
+        self.awake.wait()
+        if path == "/health" and not self.is_down:
+            return 200, {}
         if path == "/v1/models" and not self.is_down:
             return 200, {"data": [{"id": name, "max_model_len": self.context} for name in self.names]}
         if method == "POST":

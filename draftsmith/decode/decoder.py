@@ -67,9 +67,9 @@ class Decoder:
     `chat_template_kwargs`.
     """
 
-    def __init__(self, pair: ModelPair) -> None:
-        self._pair = pair
-        self._chat = pair.chat
+    def __init__(self, pairing: ModelPair) -> None:
+        self._pair = pairing
+        self._chat = pairing.chat
         self._idle: list[Engine] = []  # The last engine is kept for its pool, its cached prefixes and its graphs.
 
     @classmethod

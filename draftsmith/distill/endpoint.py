@@ -125,6 +125,15 @@ class Endpoint:
         prefix = f"{first['id']}:" if first.get("owned_by") == "sglang" else ""
         return f"{prefix}{adapters[0]}" if adapters else first["id"]
 
+    def check_health(self, seconds: float) -> None:
+        """Raise `Unreachable` if the server is silent or reports a failure. A proxy may not know the route."""
+        try:
+            self._send(f"{self._path.removesuffix('/v1')}/health", seconds=seconds)
+        except Unreachable:
+            raise
+        except (DraftsmithError, RowRefused):
+            return
+
     def metrics(self) -> str:
         return self._send(f"{self._path.removesuffix('/v1')}/metrics").text
 

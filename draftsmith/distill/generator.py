@@ -110,6 +110,8 @@ class DataGenerator:
             turns.ask(history)
             if (prompt := turns.tokens[:])[: len(written[0])] != written[0]:
                 self._keep(turns.examples(), *written)
+            if len(prompt) < self.max_length:
+                written[1].clear()  # The next answer brings its own, and every waiting conversation would hold these.
             answer, features, is_cut = yield from self._write(prompt)
             if not answer:
                 break

@@ -38,6 +38,7 @@ class Store:
         self.root = home / f"v{FORMAT_VERSION}" / owner
         self._answers = ArrayCache(self.root / "answers", "answer_ids", np.int32)
         self._states = TensorCache(self.root / "features")
+        self._refused: set[tuple[int, ...]] = set()
         self._version_1 = FileCache(home / "v1" / owner)
 
     def first_day(self) -> datetime:
@@ -106,9 +107,21 @@ class Store:
         missing = [example for example, features in zip(examples, cached, strict=True) if features is None]
         taught = iter(self.teacher.features([example.tokens[:-1] for example in missing], taps))
         return [
-            self.save_features(example, taps, next(taught)) if features is None else features
+            self._received(example, taps, next(taught)) if features is None else features
             for example, features in zip(examples, cached, strict=True)
         ]
+
+    def supervised(self, example: Example) -> Example:
+        """Return the example as it is to be trained on. Nothing is supervised in one that the teacher has refused."""
+        return Example(example.tokens, (False,) * len(example.tokens)) if example.tokens in self._refused else example
+
+    def _received(self, example: Example, taps: Sequence[int], features: Features | None) -> Features:
+        if features is not None:
+            return self.save_features(example, taps, features)
+        # Zeros keep the example's place in its row, so that every rank still runs the same passes.
+        self._refused.add(example.tokens)
+        zeros = torch.zeros(len(example.tokens) - 1, self.target.lm.width, dtype=self.target.lm.dtype)
+        return Features(zeros, zeros.repeat(1, len(taps)))
 
     def _find_features(self, example: Example, taps: Sequence[int]) -> Features | None:
         if (hidden := self._find_states(example, ())) is None:

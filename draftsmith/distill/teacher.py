@@ -39,8 +39,11 @@ class Teacher(ABC):
         """Return a writer whose generations keep the features at `taps`, if their requests ask for that."""
 
     @abstractmethod
-    def features(self, sequences: Sequence[Sequence[int]], taps: Sequence[int]) -> list[Features]:
-        """Return the features of each sequence. All the ranks that share the target call this together."""
+    def features(self, sequences: Sequence[Sequence[int]], taps: Sequence[int]) -> Sequence[Features | None]:
+        """Return the features of each sequence, or None for one that a server refuses.
+
+        All the ranks that share the target call this together.
+        """
 
     def cache_key(self, cache: Path) -> tuple[str, ...]:
         """Return what decides this teacher's output, besides the target's fingerprint and how it was loaded."""

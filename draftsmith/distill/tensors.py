@@ -17,7 +17,7 @@ _DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.uin
 
 
 class TensorCache:
-    """Any thread may use it."""
+    """Stores tensors under keys, in append-only files. It is thread-safe."""
 
     def __init__(self, folder: Path) -> None:
         self.index = ArrayCache(folder, "place", np.uint64)

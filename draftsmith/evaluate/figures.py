@@ -1,4 +1,4 @@
-"""From finished generations to figures: ratios of sums, never means of ratios. `results.py` defines them."""
+"""From finished generations to figures: ratios of sums, never means of ratios. `result_parts.py` defines them."""
 
 from collections.abc import Sequence
 from itertools import zip_longest

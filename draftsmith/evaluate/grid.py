@@ -11,7 +11,7 @@ from typing import Any, Self
 from pydantic import Field, NonNegativeFloat
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.cost_model import best_of, monotone
+from draftsmith.evaluate.prediction.cost_model import best_of, monotone
 from draftsmith.files import read_versioned, write_json
 from draftsmith.options.decoding import BatchSize, DraftSize
 from draftsmith.schema import Schema

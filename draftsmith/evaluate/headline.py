@@ -6,7 +6,7 @@ from typing import Any
 from draftsmith.decode.sequence import Generation
 from draftsmith.decode.stats import Stats
 from draftsmith.evaluate.figures import FEWEST_PROMPTS, bootstrap, counts, figures, interval, loops, ratio
-from draftsmith.evaluate.stopping import Drafts, by_min_probability
+from draftsmith.evaluate.prediction.stopping import Drafts, by_min_probability
 from draftsmith.evaluate.trial import CHAIN, PLAIN, Trial
 
 

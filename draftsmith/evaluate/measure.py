@@ -12,11 +12,11 @@ from draftsmith.decode.model_pair import ModelPair
 from draftsmith.distill.teacher import LocalTeacher, Teacher, Writer
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Case, Cases
-from draftsmith.evaluate.costs import step_costs
-from draftsmith.evaluate.deployment import Predictor, Serving, usual_hardware, why_no_prediction
 from draftsmith.evaluate.figures import FEWEST_PROMPTS, figures
 from draftsmith.evaluate.headline import chain_figures, headline
 from draftsmith.evaluate.machine import environment, peak_memory
+from draftsmith.evaluate.prediction.costs import step_costs
+from draftsmith.evaluate.prediction.deployment import Predictor, Serving, usual_hardware, why_no_prediction
 from draftsmith.evaluate.quality import coloured, drift, first_divergence, perplexity
 from draftsmith.evaluate.replay import Replayer, can_replay, chain_length, greedy_chain
 from draftsmith.evaluate.results import Evaluation

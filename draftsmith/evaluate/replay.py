@@ -16,7 +16,7 @@ from draftsmith.decode.sequence import Generation, Request
 from draftsmith.decode.state import Rows
 from draftsmith.decode.verifier import Verifier
 from draftsmith.distill.teacher import Teacher
-from draftsmith.evaluate.stopping import Drafts, top_probability
+from draftsmith.evaluate.prediction.stopping import Drafts, top_probability
 from draftsmith.heads.base import Drafter
 from draftsmith.models.attention.metadata import AttentionMetadata
 from draftsmith.models.loading.target import Target

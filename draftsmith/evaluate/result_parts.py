@@ -346,7 +346,7 @@ class Continuation(TypedDict):
 
 
 class Training(TypedDict):
-    """What a run says of itself. It has the keys from `rows` to `growth` together, or none of them."""
+    """What a run says of itself. If it has `rows`, it has the keys from `available_rows` to `growth` too."""
 
     rows: NotRequired[Annotated[int, about("The rows that it took.")]]
     self_written_rows: NotRequired[Annotated[int, about("Those among them that the target wrote.")]]
@@ -362,7 +362,7 @@ class Training(TypedDict):
 
 
 def _whole_account(training: Training) -> Training:
-    keys = "rows", "self_written_rows", "available_rows", "tokens", "epochs", "sources", "growth"
+    keys = "rows", "available_rows", "tokens", "epochs", "sources", "growth"
     if "rows" in training and (missing := [key for key in keys if key not in training]):
         raise ValueError(f"it has no {missing[0]}")
     return training

@@ -12,7 +12,7 @@ from typing import Any
 
 from draftsmith.distill.endpoint import Endpoint
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.cost_model import LONGEST, monotone
+from draftsmith.evaluate.prediction.cost_model import LONGEST, monotone
 from draftsmith.formats.engines.base import ServingEngine
 from draftsmith.progress import progress_bar
 

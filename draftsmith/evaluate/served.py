@@ -13,8 +13,8 @@ from draftsmith.decode.sequence import Request
 from draftsmith.distill.endpoint import Endpoint, RowRefused
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate import round_timing
-from draftsmith.evaluate.engine_costs import DrafterShape, EngineCosts
 from draftsmith.evaluate.figures import bootstrap, interval, ratio
+from draftsmith.evaluate.prediction.engine_costs import DrafterShape, EngineCosts
 from draftsmith.formats import ENGINES
 from draftsmith.formats.engines.base import ServingEngine
 from draftsmith.progress import log, progress_bar, warn

@@ -12,8 +12,8 @@ from draftsmith.decode.sequence import Generation, Request
 from draftsmith.distill.teacher import Writer
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Case, Cases
+from draftsmith.evaluate.prediction.stopping import Drafts
 from draftsmith.evaluate.replay import Recording, Replayer
-from draftsmith.evaluate.stopping import Drafts
 from draftsmith.options.decoding import Speculation
 from draftsmith.progress import progress_bar
 
@@ -98,15 +98,17 @@ class Trial:
         cuts = self._only_replays
         # The order rotates, so that no one always runs right after the same other.
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
-            requests = [replace(each, keep_features=name == self.recorder and bool(replayers)) for each in batch]
+            requests = [replace(request, keep_features=name == self.recorder and bool(replayers)) for request in batch]
             found = _decode(self.engines[name], requests, deadline, _FEWEST_TOKENS if cuts else 0)
-            kept = [at for at, each in enumerate(found) if each.finish_reason or (cuts and _is_replayable(each))]
+            kept = [at for at, answer in enumerate(found) if answer.finish_reason or (cuts and _is_replayable(answer))]
             if not kept or (len(kept) < len(batch) and not cuts):
                 return [], {}
             answers[name] = [found[at] for at in kept]
         if replayers:
-            recordings = [Recording.of(each, self.engines[self.recorder].taps) for each in answers[self.recorder]]
-            replayed = {each: each.replay(recordings) for each in set(replayers.values())}  # one may have two names
+            recordings = [Recording.of(answer, self.engines[self.recorder].taps) for answer in answers[self.recorder]]
+            replayed = {
+                replayer: replayer.replay(recordings) for replayer in set(replayers.values())
+            }  # one may have two names
             answers |= {name: replayed[replayer] for name, replayer in replayers.items()}
             for replayer in replayed:
                 self.drafts |= replayer.drafts

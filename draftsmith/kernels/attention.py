@@ -248,7 +248,7 @@ class Tiling:
 
 
 def choose_tiling(rows: int, padded_size: int, itemsize: int, *, paged: bool, tree: bool) -> Tiling:
-    """Fits a block of queries, and two each of keys and values, in the 99 KB of shared memory that a consumer card has.
+    """Fits a block of queries, and two each of keys and values, in the 99 KB of shared memory that a consumer GPU has.
 
     `rows` is the most that a sequence has for one kv head. Only a prefill has enough for blocks of 128 to fill a GPU.
     """

@@ -61,9 +61,9 @@ class Work:
     def in_engine(cls, lm: CausalLM) -> Self:
         """Count it as a serving engine holds it: quantized as it is stored, and caching only a latent vector."""
         work, config = cls.of_model(lm), lm.config
-        if rank := getattr(config, "kv_lora_rank", None):
+        if has_latent_attention(lm):
             expanded = Sizes.of(lm).heads * (config.qk_head_dim + config.v_head_dim)
-            work = replace(work, kv_bytes=work.kv_bytes * (rank + config.qk_rope_head_dim) / expanded)
+            work = replace(work, kv_bytes=work.kv_bytes * (config.kv_lora_rank + config.qk_rope_head_dim) / expanded)
         settings = stored_quantization(lm.model.config)
         return replace(work, weight_bytes=stored_bits(settings) / 8) if settings else work
 
@@ -105,6 +105,10 @@ class Work:
         """Return the bytes of the weights that `tokens` use, if they choose their experts independently."""
         layers = self.dense - self.output + self.experts * (1 - (1 - self.visited) ** tokens)
         return layers * self.weight_bytes + self.output * self.output_bytes
+
+
+def has_latent_attention(lm: CausalLM) -> bool:
+    return bool(getattr(lm.config, "kv_lora_rank", None))
 
 
 def cached_numbers(shapes: KVShapes) -> int:

@@ -222,7 +222,7 @@ def _replicate_vocabulary(model: Any) -> None:
         blank = type(model)(copy.deepcopy(model.config))
     whole: dict[int, nn.Parameter] = {}  # so that tied weights stay tied
     for side in "input", "output":
-        split, fresh = (getattr(each, f"get_{side}_embeddings")() for each in (model, blank))
+        split, fresh = (getattr(whole, f"get_{side}_embeddings")() for whole in (model, blank))
         if not hasattr(split.weight, "full_tensor"):
             continue
         for key, weight in split.named_parameters():

@@ -76,7 +76,7 @@ def smaller_config(lm: CausalLM, kept: Sequence[int], intermediate_size: int | N
     for key, value in settings.items():
         if isinstance(value, list) and len(value) == total and _BY_LAYER.search(key):
             settings[key] = [value[layer] for layer in kept]
-    if overrides := {int(layer): each for layer, each in (settings.get("per_layer_config") or {}).items()}:
+    if overrides := {int(layer): own for layer, own in (settings.get("per_layer_config") or {}).items()}:
         settings["per_layer_config"] = {at: overrides[layer] for at, layer in enumerate(kept) if layer in overrides}
     for key in settings.keys() & _LAYER_INDICES:
         settings[key] = settings[key] and [at for at, layer in enumerate(kept) if layer in settings[key]]
@@ -138,7 +138,7 @@ def _by_role(model: Any) -> dict[str, Tensor]:
     backbone = backbone_of(model)
     inside = next(name for name, part in model.named_modules() if part is backbone) + "."
     outer = {f"/{name}": weight for name, weight in model.state_dict().items() if not name.startswith(inside)}
-    return backbone.state_dict() | {re.sub("^/language_model.", "/", name): each for name, each in outer.items()}
+    return backbone.state_dict() | {re.sub("^/language_model.", "/", name): weight for name, weight in outer.items()}
 
 
 def _ranked_neurons(lm: CausalLM, layers: Sequence[int], sequences: Sequence[Sequence[int]]) -> dict[int, Tensor]:

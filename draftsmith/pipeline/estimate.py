@@ -7,9 +7,9 @@ from os import PathLike, fspath
 from pathlib import Path
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.cost_model import CostModel
-from draftsmith.evaluate.deployment import Predictor, Serving
-from draftsmith.evaluate.engine_costs import stored_costs
+from draftsmith.evaluate.prediction.cost_model import CostModel
+from draftsmith.evaluate.prediction.deployment import Predictor, Serving
+from draftsmith.evaluate.prediction.engine_costs import stored_costs
 from draftsmith.evaluate.result_parts import Deployment
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.formats.engines.base import checked_file_type, engines_with_file_types

@@ -21,13 +21,13 @@ from draftsmith.distill.teacher import LocalTeacher, Teacher
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.counted import counted_by_the_engine
-from draftsmith.evaluate.deployment import Serving, usual_hardware
-from draftsmith.evaluate.engine_costs import DrafterShape, hardware_name
 from draftsmith.evaluate.machine import device_name
 from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE, Procedure, evaluation_of, replayed_on, run_trials
+from draftsmith.evaluate.prediction.deployment import Serving, usual_hardware
+from draftsmith.evaluate.prediction.engine_costs import DrafterShape, hardware_name
+from draftsmith.evaluate.prediction.roofline import Roofline
 from draftsmith.evaluate.replay import greedy_chain
 from draftsmith.evaluate.results import RESULTS, Evaluation
-from draftsmith.evaluate.roofline import Roofline
 from draftsmith.evaluate.served import Servers, Subject
 from draftsmith.evaluate.trial import Trial
 from draftsmith.files import output_path, writing

@@ -13,8 +13,8 @@ from huggingface_hub.utils import HFValidationError, validate_repo_id
 
 from draftsmith.data.chat.template import ChatOptions
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.deployment import Predictor, Serving, why_no_prediction
-from draftsmith.evaluate.engine_costs import why_no_drafter_helps
+from draftsmith.evaluate.prediction.deployment import Predictor, Serving, why_no_prediction
+from draftsmith.evaluate.prediction.engine_costs import why_no_drafter_helps
 from draftsmith.evaluate.replay import chain_length
 from draftsmith.evaluate.result_parts import Deployment
 from draftsmith.evaluate.results import RESULTS, Evaluation

@@ -17,12 +17,12 @@ from draftsmith.decode.stopwatch import Stopwatch
 from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Cases
-from draftsmith.evaluate.cost_model import LONGEST, CostModel
-from draftsmith.evaluate.costs import step_costs
 from draftsmith.evaluate.figures import counts, figures
 from draftsmith.evaluate.grid import Cell, Sweep, cell_of, cells, measured_cells
 from draftsmith.evaluate.machine import environment
 from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE
+from draftsmith.evaluate.prediction.cost_model import LONGEST, CostModel
+from draftsmith.evaluate.prediction.costs import step_costs
 from draftsmith.evaluate.replay import Recording, Replayer, can_replay, record
 from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.evaluate.trial import PLAIN, Trial
@@ -69,9 +69,11 @@ def sweep_drafters(
     """
     if not isinstance(target, str | PathLike | None):
         raise DraftsmithError("A sweep resumes by its target's name. Give a Hub id or a folder.")
-    names = [drafter_name(each) for each in _listed(drafters)]
+    names = [drafter_name(drafter) for drafter in _listed(drafters)]
     folder, flags = output_path(out), without_none({"target": target and fspath(target), **options})
-    temperatures = _listed(temperature) or [each for name in names for each in _own_temperatures(name, options, folder)]
+    temperatures = _listed(temperature) or [
+        value for name in names for value in _own_temperatures(name, options, folder)
+    ]
     grid = cells(names, *map(_listed, (num_speculative_tokens, tree_size, temperatures, top_p, batch_size)))
     check_trackers(["wandb"] if wandb else [])
     sweep = run_sweep(grid, data, folder, limit, not acceptance_only, flags)
@@ -115,7 +117,7 @@ def run_sweep(
         if pending := [cell for cell in grid if cell not in done]:
             name = sweep.results[0]["target"] if sweep.results else name
             pairs = _load(list(dict.fromkeys(cell.drafter for cell in pending)), name, options)
-            bench = _Bench(rows, options.sampling, sorted({tap for each in pairs.values() for tap in _taps(each)}))
+            bench = _Bench(rows, options.sampling, sorted({tap for pair in pairs.values() for tap in _taps(pair)}))
             for drafter, pair in pairs.items():
                 cases = Cases(pair.target, pair.chat, rows, Sampling(), turns=1).pending
                 if seen := seen_in_training(pair.folder, [case.request.prompt for case in cases]):
@@ -123,7 +125,7 @@ def run_sweep(
             for number, cell in enumerate(pending, start=len(grid) - len(pending) + 1):
                 if result := bench.measure(cell, pairs[cell.drafter], timed):
                     sweep.add(result | {"skipped": skipped_in_reading([reader]) | result["skipped"]})
-                    write_csv(out / "sweep.csv", [_scalars(each) for each in sweep.results])
+                    write_csv(out / "sweep.csv", [_scalars(result) for result in sweep.results])
                     log(f"Setting {number} of {len(grid)}: {result['mean_accepted_length']:.2f} tokens per round.")
         if not sweep.results:
             raise DraftsmithError("No drafter can draft any of these lengths. Choose shorter ones.")

@@ -10,14 +10,15 @@ from draftsmith.distill.served.teacher import ServedTeacher
 from draftsmith.distill.students import CUT, StudentOptions
 from draftsmith.distill.teacher import LocalTeacher, Teacher
 from draftsmith.errors import DraftsmithError, UnsupportedModel
-from draftsmith.evaluate.roofline import Machine
+from draftsmith.evaluate.prediction.roofline import Machine
 from draftsmith.heads import HEADS
-from draftsmith.models.footprint import Work
+from draftsmith.models.footprint import Work, has_latent_attention
 from draftsmith.models.hardware import Gpu, gpu_of
 from draftsmith.models.loading.in_memory import LoadedModel
 from draftsmith.models.loading.outer_layers import load_outer_layers
 from draftsmith.models.loading.target import Target, load_target
 from draftsmith.models.model import CausalLM
+from draftsmith.models.sizes import Sizes
 from draftsmith.options.loading import Loading
 from draftsmith.train.recipe import Recipe
 
@@ -34,19 +35,22 @@ class TeacherServer:
 
     work: Work
     machine: Machine
+    kv_heads: int  # The cache can be split over no more GPUs than this.
 
     @classmethod
     def on(cls, gpu: Gpu, lm: CausalLM) -> Self:
-        return cls(work := Work.in_engine(lm), Machine(gpu).holding(work))
+        kv_heads = 1 if has_latent_attention(lm) else Sizes.of(lm).kv_heads
+        return cls(work := Work.in_engine(lm), Machine(gpu).holding(work), kv_heads)
 
     @property
     def gpus(self) -> int:
         return self.machine.count or 1
 
-    def sequences(self, context: int) -> float:
-        """Return how many sequences of this length its KV cache holds."""
-        room = _SERVER_MEMORY_SHARE * self.gpus * self.machine.gpu.memory - self.work.weights_read()
-        return room / (context * self.work.kv_bytes + self.work.state_bytes)
+    def sequences(self, context: int, feature_bytes: int) -> float:
+        """Return how many sequences of this length it holds. Every GPU caches their hidden states too."""
+        free = _SERVER_MEMORY_SHARE * self.machine.gpu.memory - self.work.weights_read() / self.gpus
+        token = self.work.kv_bytes / min(self.gpus, self.kv_heads) + feature_bytes
+        return free / (context * token + self.work.state_bytes / self.gpus)
 
 
 def load_for(recipe: Recipe, loading: Loading, loaded_model: LoadedModel | None = None, replicas: int = 1) -> Target:
@@ -66,7 +70,7 @@ def pointing_to_a_server() -> Iterator[None]:
 
 
 def teacher_for(recipe: Recipe, target: Target, taps: Sequence[int]) -> Teacher:
-    """The caller must close it."""
+    """Return the teacher that the recipe asks for. The caller must close it."""
     if not recipe.teacher.endpoints:
         return LocalTeacher(target)
     return ServedTeacher(launch_for(recipe, target, taps, gpu_of(target.lm.device)), recipe.teacher)

@@ -7,8 +7,8 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from draftsmith.evaluate.cost_model import CostModel
 from draftsmith.evaluate.grid import Sweep, speed
+from draftsmith.evaluate.prediction.cost_model import CostModel
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.files import write_text
 from draftsmith.progress import printable

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from draftsmith.data.counts import listed
-from draftsmith.evaluate.engine_costs import EngineCosts, engine_title, why_no_drafter_helps
 from draftsmith.evaluate.figures import FEWEST_PROMPTS
+from draftsmith.evaluate.prediction.engine_costs import EngineCosts, engine_title, why_no_drafter_helps
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.options.decoding import PRESETS
 from draftsmith.progress import with_interval
@@ -137,7 +137,7 @@ def _on_acceptance(results: Evaluation) -> Iterator[str]:
 
 
 def _on_the_engine(results: Evaluation) -> Iterator[str]:
-    measured = [EngineCosts.from_dict(each) for each in results.served.get("costs", ())] if results.served else []
+    measured = [EngineCosts.from_dict(costs) for costs in results.served.get("costs", ())] if results.served else []
     for costs in measured:
         longest = max(costs.num_speculative_tokens, len(costs.verify) - 1)
         lengths = range(1, longest + 1) if costs.verify else [longest]
@@ -166,11 +166,12 @@ def _on_training(results: Evaluation) -> list[str]:
     if "rows" not in run:  # the first release recorded none of this
         return []
     skipped = results.skipped.get("training") if results.skipped else None
-    own = run["rows"] - run["self_written_rows"] - (skipped["rows"] if skipped else 0)
+    self_written = run.get("self_written_rows", 0)
+    own = run["rows"] - self_written - (skipped["rows"] if skipped else 0)
     of = f" of about {run['available_rows']:,}" if (run["available_rows"] or 0) > own else ""
     kinds = {
         f"{own:,}{of} rows of your data": own,
-        f"{run['self_written_rows']:,} self-written prompts": run["self_written_rows"],
+        f"{self_written:,} self-written prompts": self_written,
     }
     used = " and ".join(filter(kinds.get, kinds))
     found = [f"It trained on {used}: {run['tokens']:,} tokens, in {run['epochs']:.1f} passes."]

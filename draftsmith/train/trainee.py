@@ -19,6 +19,7 @@ from draftsmith.heads import HEADS
 from draftsmith.heads.base import Drafter, Head, Prediction, default_vocab_size, frequent_tokens
 from draftsmith.heads.batch import Batch, padded
 from draftsmith.heads.methods.draft_model import DraftModel
+from draftsmith.heads.parts.unrolled import UnrolledHead
 from draftsmith.models.fast_paths.arithmetic import fast_float32, prefers_bfloat16
 from draftsmith.models.loading.quantization import quantization_of
 from draftsmith.models.loading.target import Target
@@ -235,9 +236,9 @@ def _warm_start(recipe: Recipe, target: Target, folder: DrafterFolder) -> tuple[
     if folder.adapter:
         raise DraftsmithError(f"{folder.name} adapts its target, so init_from cannot take it. Start from plain heads.")
     recorded = folder.options | {key: value for key, value in recipe.drafter.items() if key in _HOW_IT_TRAINS}
-    if method == "mtp" and not recorded["shared"]:  # Here `unroll` is the number of modules, so it cannot change.
-        recorded = folder.options
     drafter = folder.load(target, torch.float32)
+    if isinstance(drafter, UnrolledHead) and drafter.max_depth:  # It has weights for each depth, so `unroll` is fixed.
+        recorded = folder.options
     if isinstance(drafter, Head):
         drafter.options = drafter.Options.parse(recorded, f"options in {folder.name}")
     shape_keys = (

@@ -1,16 +1,18 @@
 """The controller's choices, on machines whose times are given. Nothing here reads a clock."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 from draftsmith import Decoder, DraftsmithError
+from draftsmith.decode.control.costs import ShapeCosts
 from draftsmith.decode.control.trimming import Trimmer
 from draftsmith.decode.outcome import Outcome, Verdict
 from draftsmith.decode.proposals.calibration import Calibration, evidence, no_evidence
-from draftsmith.decode.tree import Candidates
+from draftsmith.decode.tree import Candidates, Shape
 from draftsmith.heads.methods.draft_model import DraftModel
 from tests import tiny
 
@@ -38,6 +40,26 @@ def test_a_nodes_price_is_found_through_stalls_and_a_general_slowdown():
     trimmer.update_prices()
     price = 0.105 * tokens / total
     assert trimmer.prune(torch.tensor([[1, 1.1 * price, 0.9 * price], [1, 0.9 * price, 0]]).log()) == [2, 1]
+
+
+def test_a_machine_bound_by_arithmetic_is_known_within_a_few_rounds_and_at_the_next_batch_size():
+    def seconds(sequences, nodes):
+        return 14 + 1.5 * sequences * (1 + nodes)
+
+    shapes = [Shape(nodes, 0, lookup=nodes > 0) for nodes in (0, 1, 2, 3, 7)]
+    costs = ShapeCosts(shapes, 16)
+    for index in (1, 3, 0, 4, 1, 2) * 2:
+        costs.record(index, seconds(16, shapes[index].nodes), capture_failed=False)
+    for sequences, known in (16, costs), (24, ShapeCosts(shapes, 24, similar=costs)):
+        expected = [seconds(sequences, nodes) / seconds(sequences, 0) for nodes in (1, 3)]
+        assert known.costs[[1, 3]] == pytest.approx(expected, rel=0.2)
+
+
+@pytest.mark.parametrize(("probs", "width"), [([0.6, 0.3, 0.05], 2), ([0.9, 0.02, 0.01], 1), ([0.25, 0.2, 0.15], 0)])
+def test_drafting_goes_on_from_the_likely_nodes_while_a_step_repays_its_time(probs, width):
+    frontier = np.array([probs])
+    beam = SimpleNamespace(depth=2, prospects=lambda: (frontier, frontier, None))
+    assert Trimmer().width(beam) == width
 
 
 def test_each_bin_is_calibrated_against_what_was_emitted():

@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, closing
 
 import pytest
@@ -198,6 +199,34 @@ def test_servers_share_the_work_and_one_that_dies_loses_none_of_it(start, connec
     assert first.is_down
     teacher.close()
     assert eventually(lambda: files_in(shared) == [])
+
+
+def test_a_silent_server_s_requests_go_to_another_and_a_slow_one_keeps_its_own(start, connect, target, monkeypatch):
+    monkeypatch.setattr(pool, "_PULSE_SECONDS", 0.5)
+    silent, slow = start(), start()
+    teacher = connect(silent, slow)
+    silent.awake.clear()
+    slow.on_request = lambda _: time.sleep(1.2)
+    assert_same(teacher.features(SEQUENCES[:2], TAPS), target.lm.features(SEQUENCES[:2], TAPS))
+    assert (len(silent.requests), len(slow.requests)) == (1, 3)
+
+
+def test_a_server_may_return_with_the_shorter_context_that_the_printed_command_has(start, connect, target):
+    server = start(context=256)
+    teacher, server.context, server.hang_ups = connect(server), 64 + 16, 1
+    assert_same(teacher.features(SEQUENCES, TAPS), target.lm.features(SEQUENCES, TAPS))
+
+
+def test_a_refused_example_is_neither_supervised_nor_cached_and_many_stop_the_run(start, connect):
+    server = start()
+    store = Store(connect(server))
+    server.tamper = lambda _, tensors: tensors["hidden_states"].div_(len(tensors["token_ids"]) != len(SEQUENCES[0]) - 1)
+    examples = [Example(tuple(tokens), (True,) * len(tokens)) for tokens in SEQUENCES[:2]]
+    assert store.features(examples, TAPS).tapped.isfinite().all()
+    assert [any(store.supervised(example).mask) for example in examples] == [False, True]
+    assert [found is None for found in store.cached_features(examples, TAPS)] == [True, False]
+    with pytest.raises(TeacherLost, match=r"failed on 21 of .* not finite"):
+        store.features(examples[:1] * 25, TAPS)
 
 
 def test_requests_wait_for_a_server_that_restarts(start, connect, target, capsys):

@@ -9,8 +9,8 @@ import pytest
 
 from benchmarks.roofline import PUBLISHED, predicted, work_of
 from draftsmith import DraftsmithError, Evaluation, evaluate_drafter, export_drafter, train_drafter
-from draftsmith.evaluate.cost_model import CostModel, monotone
-from draftsmith.evaluate.roofline import Machine, Roofline
+from draftsmith.evaluate.prediction.cost_model import CostModel, monotone
+from draftsmith.evaluate.prediction.roofline import Machine, Roofline
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.models.footprint import Work
 from draftsmith.models.loading.target import load_target

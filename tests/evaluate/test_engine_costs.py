@@ -9,7 +9,7 @@ from operator import eq
 import pytest
 
 from draftsmith import DraftsmithError, Evaluation, estimate_speedup, evaluate_drafter, export_drafter, train_drafter
-from draftsmith.evaluate.engine_costs import EngineCosts
+from draftsmith.evaluate.prediction.engine_costs import EngineCosts
 from draftsmith.formats.engines.llama_cpp import LLAMA_CPP
 from draftsmith.models.loading.target import load_target
 from tests import tiny

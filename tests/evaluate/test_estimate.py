@@ -1,7 +1,7 @@
 import pytest
 
 from draftsmith import evaluate_drafter
-from draftsmith.evaluate.cost_model import CostModel
+from draftsmith.evaluate.prediction.cost_model import CostModel
 
 
 def test_the_model_is_the_closed_formula():

@@ -9,9 +9,9 @@ from draftsmith import evaluate_drafter
 from draftsmith.decode.model_pair import load_pair
 from draftsmith.decode.sequence import Request
 from draftsmith.distill.teacher import LocalTeacher
-from draftsmith.evaluate.cost_model import CostModel
+from draftsmith.evaluate.prediction.cost_model import CostModel
+from draftsmith.evaluate.prediction.stopping import by_min_probability
 from draftsmith.evaluate.replay import Replayer, greedy_chain, record
-from draftsmith.evaluate.stopping import by_min_probability
 from draftsmith.options.decoding import PRESETS, Preset, Sampling
 from draftsmith.options.loading import Loading
 from tests import tiny

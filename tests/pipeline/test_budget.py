@@ -15,9 +15,10 @@ import pytest
 from draftsmith import train_drafter
 from draftsmith.decode.control.controller import batch_bucket
 from draftsmith.decode.engine import Engine
+from draftsmith.pipeline import teachers
 from draftsmith.pipeline.planning import budget, schedule
 from draftsmith.pipeline.planning.timing import Rates
-from draftsmith.pipeline.run import fitting, targets
+from draftsmith.pipeline.run import fitting
 from draftsmith.pipeline.run import phases as run
 from draftsmith.report.verdict import remarks
 from draftsmith.train import loop
@@ -84,7 +85,7 @@ class H100:
             monkeypatch.setattr(module, "may_compile", lambda recipe, _: recipe.train.compile is not False)
         monkeypatch.setattr(loop, "compiles", self.compile)
         monkeypatch.setattr(loop.Loop, "_step", lambda *given: self.step(*given))
-        costs = [(targets, "load_target", LOAD), (fitting, "prime", PRIME), (loop, "validate", VALIDATE)]
+        costs = [(teachers, "load_target", LOAD), (fitting, "prime", PRIME), (loop, "validate", VALIDATE)]
         for owner, name, seconds in [*costs, (Checkpoints, "save", SAVE), (Engine, "step", self.round_seconds)]:
             monkeypatch.setattr(owner, name, self.charging(getattr(owner, name), seconds))
 

@@ -8,8 +8,8 @@ import torch
 from draftsmith import DraftsmithError, Recipe, train_drafter
 from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.rows import Row
-from draftsmith.evaluate.engine_costs import DrafterShape, EngineCosts
-from draftsmith.evaluate.roofline import Roofline
+from draftsmith.evaluate.prediction.engine_costs import DrafterShape, EngineCosts
+from draftsmith.evaluate.prediction.roofline import Roofline
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.models.hardware import Hardware
 from draftsmith.models.loading.target import load_target

@@ -10,7 +10,7 @@ from draftsmith import Recipe, train_drafter
 from draftsmith.decode.batching import memory
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Request
-from draftsmith.evaluate.roofline import Machine
+from draftsmith.evaluate.prediction.roofline import Machine
 from draftsmith.models.footprint import Work, kv_bytes, transient_bytes
 from draftsmith.models.loading.target import load_target
 from draftsmith.options.decoding import Sampling

@@ -14,6 +14,7 @@ from draftsmith.decode.sampling import SamplingMode
 from draftsmith.decode.tree import Shape
 from draftsmith.distill.store import Store
 from draftsmith.distill.teacher import LocalTeacher
+from draftsmith.models.model import Features
 from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.options.loading import Loading
 from draftsmith.pipeline.planning.dry_run import Plan
@@ -31,16 +32,28 @@ METHODS = *tiny.HEADS, "draft-model"
 EVERY_KIND = [*({"method": each} for each in METHODS), {"method": "medusa", "target_adapter": {"heads_only_steps": 0}}]
 
 
+class ServedShapes(LocalTeacher):
+    """Gives features of the right shapes without running the target, as a server does."""
+
+    def features(self, sequences, taps):
+        states = (
+            torch.empty(len(tokens), self.target.lm.width, dtype=torch.bfloat16, device="meta") for tokens in sequences
+        )
+        return [Features(hidden, hidden.repeat(1, len(taps))) for hidden in states]
+
+
 def watch_steps(recipe, length, steps, folder):
     """The loop's own steps, with online features. Each is a list of examples: 0 is short, and 1 of `length`."""
     trainee = Shapes(recipe, HALF).trainee(recipe.with_keys({"train.compile": True}))
     examples = [Example((2,) * size, tuple(at >= 8 for at in range(size))) for size in (16, length)]
     Corpus.write(folder / "corpus", examples, examples[:1])
-    store = Store(LocalTeacher(trainee.target), None)
+    store = Store((ServedShapes if recipe.teacher.endpoints else LocalTeacher)(trainee.target), None)
     store.keeps_features = False
     loop = Loop(trainee, Corpus(folder / "corpus"), store, Ranks(), folder)
     ahead = loop.feed.steps(cycle(steps))
-    with closing(ahead), Watcher([*trainee.parameters(), *trainee.target.lm.parameters()]) as watcher:
+    on_the_server = set(trainee.target.lm.layers.parameters() if recipe.teacher.endpoints else ())
+    loaded = [weight for weight in trainee.target.lm.parameters() if weight not in on_the_server]
+    with closing(ahead), Watcher([*trainee.parameters(), *loaded]) as watcher:
         for step in range(len(steps)):
             loop._step(ahead, Position(step, len(steps)))
     return watcher

@@ -56,7 +56,7 @@ def losses(folder):
         {"method": "eagle3"},
         {"method": "medusa", "data__features": "online"},
         pytest.param({"method": "dflash", "data__answers": "dataset"}, marks=pytest.mark.exhaustive),
-        pytest.param({"method": "eagle", "data__sources": []}, marks=pytest.mark.exhaustive),
+        pytest.param({"method": "eagle"}, marks=pytest.mark.exhaustive),
         pytest.param({"method": "draft-model", "drafter__student": "fresh"}, marks=pytest.mark.exhaustive),
     ],
     ids=str,
@@ -72,6 +72,15 @@ def test_a_served_teacher_gives_the_local_one_s_losses_and_acceptance(keys, stac
     assert (served.chain["rounds"], served.chain["tokens"]) == (local.chain["rounds"], local.chain["tokens"])
     assert served.speedup is None
     assert files_in(recipe.teacher.folder) == []
+
+
+@pytest.mark.exhaustive
+def test_without_data_the_server_writes_the_prompts_too(stack, llama, hollow, tmp_path):
+    """They are sampled, and a server draws other tokens from a seed than we do, so the losses cannot be compared."""
+    recipe, server = serve(stack, tiny.recipe(hollow, tmp_path / "run", data__sources=[], data__max_length=120), llama)
+    training = train_drafter(recipe).training
+    sampled = [request for request in server.requests if request.get("temperature") == 1]
+    assert len(sampled) >= training["self_written_rows"] == training["rows"] > 0
 
 
 @pytest.fixture(scope="module")
@@ -141,6 +150,23 @@ def test_a_run_that_loses_its_servers_resumes_to_the_same_weights(lost_after, st
     torch.testing.assert_close(*(load_file(tmp_path / name / "model.safetensors") for name in ("whole", "broken")))
 
 
+def test_an_example_whose_states_are_never_finite_does_not_end_the_run(stack, llama, prompts, tmp_path, capsys):
+    recipe, server = serve(
+        stack, tiny.recipe(llama, tmp_path / "run", data__sources=prompts, data__features="online"), llama
+    )
+    fetched = []
+
+    def spoil_the_first_example(reply, tensors):
+        if len(reply["choices"][0]["token_ids"]) == 1:
+            fetched.append(tensors["token_ids"].tolist())
+            tensors["hidden_states"].div_(fetched[-1] != fetched[0])
+
+    server.tamper = spoil_the_first_example
+    train_drafter(recipe)
+    assert "so it is left out" in capsys.readouterr().err
+    assert all(0 < loss < 100 for loss in losses(tmp_path / "run"))
+
+
 @pytest.mark.exhaustive
 def test_a_timed_run_compares_methods_on_two_servers_and_then_trains_longer(
     stack, llama, hollow, prompts, tmp_path, capsys
@@ -183,6 +209,10 @@ def test_deepseek_s_trainer_is_planned_apart_from_its_server(tmp_path):
     assert footprint.fits()
     assert footprint.target == 2 * 7168 * (2 * 129280 + 1)
     assert "Each server needs 8 × H200" in plan["Teacher"] and "on 2 machines" in plan["Hardware"]
+    # Each GPU holds a token's whole latent cache and its four hidden states, beside an eighth of the weights.
+    free, token = 0.9 * footprint.hardware.gpu.memory - 673e9 / 8, 2 * (61 * 576 + 4 * 7168)
+    assert footprint.server.sequences(32768, 2 * 4 * 7168) == pytest.approx(free / 32768 / token, rel=0.05)
+    assert "of each machine's RAM" in plan["  in transit"]
     assert "--tensor-parallel-size 8" in plan["  start"] and "[2, 30, 58, 61]" in plan["  start"]
 
 

@@ -20,10 +20,12 @@ def loads(monkeypatch):
     monkeypatch.setattr(arithmetic, "_NARROWEST", 8)
     found, held, load = [], weakref.WeakSet(), teachers.load_target
 
-    def noted(*given, **named):
+    def noted(source, loading, **named):
+        if loading.device == "meta":  # Plans load only the shapes.
+            return load(source, loading, **named)
         gc.collect()
         assert not held, "two copies of the target are in memory"
-        held.add((target := load(*given, **named)).lm)
+        held.add((target := load(source, loading, **named)).lm)
         found.append(target.lm.dtype)
         return target
 

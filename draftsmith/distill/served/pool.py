@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 
 import torch
 
@@ -16,11 +16,14 @@ from draftsmith.progress import log, warn
 _ATTEMPTS, _ATTEMPTS_IF_NOT_FINITE = 10, 3
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0  # These are the seconds between looks at a server that is down.
 _IDLE_SECONDS = 10.0  # After so long without a request, a server may have been restarted with other settings.
+_PULSE_SECONDS = (
+    30.0  # A request that takes longer has its server's health checked, and this is the limit for that too.
+)
 _RESUME = "Once a server is up, run the same command again to resume."
 
 
 class Pool:
-    """Any thread may use it. `admit` checks a server that returns, and raises unless it is the right teacher."""
+    """It is thread-safe. `admit` checks a server that returns, and raises unless it is the right teacher."""
 
     def __init__(self, servers: Sequence[Server], admit: Callable[[Server], None], patience: float) -> None:
         self._admit, self._patience = admit, patience
@@ -39,17 +42,7 @@ class Pool:
             server.endpoint.close()
 
     def submit(self, question: Question) -> Future[Reply]:
-        """Ask in a thread of its own. It is a daemon, so that a long answer cannot hold up the end of the process."""
-        future: Future[Reply] = Future()
-
-        def work() -> None:
-            try:
-                future.set_result(self._ask(question))
-            except Exception as error:  # noqa: BLE001  # Whoever reads the result gets the error.
-                future.set_exception(error)
-
-        threading.Thread(target=work, daemon=True).start()
-        return future
+        return _in_a_thread(lambda: self._ask(question))
 
     def lose(self, server: Server, problem: str) -> None:
         """Send the server nothing more until it has passed its checks again."""
@@ -67,7 +60,7 @@ class Pool:
         for _ in range(_ATTEMPTS):
             server = self._take_server()
             try:
-                reply = server.ask(question)
+                reply = _while_alive(server, question)
             except (BadServer, DraftsmithError) as error:
                 self.lose(server, problem := described(server, error))
                 continue
@@ -127,6 +120,28 @@ class Pool:
             self._heard[server] = time.monotonic()
             self._changed.notify_all()
         return None
+
+
+def _in_a_thread(ask: Callable[[], Reply]) -> Future[Reply]:
+    """The thread is a daemon, so that a long answer cannot hold up the end of the process."""
+    future: Future[Reply] = Future()
+
+    def work() -> None:
+        try:
+            future.set_result(ask())
+        except Exception as error:  # noqa: BLE001  # Whoever reads the result gets the error.
+            future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return future
+
+
+def _while_alive(server: Server, question: Question) -> Reply:
+    """An answer may take hours, and a machine that dies closes no connection, so only asking tells the two apart."""
+    attempt = _in_a_thread(lambda: server.ask(question))
+    while not wait([attempt], _PULSE_SECONDS).done:
+        server.endpoint.check_health(_PULSE_SECONDS)
+    return attempt.result()
 
 
 def described(server: Server, error: Exception) -> str:

@@ -35,7 +35,7 @@ class BadServer(Exception):
 
 
 class SharedFolder:
-    """Any thread may use it."""
+    """One process's use of the folder. It is thread-safe."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._mark, self._numbers = path.resolve(), f"draftsmith-{secrets.token_hex(8)}", count()

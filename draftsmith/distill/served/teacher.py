@@ -22,12 +22,14 @@ from draftsmith.distill.served.server import Question, Reply, Server
 from draftsmith.distill.served.shared_folder import BadServer, SharedFolder
 from draftsmith.distill.served.signatures import name_in, read_signature, write_signature
 from draftsmith.distill.teacher import Teacher, Writer
-from draftsmith.errors import DraftsmithError
+from draftsmith.errors import DraftsmithError, TeacherLost
 from draftsmith.models.loading.target import Target
 from draftsmith.models.model import Features
 from draftsmith.progress import log, warn
 
 SIGNATURE = "teacher.signature"
+# One bad example must not end a long run, but a server that fails on more than this is at fault itself.
+_FEW_REFUSALS, _REFUSED_SHARE = 20, 0.01
 _SAMPLING_KEYS = {"temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"}
 
 
@@ -39,6 +41,7 @@ class ServedTeacher(Teacher):
     def __init__(self, launch: Launch, options: TeacherOptions) -> None:
         self.launch, self.target, self._probe = launch, launch.target, probe(launch.target)
         self._signature: Signature = {}
+        self._asked = self._refused = 0  # These count the examples whose features were requested.
         with ExitStack() as stack:
             stack.callback((folder := SharedFolder(launch.folder)).close)
             servers = [Server(url, folder, launch.layers, self.target.lm.width) for url in options.endpoints]
@@ -60,12 +63,10 @@ class ServedTeacher(Teacher):
     def writer(self, slots: int, taps: Sequence[int] = ()) -> Writer:
         return _ServedWriter(self.target, slots, taps, self._pool.submit, self._features, self.launch)
 
-    def features(self, sequences: Sequence[Sequence[int]], taps: Sequence[int]) -> list[Features]:
+    def features(self, sequences: Sequence[Sequence[int]], taps: Sequence[int]) -> Sequence[Features | None]:
         asked = deque(self._pool.submit(Question(sequence)) for sequence in sequences)
-        try:
-            return [self._features(asked.popleft().result(), taps) for _ in sequences]
-        except RowRefused as refusal:
-            raise self.launch.refusal("The teacher", f"cannot give an example's states ({refusal})") from None
+        self._asked += len(sequences)
+        return [self._unless_refused(asked.popleft(), taps) for _ in sequences]
 
     def cache_key(self, cache: Path) -> tuple[str, ...]:
         return (name_in(cache / "signatures" / self.target.identity.fingerprint, self._signature),)
@@ -79,6 +80,19 @@ class ServedTeacher(Teacher):
 
     def close(self) -> None:
         self._resources.close()
+
+    def _unless_refused(self, reply: Future[Reply], taps: Sequence[int]) -> Features | None:
+        try:
+            return self._features(reply.result(), taps)
+        except RowRefused as refusal:
+            self._refused += 1
+            if self._refused > _FEW_REFUSALS + _REFUSED_SHARE * self._asked:
+                raise TeacherLost(
+                    f"The teacher has failed on {self._refused:,} of {self._asked:,} examples, last with {refusal}. "
+                    "Check its context length and its dtype, and then run the same command again to resume."
+                ) from None
+            warn(f"The teacher failed on an example with {refusal}, so it is left out ({self._refused:,} so far).")
+            return None
 
     def _first_look(self, servers: Sequence[Server]) -> list[Server]:
         """Return the servers that are up. The pool keeps looking for the others."""
@@ -101,9 +115,11 @@ class ServedTeacher(Teacher):
     def _admit(self, server: Server) -> None:
         """The first server is examined against the target. Any other, or one that returns, must match its states."""
         server.introduce()
-        needed = self.target.served_length or self.launch.longest
+        needed = self.launch.longest
+        if first := self.target.served_length:  # Requests are cut to the context that the first servers had.
+            needed = min(first, needed + self.launch.answer_tokens) if needed else first
         if needed and server.context_length and server.context_length < needed:
-            raise BadServer(f"takes {server.context_length:,} tokens, and this run needs {needed:,} (data.max_length)")
+            raise BadServer(f"takes {server.context_length:,} tokens, and this run needs {needed:,}")
         reply = server.ask(self._probe)
         if not self._signature:
             examine(self.target, self._probe, reply)

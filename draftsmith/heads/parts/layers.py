@@ -12,7 +12,7 @@ from draftsmith.models.stock_layer import Attend
 
 
 def attend_in(attention: Attention, layer: int, window: int | None, *tensors: Tensor) -> Tensor:
-    queries, keys, values = (each.transpose(0, 1)[None] for each in tensors)
+    queries, keys, values = (tensor.transpose(0, 1)[None] for tensor in tensors)
     return attention(layer, queries, keys, values, AttentionOptions(window))[0]
 
 

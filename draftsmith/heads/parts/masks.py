@@ -74,7 +74,7 @@ def _mask(
     if window:
         first = np.maximum(first, last + np.tile(ahead, len(anchors)) - (window - 1))
     layout = _Layout(len(batch.labels), len(ahead), own_keys)
-    earliest, latest = (upload(each, batch.labels.device) for each in (first, last))
+    earliest, latest = (upload(tensor, batch.labels.device) for tensor in (first, last))
 
     def sees(query: Tensor, key: Tensor) -> Tensor:
         start, stop = layout.own(query, query + 1)
@@ -99,8 +99,10 @@ class _FlexMask:
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         # Repeated for each query head, since the kernel's backward pass is reported to be far slower on grouped ones.
-        keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], dim=1) for each in (keys, values))
-        query, key, value = (_widened(each).transpose(0, 1)[None] for each in (queries, keys, values))
+        keys, values = (
+            tensor.repeat_interleave(queries.shape[1] // tensor.shape[1], dim=1) for tensor in (keys, values)
+        )
+        query, key, value = (_widened(tensor).transpose(0, 1)[None] for tensor in (queries, keys, values))
         output = flex_attention(query, key, value, block_mask=self.blocks, scale=queries.shape[2] ** -0.5)
         assert isinstance(output, Tensor)
         return output[0, ..., : values.shape[2]].transpose(0, 1)
@@ -120,7 +122,7 @@ def _block_mask(sees: MaskFunction, first: Tensor, last: Tensor, layout: _Layout
         torch.arange(0, length, TILE, device=device),
     )
     (least_first, most_first), (least_last, most_last) = (
-        each.view(-1, TILE).aminmax(dim=1, keepdim=True) for each in (first, last)
+        tensor.view(-1, TILE).aminmax(dim=1, keepdim=True) for tensor in (first, last)
     )
     own_start, own_stop = layout.own(queries, queries + TILE)
     some = ((least_first < keys + TILE) & (keys <= most_last)) | ((own_start < keys + TILE) & (keys < own_stop))
@@ -158,10 +160,10 @@ class _DenseMask:
             self.layout.own(at, at + len(queries)),
         )
         keys, values, indices = (
-            torch.cat([each[start:stop], each[own_start:own_stop]]) for each in (keys, values, indices)
+            torch.cat([tensor[start:stop], tensor[own_start:own_stop]]) for tensor in (keys, values, indices)
         )
         mask = self.sees(torch.arange(at, at + len(queries), device=keys.device)[:, None], indices)
-        query, key, value = (each.transpose(0, 1)[None] for each in (queries, keys, values))
+        query, key, value = (tensor.transpose(0, 1)[None] for tensor in (queries, keys, values))
         attention = _by_products if query.is_cpu and query.dtype == torch.bfloat16 else grouped_sdpa
         return attention(query, key, value, mask)[0].transpose(0, 1)
 

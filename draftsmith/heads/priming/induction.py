@@ -72,7 +72,7 @@ class InductionHead:
         size, inputs = attention.head_size, attention.q_proj.in_features
         fast = size // 4  # of a head's size / 2 frequencies, the first ones
         queries, keys = (
-            each.weight.mul_(_NOISE).view(-1, 2, size // 2, inputs) for each in (attention.q_proj, attention.k_proj)
+            linear.weight.mul_(_NOISE).view(-1, 2, size // 2, inputs) for linear in (attention.q_proj, attention.k_proj)
         )
         attention.v_proj.weight.mul_(_NOISE).add_(self.value)
         outputs, group = attention.o_proj.weight.zero_().unflatten(1, (-1, size)), len(queries) // len(keys)

@@ -105,5 +105,5 @@ class AttentionMetadata:
         return None if options.window is None else self.positions - (options.window - 1)
 
     def to(self, device: torch.device) -> "AttentionMetadata":
-        parts = (None if each is None else each.to(device) for each in (self.visible, self.depths, self.last))
+        parts = (None if tensor is None else tensor.to(device) for tensor in (self.visible, self.depths, self.last))
         return AttentionMetadata(Packing(self.packing.counts, device), self.context and self.context.to(device), *parts)

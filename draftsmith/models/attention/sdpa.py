@@ -37,7 +37,9 @@ def grouped_sdpa(
     if queries.is_cpu:
         return scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal, scale=scale, enable_gqa=True)
     if mask is not None:  # the one fused kernel that takes a mask needs a key for every query head
-        keys, values = (each.repeat_interleave(queries.shape[1] // each.shape[1], dim=1) for each in (keys, values))
+        keys, values = (
+            tensor.repeat_interleave(queries.shape[1] // tensor.shape[1], dim=1) for tensor in (keys, values)
+        )
     with sdpa_kernel(_DEVICE_KERNELS):
         return scaled_dot_product_attention(queries, keys, values, mask, is_causal=causal, scale=scale, enable_gqa=True)
 
@@ -129,13 +131,13 @@ class _Group:
             if self.committed is not None:
                 earliest = self.committed + start + 1 - (options.reach or self.length)
                 seen = range(max(0, earliest), self.committed + new.stop)
-            keys, values = (each.narrow(2, seen.start, len(seen)) for each in (keys, values))
+            keys, values = (tensor.narrow(2, seen.start, len(seen)) for tensor in (keys, values))
             mask = self._mask(new, seen, options, queries.dtype)
             return _attention(queries.narrow(2, start, len(new)), keys, values, mask, options)
 
         # The backward pass builds each block's mask and scores again, instead of keeping them all.
         tensors, starts = (queries, keys, values), range(0, self.count, QUERY_BLOCK)
-        if any(each.requires_grad for each in tensors):
+        if any(tensor.requires_grad for tensor in tensors):
             return torch.cat([checkpoint(block, start, *tensors, use_reentrant=False) for start in starts], dim=2)
         return torch.cat([block(start, *tensors) for start in starts], dim=2)
 

@@ -114,7 +114,7 @@ def speed_up(lm: CausalLM, precision: Precision) -> None:
 
 
 def can_capture(lm: CausalLM) -> bool:
-    """Tried once for each model."""
+    """Return whether this model's pass can be captured as a graph. That is tried only once for each model."""
     if lm.capturable is None:
         _group_experts(lm)
         lm.capturable = _passes(lm, CAPTURED, _replay_problem)

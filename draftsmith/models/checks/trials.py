@@ -203,7 +203,7 @@ class _RandomLayer:
         """Causal attention by its definition, in float32."""
         options, at = self.options, torch.arange(len(tokens), device=tokens.device)
         query, key, value = (
-            each.float().repeat_interleave(self.kind.heads // len(each), 0) for each in self._inputs(tokens, at)
+            tensor.float().repeat_interleave(self.kind.heads // len(tensor), 0) for tensor in self._inputs(tokens, at)
         )
         scores, sees = query @ key.mT * (options.scale or 1), at <= at[:, None]
         if options.softcap:

@@ -49,7 +49,7 @@ def towers_of(model: Any) -> list[str]:
     for name, part in model.named_modules():
         config = getattr(part, "config", None)
         foreign = isinstance(config, PreTrainedConfig) and type(config) not in own
-        if foreign and text.isdisjoint(part.modules()) and not any(name.startswith(f"{each}.") for each in names):
+        if foreign and text.isdisjoint(part.modules()) and not any(name.startswith(f"{prefix}.") for prefix in names):
             names.append(name)
     return names
 

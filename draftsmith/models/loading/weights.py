@@ -145,7 +145,7 @@ def _all_zero(keys: set[str], model: Any, folder: Path) -> set[str]:
     """`keys` are as transformers has renamed them."""
     if not keys:
         return set()
-    renamings = [each for each in model._weight_conversions if isinstance(each, WeightRenaming)]
+    renamings = [conversion for conversion in model._weight_conversions if isinstance(conversion, WeightRenaming)]
     zeros = set()
     for key, tensor in _stored_offsets(folder):
         for renaming in renamings:

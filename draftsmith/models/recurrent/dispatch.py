@@ -115,7 +115,7 @@ def _convolution(
 def _delta_rule(
     stock: Callable[..., Any], *qkv: Tensor, g: Tensor, beta: Tensor, use_qk_l2norm_in_kernel: bool = False, **_: Any
 ) -> tuple[Tensor, None]:
-    inputs = [each.squeeze(0) for each in (*qkv, g, beta)]
+    inputs = [tensor.squeeze(0) for tensor in (*qkv, g, beta)]
     return _mix(DeltaRule(stock, inputs, use_qk_l2norm_in_kernel)).to(qkv[0].dtype).contiguous()[None], None
 
 
@@ -135,7 +135,7 @@ def _mamba2(
 ) -> Tensor:
     step = dt.float() if dt_bias is None else dt.float() + dt_bias
     step = (torch.nn.functional.softplus(step) if dt_softplus else step).clamp(*dt_limit)
-    outputs = _mix(Mamba2(stock, [each.squeeze(0) for each in (hidden_states, step, B, C)], A, chunk_size))[None]
+    outputs = _mix(Mamba2(stock, [tensor.squeeze(0) for tensor in (hidden_states, step, B, C)], A, chunk_size))[None]
     return (outputs if D is None else outputs + D[:, None] * hidden_states).contiguous()
 
 

@@ -109,7 +109,7 @@ class Layout:
         """From each group's [sequences, width, ...] to the packed row."""
         if not self.packing.is_ragged:
             return results[0].flatten(0, 1)
-        return torch.cat([each.flatten(0, 1) for each in results])[self._sources]
+        return torch.cat([tensor.flatten(0, 1) for tensor in results])[self._sources]
 
     @cached_property
     def _starting(self) -> Tensor | None:

@@ -74,13 +74,13 @@ class Scan(ABC):
         """From `inputs` as [batch, nodes, ...]."""
 
     def step(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        terms = self._terms([each[:, None] for each in self.inputs])
+        terms = self._terms([tensor[:, None] for tensor in self.inputs])
         states.mul_(terms.decay.mT.exp())
         update = terms.value if terms.rate is None else terms.rate * (terms.value - terms.key @ states)
         return (terms.query @ states.addcmul_(terms.key.mT, update))[:, :, 0], states
 
     def tree(self, layout: Layout, states: Tensor, earlier: Tentative | None) -> tuple[Tensor, Tentative]:
-        terms, ancestry = self._terms([layout.packing.unpack(each) for each in self.inputs]), layout.ancestry
+        terms, ancestry = self._terms([layout.packing.unpack(tensor) for tensor in self.inputs]), layout.ancestry
         before, old = (earlier if isinstance(earlier, _Nodes) else None), layout.metadata.earlier
 
         def after_earlier(name: str, new: Tensor) -> Tensor:
@@ -137,7 +137,7 @@ class DeltaRule(Scan):
         if self.normalises:
             both = both * both.square().sum(dim=3, keepdim=True).add_(1e-6).rsqrt_()
         query, key = _by_head(both, heads).chunk(2, dim=2)
-        decay, rate = (each.reshape(*value.shape[:3], -1).transpose(1, 2).float() for each in (decay, rate))
+        decay, rate = (tensor.reshape(*value.shape[:3], -1).transpose(1, 2).float() for tensor in (decay, rate))
         return _Terms(query * query.shape[3] ** -0.5, key, value.transpose(1, 2).float(), decay, rate)
 
 

@@ -30,12 +30,13 @@ from draftsmith.pipeline.planning.plan import (
     survey_data,
     with_starting_method,
 )
-from draftsmith.pipeline.planning.shapes import Shapes, cached_feature_bytes, longest_example
+from draftsmith.pipeline.planning.shapes import Shapes, cached_feature_bytes, feature_bytes, longest_example
 from draftsmith.pipeline.planning.timing import Rates, estimate_rates, time_rates
 from draftsmith.pipeline.run.choosing import candidates, stand_in
 from draftsmith.pipeline.run.folder import RunFolder
 from draftsmith.pipeline.run.targets import teaching_defaults, teaching_loading
 from draftsmith.pipeline.teachers import SERVE_IT, check_teacher, launch_for
+from draftsmith.train.batches.feed import REMOTE_STEPS_AHEAD
 from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 
@@ -222,7 +223,12 @@ def _teacher(footprint: Footprint) -> dict[str, str]:
         text += ", and vLLM's own options for several machines" * (server.gpus > GPUS_OF_A_MACHINE)
     launch = launch_for(recipe, trainee.target, trainee.drafter.taps, footprint.hardware.gpu)
     commands = dict.fromkeys(map(launch.command, urls))
-    return {"Teacher": text, "  start": "\n".join(commands)}
+    step = (recipe.train.batch_tokens + longest_example(recipe, trainee.target.lm) // 2) * feature_bytes(trainee)
+    transit = (
+        f"about {size(REMOTE_STEPS_AHEAD * step)} in that folder while training fetches hidden states, and "
+        f"{size((REMOTE_STEPS_AHEAD + 1) * step // footprint.hardware.nodes)} of each machine's RAM"
+    )
+    return {"Teacher": text, "  start": "\n".join(commands), "  in transit": transit}
 
 
 def _precision(footprint: Footprint) -> str:

@@ -189,7 +189,7 @@ class Footprint:
     def sequences(self, context: int) -> int:
         """How many of this length can be written at once, for each replica."""
         if self.server:
-            return int(self.server.sequences(context) * self.servers_per_replica)
+            return int(self.server.sequences(context, feature_bytes(self.trainee)) * self.servers_per_replica)
         return int(self._room(self.target) / (context * self.kv_bytes + state_bytes(self._lm)))
 
     def _room(self, taken: float) -> float:

@@ -17,7 +17,7 @@ from draftsmith.data.rows import Example
 from draftsmith.decode.engine import DEVICE_PREFILL_TOKENS, Engine
 from draftsmith.decode.sequence import Request
 from draftsmith.distill.teacher import Teacher
-from draftsmith.evaluate.roofline import Machine
+from draftsmith.evaluate.prediction.roofline import Machine
 from draftsmith.heads.batch import Batch
 from draftsmith.models.hardware import Gpu
 from draftsmith.models.loading.target import Target
@@ -30,7 +30,8 @@ from draftsmith.train.recipe import Recipe
 from draftsmith.train.trainee import Trainee
 
 _PROBE_TOKENS = 256
-_SERVED_ROUNDS = 8
+_SERVED_ROUNDS = 12
+_LEAST_ROUNDS_SHARE = 0.1  # Noise must not make a server's rounds look free.
 _LOAD_SECONDS = 0.5
 _TRAINING_MFU = 0.42  # The fastest toolkits reach this, with an 8B target on an H100.
 _EAGER_LAYER_SECONDS = 0.7e-3  # a guess: a target on several devices is not captured, and its launches bound a round
@@ -108,13 +109,20 @@ def time_rates(
 def _served_rates(teacher: Teacher, trainee: Trainee, examples: list[Example], replicas: int, train: float) -> Rates:
     """Ask as much of the servers as all replicas together will. No prompt comes twice, since servers cache them."""
     target, seeds = teacher.target, (secrets.randbits(32) for _ in repeat(None))
-    sampling = Sampling(max_new_tokens=_SERVED_ROUNDS, temperature=0.0, ignore_eos=True)
 
-    def writing_rate(sequences: int) -> float:
+    def seconds(sequences: int, tokens: int) -> float:
+        sampling = Sampling(max_new_tokens=tokens, temperature=0.0, ignore_eos=True)
         requests = [Request(_tokens(target, 2, next(seeds)), sampling) for _ in range(sequences)]
         started = time.perf_counter()
         teacher.writer(sequences).run(requests)
-        return sequences * _SERVED_ROUNDS / (time.perf_counter() - started)
+        return time.perf_counter() - started
+
+    def writing_rate(sequences: int) -> float:
+        """Two lengths separate the time of a round from that of a request, which would dominate a short answer."""
+        first, whole = seconds(sequences, 1), seconds(sequences, 1 + _SERVED_ROUNDS)
+        one_round = max(whole - first, _LEAST_ROUNDS_SHARE * whole) / _SERVED_ROUNDS
+        tokens = trainee.recipe.data.max_new_tokens
+        return sequences * tokens / (first + (tokens - 1) * one_round)
 
     length = min(len(examples[0].tokens), target.context_length or 2**31) - 1
     sequences = [_tokens(target, length, next(seeds)) for _ in range(len(examples) * replicas)]

@@ -11,13 +11,13 @@ from draftsmith.decode.sequence import Request
 from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT, FRESH, StudentOptions
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.cost_model import LONGEST, CostModel
-from draftsmith.evaluate.costs import step_costs
-from draftsmith.evaluate.deployment import USUAL_GPU, Serving, under_its_rule, usual_hardware
-from draftsmith.evaluate.engine_costs import DrafterShape, costs_for
 from draftsmith.evaluate.headline import chain_counts
+from draftsmith.evaluate.prediction.cost_model import LONGEST, CostModel
+from draftsmith.evaluate.prediction.costs import step_costs
+from draftsmith.evaluate.prediction.deployment import USUAL_GPU, Serving, under_its_rule, usual_hardware
+from draftsmith.evaluate.prediction.engine_costs import DrafterShape, costs_for
+from draftsmith.evaluate.prediction.roofline import Machine, Roofline
 from draftsmith.evaluate.replay import TOKENS_AT_ONCE, Recording, Replayer, chain_length, greedy_chain
-from draftsmith.evaluate.roofline import Machine, Roofline
 from draftsmith.files import PARTIAL, remove
 from draftsmith.formats import FORMATS, USUAL_ENGINE
 from draftsmith.formats.folder import DrafterFolder

@@ -16,9 +16,9 @@ from draftsmith.distill.heldout import HeldOut, invent_rows
 from draftsmith.distill.store import Store, cache_home
 from draftsmith.distill.students import CUT, StudentOptions
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.deployment import Serving
-from draftsmith.evaluate.engine_costs import why_no_drafter_helps
 from draftsmith.evaluate.measure import Procedure, replayed_on
+from draftsmith.evaluate.prediction.deployment import Serving
+from draftsmith.evaluate.prediction.engine_costs import why_no_drafter_helps
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.formats import USUAL_ENGINE
 from draftsmith.formats.folder import DrafterFolder

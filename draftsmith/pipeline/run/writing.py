@@ -146,10 +146,10 @@ class CorpusWriter:
         # Known rows do not count, or a short continuation would stop before it reached any new row.
         new = self.tokens - self.known_tokens + unwritten
         # The rate is ignored until the first batch is full, because the few tokens written by then say little about it.
+        # A server shows no token of an unfinished answer, so there a whole batch must have finished too.
+        unknown = writer.slots * self.ranks.replicas * (2 if self.generator.store.teacher.is_remote else 1)
         written = self.tokens + sum(len(generation.tokens) for generation in writer.generations())
-        rate = (
-            written / (time.monotonic() - self.began + 1e-9) if rows > writer.slots * self.ranks.replicas else math.inf
-        )
+        rate = written / (time.monotonic() - self.began + 1e-9) if rows > unknown else math.inf
         return self.budget.has_enough(new, unwritten, max(lengths, default=0), ready, max(rate, 1e-9))
 
     def _job(self, index: int, row: Row | None) -> Job[Written]:

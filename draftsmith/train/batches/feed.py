@@ -24,7 +24,7 @@ from draftsmith.train.distributed.ranks import Ranks
 NOTHING = Example((0, 0), (False, False))
 # This many steps are prepared at once, which bounds the memory and the shared folder's files. Servers need more than
 # one, or they would stand idle while a step's files are read.
-_STEPS_AHEAD, _REMOTE_STEPS_AHEAD = 1, 3
+_STEPS_AHEAD, REMOTE_STEPS_AHEAD = 1, 3
 _NOTICEABLE_WAIT = 0.1  # This is a share of the training time.
 
 
@@ -59,7 +59,7 @@ class Feed:
     def steps(self, batches: Iterable[Sequence[int]]) -> Generator[Step, None, None]:
         """Yield the steps, prefetching them in threads. `batches` must be endless. Close the result to stop it."""
         is_remote = self.store.teacher.is_remote
-        readers = ThreadPoolExecutor(depth := _REMOTE_STEPS_AHEAD if is_remote else _STEPS_AHEAD, "prefetch")
+        readers = ThreadPoolExecutor(depth := REMOTE_STEPS_AHEAD if is_remote else _STEPS_AHEAD, "prefetch")
         try:
             submitted = (readers.submit(self._step, indices) for indices in batches)
             ahead = deque(islice(submitted, depth))
@@ -84,7 +84,8 @@ class Feed:
         # If one rank has lost its teacher, all must stop here, before the others wait for its gradients.
         with self._waiting():
             features = self.ranks.together(get) if self.store.teacher.is_remote else get()
-        return Batch.pack(row.examples, features, self.anchor_share, seed, self.packer.shape if self.padded else None)
+        examples = [self.store.supervised(example) for example in row.examples]
+        return Batch.pack(examples, features, self.anchor_share, seed, self.packer.shape if self.padded else None)
 
     def bottleneck(self) -> str | None:
         """Say which side has limited the steps so far, if the teacher runs beside the trainer."""

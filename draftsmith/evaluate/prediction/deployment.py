@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.cost_model import LONGEST, CostModel
-from draftsmith.evaluate.engine_costs import (
+from draftsmith.evaluate.figures import FEWEST_PROMPTS
+from draftsmith.evaluate.prediction.cost_model import LONGEST, CostModel
+from draftsmith.evaluate.prediction.engine_costs import (
     WORTHWHILE,
     DrafterShape,
     EngineCosts,
@@ -16,10 +17,9 @@ from draftsmith.evaluate.engine_costs import (
     stored_costs,
     why_no_drafter_helps,
 )
-from draftsmith.evaluate.figures import FEWEST_PROMPTS
+from draftsmith.evaluate.prediction.roofline import Machine, Roofline
 from draftsmith.evaluate.result_parts import BestChain, Deployment
 from draftsmith.evaluate.results import Evaluation
-from draftsmith.evaluate.roofline import Machine, Roofline
 from draftsmith.formats import ENGINES
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.models.hardware import GPUS, gpu_of

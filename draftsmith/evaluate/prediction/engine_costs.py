@@ -14,8 +14,8 @@ from typing import Any, Self
 from pydantic import PositiveFloat, TypeAdapter
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.cost_model import CostModel, monotone
-from draftsmith.evaluate.roofline import Roofline
+from draftsmith.evaluate.prediction.cost_model import CostModel, monotone
+from draftsmith.evaluate.prediction.roofline import Roofline
 from draftsmith.files import default_cache, read_record, write_record
 from draftsmith.formats import ENGINES
 from draftsmith.models.loading.identity import digest

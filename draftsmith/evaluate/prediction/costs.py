@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from draftsmith.decode.stopwatch import Stopwatch
-from draftsmith.evaluate.cost_model import LONGEST
+from draftsmith.evaluate.prediction.cost_model import LONGEST
 from draftsmith.evaluate.replay import chain_length
 from draftsmith.heads.base import Drafter
 from draftsmith.models.loading.target import Target
