@@ -9,6 +9,7 @@ from draftsmith.data.chat.template import TemplateRefusal
 from draftsmith.data.counts import Counts, listed
 from draftsmith.data.limits import why_unreadable
 from draftsmith.data.rows import Row
+from draftsmith.decode.sequence import fits
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.jobs import Job, run_jobs
 from draftsmith.distill.turns import asked_first
@@ -72,12 +73,20 @@ def invent_rows(generator: DataGenerator, purpose: str, wanted: int, batch_size:
     def numbered(index: int) -> Job[tuple[int, Row | None]]:
         return index, (yield from generator.invent(purpose, index))
 
+    def can_be_asked(row: Row) -> bool:
+        """A text can take more tokens than it was written in, and a server's context may be short."""
+        try:
+            return fits(asked_first(generator.chat, row), generator.target)
+        except TemplateRefusal as refusal:
+            generator.counts.skip(refusal.reason)
+            return False
+
     writer, indices = generator.store.teacher.writer(min(batch_size, wanted)), count()
     rows: dict[str, Row] = {}
     for _ in range(_ATTEMPTS):
         written = dict(run_jobs(writer, [numbered(next(indices)) for _ in range(wanted - len(rows))]))
         for index in sorted(written):
-            if row := written[index]:
+            if (row := written[index]) and can_be_asked(row):
                 rows.setdefault(row.content_key(), row)
     if len(rows) < min(wanted, 2):
         reasons = listed(generator.counts.skipped) or "they are all the same"
