@@ -153,8 +153,9 @@ class _Layer:
         def attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
             return attention(self.name, _heads_first(queries), _heads_first(keys), _heads_first(values), self.options)
 
-        stream, normed = self.norms[0](stream, self.attention(normed, rotate, attend))
-        return self.norms[1](stream, self.mlp(normed))
+        # Calling `forward` skips torch's check for hooks, which takes a noticeable share of a small model's step.
+        stream, normed = self.norms[0](stream, self.attention.forward(normed, rotate, attend))
+        return self.norms[1](stream, self.mlp.forward(normed))
 
 
 def _heads_first(states: Tensor) -> Tensor:
