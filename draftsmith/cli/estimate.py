@@ -53,8 +53,8 @@ def estimate(
 
     tokens, gain, even = found.mean_accepted_length(), found.speedup(), found.break_even
     say(f"Best K: {found.best_length}, with {tokens:.2f} tokens per round and a speedup of {gain:.2f}×.")
-    if found.min_probability and found.deployment:
-        flag = ENGINES[found.deployment["engine"]].stopping_flag
+    if found.min_probability and found.deployment and (served_by := found.deployment["engine"]):
+        flag = ENGINES[served_by].stopping_flag
         say(f"That chain stops where the drafter is unsure: {flag} {found.min_probability:g}.")
     say("No acceptance breaks even at these costs." if even is None else f"Break-even acceptance: {even:.2f}.")
     if length := num_speculative_tokens:
