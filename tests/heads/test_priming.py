@@ -33,6 +33,9 @@ class OnlineStore:
     def __init__(self, target):
         self.lm, self.teacher, self.calls = target.lm, LocalTeacher(target), []
 
+    def supervised(self, example):
+        return example
+
     def features(self, examples, taps, cached=None):
         self.calls.append(examples)
         with self.lock:
