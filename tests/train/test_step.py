@@ -23,6 +23,7 @@ from draftsmith.train.distributed.ranks import Ranks
 from draftsmith.train.trainee import Trainee
 from tests import tiny
 from tests.operators import Copies, Operators
+from tests.teacher_server import eventually
 from tests.tiny import HEADS
 
 POSITION = Position(step=3, steps=10)
@@ -180,6 +181,7 @@ def test_the_next_steps_examples_are_read_by_another_thread_before_they_are_aske
     monkeypatch.setattr(Examples, "__getitem__", lambda *given: readers.append(threading.get_ident()) or read(*given))
     with closing(training.feed.steps(repeat([0]))) as steps:
         next(steps)
+        assert eventually(lambda: len(readers) == 2)  # Closing cancels a read that has not begun.
     assert len(readers) == 2 and threading.get_ident() not in readers
 
 
