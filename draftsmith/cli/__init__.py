@@ -6,12 +6,15 @@ from typing import Annotated
 
 import typer
 
+from draftsmith.cli.compare import compare
 from draftsmith.cli.doctor import doctor
 from draftsmith.cli.estimate import estimate
 from draftsmith.cli.evaluate import evaluate
 from draftsmith.cli.export import export
 from draftsmith.cli.generate import generate
 from draftsmith.cli.inspect import inspect
+from draftsmith.cli.monitor import monitor
+from draftsmith.cli.refresh import refresh
 from draftsmith.cli.regenerate import regenerate
 from draftsmith.cli.serve import serve
 from draftsmith.cli.sweep import sweep
@@ -45,10 +48,13 @@ def _common(
 
 app.command("train")(train)
 app.command("eval")(evaluate)
+app.command("compare")(compare)
 app.command("sweep")(sweep)
 app.command("estimate")(estimate)
 app.command("generate")(generate)
 app.command("export")(export)
+app.command("monitor")(monitor)
+app.command("refresh")(refresh)
 app.command("serve")(serve)
 app.command("inspect")(inspect)
 app.command("regenerate")(regenerate)

@@ -43,6 +43,21 @@ Hardware = Annotated[
     typer.Option(help="Predict for a GPU such as h100, for 4xh100, or for bytes and FLOPs a second: 3.35e12,989e12."),
 ]
 Concurrency = Annotated[int | None, typer.Option("--batch-size", help="The concurrent requests to choose a chain for.")]
+MaxContext = Annotated[
+    int | None, typer.Option(help="The longest conversation to serve, in tokens. Acceptance is measured up to it.")
+]
+Turns = Annotated[int | None, typer.Option(help="The most turns of each conversation. By default all.")]
+SharedDir = Annotated[
+    str | None, typer.Option(help="Where a teacher at --endpoint writes. By default, as in the drafter's run.")
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the results as JSON.")]
+Assignments = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a recipe key. Repeatable.")
+]
+Teachers = Annotated[
+    list[str] | None,
+    typer.Option(metavar="URL", help="A vLLM server that runs the target, in place of the trainer. Repeatable."),
+]
 Wandb = Annotated[bool, typer.Option("--wandb", help="Send the figures to Weights & Biases.")]
 
 Target = Annotated[str | None, typer.Option(help="The model to speed up. A trained drafter knows its own.")]

@@ -1,6 +1,6 @@
 """`draftsmith estimate`."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -8,12 +8,22 @@ from draftsmith.cli.arguments import ENGINE_NAMES, Concurrency, FileType, Hardwa
 from draftsmith.cli.summary import print_table, say
 from draftsmith.formats import ENGINES
 
+if TYPE_CHECKING:
+    from draftsmith.pipeline.estimate import Estimate
+
 _ACCEPTANCES = 0.2, 0.4, 0.6, 0.8, 0.9
+_PROSPECTS = 0.4, 0.5, 0.6, 0.7, 0.8, 0.9
 
 
 def estimate(
     results: Annotated[
         str | None, typer.Argument(help="A results.json, or its folder, to take the inputs from.")
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(help="Before training: compare the methods for this model, from its config alone.")
+    ] = None,
+    context: Annotated[
+        int | None, typer.Option(help="With --target: the usual length of a sequence. By default 1,024 tokens.")
     ] = None,
     acceptance: Annotated[
         float | None, typer.Option(help="The chance that a draft token is accepted if those before it were.")
@@ -31,6 +41,7 @@ def estimate(
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the target's own code.")] = False,
 ) -> None:
     """Predict the speedup of a chain of each length."""
+    from draftsmith.evaluate.prediction.loads import when_to_stop
     from draftsmith.pipeline.estimate import estimate_speedup
     from draftsmith.report.tables import Table, predicted
 
@@ -44,7 +55,12 @@ def estimate(
         trust_remote_code=trust_remote_code,
         engine=engine,
         file_type=file_type,
+        target=target,
+        context=context,
     )
+    if found.by_method:
+        _print_prospects(found, sorted({*_PROSPECTS, *([] if acceptance is None else [acceptance])}))
+        return
     own, lengths = "as measured" if acceptance is None else f"{acceptance:g} (given)", list(found.speedups)
     estimates = {own: found} | {f"{value:g}": found.at_acceptance(value) for value in _ACCEPTANCES}
     say("Time per token, with plain decoding at 1.00", "bold")
@@ -64,6 +80,8 @@ def estimate(
         print_table(predicted(found.deployment))
         if warning := found.deployment["warning"]:
             say(warning, "bold")
+        if limit := when_to_stop(found.deployment["schedule"]):
+            say(limit)
     elif found.measured and (speedup := found.measured.credited["by_proposer"]["drafter"]["speedup"]):
         where = found.measured.environment["hardware"]
         say(f"The costs were timed on {where} in Draftsmith's decoder, not in an engine.")
@@ -72,3 +90,17 @@ def estimate(
             say(f"At K={length}: predicted {found.speedup(length):.2f}×, measured {speedup:.2f}×.")
         else:
             say(f"Predicted {gain:.2f}× for the best chain, measured {speedup:.2f}× for trees.")
+
+
+def _print_prospects(found: "Estimate", acceptances: list[float]) -> None:
+    from draftsmith.report.tables import Table
+
+    say("The speedup of the best chain, by the chance that a draft token is accepted", "bold")
+    rows = []
+    for method, by_load in found.by_method.items():
+        for load, estimate in sorted(by_load.items()):
+            chains, even = map(estimate.at_acceptance, acceptances), estimate.break_even
+            speedups = (f"{chain.speedup():.2f}× (K={chain.best_length})" for chain in chains)
+            rows.append([method, str(load), *speedups, "never" if even is None else f"{even:.2f}"])
+    print_table(Table(["method", "requests", *(f"{value:g}" for value in acceptances), "breaks even at"], rows))
+    say(f"These are predictions, by {found.basis}.")

@@ -1,6 +1,7 @@
 """`draftsmith eval`."""
 
 import json
+import math
 from typing import Annotated, Any
 
 import typer
@@ -8,17 +9,23 @@ import typer
 from draftsmith.cli.arguments import (
     ENGINE_NAMES,
     AcceptanceOnly,
+    AsJson,
     BatchSize,
     Drafter,
     Hardware,
     Limit,
+    MaxContext,
+    SharedDir,
     Target,
+    Turns,
     Wandb,
     numbers,
     with_decoding_flags,
     with_pair_flags,
 )
 from draftsmith.cli.summary import print_summary
+from draftsmith.errors import DraftsmithError
+from draftsmith.progress import log
 
 
 @with_pair_flags
@@ -31,7 +38,7 @@ def evaluate(
     ] = None,
     limit: Limit = None,
     batch_size: BatchSize = None,
-    turns: Annotated[int | None, typer.Option(help="The most turns of each conversation. By default all.")] = None,
+    turns: Turns = None,
     acceptance_only: AcceptanceOnly = False,
     endpoint: Annotated[
         str | None,
@@ -40,9 +47,7 @@ def evaluate(
             help=f"A server of {ENGINE_NAMES} with this drafter, or a served teacher.",
         ),
     ] = None,
-    shared_dir: Annotated[
-        str | None, typer.Option(help="Where a teacher at --endpoint writes. By default, as in the drafter's run.")
-    ] = None,
+    shared_dir: SharedDir = None,
     baseline_endpoint: Annotated[
         str | None, typer.Option(metavar="URL", help="The same engine without a drafter, to time --endpoint against.")
     ] = None,
@@ -51,16 +56,22 @@ def evaluate(
     ] = None,
     engine: Annotated[str | None, typer.Option(help=f"{ENGINE_NAMES}: put its predicted speedup first.")] = None,
     hardware: Hardware = None,
+    max_context: MaxContext = None,
     wandb: Wandb = False,
     out: Annotated[
         str | None, typer.Option(help="A folder for results.json, report.html and a blind A/B test.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
+    min_acceptance_length: Annotated[
+        float | None, typer.Option(min=1, help="Exit with status 1 if the chain makes fewer tokens per round.")
+    ] = None,
+    as_json: AsJson = False,
     **flags: Any,
 ) -> None:
     """Measure acceptance and speedup against plain decoding."""
     from draftsmith.pipeline.evaluation import evaluate_drafter
 
+    if min_acceptance_length is not None and math.isnan(min_acceptance_length):
+        raise DraftsmithError("--min-acceptance-length takes a number, such as 1.8.")
     evaluation = evaluate_drafter(
         drafter,
         target=target,
@@ -76,6 +87,7 @@ def evaluate(
         concurrency=numbers(concurrency, int),
         engine=engine,
         hardware=hardware,
+        max_context=max_context,
         wandb=wandb,
         **flags,
     )
@@ -83,3 +95,6 @@ def evaluate(
         print(json.dumps(evaluation.to_dict(), indent=2))
     else:
         print_summary(evaluation, in_detail=True)
+    if min_acceptance_length and (length := evaluation.engine_acceptance_length) < min_acceptance_length:
+        log(f"The acceptance length is {length:.3f}, which is below the minimum of {min_acceptance_length:g}.")
+        raise typer.Exit(1)

@@ -1,13 +1,17 @@
 """Printing results."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 import rich.table
+import typer
 from rich.console import Console
 
-from draftsmith.progress import printable
+from draftsmith.progress import log, printable
 
 if TYPE_CHECKING:
+    from draftsmith.evaluate.comparison import Comparison
     from draftsmith.evaluate.results import Evaluation
     from draftsmith.report.tables import Table
 
@@ -41,6 +45,30 @@ def print_summary(evaluation: "Evaluation", in_detail: bool = False) -> None:
     for remark in remarks(evaluation):
         say(remark)
     say(verdict(evaluation), "bold")
+
+
+def print_comparison(comparison: "Comparison") -> None:
+    from draftsmith.report.tables import compared
+    from draftsmith.report.verdict import on_comparison
+
+    say("A is {}, and B is {}, for {}\n".format(*comparison.drafters, comparison.target), "bold")
+    print_table(compared(comparison))
+    *remarks, verdict = on_comparison(comparison)
+    for remark in remarks:
+        say(remark)
+    say(verdict, "bold")
+
+
+@contextmanager
+def resumable() -> Iterator[None]:
+    """End with the signal's status if training was interrupted."""
+    from draftsmith.train.interrupts import Interrupted
+
+    try:
+        yield
+    except Interrupted as signal:
+        log("Saved a checkpoint. Run the same command again to resume.")
+        raise typer.Exit(128 + signal.number) from None
 
 
 def _console() -> Console:

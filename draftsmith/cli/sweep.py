@@ -4,7 +4,16 @@ from typing import Annotated, Any
 
 import typer
 
-from draftsmith.cli.arguments import AcceptanceOnly, Limit, Target, Wandb, numbers, with_decoding_flags
+from draftsmith.cli.arguments import (
+    ENGINE_NAMES,
+    AcceptanceOnly,
+    Hardware,
+    Limit,
+    Target,
+    Wandb,
+    numbers,
+    with_decoding_flags,
+)
 from draftsmith.cli.summary import print_table, say
 
 
@@ -20,6 +29,8 @@ def sweep(
     target: Target = None,
     limit: Limit = None,
     acceptance_only: AcceptanceOnly = False,
+    engine: Annotated[str | None, typer.Option(help=f"{ENGINE_NAMES}: predict each chain's speedup there.")] = None,
+    hardware: Hardware = None,
     wandb: Wandb = False,
     num_speculative_tokens: Annotated[list[str] | None, _axis("Chain lengths; without a tree size, 1 to 4.")] = None,
     tree_size: Annotated[list[str] | None, _axis("Tree sizes.")] = None,
@@ -41,6 +52,8 @@ def sweep(
         target=target,
         limit=limit,
         acceptance_only=acceptance_only,
+        engine=engine,
+        hardware=hardware,
         wandb=wandb,
         num_speculative_tokens=numbers(num_speculative_tokens, int),
         tree_size=numbers(tree_size, int),
@@ -50,6 +63,8 @@ def sweep(
         **flags,
     )
     print_table(sweep_table(found))
-    say("Recommended, for `generate` or `eval`:", "bold")
+    for basis in dict.fromkeys(result["basis"] for result in found.results if "basis" in result):
+        say(f"The speedups are predicted by {basis}.")
+    say(f"Recommended, for {'`export`' if engine or hardware else '`generate` or `eval`'}:", "bold")
     for best in found.recommended():
         say(best["flags"])

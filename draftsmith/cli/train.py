@@ -6,11 +6,11 @@ from typing import Annotated
 import typer
 
 from draftsmith.allocator import reuse_freed_memory
-from draftsmith.cli.arguments import ENGINE_NAMES
-from draftsmith.cli.summary import print_summary
+from draftsmith.cli.arguments import ENGINE_NAMES, Assignments, MaxContext, Teachers
+from draftsmith.cli.summary import print_summary, resumable
 from draftsmith.errors import DraftsmithError
 from draftsmith.heads import METHODS
-from draftsmith.progress import log, printable
+from draftsmith.progress import printable
 from draftsmith.registry import alternatives
 
 
@@ -29,16 +29,13 @@ def train(
         typer.Option(help="A wall-clock budget for the whole run. Raise it to train a finished one longer."),
     ] = None,
     out: Annotated[str | None, typer.Option(help="The folder for the drafter and its results.")] = None,
-    assignments: Annotated[
-        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Set a recipe key. Repeatable.")
-    ] = None,
+    assignments: Assignments = None,
     engine: Annotated[
-        str | None, typer.Option(help=f"{ENGINE_NAMES}: train what it serves, and predict its speedup.")
+        str | None,
+        typer.Option(help=f"{ENGINE_NAMES}, or several with commas: train what they serve, and predict a speedup."),
     ] = None,
-    endpoint: Annotated[
-        list[str] | None,
-        typer.Option(metavar="URL", help="A vLLM server that runs the target, in place of the trainer. Repeatable."),
-    ] = None,
+    max_context: MaxContext = None,
+    endpoint: Teachers = None,
     trust_remote_code: Annotated[bool, typer.Option("--trust-remote-code", help="Run the target's own code.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and write nothing.")] = False,
     hardware: Annotated[str | None, typer.Option(help="With --dry-run: plan for this GPU, such as h100.")] = None,
@@ -56,6 +53,7 @@ def train(
     from draftsmith.train.recipe_file import parse_assignment
 
     flags = {"target": target, "method": method, "data.sources": data, "minutes": minutes, "out": out}
+    flags |= {"max_context": max_context}
     flags |= {"engine": engine, "teacher.endpoints": endpoint, "loading.trust_remote_code": trust_remote_code or None}
     overrides = dict(map(parse_assignment, assignments or ()))
     loaded = Recipe.load(recipe, overrides | {key: value for key, value in flags.items() if value is not None})
@@ -67,12 +65,8 @@ def train(
         return
 
     from draftsmith.pipeline.training import run_recipe
-    from draftsmith.train.interrupts import Interrupted
 
-    try:
+    with resumable():
         evaluation = run_recipe(loaded, started)
-    except Interrupted as signal:
-        log("Saved a checkpoint. Run the same command again to resume.")
-        raise typer.Exit(128 + signal.number) from None
     if evaluation:
         print_summary(evaluation)

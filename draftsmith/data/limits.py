@@ -16,7 +16,11 @@ class UnusableRow(Exception):
 
 
 class BrokenRow(Exception):
-    """A malformed row. It stops the reading, and the reader adds the row's location to the message."""
+    """A malformed row. Unless the source skips such rows, it stops the reading, and the reader says where."""
+
+
+class CutOff(BrokenRow):
+    """The file ends within a row's only line. In a log, that row is still being written."""
 
 
 def check_depth(value: Any) -> None:

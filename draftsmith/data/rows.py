@@ -28,6 +28,10 @@ class Logged:
     max_tokens: int | None = None
     prompt_tokens: int | None = None
     answer_tokens: int | None = None
+    top_p: float | None = None
+    model: str | None = None
+    time: float | None = None  # in seconds since 1970
+    is_structured: bool = False  # It asked for output that follows a schema or a grammar.
 
 
 @dataclass(frozen=True)

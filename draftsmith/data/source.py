@@ -11,14 +11,16 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from draftsmith.data.counts import skipped_rows
-from draftsmith.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, UnusableRow
+from draftsmith.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, CutOff, UnusableRow
 from draftsmith.data.readers import hub
 from draftsmith.data.readers.containers import is_on_hub, records
 from draftsmith.data.readers.in_memory import NAME, dataset_records
 from draftsmith.data.readers.textfile import Record
 from draftsmith.data.records.messages import UNKNOWN_ROLE
 from draftsmith.data.records.shapes import Columns, to_row
+from draftsmith.data.records.times import bound
 from draftsmith.data.rows import Row
+from draftsmith.data.selection import Census, Selection
 from draftsmith.errors import DraftsmithError
 from draftsmith.progress import warn
 from draftsmith.schema import Schema
@@ -26,9 +28,23 @@ from draftsmith.schema import Schema
 SHUFFLE_ROWS = 20_000
 SHUFFLE_BYTES = 64 << 20
 _MAX_REASONS = 20
+_HALF_WRITTEN = "a half-written last line"
 _KEPT_FOR_EACH = 32  # From a stream of unknown length, up to this many rows are kept for each row that is wanted.
 # These columns are read as the settings of a logged request, so they are not reported as ignored.
-_SETTINGS = {"chat_template_kwargs", "temperature", "max_tokens", "max_completion_tokens", "usage"}
+_SETTINGS = {
+    "chat_template_kwargs",
+    "temperature",
+    "top_p",
+    "model",
+    "timestamp",
+    "max_tokens",
+    "max_completion_tokens",
+    "usage",
+}
+
+
+class NothingSelected(DraftsmithError):
+    """A source is empty, or its filters leave no row. For a log that may simply mean that nothing has happened."""
 
 
 class Source(Schema):
@@ -52,6 +68,20 @@ class Source(Schema):
         default_factory=dict, description="Further names for roles, as in `{Qwen3-8B: assistant}`."
     )
     weight: float = Field(default=1, gt=0, description="Its weight in a mix of several sources.")
+    where: dict[str, str] = Field(
+        default_factory=dict,
+        description="Read only the rows with these values, as in `where=model:support-8b`. A field is found at any "
+        "depth of a logged request, or by its dotted path.",
+    )
+    since: str | None = Field(
+        default=None, description="Read only the rows from this date or time on, or of at most an age such as `7d`."
+    )
+    until: str | None = Field(
+        default=None, description="Read only the rows before this time or age. A date includes its day, in UTC."
+    )
+    on_broken: Literal["stop", "skip"] = Field(
+        default="stop", description="Whether a broken row stops the command, or is skipped and counted."
+    )
 
     @classmethod
     def from_string(cls, text: str) -> Self:
@@ -73,6 +103,29 @@ class Source(Schema):
         """Parse the command line's form, such as `Qwen3-8B:assistant,Ann:user`."""
         return dict(pair.rpartition(":")[::2] for pair in roles.split(",")) if isinstance(roles, str) else roles
 
+    @field_validator("where", mode="before")
+    @classmethod
+    def _from_conditions(cls, where: Any) -> Any:
+        """Parse the command line's form. A value may hold colons, as some models' names do."""
+        if isinstance(where, str):
+            if not all(re.fullmatch("[^:]+:.*", pair) for pair in where.split(",")):
+                raise ValueError(f"{where!r} is not FIELD:VALUE. Write it as in where=model:support-8b")
+            return dict(pair.split(":", 1) for pair in where.split(","))
+        if isinstance(where, dict):
+            return {
+                name: value if isinstance(value, str) else json.dumps(value, default=str)
+                for name, value in where.items()
+            }
+        return where
+
+    @field_validator("since", "until", mode="before")
+    @classmethod
+    def _a_time(cls, text: Any) -> Any:
+        """YAML reads a date as an object."""
+        if text is not None:
+            bound(text := str(text))
+        return text
+
     @field_validator("encoding")
     @classmethod
     def _known_encoding(cls, encoding: str | None) -> str | None:
@@ -87,6 +140,8 @@ def _spelled_out(text: str) -> dict[str, Any]:
     keys = [key for key in (*Source.model_fields, *Columns.model_fields) if key not in ("path", "columns")]
     path, *pairs = re.split(rf",({'|'.join(keys)})=", text)
     options = dict(zip(pairs[::2], pairs[1::2], strict=True))
+    if conditions := [value for key, value in zip(pairs[::2], pairs[1::2], strict=True) if key == "where"]:
+        options["where"] = ",".join(conditions)
     columns = {key: options.pop(key) for key in Columns.model_fields if key in options}
     return {"path": path, "columns": columns, **options}
 
@@ -102,16 +157,27 @@ class Reader:
         self.skipped: Counter[str] = Counter()
         self.first_skipped: dict[str, str] = {}  # reason -> the origin of the first row skipped for it
         self.ignored_columns: list[str] = []
+        self.selection, self.census = Selection(source.where, source.since, source.until), Census()
 
     def __iter__(self) -> Iterator[Row]:
         source = self.source
         self.shape, self.rows, self.skipped, self.first_skipped = None, 0, Counter(), {}
+        self.selection, self.census = Selection(source.where, source.since, source.until), Census()
         shapes: dict[str, None] = {}
         for origin, record in self._records():
             try:
+                if isinstance(record, BrokenRow):
+                    raise record
+                if not self.selection.takes(record):
+                    continue
                 shape, row = self._read(record, origin)
             except BrokenRow as problem:
-                raise DraftsmithError(f"{origin}: {problem}.") from None
+                is_half_written = isinstance(problem, CutOff) and self.is_log
+                if source.on_broken == "stop" and not is_half_written:
+                    remedy = " To skip such rows, add on_broken=skip after the path." * bool(self.rows)
+                    raise DraftsmithError(f"{origin}: {problem}.{remedy}") from None
+                self._skip(_HALF_WRITTEN if is_half_written else "broken", origin)
+                continue
             except UnusableRow as reason:
                 self._skip(str(reason), origin)
                 continue
@@ -119,12 +185,31 @@ class Reader:
                 shapes[shape] = None
                 self.shape = " + ".join(shapes)
             self.rows += 1
+            self.census.add(row.logged)
             yield row
+        if not self.rows and self.selection.left_out:
+            raise NothingSelected(
+                f"No row of {source.path} is left by where=, since= and until=. They leave out "
+                f"{self.selection.describe()}. Check them with `draftsmith inspect`."
+            )
         if not self.rows:
             why = self.describe_skipped() or "It is empty"
-            raise DraftsmithError(
+            raise (DraftsmithError if self.skipped.keys() - {_HALF_WRITTEN} else NothingSelected)(
                 f"{source.path} has no usable row. {why}. Each row needs a prompt, text or input_ids."
             )
+
+    @property
+    def is_log(self) -> bool:
+        """Whether the rows read so far are logged requests in local files, which may grow or rotate at any time."""
+        is_local = self.dataset is None and not is_on_hub(self.source.path)
+        signs = "log" in (self.shape or "").split(" + "), self.census.dates, self.census.models, self.selection.is_timed
+        return is_local and any(signs)
+
+    def report(self) -> None:
+        """Warn of what was skipped so far, and of what makes these requests a poor sample of one model's traffic."""
+        for remark in self.describe_skipped(), self.census.on_models(), self.census.on_structured_output():
+            if remark:
+                warn(f"{self.source.path}: {remark}")
 
     def describe_skipped(self) -> str:
         """One line that counts the rows skipped so far, or "" when there are none."""

@@ -8,6 +8,7 @@ import torch
 
 from draftsmith.decode.batching.memory import KVBudget, affordable_pages
 from draftsmith.decode.batching.scheduler import Scheduler
+from draftsmith.decode.batching.window import WindowPages
 from draftsmith.decode.control import Controllers, limits_of, lookahead_of
 from draftsmith.decode.logprobs import logprobs_of
 from draftsmith.decode.outcome import Verdict
@@ -79,7 +80,11 @@ class Engine:
         reuses = not any(pool.states for pool in pools)  # a recurrent state cannot be cut back to a prefix
         # Attention that follows the block table gains nothing from moving pages together.
         is_paged = lm.triton or (suits_single_queries(lm.device, lm.dtype) and not self.limits.nodes)
-        self.scheduler = Scheduler(slots, lookahead, affordable, contiguous=not is_paged, reuses_prefixes=reuses)
+        window = None
+        if drafter and drafter.window and drafter.reach:
+            window = WindowPages(drafter.window, drafter.reach, slots, ring_size + lookahead)
+        self._paged_alike = self.round.verifier.pools if window else pools  # These share the target's block table.
+        self.scheduler = Scheduler(slots, lookahead, affordable, not is_paged, reuses, window)
         self._allocate()
 
     def __len__(self) -> int:
@@ -110,7 +115,7 @@ class Engine:
 
     def reset(self) -> None:
         """After a step has failed, drop every sequence and cached prefix. The pool stays where it is."""
-        self.scheduler.reset(min((pool.pages for pool in self.pools), default=1))
+        self.scheduler.reset(min((pool.pages for pool in self._paged_alike), default=1))
 
     def run(self, requests: Sequence[Request]) -> list[Generation]:
         """Decode all the requests to their ends. The first one that fails raises its error."""
@@ -226,15 +231,17 @@ class Engine:
 
     def _allocate(self) -> None:
         """Apply the scheduler's decisions on the device: grow the pools, move pages and update the block table."""
-        blocks, state = self.scheduler.blocks, self.state
+        blocks, window, state = self.scheduler.blocks, self.scheduler.window, self.state
         moves, changed = self.scheduler.take_changes()
         for pool in self.pools:
-            if pool.pages < blocks.pages:
+            if pool.pages < (
+                pages := window.blocks.pages if window and pool not in self._paged_alike else blocks.pages
+            ):
                 self.runner.forget_graphs()
-                pool.grow(blocks.pages)
+                pool.grow(pages)
         if moves:
             entries = torch.tensor([list(moves.values()), list(moves)], device=state.device)[:, :, None] * PAGE
-            for pool in self.pools:
+            for pool in self._paged_alike:
                 pool.copy(*(entries + torch.arange(PAGE, device=state.device)).flatten(1))
         if changed:
             if (longest := max(len(generation.pages) for generation in changed)) > state.table.shape[1]:

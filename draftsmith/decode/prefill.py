@@ -63,13 +63,13 @@ def _feed(drafting: Drafting, batch: Sequence[Generation], starts: Sequence[int]
             position, token = torch.tensor([[[generation.draft_cache_length]], [generation.tokens[-1:]]], device=device)
             state.add_to_backlog(state.slots_of([generation]), position, token, part[-1:])
         stop = generation.prefilled if offset else generation.draft_cache_length
-        if tokens := generation.tokens[start + 1 - offset : stop + 1 - offset]:
-            chunks.append((generation, start, tokens, part[: len(tokens)]))
+        first = max(start, generation.draft_start)
+        if tokens := generation.tokens[first + 1 - offset : stop + 1 - offset]:
+            chunks.append((generation, first, tokens, part[first - start :][: len(tokens)]))
     if chunks:
         generations, lengths, tokens_by_chunk, parts = zip(*chunks, strict=True)
-        context = Context.of(
-            [generation.pages for generation in generations], lengths, device, state.slots_of(generations)
-        )
+        table = [generation.draft_pages or generation.pages for generation in generations]
+        context = Context.of(table, lengths, device, state.slots_of(generations))
         cache = KVCache(drafting.pool, context, drafting.triton)
         joined = torch.tensor([token for chunk in tokens_by_chunk for token in chunk], device=device)
         drafter.prefill(joined, torch.cat(parts), cache.chain(Packing([len(part) for part in parts], device)))

@@ -57,6 +57,8 @@ class Generation:
         # The engine and the scheduler keep the rest.
         self.slot = -1
         self.pages: list[int] = []
+        self.draft_pages: list[int] = []  # A windowed drafter has its own, and reads nothing before `draft_start`.
+        self.draft_start = 0
         self.hashes: list[bytes] = []  # one for each full page
         self.prefilled, self.to_prefill = 0, len(self.tokens)
         self.draft_cache_length = 0  # the positions that the drafter has read, or the target if there is no drafter

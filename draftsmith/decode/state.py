@@ -45,6 +45,7 @@ class DeviceState:
         # [4, slots + 1]: the committed length, the draft cache's length, the newest token and the final position.
         self.progress = torch.tensor([[1], [0], [0], [1]], device=device).repeat(1, slots + 1)
         self.table = torch.full([slots + 1, 0], NULL_PAGE, device=device)
+        self.draft_table = self.table  # It is filled only for a windowed drafter.
         self.sampling = SamplingTensors(slots + 1, vocab_size, device)
         # Position j of the backlog holds token j + 1, and the target's features at j.
         self.backlog_tokens = torch.zeros((slots + 1) * ring_size, dtype=torch.long, device=device)
@@ -106,16 +107,22 @@ class DeviceState:
         self.progress[:, self.slots_of(generations)] = torch.tensor(values, device=self.device).T
 
     def widen_table(self, pages: int) -> None:
-        self.table = torch.nn.functional.pad(self.table, (0, pages - self.table.shape[1]), value=NULL_PAGE)
+        self.table, self.draft_table = (
+            torch.nn.functional.pad(table, (0, pages - table.shape[1]), value=NULL_PAGE)
+            for table in (self.table, self.draft_table)
+        )
 
     def set_pages(self, generations: Sequence[Generation]) -> None:
-        table = np.full((len(generations), self.table.shape[1]), NULL_PAGE)
-        for row, generation in zip(table, generations, strict=True):
-            row[: len(generation.pages)] = generation.pages
-        self.table[self.slots_of(generations)] = torch.as_tensor(table, device=self.device)
+        slots = self.slots_of(generations)
+        self.table[slots] = self._rows([generation.pages for generation in generations])
+        if generations[0].draft_pages:
+            self.draft_table[slots] = self._rows([generation.draft_pages for generation in generations])
+
+    def _rows(self, tables: Sequence[Sequence[int]]) -> Tensor:
+        rows = np.full((len(tables), self.table.shape[1]), NULL_PAGE)
+        for row, pages in zip(rows, tables, strict=True):
+            row[: len(pages)] = pages
+        return torch.as_tensor(rows, device=self.device)
 
     def slots_of(self, generations: Sequence[Generation]) -> Tensor:
         return torch.tensor([generation.slot for generation in generations], device=self.device)
-
-
-Rows = RoundBatch  # the name that evaluate/ imports

@@ -1,7 +1,7 @@
 """Answers from an OpenAI-compatible server."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import httpx2
@@ -15,6 +15,8 @@ from draftsmith.options.decoding import Sampling
 KEY_VARIABLE = "OPENAI_API_KEY"
 _RETRIES = 6
 _USUAL_SECONDS, _CONNECT_SECONDS = 600.0, 10.0
+# These are sent even where they are off, because servers have defaults of their own for them.
+_ALWAYS_SENT = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed", "stop"}
 _ABOUT_THE_ROW = frozenset({400, 413, 422})
 _PASSING = frozenset({408, 409, 429, *range(500, 600)})
 
@@ -47,10 +49,12 @@ class Endpoint:
     def __init__(self, url: str, model: str, chat: ChatOptions, connections: int, retries: int = _RETRIES) -> None:
         self._address = address = address_of(url)
         self._path = address.path.rstrip("/").removesuffix("/chat/completions") or "/v1"
+        self._root = self._path.removesuffix("/v1")
         self.name = str(address.copy_with(userinfo=b"", query=None))  # Either part may hold a secret.
         self.is_local = address.host in ("localhost", "::1") or address.host.startswith("127.")
         self.model, self.chat = model, chat
-        self.sampling_names: Mapping[str, str] = {}  # The server's names for those settings that it calls otherwise.
+        # This gives the server's own fields for our sampling settings, in a sequence of some length.
+        self.request_fields: Callable[[dict[str, Any], int], dict[str, Any]] = lambda settings, _: settings
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise DraftsmithError(f"{KEY_VARIABLE} holds characters that no key has. Set it again.")
@@ -87,15 +91,17 @@ class Endpoint:
                 f"{self.name} did not answer with a chat completion: {self._redacted(response.text)}. Check the URL."
             ) from None
 
-    def complete(self, prompt: Sequence[int], sampling: Sampling) -> int:
-        """Have the server continue these tokens. Return how many it wrote."""
-        settings = sampling.model_dump(include={"temperature", "top_p", "top_k", "repetition_penalty", "seed", "stop"})
+    def complete(self, prompt: Sequence[int], sampling: Sampling) -> dict[str, Any]:
+        """Have the server continue these tokens. Return its reply, which has `usage.completion_tokens`."""
+        settings = sampling.model_dump(include=_ALWAYS_SENT)
         settings |= sampling.model_dump(exclude_defaults=True, exclude={"max_new_tokens", "suppress_tokens"})
+        settings["top_k"] = sampling.top_k or -1  # Not every server takes 0 for off.
         if sampling.suppress_tokens:  # OpenAI's API has no such field, and forbids a token with the lowest bias
             settings["logit_bias"] = sampling.logit_bias | dict.fromkeys(sampling.suppress_tokens, -100)
-        settings = {self.sampling_names.get(name, name): value for name, value in settings.items()}
+        fields = self.request_fields(settings, len(prompt) + sampling.max_new_tokens)
         try:
-            return int(self.completion(prompt, sampling.max_new_tokens, settings).json()["usage"]["completion_tokens"])
+            reply = self.completion(prompt, sampling.max_new_tokens, fields).json()
+            return {**reply, "usage": {"completion_tokens": int(reply["usage"]["completion_tokens"])}}
         except (ValueError, LookupError, TypeError):
             raise DraftsmithError(f"{self.name} did not say how many tokens it wrote. Check the URL.") from None
 
@@ -128,18 +134,18 @@ class Endpoint:
     def check_health(self, seconds: float) -> None:
         """Raise `Unreachable` if the server is silent or reports a failure. A proxy may not know the route."""
         try:
-            self._send(f"{self._path.removesuffix('/v1')}/health", seconds=seconds)
+            self._send(f"{self._root}/health", seconds=seconds)
         except Unreachable:
             raise
         except (DraftsmithError, RowRefused):
             return
 
-    def metrics(self) -> str:
-        return self._send(f"{self._path.removesuffix('/v1')}/metrics").text
+    def metrics(self, seconds: float = _USUAL_SECONDS) -> str:
+        return self._send(f"{self._root}/metrics", seconds=seconds).text
 
-    def properties(self) -> dict[str, Any]:
+    def properties(self, route: str) -> dict[str, Any]:
         """Return the server's description of itself, which not every engine gives."""
-        return dict(self._send(f"{self._path.removesuffix('/v1')}/props").json())
+        return dict(self._send(f"{self._root}/{route}").json())
 
     def _send(self, path: str, body: dict[str, Any] | None = None, seconds: float = _USUAL_SECONDS) -> httpx2.Response:
         url = str(self._address.copy_with(path=path))

@@ -24,6 +24,10 @@ class HeldOut:
     validation: list[Row]  # These are scored during training.
     test: list[Row]  # These are measured once, at the end.
 
+    def with_test(self, rows: list[Row]) -> "HeldOut":
+        """Measure on these rows instead. Those that were set aside for it serve for validation."""
+        return HeldOut(self.validation + self.test, rows)
+
     def keys(self, chat: ChatFormat) -> frozenset[str]:
         return frozenset(chat.prompt_key(row) for row in (*self.validation, *self.test))
 

@@ -99,7 +99,7 @@ class Sweep:
                 raise DraftsmithError(f"{folder} holds files that are not this sweep's. Choose another --out.")
             return cls(folder, fixed, [])
         stored = read_versioned(folder / SWEEP, FORMAT_VERSION)
-        if changed := [key for key in stored["fixed"] if fixed.get(key) != stored["fixed"][key]]:
+        if changed := [key for key in stored["fixed"] | fixed if fixed.get(key) != stored["fixed"].get(key)]:
             raise DraftsmithError(f"{folder} holds another sweep, which differs in {changed[0]}. Choose another --out.")
         return cls(folder, fixed, stored["results"])
 
@@ -116,6 +116,10 @@ class Sweep:
         return [{"flags": self._flags(result), "result": result} for _, result in sorted(best.items(), key=str)]
 
     def _flags(self, result: dict[str, Any]) -> str:
+        if engine := self.fixed.get("engine"):
+            export = [result["drafter"], "--target", result["target"], "--format", engine]
+            export += ["--num-speculative-tokens", str(result["num_speculative_tokens"])]
+            return shlex.join(export) if speed(result) > 1 else "none"
         settings = self.fixed["flags"] | cell_of(result).model_dump() | {"target": result["target"]}
         words = [settings.pop("drafter"), "--lookup" if result["lookup"] else "--no-lookup"]
         if speed(result) <= 1:

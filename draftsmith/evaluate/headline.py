@@ -7,7 +7,7 @@ from draftsmith.decode.sequence import Generation
 from draftsmith.decode.stats import Stats
 from draftsmith.evaluate.figures import FEWEST_PROMPTS, bootstrap, counts, figures, interval, loops, ratio
 from draftsmith.evaluate.prediction.stopping import Drafts, by_min_probability
-from draftsmith.evaluate.trial import CHAIN, PLAIN, Trial
+from draftsmith.evaluate.trial import CHAIN, CHAINS, PLAIN, SAMPLED, Trial
 
 
 def headline(trial: Trial, timed: bool, chains: Trial) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def headline(trial: Trial, timed: bool, chains: Trial) -> dict[str, Any]:
 
     kept = not_looping(trial)
     rows = [trial.cases[at].row for at in kept]
-    answers = {name: [found[at] for at in kept] for name, found in trial.answers.items() if name != CHAIN}
+    answers = {name: [found[at] for at in kept] for name, found in trial.answers.items() if name not in CHAINS}
     plain, gain = answers.pop(PLAIN), None
     by_proposer = {name: figures(rows, own, plain if timed else None) for name, own in answers.items()}
     if len(set(rows)) < FEWEST_PROMPTS:
@@ -42,16 +42,26 @@ def headline(trial: Trial, timed: bool, chains: Trial) -> dict[str, Any]:
 
 
 def chain_figures(trial: Trial, indices: Sequence[int]) -> dict[str, Any] | None:
-    if not (chain := trial.setups.get(CHAIN)):
+    if CHAIN not in trial.setups:
         return None
-    answers, rows = [trial.answers[CHAIN][at] for at in indices], [trial.cases[at].row for at in indices]
+    sampled = {"sampled": _replayed(trial, SAMPLED, indices)} if SAMPLED in trial.setups else {}
+    return _replayed(trial, CHAIN, indices) | sampled
+
+
+def _replayed(trial: Trial, name: str, indices: Sequence[int]) -> dict[str, Any]:
+    chain = trial.setups[name]
+    answers, rows = [trial.answers[name][at] for at in indices], [trial.cases[at].row for at in indices]
     lengths = bootstrap(rows, [(answer.stats.tokens, answer.stats.rounds) for answer in answers])
     return {
         **chain_counts(answers, trial.drafts, chain.speculation.num_speculative_tokens or 0, chain.longest),
         "prompts": len(set(rows)),
-        "context": sum(len(answer.tokens) + len(answer.request.prompt) for answer in answers) / (2 * len(answers)),
+        "context": mean_context(answers),
         "intervals": {"mean_accepted_length": interval(ratio(*lengths))},
     }
+
+
+def mean_context(answers: Sequence[Generation]) -> float:
+    return sum(len(answer.tokens) + len(answer.request.prompt) for answer in answers) / (2 * len(answers))
 
 
 def chain_counts(

@@ -16,11 +16,13 @@ from draftsmith.evaluate.figures import FEWEST_PROMPTS, figures
 from draftsmith.evaluate.headline import chain_figures, headline
 from draftsmith.evaluate.machine import environment, peak_memory
 from draftsmith.evaluate.prediction.costs import step_costs
-from draftsmith.evaluate.prediction.deployment import Predictor, Serving, usual_hardware, why_no_prediction
+from draftsmith.evaluate.prediction.deployment import Predictor, Serving, why_no_prediction
 from draftsmith.evaluate.quality import coloured, drift, first_divergence, perplexity
 from draftsmith.evaluate.replay import Replayer, can_replay, chain_length, greedy_chain
+from draftsmith.evaluate.result_parts import Recorded
 from draftsmith.evaluate.results import Evaluation
-from draftsmith.evaluate.trial import CHAIN, PLAIN, Trial
+from draftsmith.evaluate.sampled_drafts import SampledReplayer
+from draftsmith.evaluate.trial import CHAIN, CHAINS, PLAIN, SAMPLED, Trial
 from draftsmith.formats.seen import seen_in_training
 from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.progress import warn
@@ -47,6 +49,9 @@ class Procedure:
     serving: Serving = Serving()  # noqa: RUF009  # it is frozen
     skipped: dict[str, Any] | None = None  # the rows that were left out before it, as in results
     teacher: Teacher | None = None  # It writes the answers in place of our decoder.
+    max_context: int | None = None  # Acceptance is also measured by context, up to this length.
+    by_context: dict[str, Any] | None = None  # those figures, as in results
+    recorded: Recorded | None = None  # what the drafter achieved in training
 
 
 @dataclass(frozen=True)
@@ -133,12 +138,15 @@ def _engines(
         chain, alone = greedy_chain(chain_length(drafter)), engines["drafter"]
         is_chain = isinstance(alone, Replayer) and alone.speculation == chain
         engines[CHAIN] = alone if is_chain else Replayer(target, drafter, chain, slots)
+        if not (sampling.greedy or target.contrast):
+            served = procedure.served and pair.speculation.num_speculative_tokens
+            engines[SAMPLED] = SampledReplayer(target, drafter, served or chain_length(drafter), slots)
     return engines
 
 
 def asked_for(trial: Trial) -> str:
     """Return the name of the engine that has the user's own settings."""
-    return [name for name in trial.setups if name != CHAIN][-1]
+    return [name for name in trial.setups if name not in CHAINS][-1]
 
 
 def evaluation_of(measured: Measured, pair: ModelPair, name: str) -> Evaluation:
@@ -147,10 +155,7 @@ def evaluation_of(measured: Measured, pair: ModelPair, name: str) -> Evaluation:
         return results
     if reason := why_no_prediction(results):
         return replace(results, no_prediction=reason)
-    usual = usual_hardware(serving.engine, target.lm.device, target.ranks)
-    predictor = Predictor.of(
-        results, pair.folder, serving, target.loading.trust_remote_code, target.loaded_model, usual
-    )
+    predictor = Predictor.of(results, pair.folder, serving, target.loading.trust_remote_code, target.loaded_model)
     if not predictor.has_costs():
         reason = "no round was timed. `eval --endpoint` measures the engine's costs, and --hardware estimates a GPU's"
         return replace(results, no_prediction=reason)
@@ -196,12 +201,14 @@ def _results(measured: Measured, pair: ModelPair, name: str) -> Evaluation:
         identical=len(first_turns) - len({found["prompt"] for found in divergences}) if compared else None,
         divergences=divergences,
         by_category=grouped(lambda case: case.category, everything),
-        by_context_length=grouped(_context_length, sorted(everything, key=lambda at: len(cases[at].request.prompt))),
-        by_proposer={engine: summary(engine, everything) for engine in trial.setups if engine not in (PLAIN, CHAIN)},
+        by_context_length=grouped(context_label, sorted(everything, key=lambda at: len(cases[at].request.prompt))),
+        by_proposer={engine: summary(engine, everything) for engine in trial.setups if engine not in (PLAIN, *CHAINS)},
         chain=chain_figures(measured.chains, range(len(measured.chains.cases))),
         headline=headline(trial, procedure.timed, measured.chains),
         costs=measured.costs,
         served=procedure.served,
+        recorded=procedure.recorded,
+        by_context=procedure.by_context,
         training=procedure.training,
         skipped=(procedure.skipped or {}) | trial.skipped,
         peak_memory_bytes=memory,
@@ -236,7 +243,7 @@ def _proposers(pair: ModelPair, timed: bool) -> dict[str, Speculation]:
     return proposers
 
 
-def _context_length(case: Case) -> str:
+def context_label(case: Case) -> str:
     length = len(case.request.prompt)
     return next((f"up to {most:,}" for most in _CONTEXT_LENGTHS if length <= most), f"over {_CONTEXT_LENGTHS[-1]:,}")
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.sequence import Generation, Request
-from draftsmith.decode.state import Rows
+from draftsmith.decode.state import RoundBatch
 from draftsmith.decode.verifier import Verifier
 from draftsmith.distill.teacher import Teacher
 from draftsmith.evaluate.prediction.stopping import Drafts, top_probability
@@ -115,9 +115,9 @@ class _DraftLog:
         following = self.recorded.following
         self.entries = torch.zeros(len(following) + 1, self.length, 2, device=following.device)
 
-    def __call__(self, rows: Rows, depth: int, logits: Tensor) -> None:
+    def __call__(self, batch: RoundBatch, depth: int, logits: Tensor) -> None:
         following = self.recorded.following
-        places = (self.recorded.starts[rows.slots] + rows.context.lengths).clamp_max(len(following))
+        places = (self.recorded.starts[batch.slots] + batch.context.lengths).clamp_max(len(following))
         probability, columns = top_probability(logits[:, 0])
         right = self.drafter.vocabulary[columns] == following[(places + depth).clamp_max(len(following) - 1)]
         self.entries[:, depth].index_copy_(0, places, torch.stack([probability, right.float()], dim=1))

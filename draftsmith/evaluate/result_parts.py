@@ -3,7 +3,7 @@
 The parts are plain dictionaries, because users index them. A key that a later release added is `NotRequired`.
 """
 
-from typing import Annotated, Any, NotRequired
+from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import AfterValidator, Field
 from typing_extensions import TypedDict  # pydantic does not take the one in `typing` before Python 3.12.
@@ -141,8 +141,8 @@ class Threshold(TypedDict):
     accepted_by_position: Annotated[list[int], about("For each depth, the rounds that would have accepted it.")]
 
 
-class Chain(Counts):
-    """The drafter alone, drafting its likeliest tokens as a chain. This is the figure to compare with an engine."""
+class ReplayedChain(Counts):
+    """The drafter alone, drafting a chain under an engine's rule."""
 
     length: Annotated[int, about("4, or a whole block for a block drafter.")]
     longest: Annotated[int | None, about("The drafter's greatest depth, if it has one.")]
@@ -155,6 +155,14 @@ class Chain(Counts):
         ]
     ]
     by_min_probability: NotRequired[Annotated[list[Threshold], about("The counts at each threshold.")]]
+
+
+class Chain(ReplayedChain):
+    """The drafter alone, drafting its likeliest tokens as a chain. This is the figure to compare with an engine."""
+
+    sampled: NotRequired[
+        Annotated[ReplayedChain, about("Above temperature 0: with sampled drafts and block verification instead.")]
+    ]
 
 
 class Gain(TypedDict):
@@ -292,6 +300,13 @@ class BestChain(TypedDict):
     predicted_speedup: Annotated[float, about("Over plain decoding.")]
 
 
+class Load(TypedDict):
+    """A range of loads that share a best chain. It ends where the next begins."""
+
+    batch_size: Annotated[int, about("The fewest concurrent requests in it.")]
+    num_speculative_tokens: Annotated[int, about("The best chain, or 0 where plain decoding is faster.")]
+
+
 class Deployment(TypedDict):
     """The prediction for an engine or for hardware."""
 
@@ -304,6 +319,30 @@ class Deployment(TypedDict):
     by_concurrency: Annotated[
         list[BestChain], Field(min_length=1), about("The first is for the load that was asked for.")
     ]
+    schedule: NotRequired[
+        Annotated[list[Load], about("The best chain at every load, or nothing if costs are known for only one.")]
+    ]
+    sampled_drafts: NotRequired[
+        Annotated[bool, about("Whether it assumes sampled drafts and block verification, because they accept more.")]
+    ]
+
+
+class ContextPoint(TypedDict):
+    """The chain's acceptance after some earlier turns. Answers that loop are left out."""
+
+    prompt_tokens: Annotated[int, about("The mean length of a prompt, with those turns.")]
+    prompts: Annotated[int, about("The answers that were counted.")]
+    mean_accepted_length: Annotated[float, about("Their τ.")]
+    interval: Annotated[list[float] | None, about("Its 95% interval.")]
+
+
+class ByContext(TypedDict):
+    """The same first questions, asked after more and more unrelated turns that the target wrote."""
+
+    max_context: Annotated[int, about("The context to serve.")]
+    length: Annotated[int, about("The chain's length.")]
+    points: Annotated[list[ContextPoint], about("The shortest first. It has no earlier turns.")]
+    not_measured: Annotated[str | None, about("Why they do not reach `max_context`, if they do not.")]
 
 
 class Reason(TypedDict):
@@ -321,6 +360,27 @@ class Skipped(TypedDict):
     reasons: Annotated[list[Reason], about("The commonest first.")]
 
 
+class Paired(TypedDict):
+    """Two drafters' τ as chains of one length, on the same answers."""
+
+    prompts: Annotated[int, about("The conversations.")]
+    a: Annotated[float, about("The first drafter's τ.")]
+    b: Annotated[float, about("The second's.")]
+    difference: Annotated[float, about("`b` less `a`.")]
+    interval: Annotated[list[float] | None, about("Its 95% interval. It is null if all resamples agree.")]
+    better: Annotated[
+        Literal["a", "b"] | None, about("It is null if the interval includes 0, or with fewer than five prompts.")
+    ]
+
+
+class Recorded(TypedDict):
+    """The chain's acceptance at the end of the drafter's training, on its own held-out prompts."""
+
+    length: Annotated[int, about("The chain's length.")]
+    mean_accepted_length: Annotated[float, about("Its τ.")]
+    interval: Annotated[list[float] | None, about("Its 95% interval.")]
+
+
 class Standing(TypedDict):
     """A method's result in a run's comparison."""
 
@@ -331,6 +391,7 @@ class Standing(TypedDict):
     predicted_speedup: Annotated[float, about("With that chain.")]
     basis: NotRequired[Annotated[str, about("The costs that this rests on.")]]
     sibling: NotRequired[Annotated[str | None, about("The existing model that was tried as it is.")]]
+    against_winner: NotRequired[Annotated[Paired, about("The winner is `a`, and this method is `b`.")]]
 
 
 class Continuation(TypedDict):

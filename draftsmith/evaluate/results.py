@@ -10,6 +10,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.result_parts import (
+    ByContext,
     Chain,
     Costs,
     Deployment,
@@ -21,6 +22,7 @@ from draftsmith.evaluate.result_parts import (
     Intervals,
     Latency,
     Perplexity,
+    Recorded,
     Sample,
     Served,
     Settings,
@@ -108,6 +110,8 @@ class Evaluation:
     ] = None
     no_prediction: Annotated[str | None, about("Why there is no `deployment`, although one was asked for.")] = None
     target_fingerprint: Annotated[str | None, about("A digest of the target's weights, adapter and tokenizer.")] = None
+    by_context: Annotated[ByContext | None, about("If `--max-context` or logs give a context to serve.")] = None
+    recorded: Annotated[Recorded | None, about("In the results of `eval`, if the drafter records it.")] = None
 
     def __repr__(self) -> str:
         return "\n".join(["Evaluation", *(f"  {name}: {value}" for name, value in self._overview().items())])
@@ -140,6 +144,13 @@ class Evaluation:
     def credited(self) -> dict[str, Any]:
         """The headline. Results that were stored without one count every answer."""
         return dict(self.headline or {"by_proposer": self.by_proposer, "chain": self.chain, "gain_over_lookup": None})
+
+    @property
+    def engine_acceptance_length(self) -> float:
+        """τ as an engine has it: counted by one, or else that of the fixed chain asked for, or of the usual chain."""
+        credited = self.credited
+        fixed = credited["by_proposer"].get("drafter") if self.settings["num_speculative_tokens"] else None
+        return (self.served or fixed or credited["chain"] or vars(self))["mean_accepted_length"]
 
     def to_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}

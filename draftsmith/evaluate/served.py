@@ -17,6 +17,7 @@ from draftsmith.evaluate.figures import bootstrap, interval, ratio
 from draftsmith.evaluate.prediction.engine_costs import DrafterShape, EngineCosts
 from draftsmith.formats import ENGINES
 from draftsmith.formats.engines.base import ServingEngine
+from draftsmith.formats.engines.counters import Reply, decoded_tokens
 from draftsmith.progress import log, progress_bar, warn
 from draftsmith.registry import alternatives
 
@@ -60,7 +61,7 @@ class Servers:
             endpoints = [stack.enter_context(_opened(url, max(self.concurrencies), adapted)) for url in urls]
             found = _acceptance(endpoints[0], requests)
             if self.baseline is not None:
-                endpoints[1].sampling_names = endpoints[0].sampling_names
+                endpoints[1].request_fields = endpoints[0].request_fields
                 _ask_each(endpoints[1], requests)  # so that both are warm, and have cached the same prefixes
                 found["by_concurrency"] = [_race(endpoints, requests, count) for count in self.concurrencies]
             return found | (_stored_costs(endpoints, requests, found, subject) if subject else {})
@@ -111,29 +112,41 @@ def _opened(url: str, connections: int, adapted: bool) -> Iterator[Endpoint]:
         yield endpoint
 
 
-def _ask(endpoint: Endpoint, request: Request) -> tuple[int, float]:
-    """Return the number of tokens in the answer, and the seconds that it took."""
-    started = time.perf_counter()
+def _ask(endpoint: Endpoint, request: Request) -> Reply:
     try:
-        return endpoint.complete(request.prompt, request.sampling), time.perf_counter() - started
+        return endpoint.complete(request.prompt, request.sampling)
     except RowRefused as refusal:
         raise DraftsmithError(
             f"{endpoint.name} refused a prompt with {refusal}. Check its target and context."
         ) from None
 
 
-def _ask_each(endpoint: Endpoint, requests: Sequence[Request]) -> int:
-    """Return the number of tokens in the answers, without each one's first, which comes from the prefill."""
-    tokens = 0
+def _timed(endpoint: Endpoint, request: Request) -> tuple[int, float]:
+    """Return the number of tokens in the answer, and the seconds that it took."""
+    started = time.perf_counter()
+    return _ask(endpoint, request)["usage"]["completion_tokens"], time.perf_counter() - started
+
+
+def _ask_each(endpoint: Endpoint, requests: Sequence[Request]) -> list[Reply]:
+    replies = []
     with progress_bar("Asking the engine") as show:
         for done, request in enumerate(requests, start=1):
-            tokens += _ask(endpoint, request)[0] - 1
+            replies.append(_ask(endpoint, request))
             show(done / len(requests), f"{done} prompts")
-    return tokens
+    return replies
 
 
-def _engine_behind(metrics: str) -> ServingEngine | None:
-    return next((engine for engine in ENGINES.values() if engine.counters(metrics).sums), None)
+def engine_behind(metrics: str, owner: str | None = None) -> ServingEngine | None:
+    """Tell the engine by the prefix of its metrics, which is also the `owner` of the models that it lists."""
+    for engine in ENGINES.values():
+        if owner == engine.metrics_prefix or f"\n{engine.metrics_prefix}:" in f"\n{metrics}":
+            return engine
+    return None
+
+
+def no_counters(endpoint: Endpoint) -> DraftsmithError:
+    advice = alternatives(engine.metrics_advice for engine in ENGINES.values())
+    return DraftsmithError(f"{endpoint.name} has no speculative-decoding counters. Start it with a drafter: {advice}.")
 
 
 def _acceptance(endpoint: Endpoint, requests: Sequence[Request]) -> dict[str, Any]:
@@ -141,21 +154,21 @@ def _acceptance(endpoint: Endpoint, requests: Sequence[Request]) -> dict[str, An
 
     There one engine counts accepted tokens that it never returns, and another counts no round if it drafted nothing.
     """
-    first_reading = endpoint.metrics()
-    if engine := _engine_behind(first_reading):  # Some engines publish no counter before their first request.
-        endpoint.sampling_names = engine.sampling_names
-    tokens, last_reading = _ask_each(endpoint, requests), endpoint.metrics()
-    if not (engine := _engine_behind(last_reading)):
-        advice = alternatives(known.metrics_advice for known in ENGINES.values())
-        raise DraftsmithError(
-            f"{endpoint.name} has no speculative-decoding counters. Start it with a drafter: {advice}."
-        )
-    before, after = engine.counters(first_reading), engine.counters(last_reading)
-    counts = engine.draft_counts(before, after, tokens)
+    first_reading, owner = endpoint.metrics(), endpoint.models()[0].get("owned_by")
+    if engine := engine_behind(first_reading, owner):
+        endpoint.request_fields = engine.request_fields
+    replies, last_reading = _ask_each(endpoint, requests), endpoint.metrics()
+    if not (engine := engine_behind(last_reading, owner)):
+        raise no_counters(endpoint)
+    before, after, tokens = engine.counters(first_reading), engine.counters(last_reading), decoded_tokens(replies)
+    counts = engine.counts_of(replies, engine.draft_counts(before, after), endpoint)
+    if not (after.has_drafter or counts.drafted):
+        raise no_counters(endpoint)
     if not counts.drafts or counts.drafted <= 0:
         raise DraftsmithError(f"{endpoint.name} drafted nothing for these prompts. Check its drafter, and try again.")
     rounds, positions = max(counts.drafts, tokens - counts.accepted), sorted(after.accepted_by_position)
     by_position = after.accepted_by_position - before.accepted_by_position
+    is_exact = by_position.total() in (0, counts.accepted)  # Large counters may be printed with too few digits.
     return {
         "url": endpoint.name,
         "engine": engine.name,
@@ -166,7 +179,7 @@ def _acceptance(endpoint: Endpoint, requests: Sequence[Request]) -> dict[str, An
         "accepted": counts.accepted,
         "mean_accepted_length": tokens / rounds,
         "acceptance_rate": counts.accepted / counts.drafted,
-        "cumulative_acceptance": [by_position[at] / rounds for at in positions],
+        "cumulative_acceptance": [by_position[at] / rounds for at in positions if is_exact],
     }
 
 
@@ -179,7 +192,7 @@ def _race(endpoints: Sequence[Endpoint], requests: Sequence[Request], concurrenc
         for wave in range(waves):
             batch = [requests[at] for at in order[wave * concurrency : (wave + 1) * concurrency]]
             for side in wave % 2, 1 - wave % 2:
-                answers[side] += pool.map(_ask, [endpoints[side]] * concurrency, batch)
+                answers[side] += pool.map(_timed, [endpoints[side]] * concurrency, batch)
             show((wave + 1) / waves, f"{len(answers[0])} requests")
     ours, theirs = (concurrency * sum(n for n, _ in side) / sum(seconds for _, seconds in side) for side in answers)
     return {

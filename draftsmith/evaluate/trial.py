@@ -17,7 +17,8 @@ from draftsmith.evaluate.replay import Recording, Replayer
 from draftsmith.options.decoding import Speculation
 from draftsmith.progress import progress_bar
 
-PLAIN, CHAIN = "plain", "chain"
+PLAIN, CHAIN, SAMPLED = "plain", "chain", "sampled chain"
+CHAINS = CHAIN, SAMPLED  # These are replayed as serving engines would draft.
 _WARM_UP_TOKENS, _FEWEST_TOKENS = 8, 16
 
 
@@ -99,16 +100,15 @@ class Trial:
         # The order rotates, so that no one always runs right after the same other.
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             requests = [replace(request, keep_features=name == self.recorder and bool(replayers)) for request in batch]
-            found = _decode(self.engines[name], requests, deadline, _FEWEST_TOKENS if cuts else 0)
+            found = decode_until(self.engines[name], requests, deadline, _FEWEST_TOKENS if cuts else 0)
             kept = [at for at, answer in enumerate(found) if answer.finish_reason or (cuts and _is_replayable(answer))]
             if not kept or (len(kept) < len(batch) and not cuts):
                 return [], {}
             answers[name] = [found[at] for at in kept]
         if replayers:
             recordings = [Recording.of(answer, self.engines[self.recorder].taps) for answer in answers[self.recorder]]
-            replayed = {
-                replayer: replayer.replay(recordings) for replayer in set(replayers.values())
-            }  # one may have two names
+            distinct = set(replayers.values())  # One may have two names.
+            replayed = {replayer: replayer.replay(recordings) for replayer in distinct}
             answers |= {name: replayed[replayer] for name, replayer in replayers.items()}
             for replayer in replayed:
                 self.drafts |= replayer.drafts
@@ -122,7 +122,9 @@ def _is_replayable(answer: Generation) -> bool:
     return bool(answer.sources) and sum(map(len, answer.features)) == len(answer.tokens) - 1
 
 
-def _decode(engine: Writer, requests: Sequence[Request], deadline: float | None, fewest: int) -> list[Generation]:
+def decode_until(
+    engine: Writer, requests: Sequence[Request], deadline: float | None, fewest: int = 0
+) -> list[Generation]:
     """As `Engine.run`, but it stops at the deadline once every running answer has the `fewest` tokens."""
     generations = [engine.add(request) for request in requests]
     while len(engine):

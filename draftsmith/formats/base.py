@@ -1,7 +1,8 @@
 """What every format says of itself."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,9 @@ class Contents:
     target: Target
     base_model: str  # the model that an engine loads. For a LoRA target it is the one under the adapter
     length: int  # the tokens to draft
+    # From each number of concurrent requests on, the tokens to draft. It is empty if one length suits all loads.
+    schedule: Mapping[int, int] = field(default_factory=dict)
+    samples_drafts: bool = False  # Drafts are sampled, and verified as a block.
 
     @property
     def method(self) -> str:
@@ -44,6 +48,7 @@ class Launch:
     on_hub: bool = False
     adapter: str | None = None  # of a LoRA target
     lora_rank: int = 0
+    concurrency: int | None = None  # the requests that must be able to run at once
     gpus: int = 1  # that the target is split over
     trust_remote_code: bool = False  # as the user has allowed for the target
     min_probability: float = 0.0  # below which a draft stops, in an engine that can do that

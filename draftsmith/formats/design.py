@@ -31,7 +31,11 @@ class Design:
         if self.method not in FORMATS[name].methods:
             return f"it has no {self.method}"
         refusals = (refusal for refusal in FORMATS[name].refusals if refusal.concerns(METHODS[self.method]))
-        return next(filter(None, (refusal.reason(self) for refusal in refusals)), None)
+        for refusal in refusals:
+            if reason := refusal.reason(self):
+                is_avoided = name in ENGINES and refusal.option in FORMATS[name].turned_off(self.method)
+                return reason + f", which `train --engine {name}` turns off unless you set it" * is_avoided
+        return None
 
     def require(self, name: str) -> None:
         if obstacle := self.obstacle(name):
@@ -43,7 +47,10 @@ class Design:
 
     def _methods(self, name: str) -> str:
         def runs(method: str) -> bool:
-            options = HEADS[method].Options(**FORMATS[name].turned_off(method)) if method in HEADS else None
+            options = None
+            if head := HEADS.get(method):
+                needed = head.options_for_engines(self.target) if self.target and FORMATS[name].engine else {}
+                options = head.Options(**needed, **FORMATS[name].turned_off(method))
             return not Design(method, options, False, self.target).obstacle(name)
 
         return ", ".join(filter(runs, FORMATS[name].methods))

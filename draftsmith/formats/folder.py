@@ -45,6 +45,7 @@ class Answers(Schema):
 
     temperature: float
     max_new_tokens: int
+    top_p: float | None = None
 
 
 class DrafterConfig(Schema):

@@ -19,6 +19,14 @@ def fetch_config(name: str) -> Path:
         return Path(hf_hub_download(repo, "config.json", revision=revision))
 
 
+def fetch_record(name: str, file: str) -> Path:
+    """Fetch one small file if the repository has it, and no weights. Return the folder that it is in."""
+    folder = fetch_config(name).parent
+    with fetching(name):
+        snapshot_download(hub_parts(name)[0], revision=folder.name, allow_patterns=[file])
+    return folder
+
+
 def fetch_folder(name: str, config: Path) -> Path:
     """Fetch the commit that `config` came from. Pickled weights are fetched only if there are no others.
 

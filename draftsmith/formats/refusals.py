@@ -45,7 +45,7 @@ def lacks(option: str, concerns: Concerns | None = None, substitute: str | None 
     return Refusal(
         f"`drafter.{option}` is set",
         concerns or with_option(option),
-        lambda design: f"it lacks drafter.{option}" if getattr(design.options, option) else None,
+        lambda design: f"it does not support drafter.{option}" if getattr(design.options, option) else None,
         option,
         substitute,
     )
@@ -59,14 +59,6 @@ def unexportable_options() -> list[Refusal]:
 
     options = dict.fromkeys(option for method in METHODS.values() for option in method.unexportable)
     return [lacks(option, declaring(option)) for option in options]
-
-
-def _not_carried(option: str) -> Refusal:
-    return Refusal(
-        f"`drafter.{option}` is set",
-        with_option(option),
-        lambda design: f"the export does not carry drafter.{option}" if getattr(design.options, option) else None,
-    )
 
 
 def for_target(case: str, concerns: Concerns) -> Callable[[TargetCheck], Refusal]:
@@ -93,12 +85,24 @@ ADAPTED_TARGET = Refusal(
     lambda method: issubclass(method, Head),
     lambda design: "the drafter needs its adapter on the target" if design.adapts_target else None,
 )
-WINDOW, CAUSAL_LAYERS = _not_carried("sliding_window"), _not_carried("causal_layers")
 SEVERAL_LAYERS = Refusal(
     "`drafter.num_layers` is above 1",
     of_layout("eagle3"),
-    lambda design: "the export holds only one EAGLE-3 layer" if design.options.num_layers > 1 else None,
+    lambda design: "it runs only one EAGLE-3 layer" if design.options.num_layers > 1 else None,
 )
+
+
+def mixed_causality(allows_windowed: bool) -> Refusal:
+    """One switch makes all layers causal or none. Without it, some engines make the windowed layers causal."""
+    choices = "all layers, none or the windowed ones" if allows_windowed else "all layers or none"
+
+    def reason(design: Design) -> str | None:
+        kinds = [design.options.attention_of(layer) for layer in range(design.options.num_layers)]
+        follows_window = allows_windowed and all(bool(window) == causal for window, causal in kinds)
+        is_uniform = len({causal for _, causal in kinds}) == 1
+        return None if is_uniform or follows_window else f"drafter.causal_layers must be {choices}"
+
+    return Refusal(f"`drafter.causal_layers` is other than {choices}", of_layout("block"), reason)
 
 
 @for_target("The target's output layer has a bias", lambda method: issubclass(method, Head))
@@ -107,14 +111,21 @@ def output_bias(options: Any, target: Target) -> str | None:
     return "it would leave out the bias of the target's output layer" if has_bias else None
 
 
-@for_target("The target soft-caps its logits", with_option("factored"))
+@for_target("The target soft-caps its logits, and `drafter.bare_matrices` is off", with_option("factored"))
 def capped_logits(options: Any, target: Target) -> str | None:
-    return "it would not cap the logits as this target does" if target.lm.output.softcap else None
+    differs = target.lm.output.softcap and not options.bare_matrices
+    return "it would not cap the logits, so the drafter needs drafter.bare_matrices" if differs else None
 
 
-@for_target("The target scales its embeddings, as Gemma does", of_layout("eagle", "redrafter", "block"))
+@for_target("The target scales its embeddings, as Gemma does", of_layout("eagle", "redrafter"))
 def scaled_embeddings(options: Any, target: Target) -> str | None:
     return "it would not scale the embeddings as this target does" if scales_embeddings(target.lm) else None
+
+
+@for_target("The target scales its embeddings, and `drafter.bare_matrices` is off", of_layout("block"))
+def scaled_block_embeddings(options: Any, target: Target) -> str | None:
+    differs = scales_embeddings(target.lm) and not options.bare_matrices
+    return "it would not scale the embeddings, so the drafter needs drafter.bare_matrices" if differs else None
 
 
 @for_target("A tap is on layer 0, or after the last layer", of_layout(*TAPPING))

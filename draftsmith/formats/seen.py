@@ -46,5 +46,10 @@ def save_seen(folder: Path, examples: Iterable[tuple[np.ndarray, np.ndarray]], s
 
 def seen_in_training(folder: DrafterFolder | None, prompts: Sequence[Sequence[int]]) -> int | None:
     """How many of the prompts the drafter was trained on, or None if it does not say."""
+    seen = trained_on(folder, prompts)
+    return None if seen is None else sum(seen)
+
+
+def trained_on(folder: DrafterFolder | None, prompts: Sequence[Sequence[int]]) -> list[bool] | None:
     keys = _read(folder.path if folder else None)
-    return None if keys is None else sum(next(_keys(list(prompt), [len(prompt)])) in keys for prompt in prompts)
+    return None if keys is None else [next(_keys(list(prompt), [len(prompt)])) in keys for prompt in prompts]

@@ -89,6 +89,8 @@ class Drafter(nn.Module, ABC):
     context_length: int | None = None  # the longest sequence it can read
     taps: tuple[int, ...] = ()  # the target's layers whose input it reads
     block_size: int = 0  # the tentative entries that `first` writes
+    window: int | None = None  # Every layer attends to at most this many positions.
+    reach: int | None = None  # No draft depends on a position further back than this, even through several layers.
 
     @classmethod
     def check_target(cls, target: Target) -> None:
@@ -209,7 +211,8 @@ class LayerOptions(HeadOptions):
     rope_parameters: dict[str, Any] | None = Field(default=None, description=f"As in a Llama config. {_AS_THE_TARGET}")
     sliding_window: PositiveInt | None = Field(
         default=None,
-        description="A query sees only this many positions, its own included, which keeps long contexts cheap.",
+        description="A query sees only this many positions, its own included, which keeps long contexts cheap and hides "
+        "unrelated earlier turns. For a longer `max_context` it is 512, or 2,048 on GPUs, if the engines can run that.",
     )
 
     def require_window(self, least: int, name: str) -> None:
@@ -255,6 +258,11 @@ class Head(Drafter):
     def default_sizes(cls, options: Any, sizes: Sizes, on_gpu: bool) -> Sizes:
         """Return the sizes of a new head's layers, given the `sizes` nearest to the target's that engines accept."""
         return sizes
+
+    @classmethod
+    def options_for_engines(cls, target: Target) -> dict[str, Any]:
+        """Return the options without which no engine could serve a new head for this target."""
+        return {}
 
     @property
     def device(self) -> torch.device:

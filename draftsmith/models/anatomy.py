@@ -26,7 +26,8 @@ def embedding_matrix(lm: CausalLM) -> Tensor:
 
 def scales_embeddings(lm: CausalLM) -> bool:
     """Whether the embedding multiplies its rows by a constant, as Gemma's does."""
-    return bool(torch.as_tensor(getattr(lm.model.get_input_embeddings(), "embed_scale", 1.0)) != 1)
+    scale = torch.as_tensor(getattr(lm.model.get_input_embeddings(), "embed_scale", 1.0))
+    return scale.is_meta or bool(scale != 1)  # Only a family that scales has such a buffer.
 
 
 def normalises_queries(lm: CausalLM) -> bool:

@@ -41,10 +41,14 @@ def compute_capability(device: torch.device) -> tuple[int, int]:
 
 
 def gpu_of(device: torch.device) -> Gpu | None:
-    if device.type != "cuda":
-        return None
-    words = set(torch.cuda.get_device_name(device).lower().replace("-", " ").split())
-    return next((gpu for key, gpu in GPUS.items() if words.issuperset(key.split("-"))), None)
+    key = gpu_key(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return GPUS[key] if key else None
+
+
+def gpu_key(name: str) -> str | None:
+    """Return the key in `GPUS` of the device that a driver reports by this name."""
+    words = set(name.lower().replace("-", " ").split())
+    return next((key for key in GPUS if words.issuperset(key.split("-"))), None)
 
 
 @dataclass(frozen=True)

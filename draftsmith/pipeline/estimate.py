@@ -8,13 +8,17 @@ from pathlib import Path
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.prediction.cost_model import CostModel
-from draftsmith.evaluate.prediction.deployment import Predictor, Serving
+from draftsmith.evaluate.prediction.deployment import CONCURRENCIES, USUAL_CONTEXT, USUAL_GPU, Predictor, Serving
 from draftsmith.evaluate.prediction.engine_costs import stored_costs
 from draftsmith.evaluate.result_parts import Deployment
 from draftsmith.evaluate.results import Evaluation
+from draftsmith.formats import USUAL_ENGINE
 from draftsmith.formats.engines.base import checked_file_type, engines_with_file_types
 from draftsmith.formats.folder import CONFIG, DrafterFolder
+from draftsmith.pipeline.prospects import Prospects
 from draftsmith.progress import warn
+
+_USUAL_ACCEPTANCE = 0.7
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,9 @@ class Estimate:
     _model: CostModel = field(repr=False)
     measured: Evaluation | None = field(default=None, repr=False)  # the results that it was made from
     deployment: Deployment | None = None  # the best chain at each concurrency, as in results.json
+    # These two are set for a target that has no drafter yet. The estimates are by method, and then by concurrency.
+    by_method: dict[str, dict[int, "Estimate"]] = field(default_factory=dict, repr=False)
+    basis: str | None = None
 
     @property
     def speedups(self) -> dict[int, float]:
@@ -67,12 +74,17 @@ def estimate_speedup(
     trust_remote_code: bool = False,
     engine: str | None = None,
     file_type: str | None = None,
+    target: str | PathLike[str] | None = None,
+    context: int | None = None,
 ) -> Estimate:
     """Predict the speedup of a chain of each length, as `draftsmith estimate` does.
 
     `results` is an evaluation, a results.json or its folder. `acceptance`, `cost_ratio` (one drafting step) and
     `verify_cost` (passes over 1, 2, 3, ... tokens) replace what it measured. Costs are in steps of the target.
     Where `eval --endpoint` has measured them in the `engine` for this target and `file_type`, those are used.
+
+    With a `target` in place of results, `by_method` has an estimate for each method and load, with sequences of
+    `context` tokens. The estimate itself is the first of those. Its `acceptance` is assumed, and is 0.7 by default.
     """
     if not (
         0 <= (acceptance or 0) <= 1 and 0 <= (cost_ratio or 0) < math.inf and all(0 < v < math.inf for v in verify_cost)
@@ -80,8 +92,14 @@ def estimate_speedup(
         raise DraftsmithError(
             "--acceptance lies between 0 and 1, --cost-ratio is at least 0, and --verify-cost above 0."
         )
+    if target is not None:
+        if results or cost_ratio is not None or verify_cost or file_type:
+            raise DraftsmithError("--target works out the costs from its config. Leave out results and other costs.")
+        return _before_training(fspath(target), Serving(engine, hardware, batch_size), context, acceptance)
+    if context is not None:
+        raise DraftsmithError("--context goes with --target. A drafter's results record their own.")
     if not results and (acceptance is None or cost_ratio is None):
-        raise DraftsmithError("Give both --acceptance and --cost-ratio, or a results.json.")
+        raise DraftsmithError("Give both --acceptance and --cost-ratio, or a results.json, or --target.")
     serving = Serving(engine or (engines_with_file_types()[0].name if file_type else None), hardware, batch_size)
     serving = replace(serving, file_type=checked_file_type(serving.engine, file_type or None, "--file-type"))
     if serving != Serving() and not results:
@@ -98,6 +116,20 @@ def estimate_speedup(
     if cost_ratio is not None:
         model = replace(model, first_step=cost_ratio, further_step=cost_ratio, catch_up=0.0)
     return Estimate(replace(model, verify=list(verify_cost) or model.verify), measured, deployment)
+
+
+def _before_training(target: str, serving: Serving, context: int | None, acceptance: float | None) -> Estimate:
+    if context is not None and context < 1:
+        raise DraftsmithError("--context is the usual length of a sequence, and must be at least 1.")
+    prospects = Prospects.of(target, serving.engine or USUAL_ENGINE, serving.hardware or USUAL_GPU)
+    loads, context = dict.fromkeys([serving.batch_size or 1, *CONCURRENCIES]), context or USUAL_CONTEXT
+    acceptance = _USUAL_ACCEPTANCE if acceptance is None else acceptance
+    by_method = {
+        method: {load: Estimate(prospects.model(method, load, context, acceptance)) for load in loads}
+        for method in prospects.heads
+    }
+    basis = f"the roofline of {prospects.machine.name}, with sequences of {context:,} tokens"
+    return replace(next(iter(by_method.values()))[serving.batch_size or 1], by_method=by_method, basis=basis)
 
 
 def _predictor(measured: Evaluation, drafter: str, serving: Serving, trust_remote_code: bool) -> Predictor:

@@ -20,6 +20,7 @@ from draftsmith.distill.store import Store
 from draftsmith.distill.teacher import LocalTeacher, Teacher
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Cases
+from draftsmith.evaluate.contexts import by_context
 from draftsmith.evaluate.counted import counted_by_the_engine
 from draftsmith.evaluate.machine import device_name
 from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE, Procedure, evaluation_of, replayed_on, run_trials
@@ -34,15 +35,17 @@ from draftsmith.files import output_path, writing
 from draftsmith.formats import USUAL_ENGINE
 from draftsmith.formats.design import Design
 from draftsmith.formats.folder import HELD_OUT, DrafterFolder
+from draftsmith.health.expectation import Expectation
 from draftsmith.models.loading.checkpoint import lineage
 from draftsmith.models.loading.in_memory import either, target_source
 from draftsmith.options import Options
 from draftsmith.options.decoding import LARGEST_BATCH, Sampling
 from draftsmith.pipeline.measured_target import target_to_measure, teacher_at
-from draftsmith.progress import log, warn, warning_once
+from draftsmith.progress import log, warning_once
 from draftsmith.report.outputs import BLIND_TEST, save_outputs
 from draftsmith.report.page import REPORT
 from draftsmith.report.tracking import send_results
+from draftsmith.train.recipe import SHORTEST_CONTEXT
 from draftsmith.train.tracking.metrics import check_trackers
 
 # With no prompts and no limit given, the answer should come soon however large the target is.
@@ -70,6 +73,7 @@ def evaluate_drafter(
     concurrency: Sequence[int] = (),
     engine: str | None = None,
     hardware: str | None = None,
+    max_context: int | None = None,
     wandb: bool = False,
     **options: Any,
 ) -> Evaluation:
@@ -78,7 +82,8 @@ def evaluate_drafter(
     `target`, `model`, `tokenizer` and `options` are those of `Decoder.from_pretrained` and `Decoder.generate`. `data`,
     or `dataset`, is a file, a folder, a Hub id or a `datasets.Dataset`. Without it, the prompts are the drafter's
     held-out ones, or else the target writes some. `endpoint` is a server that runs the drafter, or a teacher that
-    writes hidden states to `shared_dir`.
+    writes hidden states to `shared_dir`. With `max_context`, the prompts are also asked after earlier turns of up to
+    that many tokens.
     """
     name, given, folder = drafter_name(drafter), Options.of(options), None if out is None else output_path(out)
     if any(number is not None and number < 1 for number in (batch_size, limit, turns)):
@@ -103,12 +108,17 @@ def evaluate_drafter(
     pair = load_pair(measured, opened or name, given.speculation, given.loading, given.pair_config)
     if endpoint is not None and (pair.target.contrast or pair.target.ranks > 1):
         raise DraftsmithError("--endpoint compares ordinary decoding in one process. Leave out the other options.")
+    if max_context is not None and not (pair.drafter and max_context >= SHORTEST_CONTEXT and not pair.target.contrast):
+        raise DraftsmithError(f"--max-context measures a drafter, at a context of {SHORTEST_CONTEXT} tokens or more.")
     if engine and pair.folder:
         Design.of(pair.folder, pair.target).require(engine)
     batch_size = batch_size or (UNTIMED_BATCH_SIZE if acceptance_only or endpoint else 1)
+    skipped = skipped_in_reading([reader] if reader else [])
     procedure = Procedure(
-        batch_size, not acceptance_only, turns, serving=serving, skipped=skipped_in_reading([reader] if reader else [])
+        batch_size, not acceptance_only, turns, serving=serving, skipped=skipped, max_context=max_context
     )
+    if expectation := Expectation.read(pair.folder.path if pair.folder else None):
+        procedure = replace(procedure, recorded=expectation.recorded)
     if endpoint is not None and (teacher := teacher_at(endpoint, shared_dir, pair)):
         with closing(teacher):
             if baseline_endpoint is not None:
@@ -139,6 +149,9 @@ def _evaluate(
     quick = not rows and limit is None
     rows = rows or self_written(pair, limit or _QUICK_PROMPTS, procedure.teacher)
     sampling = evaluation_sampling(pair, options)
+    if procedure.max_context:
+        teacher = procedure.teacher or LocalTeacher(pair.target)
+        procedure = replace(procedure, by_context=by_context(pair, teacher, rows, sampling, procedure.max_context))
     if servers:
         # Ours then drafts as the engine did, for comparison.
         cases = Cases(pair.target, pair.chat, rows, sampling, 1)
@@ -150,7 +163,7 @@ def _evaluate(
         pair = replace(pair, speculation=greedy_chain(length, lookup=not pair.drafter))
         if not pair.target.lm.has_layers:
             evaluation = counted_by_the_engine(pair, name, cases, served, procedure.skipped or {})
-            return _published(evaluation, None, folder, wandb)
+            return _published(replace(evaluation, recorded=procedure.recorded), None, folder, wandb)
         procedure = replace(procedure, timed=False, turns=1, served=served)
     elif quick:
         procedure = replace(procedure, deadline=time.monotonic() + _QUICK_SECONDS)
@@ -199,15 +212,15 @@ def own_rows(drafter: str, data: Any, limit: int | None) -> list[Row]:
 
 def read_rows(reader: Reader, limit: int | None) -> list[Row]:
     rows = evenly_spaced(reader, limit)
-    if skipped := reader.describe_skipped():
-        warn(skipped)
+    reader.report()
     return rows
 
 
 def recorded_sampling(folder: DrafterFolder | None) -> dict[str, Any]:
     """Greedy, unless the drafter's record of its traffic says otherwise."""
     defaults: dict[str, Any] = {"temperature": 0.0, "seed": 0, "max_new_tokens": _UNRECORDED_NEW_TOKENS}
-    return defaults | (folder.config.answers.model_dump() if folder and folder.config and folder.config.answers else {})
+    answers = folder.config.answers if folder and folder.config else None
+    return defaults | (answers.model_dump(exclude_none=True) if answers else {})
 
 
 def evaluation_sampling(pair: ModelPair, given: dict[str, Any]) -> Sampling:

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from os import PathLike, fspath
@@ -15,11 +16,12 @@ from draftsmith.data.chat.template import ChatOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.prediction.deployment import Predictor, Serving, why_no_prediction
 from draftsmith.evaluate.prediction.engine_costs import why_no_drafter_helps
+from draftsmith.evaluate.prediction.loads import capped, when_to_stop
 from draftsmith.evaluate.replay import chain_length
-from draftsmith.evaluate.result_parts import Deployment
+from draftsmith.evaluate.result_parts import Deployment, Load
 from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.files import atomic, output_path, read_json, removed_if_killed, share_like, write_json, write_text
-from draftsmith.formats import FORMATS, NATIVE
+from draftsmith.formats import ENGINES, FORMATS, NATIVE
 from draftsmith.formats.base import Contents, Launch
 from draftsmith.formats.design import Design
 from draftsmith.formats.engines.base import checked_file_type
@@ -29,6 +31,8 @@ from draftsmith.heads.base import Drafter, Head
 from draftsmith.heads.chain import chain_logits
 from draftsmith.heads.methods.draft_model import DraftModel
 from draftsmith.heads.methods.native_mtp import NativeMtp, checkpoint_of
+from draftsmith.health.alerts import write_alerts
+from draftsmith.health.expectation import Expectation
 from draftsmith.hub.card import card_header, copy_licence, markdown_table, model_card
 from draftsmith.hub.upload import claim_repo, upload
 from draftsmith.models.loading.checkpoint import lineage
@@ -54,6 +58,7 @@ class Export:
     repo: str | None
     commit: str | None
     command: str  # that runs the drafter
+    oldest_engine: str | None = None  # the first release that can run it, such as "vLLM 0.22"
 
 
 @warning_once()
@@ -148,14 +153,29 @@ def export_loaded(
         warn(warning)
     # The threshold was chosen together with the length, so a length that is given is drafted whole.
     threshold = deployment["by_concurrency"][0]["min_probability"] if deployment and predicts and not length else 0.0
+    schedule = deployment["schedule"] if deployment and predicts and not length else []
     length, place = _draft_length(drafter, deployment, length), repo or str(folder)
+    engine, lengths = ENGINES[format_.engine] if format_.engine else None, {}
+    if engine and drafter.layout in engine.scheduled_layouts:
+        # An engine reserves room for the longest draft, so a load that is named keeps its own length as the limit.
+        lengths = capped(schedule, length if serving.batch_size else None)
+        length = max(lengths.values(), default=length)
     base, adapter, rank = _base_and_adapter(target, config.target.id, is_public=repo is not None)
-    contents = Contents(drafter, publishable_config(config) if repo else config, target, base, length)
+    contents = Contents(
+        drafter,
+        publishable_config(config) if repo else config,
+        target,
+        base,
+        length,
+        lengths,
+        samples_drafts=bool(deployment and predicts and deployment["sampled_drafts"]),
+    )
     launch = Launch(
         place=place,
         on_hub=bool(repo),
         adapter=adapter,
         lora_rank=rank,
+        concurrency=serving.batch_size,
         gpus=deployment["cards"] if deployment else 1,
         trust_remote_code=target.loading.trust_remote_code or bool(recipe and recipe.loading.trust_remote_code),
         min_probability=threshold,
@@ -163,6 +183,10 @@ def export_loaded(
         drafter_file_type=drafter_file_type,
     )
     command = format_.command(contents, launch)
+    oldest = f"{engine.title} {engine.oldest_release(contents)}" if engine else None
+    advice = [f"It needs {oldest} or later.", *_on_loads(schedule, contents), *engine.advice(launch)] if engine else []
+    for sentence in advice:
+        log(sentence)
 
     with ExitStack() as stack:
         janitor = stack.enter_context(ExitStack())  # outermost, so that it ends after the folder has been renamed
@@ -175,6 +199,10 @@ def export_loaded(
         expected = _probe(drafter, target)
         write_json(staging / SIDECAR, config_content(contents.config))
         format_.write(staging, contents)
+        if expectation := (Expectation.of(results, deployment) if results else Expectation.read(source.path)):
+            expectation.save(staging)
+            if engine:
+                write_alerts(staging, engine, expectation, length)
         if source.adapter:
             _copy_adapter(source.adapter, staging / ADAPTER, config.target.id)
         share_like(staging / SIDECAR, staging.rglob("*.safetensors"))
@@ -182,6 +210,7 @@ def export_loaded(
             _check(staging, drafter, expected, target)
             + ["Its adapter changes the target's output."] * config.adapts_target
         )
+        notes += [" ".join(advice)] * bool(advice)
         if deployment and predicts:
             table, best = predicted(deployment), deployment["by_concurrency"][0]
             given = f" The command below drafts {length}." * (
@@ -197,7 +226,13 @@ def export_loaded(
         write_text(staging / "README.md", text)
         if folder:
             stack.close()  # the folder is whole before the upload, which may fail
-        return Export(folder, repo, upload(folder or staging, repo) if repo else None, command)
+        return Export(folder, repo, upload(folder or staging, repo) if repo else None, command, oldest)
+
+
+def _on_loads(schedule: Sequence[Load], contents: Contents) -> list[str]:
+    steps = ", ".join(f"{length} from {load:,}" for load, length in contents.schedule.items())
+    follows = [f"The command sets the draft length by the concurrent requests: {steps}."] * bool(steps)
+    return follows + list(filter(None, [when_to_stop(schedule)]))
 
 
 def _results(source: DrafterFolder) -> Evaluation | None:

@@ -8,6 +8,7 @@ from draftsmith.distill.served.options import TeacherOptions
 from draftsmith.distill.served.server import writes_hidden_states
 from draftsmith.distill.served.teacher import ServedTeacher
 from draftsmith.errors import DraftsmithError, UnsupportedModel
+from draftsmith.evaluate.comparison import taps_of
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads import METHODS
 from draftsmith.models.hardware import Hardware
@@ -46,7 +47,9 @@ def target_to_export(name: str, folder: DrafterFolder, loading: Loading) -> Targ
     return load_outer_layers(name, loading) if is_served else load_target(name, loading)
 
 
-def teacher_at(url: str, shared_dir: str | PathLike[str] | None, pair: ModelPair) -> ServedTeacher | None:
+def teacher_at(
+    url: str, shared_dir: str | PathLike[str] | None, pair: ModelPair, *others: ModelPair
+) -> ServedTeacher | None:
     """Return the server as a teacher if it writes hidden states. The caller must close it."""
     folder = pair.folder
     was_served = bool(folder and folder.served_teacher)
@@ -55,7 +58,7 @@ def teacher_at(url: str, shared_dir: str | PathLike[str] | None, pair: ModelPair
     options = TeacherOptions(shared_dir=fspath(shared_dir) if shared_dir else None)
     if not writes_hidden_states(url, options.folder, is_likely=was_served or bool(shared_dir)):
         return None
-    launch = Launch(pair.target, pair.drafter.taps if pair.drafter else (), options.folder)
+    launch = Launch(pair.target, taps_of([pair, *others]), options.folder)
     return ServedTeacher(launch, options.model_copy(update={"endpoints": [url]}))
 
 

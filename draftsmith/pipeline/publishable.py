@@ -36,12 +36,14 @@ def publishable_config(config: DrafterConfig) -> DrafterConfig:
 
 
 def publishable_recipe(recipe: Recipe, target: str) -> dict[str, Any]:
-    data = recipe.data.model_dump(mode="json", exclude={"cache_dir"}, exclude_defaults=True)
+    data = recipe.data.model_dump(mode="json", exclude={"cache_dir", "test_source"}, exclude_defaults=True)
     # A Hub dataset cannot be told from a folder that has been moved, so no source is named.
     data |= {"sources": [_WITHHELD] * len(recipe.data.sources)} if recipe.data.sources else {}
     drafter = recipe.drafter | (
         {"student": _public_name(recipe.drafter["student"])} if "student" in recipe.drafter else {}
     )
-    content = recipe.model_dump(mode="json", include={"seed", "train", "target_adapter"}, exclude_defaults=True)
+    content = recipe.model_dump(
+        mode="json", include={"seed", "max_context", "train", "target_adapter"}, exclude_defaults=True
+    )
     origin = {"init_from": _public_name(recipe.init_from)} if recipe.init_from else {}
     return {"target": target, "method": recipe.method, **origin, "data": data, "drafter": drafter, **content}

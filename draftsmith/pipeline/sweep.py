@@ -21,12 +21,17 @@ from draftsmith.evaluate.figures import counts, figures
 from draftsmith.evaluate.grid import Cell, Sweep, cell_of, cells, measured_cells
 from draftsmith.evaluate.machine import environment
 from draftsmith.evaluate.measure import UNTIMED_BATCH_SIZE
+from draftsmith.evaluate.paired import counts_of, paired
 from draftsmith.evaluate.prediction.cost_model import LONGEST, CostModel
 from draftsmith.evaluate.prediction.costs import step_costs
+from draftsmith.evaluate.prediction.deployment import Serving
+from draftsmith.evaluate.prediction.engine_chain import in_engine
 from draftsmith.evaluate.replay import Recording, Replayer, can_replay, record
 from draftsmith.evaluate.results import RESULTS, Evaluation
 from draftsmith.evaluate.trial import PLAIN, Trial
 from draftsmith.files import exclusive, output_path
+from draftsmith.formats import USUAL_ENGINE
+from draftsmith.formats.design import Design
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.formats.seen import seen_in_training
 from draftsmith.models.loading.identity import digest
@@ -55,6 +60,8 @@ def sweep_drafters(
     target: str | PathLike[str] | None = None,
     limit: int | None = None,
     acceptance_only: bool = False,
+    engine: str | None = None,
+    hardware: str | None = None,
     wandb: bool = False,
     num_speculative_tokens: int | Sequence[int] = (),
     tree_size: int | Sequence[int] = (),
@@ -65,7 +72,8 @@ def sweep_drafters(
 ) -> Sweep:
     """Try every combination of the listed values on the same prompts, as `draftsmith sweep` does.
 
-    `data` and `options` are those of `evaluate_drafter`. Calling it again with the same `out` resumes.
+    `data` and `options` are those of `evaluate_drafter`. Calling it again with the same `out` resumes. With an
+    `engine` or `hardware`, nothing is timed, and each chain gets the speedup that is predicted there.
     """
     if not isinstance(target, str | PathLike | None):
         raise DraftsmithError("A sweep resumes by its target's name. Give a Hub id or a folder.")
@@ -75,8 +83,11 @@ def sweep_drafters(
         value for name in names for value in _own_temperatures(name, options, folder)
     ]
     grid = cells(names, *map(_listed, (num_speculative_tokens, tree_size, temperatures, top_p, batch_size)))
+    serving = Serving(engine or USUAL_ENGINE, hardware) if engine or hardware else None
+    if serving and (_listed(tree_size) or options.get("lookup") or {NONE, NGRAM} & set(names)):
+        raise DraftsmithError("--engine and --hardware predict a drafter's chains. Leave out trees and lookup.")
     check_trackers(["wandb"] if wandb else [])
-    sweep = run_sweep(grid, data, folder, limit, not acceptance_only, flags)
+    sweep = run_sweep(grid, data, folder, limit, not (acceptance_only or serving), flags, serving)
     if wandb:
         send_results("sweep", sweep.fixed, sweep.results, folder)
     return sweep
@@ -100,7 +111,13 @@ def _listed(values: Any) -> list[Any]:
 
 @warning_once()
 def run_sweep(
-    grid: Sequence[Cell], data: Any, out: Path, limit: int | None, timed: bool, flags: dict[str, Any]
+    grid: Sequence[Cell],
+    data: Any,
+    out: Path,
+    limit: int | None,
+    timed: bool,
+    flags: dict[str, Any],
+    serving: Serving | None = None,
 ) -> Sweep:
     """Measure the cells that `out` does not hold yet. Each is on the first turn of every row."""
     name, options = flags.get("target"), Options.of(flags | {"target": None})
@@ -109,6 +126,7 @@ def run_sweep(
     rows = read_rows(reader := reader_of(data), limit)
     flags = json.loads(json.dumps(flags))  # as they will be read back
     fixed = {"prompts": digest([row.to_json() for row in rows]), "acceptance_only": not timed, "flags": flags}
+    fixed |= {"engine": serving.engine, "hardware": serving.hardware} if serving else {}
     Sweep.open(out, fixed)
 
     with exclusive(out / ".lock", out):
@@ -117,13 +135,17 @@ def run_sweep(
         if pending := [cell for cell in grid if cell not in done]:
             name = sweep.results[0]["target"] if sweep.results else name
             pairs = _load(list(dict.fromkeys(cell.drafter for cell in pending)), name, options)
-            bench = _Bench(rows, options.sampling, sorted({tap for pair in pairs.values() for tap in _taps(pair)}))
+            taps = sorted({tap for pair in pairs.values() for tap in _taps(pair)})
+            bench = _Bench(rows, options.sampling, taps, serving)
             for drafter, pair in pairs.items():
+                if serving and serving.engine and pair.folder:
+                    Design.of(pair.folder, pair.target).require(serving.engine)
                 cases = Cases(pair.target, pair.chat, rows, Sampling(), turns=1).pending
                 if seen := seen_in_training(pair.folder, [case.request.prompt for case in cases]):
                     warn(f"{seen} of these {len(rows)} prompts were in the training data of {drafter}.")
             for number, cell in enumerate(pending, start=len(grid) - len(pending) + 1):
                 if result := bench.measure(cell, pairs[cell.drafter], timed):
+                    result |= _against_the_first(result, grid[0].drafter, sweep)
                     sweep.add(result | {"skipped": skipped_in_reading([reader]) | result["skipped"]})
                     write_csv(out / "sweep.csv", [_scalars(result) for result in sweep.results])
                     log(f"Setting {number} of {len(grid)}: {result['mean_accepted_length']:.2f} tokens per round.")
@@ -133,8 +155,17 @@ def run_sweep(
     return sweep
 
 
+def _against_the_first(result: dict[str, Any], first: str, sweep: Sweep) -> dict[str, Any]:
+    """Pair a later drafter's result with the first drafter's in the same setting, if both had the same answers."""
+    setting = cell_of(result | {"drafter": first})
+    earlier = next((found for found in sweep.results if cell_of(found) == setting), {})
+    if earlier.get("answers") != result["answers"]:
+        return {}
+    return {"against_first": paired(earlier["by_prompt"], result["by_prompt"])}
+
+
 def _scalars(result: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in result.items() if not isinstance(value, list | dict)}
+    return {key: value for key, value in result.items() if not (isinstance(value, list | dict) or key == "answers")}
 
 
 def _load(drafters: Sequence[str], name: str | None, options: Options) -> dict[str, ModelPair]:
@@ -157,6 +188,7 @@ class _Bench:
     rows: Sequence[Row]
     options: dict[str, Any]
     taps: Sequence[int]
+    serving: Serving | None
     _recorded: tuple[object, list[Recording]] = (None, [])
     _costs: dict[tuple[str, int], Mapping[str, Any]] = field(default_factory=dict)
     _passes: dict[object, float] = field(default_factory=dict)
@@ -173,7 +205,11 @@ class _Bench:
         given = self.options | without_none({"temperature": cell.temperature, "top_p": cell.top_p})
         sampling, slots = evaluation_sampling(pair, given), min(cell.batch_size, len(self.rows))
         cases, plain, predicted = Cases(target, pair.chat, self.rows, sampling, turns=1), None, None
-        if timed:
+        basis = {}
+        if self.serving and (length := cell.num_speculative_tokens):
+            at_load, recordings = replace(self.serving, batch_size=cell.batch_size), self._recordings(target, cases)
+            answers, predicted, basis["basis"] = in_engine(pair, at_load, recordings, length)
+        elif timed:
             engines = {
                 PLAIN: Engine(target, slots=slots),
                 "cell": replace(pair, speculation=speculation).engine(slots),
@@ -187,7 +223,16 @@ class _Bench:
                 answers = Engine(target, drafter, speculation, slots).run([case.request for case in cases.pending])
             predicted = self._predicted_speedup(pair, cell, answers, slots)
         found = figures(range(len(answers)), answers, plain)
-        known = {"target": target.identity.id, "lookup": lookup, "predicted_speedup": predicted}
+        known: dict[str, Any] = {
+            "target": target.identity.id,
+            "lookup": lookup,
+            "predicted_speedup": predicted,
+            **basis,
+        }
+        known |= {
+            "by_prompt": list(map(list, counts_of(answers))),
+            "answers": digest([answer.tokens for answer in answers]),
+        }
         return cell.model_dump() | known | {key: found[key] for key in _KEPT} | {"skipped": cases.skipped}
 
     def _recordings(self, target: Target, cases: Cases) -> list[Recording]:

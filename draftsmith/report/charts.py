@@ -104,11 +104,11 @@ def heat_map(title: str, unit: str, speedups: Mapping[tuple[float, int], float])
     return chart
 
 
-def curves(title: str, series: Mapping[str, Sequence[tuple[int, float]]]) -> Chart:
+def curves(title: str, series: Mapping[str, Sequence[tuple[int, float]]], unit: str = "step") -> Chart:
     with _drawing(title) as (chart, axes):
         for name, points in series.items():
             axes.plot(*zip(*points, strict=True), label=name, marker="o" if len(points) < 30 else None, markersize=3)
-        axes.set(xlabel="step")
+        axes.set(xlabel=unit)
         axes.set_ylim(bottom=0)
         if len(series) > 1:
             axes.legend()

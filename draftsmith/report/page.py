@@ -23,7 +23,7 @@ _DEEPEST_SHOWN = 12
 
 def write_report(folder: Path, results: Evaluation) -> None:
     environment = results.environment
-    _render(
+    render(
         folder,
         verdict=verdict(results),
         subject=f"{results.drafter} for {results.target}: {conditions(results)}",
@@ -43,7 +43,7 @@ def write_sweep_report(sweep: Sweep) -> None:
     best = max(sweep.results, key=speed)
     kind = "is predicted to reach" if sweep.fixed["acceptance_only"] else "reaches"
     skipped = [remark for entry in sweep.results for remark in on_skipped(entry.get("skipped"))]
-    _render(
+    render(
         sweep.folder,
         verdict=f"The best setting {kind} {speed(best):.2f}× the speed of plain decoding.",
         subject=f"{len(sweep.results)} settings for {best['target']}, on {best['prompts']} prompts",
@@ -57,7 +57,7 @@ def write_sweep_report(sweep: Sweep) -> None:
     )
 
 
-def _render(folder: Path, **content: Any) -> None:
+def render(folder: Path, **content: Any) -> None:
     environment = Environment(
         loader=PackageLoader("draftsmith.report", ""),
         autoescape=True,

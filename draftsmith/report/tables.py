@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from draftsmith.evaluate.comparison import Comparison
 from draftsmith.evaluate.grid import Sweep, speed
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.progress import with_interval
@@ -48,7 +49,24 @@ def leading(results: Evaluation) -> list[Table]:
     """What the engine did or would do comes first, and then our own decoder."""
     timed = results.served.get("by_concurrency") if results.served else None
     engine = [_served(timed)] if timed else [predicted(results.deployment)] if results.deployment else []
-    return [*engine, _by_proposer(results)]
+    return [*engine, _by_proposer(results), *_by_context(results)]
+
+
+def _by_context(results: Evaluation) -> list[Table]:
+    if not (found := results.by_context) or len(found["points"]) < 2:
+        return []
+    gain = found["points"][0]["mean_accepted_length"] - 1
+    rows = [
+        [
+            f"{point['prompt_tokens']:,} ({point['prompts']})",
+            with_interval(point["mean_accepted_length"], point["interval"]),
+            f"{(point['mean_accepted_length'] - 1) / gain:.0%}" if gain else "",
+        ]
+        for point in found["points"]
+    ]
+    return [
+        Table(["prompt tokens, with earlier turns", f"tokens/round, chain of {found['length']}", "gain kept"], rows)
+    ]
 
 
 def predicted(deployment: Mapping[str, Any]) -> Table:
@@ -127,4 +145,20 @@ def sweep_table(sweep: Sweep) -> Table:
         ]
         for result in sweep.results
     ]
-    return Table([*headings, "predicted speedup" if sweep.fixed["acceptance_only"] else "speedup"], rows)
+    headings.append("predicted speedup" if sweep.fixed["acceptance_only"] else "speedup")
+    if any(changes := [result.get("against_first") for result in sweep.results]):
+        headings.append("tokens/round, less the first drafter's")
+        for row, change in zip(rows, changes, strict=True):
+            row.append(with_interval(change["difference"], change["interval"]) if change else "")
+    return Table(headings, rows)
+
+
+def compared(comparison: Comparison) -> Table:
+    groups: dict[str, Mapping[str, Any]] = {"all": vars(comparison)}
+    for kind, suffix in (comparison.by_category, ""), (comparison.by_context_length, " prompt tokens"):
+        groups |= {f"{name}{suffix} ({kind[name]['prompts']})": kind[name] for name in kind if len(kind) > 1}
+    rows = [
+        [name, f"{group['a']:.2f}", f"{group['b']:.2f}", with_interval(group["difference"], group["interval"])]
+        for name, group in groups.items()
+    ]
+    return Table([f"tokens/round, chain of {comparison.length}", "A", "B", "B less A"], rows)

@@ -5,8 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from draftsmith.data.counts import listed
+from draftsmith.evaluate.comparison import Comparison
 from draftsmith.evaluate.figures import FEWEST_PROMPTS
 from draftsmith.evaluate.prediction.engine_costs import EngineCosts, engine_title, why_no_drafter_helps
+from draftsmith.evaluate.prediction.loads import when_to_stop
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.options.decoding import PRESETS
 from draftsmith.progress import with_interval
@@ -35,6 +37,7 @@ def prediction(deployment: Mapping[str, Any]) -> str:
     first = deployment["by_concurrency"][0]
     load = "one request" if first["batch_size"] == 1 else f"{first['batch_size']} requests"
     stops = f" that stops below a probability of {p:g}" if (p := first.get("min_probability")) else ""
+    stops += " with sampled drafts" * deployment.get("sampled_drafts", False)
     return (
         f"Predicted for {engine_title(deployment['engine'], 'a serving engine')}, with {load} at a time: a chain of "
         f"{first['num_speculative_tokens']}{stops} makes {first['mean_accepted_length']:.2f} tokens per round, at "
@@ -128,12 +131,31 @@ def _on_acceptance(results: Evaluation) -> Iterator[str]:
             f"As a chain of {chain['length']} without lookup, which is what engines run: {length} tokens per round, "
             f"on {_prompts(chain.get('prompts', results.prompts))}."
         )
+    if recorded := results.recorded:
+        length = with_interval(recorded["mean_accepted_length"], recorded["interval"])
+        yield f"At the end of its training, a chain of {recorded['length']} made {length}." + (
+            " It has clearly fallen on these prompts, and `draftsmith refresh` can train on them."
+            * _has_fallen(chain, recorded)
+        )
+    if sampled := chain and chain.get("sampled"):
+        length = with_interval(sampled["mean_accepted_length"], sampled["intervals"]["mean_accepted_length"])
+        yield f"If an engine samples a chain of {sampled['length']} and verifies it as a block: {length}."
+    if (contexts := results.by_context) and (reason := contexts["not_measured"]):
+        yield f"Acceptance was not measured at a context of {contexts['max_context']:,} tokens: {reason}."
     if (gain := credited["gain_over_lookup"]) and gain["speedup"]:
         yield f"With the drafter, lookup is {with_interval(gain['speedup'], gain['interval'], '×')} as fast as alone."
     if credited.get("looping") and credited["looping"] == credited["answers"]:
         yield "Every answer loops. Loops are easy to draft, so this flatters the figures."
     elif credited.get("looping"):
         yield f"{credited['looping']} of {credited['answers']} answers loop, and are left out of these figures."
+
+
+def _has_fallen(chain: Mapping[str, Any] | None, recorded: Mapping[str, Any]) -> bool:
+    """Whether the two intervals lie apart."""
+    if not (chain and recorded["interval"] and chain["length"] == recorded["length"]):
+        return False
+    bounds = chain.get("intervals", {}).get("mean_accepted_length")
+    return bool(bounds) and bounds[1] < recorded["interval"][0]
 
 
 def _on_the_engine(results: Evaluation) -> Iterator[str]:
@@ -148,6 +170,8 @@ def _on_the_engine(results: Evaluation) -> Iterator[str]:
         yield "From now on, predictions for this target and engine use these costs."
     if warning := results.deployment.get("warning") if results.deployment else why_no_drafter_helps(measured):
         yield warning
+    if limit := when_to_stop(results.deployment.get("schedule", ()) if results.deployment else ()):
+        yield limit
     if results.no_prediction:
         yield f"There is no predicted speedup: {results.no_prediction}."
 
@@ -190,6 +214,12 @@ def _on_training(results: Evaluation) -> list[str]:
     for standing in run.get("methods") or ():
         by_basis.setdefault(standing.get("basis", "costs timed in Draftsmith's decoder"), []).append(standing["method"])
     found += [f"The comparison's speedup for {', '.join(names)} is by {basis}." for basis, names in by_basis.items()]
+    for standing in run.get("methods") or ():
+        if change := standing.get("against_winner"):
+            found.append(
+                f"On the same answers, {standing['method']} differed from the winner by "
+                f"{with_interval(change['difference'], change['interval'])} tokens per round."
+            )
     if seconds := run.get("seconds"):
         found.append(_on_time(seconds))
     return found
@@ -211,3 +241,18 @@ def _on_continuation(results: Evaluation) -> Iterator[str]:
             f"{longer['before']:.2f} to {longer['after']:.2f} tokens per round on the same {longer['prompts']} "
             f"prompts, a change of {with_interval(longer['after'] - longer['before'], longer['interval'])}, {outcome}."
         )
+
+
+def on_comparison(comparison: Comparison) -> list[str]:
+    """The last sentence is the verdict."""
+    found = [f"Prompts that A or B trained on are left out: {comparison.trained_on}."] * bool(comparison.trained_on)
+    found += [f"Answers that loop are left out: {comparison.looping}."] * bool(comparison.looping)
+    if speedups := comparison.predicted_speedup:
+        found.append(
+            f"Predicted speedup with each one's best chain: {speedups['a']:.2f}× for A and {speedups['b']:.2f}× for "
+            f"B, by {speedups['basis']}."
+        )
+    change, on = with_interval(comparison.difference, comparison.interval), _prompts(comparison.prompts)
+    if comparison.better:
+        return [*found, f"{comparison.better.upper()} accepts more: B less A is {change} tokens per round, on {on}."]
+    return [*found, f"Neither is clearly better: B less A is {change} tokens per round, on {on}."]

@@ -48,7 +48,9 @@ class Loop:
         self.checkpoints = Checkpoints(folder / "checkpoints", self.settings.keep_checkpoints)
 
         def feed(examples: Examples, padded: bool = False) -> Feed:
-            return Feed(examples, store, trainee.drafter, ranks, self.settings.micro_batch_tokens, padded)
+            made = Feed(examples, store, trainee.drafter, ranks, self.settings.micro_batch_tokens, padded)
+            made.reach = None if trainee.adapted else made.reach  # An adapted target reads the whole example again.
+            return made
 
         training, device = corpus.training, trainee.target.lm.device
         compiling = may_compile(self.recipe, device)

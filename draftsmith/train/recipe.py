@@ -27,13 +27,14 @@ from draftsmith.heads import HEADS, METHODS
 from draftsmith.models.loading.adapters import Lora
 from draftsmith.options.decoding import BatchSize, Sampling
 from draftsmith.options.loading import Loading
-from draftsmith.registry import one_of
+from draftsmith.registry import alternatives, one_of
 from draftsmith.schema import Schema
 from draftsmith.train.losses import LossName
 from draftsmith.train.recipe_file import read_recipe, with_override
 
 AUTO = "auto"
 LARGEST = {"minutes": 365 * 24 * 60, "train.epochs": 10_000, "train.steps": 10**8, "train.batch_tokens": 2**26}
+SHORTEST_CONTEXT = 64
 _SMALLEST_HEAD = 8  # of a new drafter: priming divides a head between matching tokens and finding positions
 SELF_WRITTEN_ROWS = 2000  # when neither data nor a time budget says how many
 
@@ -85,6 +86,13 @@ class Data(Schema):
         description="The temperature at which the target answers. Set it to match your traffic, unless logs supply "
         "it. `eval` reuses it.",
     )
+    top_p: float | None = Field(
+        default=None,
+        gt=0,
+        le=1,
+        description="The top-p with which the target answers. By default it is that of the logs, or else of the "
+        "target's generation config. `eval` reuses it.",
+    )
     max_new_tokens: PositiveInt = Field(
         default=256,
         description="The longest answer, which `eval` reuses. Logs supply it if there are any. On GPUs it is "
@@ -96,7 +104,14 @@ class Data(Schema):
         ge=4,
         description="The most tokens in a prompt and its answer. Longer prompts are skipped, and longer answers are "
         "cut. With logs or on GPUs it grows to hold the longest answer and a prompt: the logs', or else three times "
-        "the answer up to 4,096, or 512 if self-written.",
+        "the answer up to 4,096, or 512 if self-written. With a longer `max_context`, it is that.",
+    )
+    long_share: float = Field(
+        default=0.25,
+        ge=0,
+        le=1,
+        description="With `max_context`, short conversations are also joined into long examples, until those have this "
+        "share of the data's tokens or number a few hundred. The data's own long conversations count toward it.",
     )
     batch_size: BatchSize = Field(
         default=64,
@@ -114,6 +129,11 @@ class Data(Schema):
         description="The prompts held out for the final measurement. It becomes 64 on GPUs, unless there are "
         "`minutes` or answers above 1,024 tokens, and 12 in a CPU run of under 5 minutes that writes its own "
         "prompts.",
+    )
+    test_source: Source | None = Field(
+        default=None,
+        description="Data whose prompts are used for the final measurement, in place of a share of `sources`. Rows of "
+        "`sources` with the same prompts are not trained on.",
     )
     features: Literal["auto", "cached", "online"] = Field(
         default="auto",
@@ -304,9 +324,16 @@ class Recipe(Schema):
         description="A drafter to start from, trained here or by another toolkit. It keeps its method, its shape and "
         "its draft vocabulary.",
     )
-    engine: Annotated[str, one_of(ENGINES)] | None = Field(
+    engine: str | None = Field(
         default=None,
-        description="The run trains a drafter that this engine can serve, and reports its predicted speedup there.",
+        description=f"{alternatives(ENGINES)}, or several with commas between them. The run trains a drafter that "
+        "all of them can serve, and reports its predicted speedup in the first.",
+    )
+    max_context: int | None = Field(
+        default=None,
+        ge=SHORTEST_CONTEXT,
+        description="The longest conversation to serve, in tokens. The run prepares the drafter for it, and reports "
+        "acceptance by context up to it. Logs supply it if their conversations are long.",
     )
     loading: Loading = Field(default=Loading(), description="Where the target runs, and in what precision.")
     teacher: TeacherOptions = Field(
@@ -361,9 +388,22 @@ class Recipe(Schema):
 
     def for_its_engine(self) -> Self:
         """Turn off those defaults of a new head that its engine, or the format to push, cannot run."""
-        names = [] if self.init_from else [self.engine, self.push.format if self.push else None]
-        options = (option for name in names if name for option in FORMATS[name].turned_off(self.method))
+        names = [] if self.init_from else self.formats
+        options = (option for name in names for option in FORMATS[name].turned_off(self.method))
         return self.with_unset({f"drafter.{option}": False for option in options})
+
+    @property
+    def engines(self) -> list[str]:
+        return [] if self.engine is None else list(dict.fromkeys(map(str.strip, self.engine.split(","))))
+
+    @property
+    def first_engine(self) -> str | None:
+        return next(iter(self.engines), None)
+
+    @property
+    def formats(self) -> list[str]:
+        """The formats that must be able to hold the drafter."""
+        return self.engines + ([self.push.format] if self.push else [])
 
     @property
     def compares(self) -> bool:
@@ -387,7 +427,8 @@ class Recipe(Schema):
     @property
     def answering(self) -> Sampling:
         """How the target writes answers. What is left unset comes from its generation config."""
-        return Sampling(temperature=self.data.temperature, max_new_tokens=self.data.max_new_tokens, seed=self.seed)
+        settings = self.data.model_dump(include={"temperature", "top_p", "max_new_tokens"}, exclude_none=True)
+        return Sampling(**settings, seed=self.seed)
 
     @property
     def teacher_temperature(self) -> float:
@@ -406,6 +447,8 @@ class Recipe(Schema):
     def _consistent(self) -> Self:
         if unknown := [name for name in self.named_methods if name not in METHODS]:
             raise ValueError(f"unknown method {unknown[0]!r}. The methods are: {', '.join(METHODS)}, and {AUTO}")
+        if unknown := [name for name in self.engines if name not in ENGINES]:
+            raise ValueError(f"unknown engine {unknown[0]!r}. The engines are: {', '.join(ENGINES)}")
         if self.inherits_method:  # the rest is checked once the run has opened that drafter
             return self
         if self.compares:

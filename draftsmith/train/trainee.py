@@ -153,7 +153,7 @@ class Trainee(nn.Module):
             taps=self.drafter.taps,
             options=self.options,
             chat=recipe.chat,
-            answers=Answers(temperature=recipe.data.temperature, max_new_tokens=recipe.data.max_new_tokens),
+            answers=Answers(**recipe.data.model_dump(include=set(Answers.model_fields))),
             adapts_target=self.adapted is not None,
             served_teacher=bool(recipe.teacher.endpoints),
         )

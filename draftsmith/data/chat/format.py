@@ -119,6 +119,13 @@ class ChatFormat:
                 return [token]
         raise DraftsmithError("The target has no chat template, BOS or EOS to write prompts from. Give it --data.")
 
+    def between_turns(self) -> list[int]:
+        """The tokens between an answer's text and the next question's. Documents are parted as they are opened."""
+        if not self.is_chat:
+            return self.user_opening()
+        probes = ANSWER | {"content": PROBE}, QUESTION | {"content": PROBE}
+        return self.encode(self.template.render([QUESTION, *probes], ask=True).split(PROBE)[-2])
+
     def user_closing(self) -> int | None:
         """The special token that ends a user's turn, if there is one."""
         markers = self.template.leading_markers(self._around_question()[1]) if self.is_chat else []

@@ -19,6 +19,8 @@ _JSON, _TABLE = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
 _SUFFIXES = (*_JSON, *_TABLE, ".parquet", ".txt")
 _FORMATS = "JSONL, JSON, CSV, TSV, Parquet or plain text"
 _NOT_DATA = re.compile(r"\.|__MACOSX$|(readme|license|dataset_infos?)(\.|$)", re.IGNORECASE)
+_ROTATION = r"(?:(?<=\.jsonl)|(?<=\.ndjson)|(?<=\.log))[.-]\d[\d_-]*$"
+_DAMAGE = OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"')
 
 
@@ -36,7 +38,7 @@ def records(
         elif is_saved_dataset(path):
             yield from saved_records(path, split)
         elif path.is_dir():
-            for file in data_files(path, split):
+            for file in filter(Path.exists, data_files(path, split)):  # A log may be rotated away before its turn.
                 yield from _file_records(file, encoding, columns)
         elif split:
             raise DraftsmithError(f"{name} is one file and has no splits. Leave out split={split}.")
@@ -67,7 +69,19 @@ def may_be_data(path: Path) -> bool:
 
 
 def _suffix(path: Path) -> str:
-    return Path(re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())).suffix
+    """The suffix before those of compression and rotation, as in `requests.jsonl.2.gz` or `a.log-20260301`."""
+    return Path(re.sub(_ROTATION, "", re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower()))).suffix
+
+
+def _holds_data(file: Path) -> bool:
+    """A `.log` file counts only if it holds JSON, since a program's messages often lie beside the data."""
+    if _suffix(file) != ".log":
+        return _suffix(file) in _SUFFIXES
+    try:
+        with open_text(file, None) as text:
+            return bool(_STARTS_AS_JSON.match(text.preview()))
+    except _DAMAGE:
+        return False
 
 
 def data_files(folder: Path, split: str | None) -> list[Path]:
@@ -75,7 +89,7 @@ def data_files(folder: Path, split: str | None) -> list[Path]:
     files = [
         file
         for file in sorted(folder.rglob("*"))
-        if _suffix(file) in _SUFFIXES and file.is_file() and may_be_data(file.relative_to(folder))
+        if file.is_file() and may_be_data(file.relative_to(folder)) and _holds_data(file)
     ]
 
     def named(words: str) -> list[Path]:
@@ -106,7 +120,7 @@ def open_records(path: Path, encoding: str | None, columns: Columns) -> Iterator
     try:
         with open_text(path, encoding) as file:
             yield file, _text_records(file, columns)
-    except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
+    except _DAMAGE as error:
         raise DraftsmithError(f"{path} is cut off or damaged ({error}). Save or download it again.") from None
 
 
@@ -124,7 +138,7 @@ def _text_records(file: TextFile, columns: Columns) -> Iterator[Record]:
     fields = columns.match(header.cells)
     if suffix in _TABLE or (has_shape(fields) and (len(fields) > 1 or header.line == 1)):
         return csv_records(file, header, columns)
-    if suffix not in (".txt", ""):
+    if suffix not in (".txt", "") and preview.strip():
         raise DraftsmithError(f"{file.path} is not in a known format. Save it as {_FORMATS} (.txt).")
     column = columns.text or "prompt"
     return (

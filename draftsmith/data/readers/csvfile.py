@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice, tee
 
-from draftsmith.data.limits import MAX_ROW_CHARACTERS
+from draftsmith.data.limits import MAX_ROW_CHARACTERS, BrokenRow
 from draftsmith.data.readers.textfile import Record, TextFile
 from draftsmith.data.records.shapes import Columns, has_shape
 
@@ -66,11 +66,9 @@ def csv_records(file: TextFile, header: Header, columns: Columns) -> Iterator[Re
                     f"name. Remove {ending!r} from the end of the header, name that column, or quote the text",
                 )
         if len(cells) > len(names) and "".join(cells[named:]).strip():
-            raise file.error(
-                line,
-                f"the row has {len(cells)} cells and the header {len(names)}. "
-                f"Put double quotes around text that contains {header.delimiter!r}",
-            )
+            remedy = f"Put double quotes around text that contains {header.delimiter!r}"
+            yield file.origin(line), BrokenRow(f"the row has {len(cells)} cells and the header {len(names)}. {remedy}")
+            continue
         padded = cells + [""] * len(names)
         yield file.origin(line), {name: cell or None for name, cell in zip(names, padded, strict=False)}
 

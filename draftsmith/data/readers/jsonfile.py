@@ -5,7 +5,15 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from draftsmith.data.limits import MAX_DEPTH, MAX_ROW_CHARACTERS, TOO_DEEP, TOO_LARGE, BrokenRow, check_depth
+from draftsmith.data.limits import (
+    MAX_DEPTH,
+    MAX_ROW_CHARACTERS,
+    TOO_DEEP,
+    TOO_LARGE,
+    BrokenRow,
+    CutOff,
+    check_depth,
+)
 from draftsmith.data.readers.textfile import Record, TextFile
 from draftsmith.data.records.messages import is_message
 from draftsmith.data.records.shapes import Columns, has_shape, is_log
@@ -18,10 +26,15 @@ _LONGEST_TOKEN = len(r"\ud83d\ude00")
 
 def json_records(file: TextFile, columns: Columns) -> Iterator[Record]:
     for line, value in _Scanner(file).values():
-        if isinstance(value, list | str | None):
+        if isinstance(value, BrokenRow):
+            yield file.origin(line), value
+        elif isinstance(value, list | str | None):
             yield file.origin(line), {"messages" if isinstance(value, list) else "prompt": value}
         elif not isinstance(value, dict):
-            raise file.error(line, f'a row should be an object such as {{"prompt": "..."}}, not {value!r:.60}')
+            yield (
+                file.origin(line),
+                BrokenRow(f'a row should be an object such as {{"prompt": "..."}}, not {value!r:.60}'),
+            )
         elif rows := _transposed_rows(value, columns) or _enveloped_rows(value, columns):
             for number, row in enumerate(rows, 1):
                 yield f"{file.origin(line)}, item {number}", row
@@ -63,14 +76,17 @@ class _Scanner:
         self._window, self._position, self._line = "", 0, 1
 
     def values(self) -> Iterator[tuple[int, Any]]:
-        """Each top-level value with its first line. A top-level array gives its items."""
+        """Each top-level value with its first line. A top-level array gives its items.
+
+        A value that cannot be read gives the exception that says why, and reading goes on at the next line.
+        """
         in_array = False
         while character := self._skip_gap():
             if character == ("]" if in_array else "["):
                 in_array = not in_array
                 self._position += 1
             else:
-                yield self._line, self._value()
+                yield self._value(in_array)
         if in_array:
             raise self._file.error(self._line, "the JSON array is never closed. The file is cut off: save it again")
 
@@ -90,19 +106,30 @@ class _Scanner:
         gap = _GAP.match(self._window, self._position)
         return gap.end() if gap else self._position
 
-    def _value(self) -> Any:
+    def _value(self, in_array: bool) -> tuple[int, Any]:
+        line = self._line
         try:
             value, end = self._decode()
             if end - self._position > MAX_ROW_CHARACTERS:
                 raise BrokenRow(TOO_LARGE)
             if sum(self._window.count(bracket, self._position, end) for bracket in "[{") > MAX_DEPTH:
                 check_depth(value)
-        except RecursionError:
-            raise self._file.error(self._line, TOO_DEEP) from None
-        except (BrokenRow, ValueError) as problem:  # ValueError: an integer with thousands of digits
-            raise self._file.error(self._line, str(problem)) from None
+        except (BrokenRow, RecursionError, ValueError) as error:  # ValueError: an integer with thousands of digits
+            problem = TOO_DEEP if isinstance(error, RecursionError) else str(error)
+            if in_array:  # Its rows need not be lines, so there is no place at which to go on.
+                raise self._file.error(line, problem) from None
+            self._skip_line()
+            return line, error if isinstance(error, CutOff) else BrokenRow(problem)
+        fault = self._file.undecoded(self._window[self._position : end])
         self._advance(end)
-        return value
+        return (line + fault[0], BrokenRow(fault[1])) if fault else (line, value)
+
+    def _skip_line(self) -> None:
+        while (end := self._window.find("\n", self._position)) < 0:
+            self._advance(len(self._window))
+            if not self._extend():
+                return
+        self._advance(end)
 
     def _decode(self) -> tuple[Any, int]:
         while True:
@@ -113,7 +140,8 @@ class _Scanner:
                 if ran_out and len(self._window) - self._position > MAX_ROW_CHARACTERS:
                     raise BrokenRow(TOO_LARGE) from None
                 if not (ran_out and self._extend()):
-                    raise BrokenRow(self._describe(error)) from None
+                    is_last_line = ran_out and "\n" not in self._window[self._position :]
+                    raise (CutOff if is_last_line else BrokenRow)(self._describe(error)) from None
 
     def _describe(self, error: json.JSONDecodeError) -> str:
         line = self._line + self._window.count("\n", self._position, error.pos)

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TextIO
 
-from draftsmith.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE
+from draftsmith.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow
 from draftsmith.errors import DraftsmithError
 
-# Where a record is, as in "file, line 3", and its columns.
-Record = tuple[str, dict[str, Any]]
+# Where a record is, as in "file, line 3", and its columns or why it has none.
+Record = tuple[str, dict[str, Any] | BrokenRow]
 
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 _UNDECODED_BYTE = re.compile("[\udc80-\udcff]")  # what the `surrogateescape` handler leaves
@@ -41,7 +41,8 @@ class TextFile:
         return start.lstrip("\ufeff")
 
     def read(self, characters: int) -> str:
-        return self._checked(self._stream.read(characters))
+        """The caller checks each row for `undecoded` bytes."""
+        return self._stream.read(characters)
 
     def lines(self) -> Iterator[str]:
         while line := self._stream.readline(MAX_ROW_CHARACTERS + 1):
@@ -49,13 +50,18 @@ class TextFile:
                 raise self.error(self._line, TOO_LARGE)
             yield self._checked(line).lstrip("\ufeff")  # files joined end to end keep their byte-order marks
 
+    def undecoded(self, text: str) -> tuple[int, str] | None:
+        """If a byte of `text` is not in the file's encoding, return the lines before it, and the problem."""
+        if text.isascii() or not (found := _UNDECODED_BYTE.search(text)):
+            return None
+        return text.count("\n", 0, found.start()), (
+            f"byte 0x{ord(found[0]) & 0xFF:02X} is not valid {self._stream.encoding.removesuffix('-sig').upper()}. "
+            "Save the file as UTF-8, or name its encoding after the path, as in PATH,encoding=cp1252"
+        )
+
     def _checked(self, text: str) -> str:
-        if not text.isascii() and (found := _UNDECODED_BYTE.search(text)):
-            raise self.error(
-                self._line + text.count("\n", 0, found.start()),
-                f"byte 0x{ord(found[0]) & 0xFF:02X} is not valid {self._stream.encoding.removesuffix('-sig').upper()}. "
-                "Save the file as UTF-8, or name its encoding after the path, as in PATH,encoding=cp1252",
-            )
+        if fault := self.undecoded(text):
+            raise self.error(self._line + fault[0], fault[1])
         self._line += text.count("\n")
         return text
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from draftsmith.data.limits import BrokenRow
 from draftsmith.data.records.messages import is_message, role_of
+from draftsmith.data.records.times import seconds_of
 from draftsmith.data.records.values import first_of, unquoted
 from draftsmith.data.rows import Logged
 
@@ -24,6 +25,15 @@ _NUMBERS = {
     "prompt_tokens": ("prompt_tokens", "input_tokens", "promptTokenCount"),
     "answer_tokens": ("completion_tokens", "output_tokens", "candidatesTokenCount"),
 }
+_TIME_KEYS = (
+    *("timestamp", "@timestamp", "Timestamp", "time", "ts", "start_time", "startTime", "startTimeUnixNano"),
+    *("start_time_unix_nano", "created_at", "createdAt", "request_time", "datetime", "created", "date"),
+)
+_FORMAT_KEYS = "response_format", "format"
+_GRAMMAR_KEYS = (
+    *("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *("json_schema", "grammar", "ebnf", "responseSchema"),
+)
 _ANSWER_KEY = re.compile("(?!.*(request|input)).*(response|output|completion|result)", re.IGNORECASE)
 _REQUEST_START = re.compile(r'\s*(\{.{0,400}?"messages"\s*:\s*)?\[\s*\{\s*"role"\s*:\s*"(system|developer|user)"', re.S)
 
@@ -60,16 +70,36 @@ def template_args(body: dict[str, Any]) -> dict[str, Any]:
     return effort | (given if isinstance(given, dict) else {})
 
 
-def logged_settings(record: dict[str, Any]) -> Logged:
-    """The outermost value of each setting, under its own name or one such as `gen_ai.request.temperature`."""
+def logged_fields(record: dict[str, Any]) -> dict[str, Any]:
+    """The outermost value under each name, or under one such as `gen_ai.request.temperature`. The request's wins."""
     found: dict[str, Any] = {}
-    for holder in objects_in(record):
-        for key, value in holder.items():
-            found.setdefault(key.rpartition(".")[2], value)
+    for holder in (*objects_in(record, answers=False), *objects_in(record)):
+        for key, value in sorted(holder.items(), key=lambda item: suggests_answer(item[0])):
+            if value is not None:
+                found.setdefault(key.rpartition(".")[2], value)
+    return found
+
+
+def logged_time(fields: dict[str, Any]) -> float | None:
+    return next(filter(None, (seconds_of(fields[key]) for key in _TIME_KEYS if key in fields)), None)
+
+
+def logged_settings(record: dict[str, Any]) -> Logged:
+    found = logged_fields(record)
     numbers = {field: number(first_of(found, keys)) for field, keys in _NUMBERS.items()}
     if (temperature := numbers.pop("temperature")) and temperature > _HOTTEST:
         temperature = None
-    return Logged(temperature, **{field: int(value) if value else None for field, value in numbers.items()})
+    top_p, model, form = number(first_of(found, ("top_p", "topP"))), found.get("model"), first_of(found, _FORMAT_KEYS)
+    has_format = isinstance(form := parsed(form), dict) and form.get("type") != "text"
+    counts: dict[str, Any] = {field: int(value) if value else None for field, value in numbers.items()}
+    return Logged(
+        temperature,
+        **counts,
+        top_p=top_p if top_p and top_p <= 1 else None,
+        model=model if isinstance(model, str) else None,
+        time=logged_time(found),
+        is_structured=has_format or any(map(found.get, _GRAMMAR_KEYS)),
+    )
 
 
 def suggests_answer(key: str) -> bool:

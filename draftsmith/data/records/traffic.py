@@ -23,6 +23,7 @@ class Traffic:
     max_tokens: int | None = None  # the median
     prompt_tokens: int | None = None  # a length that nearly all stay within
     answer_tokens: int | None = None
+    top_p: float | None = None  # the median
 
     @classmethod
     def of(cls, logged: Iterable[Logged]) -> Self:
@@ -32,14 +33,14 @@ class Traffic:
             values = [value for row in rows if (value := getattr(row, name)) is not None]
             return values if 2 * len(values) >= len(rows) else []
 
-        temperature, limit = (
-            median_low(values) if values else None for values in map(recorded, ("temperature", "max_tokens"))
+        temperature, limit, top_p = (
+            median_low(values) if values else None for values in map(recorded, ("temperature", "max_tokens", "top_p"))
         )
         prompt, answer = (
             int(np.percentile(lengths, _COVERED, method="higher")) if (lengths := recorded(name)) else None
             for name in ("prompt_tokens", "answer_tokens")
         )
-        return cls(temperature, limit, prompt, answer)
+        return cls(temperature, limit, prompt, answer, top_p)
 
     @classmethod
     def sampled(cls, sources: Iterable[Source]) -> Self:
@@ -53,9 +54,15 @@ class Traffic:
         enough = self.answer_tokens and max(shortest, self.answer_tokens * 5 // 4)
         return min(filter(None, (enough, self.max_tokens)), default=None)
 
+    def sampling(self) -> dict[str, float]:
+        """Return the recipe's keys for the sampling settings that the logs record."""
+        keys = {"data.temperature": self.temperature, "data.top_p": self.top_p}
+        return {key: value for key, value in keys.items() if value is not None}
+
     def describe(self) -> str:
         parts = {
             "temperature {:g}": self.temperature,
+            "top-p {:g}": self.top_p,
             "a limit of {:,} tokens": self.max_tokens,
             f"{_COVERED}% of prompts within {{:,}} tokens": self.prompt_tokens,
             f"{_COVERED}% of answers within {{:,}} tokens": self.answer_tokens,

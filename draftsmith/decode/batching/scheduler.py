@@ -9,6 +9,7 @@ import numpy as np
 
 from draftsmith.decode.batching.blocks import BlockManager, extend_hashes
 from draftsmith.decode.batching.compaction import AMPLE, Moves, compact
+from draftsmith.decode.batching.window import WindowPages
 from draftsmith.decode.sequence import Generation
 from draftsmith.models.attention.pool import PAGE, pages_for
 from draftsmith.models.model import Features
@@ -39,7 +40,9 @@ class Scheduler:
         capacity: int | Callable[[], int],
         contiguous: bool,
         reuses_prefixes: bool = True,
+        window: WindowPages | None = None,
     ) -> None:
+        self.window = window
         self.slots, self.capacity, self.contiguous, self.reuses_prefixes = slots, capacity, contiguous, reuses_prefixes
         self.lookahead = lookahead  # the cache entries that a round may write after a sequence's tokens
         self.counts = SchedulerCounts()
@@ -47,6 +50,8 @@ class Scheduler:
 
     def reset(self, pages: int) -> None:
         self.blocks = BlockManager(max(1, pages))
+        if self.window:
+            self.window.blocks = BlockManager(self.window.blocks.pages)
         self.running: list[Generation] = []  # the oldest first
         self.prefilling: dict[Generation, None] = {}  # those of them that have tokens left to prefill
         self.waiting: deque[Generation] = deque()
@@ -79,6 +84,9 @@ class Scheduler:
     def take_changes(self) -> tuple[Moves, list[Generation]]:
         """Returns the pages to move, and the sequences whose block table on the device must be rewritten."""
         changed, self._changed = list(self._changed), {}
+        for generation in changed:
+            if self.window:
+                self.window.follow(generation, self._hashes(generation), self.blocks.pages)
         moves, moved = compact(self.blocks, changed, self.running) if changed and self.contiguous else ({}, changed)
         return moves, list(moved)
 
@@ -98,8 +106,10 @@ class Scheduler:
             elif generation not in self.prefilling:
                 self._publish(generation)
             self.blocks.release(generation.pages)
+            if self.window:
+                self.window.release(generation, len(generation.draft_pages))
             self.running.remove(generation)
-            generation.pages = []
+            generation.pages, generation.draft_pages = [], []
         elif generation in self.waiting:
             self.waiting.remove(generation)
         self.prefilling.pop(generation, None)
@@ -111,6 +121,8 @@ class Scheduler:
     def _publish(self, generation: Generation) -> None:
         hashes = self._hashes(generation)[: generation.draft_cache_length // PAGE]
         self.blocks.publish(generation.pages, hashes, generation.features or None)
+        if self.window:
+            self.window.publish(generation, hashes)
 
     def _start(self, generation: Generation) -> bool:
         # A preempted sequence's newest token is not prefilled, because its next round computes it.
@@ -121,6 +133,8 @@ class Scheduler:
         missing = hashes[len(pages) : len(pages) + 1]
         if missing and any(other.hashes[len(pages) : len(pages) + 1] == missing for other in self.prefilling):
             return False
+        if self.window:
+            pages = pages[: self.window.reusable(generation, hashes[: len(pages)])]
         generation.slot = min(set(range(len(self.running) + 1)) - {other.slot for other in self.running})
         generation.pages = pages
         self.blocks.hold(pages)
@@ -130,6 +144,8 @@ class Scheduler:
             self.blocks.release(self.running.pop().pages)
             generation.pages = []
             return False
+        if self.window:
+            self.window.start(generation, hashes[: cached // PAGE])
         generation.prefilled = generation.draft_cache_length = cached
         generation.features = [Features.join(features)[:cached]] if features else []
         self.prefilling[generation] = self._changed[generation] = None

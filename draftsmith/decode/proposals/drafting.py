@@ -19,7 +19,7 @@ from draftsmith.models.attention.pool import KVPool
 @dataclass(frozen=True)
 class Drafting:
     drafter: Drafter
-    pool: KVPool  # indexed by the same block table as the target's
+    pool: KVPool  # indexed by the target's block table, unless the drafter has a window
     triton: bool
     state: DeviceState
     min_confidence: float | None
@@ -85,6 +85,9 @@ class Drafting:
         offset = self.drafter.cache_offset
         host_lengths = host_lengths and [length + offset for length in host_lengths]
         context = replace(batch.context, lengths=lengths + offset, host_lengths=host_lengths)
+        if self.drafter.window:
+            host_table = [generation.draft_pages for generation in batch.generations] or None
+            context = replace(context, table=self.state.draft_table.index_select(0, batch.slots), host_table=host_table)
         return KVCache(self.pool, context, self.triton)
 
 

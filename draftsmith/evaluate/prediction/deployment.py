@@ -8,6 +8,7 @@ import torch
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.figures import FEWEST_PROMPTS
+from draftsmith.evaluate.machine import device_name
 from draftsmith.evaluate.prediction.cost_model import LONGEST, CostModel
 from draftsmith.evaluate.prediction.engine_costs import (
     WORTHWHILE,
@@ -17,18 +18,21 @@ from draftsmith.evaluate.prediction.engine_costs import (
     stored_costs,
     why_no_drafter_helps,
 )
+from draftsmith.evaluate.prediction.loads import LOADS, schedule_of
 from draftsmith.evaluate.prediction.roofline import Machine, Roofline
 from draftsmith.evaluate.result_parts import BestChain, Deployment
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.formats import ENGINES
 from draftsmith.formats.folder import DrafterFolder
-from draftsmith.models.hardware import GPUS, gpu_of
+from draftsmith.heads import METHODS
+from draftsmith.models.hardware import gpu_key
 from draftsmith.models.loading.in_memory import LoadedModel
 
 USUAL_GPU = "h100"
-_CONCURRENCIES = 1, 8, 32, 128
-_USUAL_CONTEXT = 1024  # for results that do not record theirs
+CONCURRENCIES = 1, 8, 32, 128
+USUAL_CONTEXT = 1024  # where no results record one
 _LARGEST_BATCH = 4096
+_SAMPLING_GAIN = 1.01  # Sampled drafts keep their logits in the engine's memory, so a tie goes to greedy ones.
 
 
 @dataclass(frozen=True)
@@ -63,9 +67,22 @@ def why_no_prediction(results: Evaluation) -> str | None:
 
 def usual_hardware(engine: str | None, device: torch.device, gpus: int) -> str | None:
     """Return the GPUs in use. On a CPU, a drafter for an engine that needs a GPU is taken to be bound for an H100."""
-    if name := next((name for name, gpu in GPUS.items() if gpu == gpu_of(device)), None):
-        return f"{gpus}x{name}" if gpus > 1 else name
-    return USUAL_GPU if engine and not ENGINES[engine].serves_on_cpus and device.type == "cpu" else None
+    return _assumed_hardware(engine, device.type, device_name(device), gpus)
+
+
+def _assumed_hardware(engine: str | None, device: str, name: str, gpus: int) -> str | None:
+    if key := gpu_key(name):
+        return f"{gpus}x{key}" if gpus > 1 else key
+    return USUAL_GPU if engine and not ENGINES[engine].serves_on_cpus and device == "cpu" else None
+
+
+def samples_drafts(engine: str | None, method: str, chain: Mapping[str, Any]) -> bool:
+    """Whether the engine can sample this method's drafts, and they are accepted more often than the likeliest ones."""
+    if not (engine and METHODS[method].layout in ENGINES[engine].sampled_layouts and "sampled" in chain):
+        return False
+    length = min(chain["length"], chain["sampled"]["length"])
+    greedy, sampled = (1 + sum(rule["cumulative_acceptance"][:length]) for rule in (chain, chain["sampled"]))
+    return sampled > _SAMPLING_GAIN * greedy
 
 
 def under_its_rule(engine: str | None, model: CostModel, chain: Mapping[str, Any]) -> CostModel:
@@ -96,15 +113,18 @@ class Predictor:
         serving: Serving,
         trust_remote_code: bool = False,
         loaded_model: LoadedModel | None = None,
-        usual: str | None = None,
     ) -> "Predictor":
-        """`usual` is the hardware to assume if none is named. By default it is that of the results' own prediction."""
+        """If no hardware is named, it is that of the results' own prediction, or else what `eval` would assume."""
         serves_on_cpus = serving.engine and ENGINES[serving.engine].serves_on_cpus
         on_its_cpu = serves_on_cpus and results.costs and results.environment["device"] == "cpu"
         predicted_for = results.deployment["hardware"] if results.deployment and not on_its_cpu else None
-        hardware = serving.hardware or usual or predicted_for
+        where, is_asked = results.environment, serving.engine and folder
+        assumed = _assumed_hardware(
+            serving.engine, where["device"], where["hardware"], where.get("tensor_parallel_size", 1)
+        )
+        hardware = serving.hardware or predicted_for or (assumed if is_asked else None)
         if not (folder and results.chain):
-            if hardware:
+            if serving.hardware:
                 raise DraftsmithError("--hardware needs the results of a drafter, and these are of lookup alone.")
             return cls(results, serving.engine, None)
         stored = serving.costs(
@@ -119,17 +139,27 @@ class Predictor:
     def machine(self) -> Machine | None:
         return Machine.parse(self.hardware).holding(self.roofline.target) if self.hardware and self.roofline else None
 
+    @property
+    def samples_drafts(self) -> bool:
+        return bool(self.shape and samples_drafts(self.engine, self.shape.method, self.results.credited["chain"]))
+
+    @property
+    def chain(self) -> Mapping[str, Any]:
+        """The counts under the rule that the printed command chooses."""
+        chain = self.results.credited["chain"]
+        return chain["sampled"] if self.samples_drafts else chain
+
     def has_costs(self, batch_size: int | None = None) -> bool:
         return bool(self.results.chain and (self.machine or self.results.costs or self._in_engine(batch_size)))
 
     def model(self, batch_size: int | None = None) -> CostModel:
-        return under_its_rule(self.engine, self.fixed_chain(batch_size), self.results.credited["chain"])
+        return under_its_rule(self.engine, self.fixed_chain(batch_size), self.chain)
 
     def fixed_chain(self, batch_size: int | None = None) -> CostModel:
         if found := self._in_engine(batch_size):
-            return CostModel.of(self.results.credited["chain"], found[0])
+            return CostModel.of(self.chain, found[0])
         if costs := self._by_roofline(batch_size):
-            return CostModel.of(self.results.credited["chain"], costs)
+            return CostModel.of(self.chain, costs)
         if self.results.costs and batch_size not in (None, timed := self.results.settings["batch_size"]):
             raise DraftsmithError(f"These costs were timed in a batch of {timed}. For another, add --hardware.")
         return CostModel.measured(self.results)
@@ -138,11 +168,12 @@ class Predictor:
         """Its first row is the one for `batch_size`. All of its rows rest on the same kind of costs."""
         if in_engine := self._in_engine(batch_size):
             sizes = [batch_size or 1, *sorted(filter(self._in_engine, (costs.batch_size for costs in self.stored)))]
-            basis = in_engine[1]
+            basis, loads = in_engine[1], sizes
         elif self.machine:
-            sizes, basis = [batch_size or 1, *_CONCURRENCIES], f"the roofline of {self.machine.name}"
+            sizes, basis = [batch_size or 1, *CONCURRENCIES], f"the roofline of {self.machine.name}"
+            loads = [*LOADS, sizes[0]]
         else:
-            sizes = [batch_size or self.results.settings["batch_size"]]
+            sizes = loads = [batch_size or self.results.settings["batch_size"]]
             basis = f"costs timed on {self.results.environment['hardware']} in Draftsmith's decoder, not in the engine"
         rows = [_best_chain(self.model(size), size) for size in dict.fromkeys(sizes)]
         helps = in_engine and rows[0]["predicted_speedup"] >= WORTHWHILE
@@ -154,13 +185,14 @@ class Predictor:
             "file_type": self.stored[0].file_type if in_engine else None,
             "warning": None if helps else why_no_drafter_helps(self.stored),
             "by_concurrency": rows,
+            "schedule": schedule_of(self.model, loads) if len(set(loads)) > 1 else [],
+            "sampled_drafts": self.samples_drafts,
         }
 
     def _by_roofline(self, batch_size: int | None) -> dict[str, Any] | None:
         if not (self.roofline and self.machine):
             return None
-        chain = self.results.credited["chain"]
-        context, longest = chain.get("context", _USUAL_CONTEXT), max(LONGEST, chain["longest"] or 0)
+        context, longest = self.chain.get("context", USUAL_CONTEXT), max(LONGEST, self.chain["longest"] or 0)
         return self.roofline.costs(self.machine, batch_size or 1, context, longest)
 
     def _in_engine(self, batch_size: int | None) -> tuple[Mapping[str, Any], str] | None:

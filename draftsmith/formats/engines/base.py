@@ -1,22 +1,24 @@
 """What a serving engine says of itself, beyond its format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any, Protocol
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import writing
 from draftsmith.formats import ENGINES
-from draftsmith.formats.base import Contents, Format
-from draftsmith.formats.engines.counters import Counters, DraftCounts
+from draftsmith.formats.base import Contents, Format, Launch
+from draftsmith.formats.engines.counters import Counters, DraftCounts, Reply
 from draftsmith.formats.layouts import blocks, eagle, mtp_module
 from draftsmith.formats.layouts.common import Config, Reader
+from draftsmith.heads.base import Head, Layout
 from draftsmith.heads.methods.native_mtp import NativeMtp
 from draftsmith.registry import alternatives
 
 ADAPTED_MODEL = "adapted"  # Requests ask for this model if the target is a LoRA adapter.
+SCHEDULE, SAMPLED_DRAFTS, SEVERAL_LAYERS = "schedule", "sampled drafts", "several layers"  # in `releases`
+_COUNTERS = "spec_decode_num_drafts", "spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens"
 # No engine's code for these families can hand over their inner layers.
 UNTAPPED = frozenset({"cohere", "gemma2", "gpt2", "opt", "phimoe"})
 
@@ -26,7 +28,7 @@ class Server(Protocol):
 
     def completion(self, prompt: Sequence[int], tokens: int, settings: Mapping[str, Any]) -> Any: ...
 
-    def properties(self) -> dict[str, Any]: ...
+    def properties(self, route: str) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -44,9 +46,13 @@ class ServingEngine(Format):
     title: str  # as its makers write it
     metrics_prefix: str
     metrics_advice: str  # how to start it so that it publishes its counters
-    sampling_names: Mapping[str, str] = MappingProxyType(
-        {}
-    )  # its own, for those of our settings that it calls otherwise
+    running_gauge: str  # the metric that has the requests in progress
+    counts_from_the_start: bool = True  # Otherwise its counters appear with the first request.
+    # These are its releases, from the oldest, with what each added: a method, an option of a head, an option of one
+    # layout as in `block.sliding_window`, or a feature of the command.
+    releases: Mapping[str, Collection[str]]
+    scheduled_layouts: tuple[Layout, ...] = ()  # For these it takes a draft length for each load.
+    sampled_layouts: tuple[Layout, ...] = ()  # For these it can sample drafts and verify them as a block.
     serves_on_cpus: bool = False  # Otherwise a run on a CPU is taken to be bound for a GPU.
     stopping_flag: str | None = None  # that stops a draft where the drafter is unsure, if it has one
     has_file_types: bool = False  # whether it converts models to files of a chosen precision
@@ -65,14 +71,44 @@ class ServingEngine(Format):
         else:
             super().write(folder, contents)
 
+    def oldest_release(self, contents: Contents) -> str:
+        """Return the first release whose source has all that the export and its command use."""
+        head = contents.drafter
+        options = head.options.model_dump() if isinstance(head, Head) else {}
+        chosen = [option for option, value in options.items() if value]
+        needed = {contents.method, *chosen, *(f"{head.layout}.{option}" for option in chosen)}
+        uses = {SCHEDULE: contents.schedule, SAMPLED_DRAFTS: contents.samples_drafts}
+        uses[SEVERAL_LAYERS] = head.layout == "eagle3" and options["num_layers"] > 1
+        needed |= {feature for feature, is_used in uses.items() if is_used}
+        adding = [release for release, added in self.releases.items() if needed & set(added)]
+        return adding[-1] if adding else next(iter(self.releases))
+
+    def advice(self, launch: Launch) -> list[str]:
+        """Return what else the user of its command should know."""
+        return []
+
+    def request_fields(self, settings: dict[str, Any], tokens: int) -> dict[str, Any]:
+        """Translate sampling settings, for a sequence of at most `tokens`, into what means the same to this engine."""
+        return settings
+
     def counters(self, metrics: str) -> Counters:
         return Counters.parse(metrics, self.metrics_prefix)
 
-    def draft_counts(self, before: Counters, after: Counters, tokens: int) -> DraftCounts:
-        """`tokens` were returned between the readings, without each answer's first. The default names are vLLM's."""
+    def draft_counts(self, before: Counters, after: Counters) -> DraftCounts:
+        """Return what the engine did between two readings. The default names are vLLM's."""
         counted = after.sums - before.sums
-        names = "drafts", "draft_tokens", "accepted_tokens"
-        return DraftCounts(*(counted[f"spec_decode_num_{name}"] for name in names))
+        return DraftCounts(*(counted[name] for name in _COUNTERS))
+
+    def count_queries(self, window: str) -> list[str]:
+        """Return the fields of `draft_counts` as PromQL, for each server over a window of time."""
+        return [self.increase(name, window) for name in _COUNTERS]
+
+    def increase(self, counter: str, window: str) -> str:
+        return f"sum by (instance) (increase({self.metrics_prefix}:{counter}_total[{window}]))"
+
+    def counts_of(self, replies: Sequence[Reply], counted: DraftCounts, server: Server) -> DraftCounts:
+        """Return what the engine did for these replies, during which its counters showed `counted`."""
+        return counted
 
     def file_type(self, name: str) -> str:
         """Check a file type that the user names, and return it in the engine's spelling."""

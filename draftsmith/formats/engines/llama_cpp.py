@@ -13,6 +13,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.formats import refusals
 from draftsmith.formats.base import Contents, Launch
 from draftsmith.formats.engines.base import UNTAPPED, Server, ServingEngine, Timing
+from draftsmith.formats.engines.counters import DraftCounts, Reply, decoded_tokens
 from draftsmith.formats.layouts import blocks, eagle
 from draftsmith.formats.layouts.common import Exported
 from draftsmith.heads.base import Head, choose_taps
@@ -57,8 +58,8 @@ class LlamaCpp(ServingEngine):
     )
     layouts = "language-model", "eagle3", "block"
     limits = (
-        refusals.WINDOW,
-        refusals.CAUSAL_LAYERS,
+        refusals.lacks("sliding_window", refusals.of_layout("eagle3")),
+        refusals.mixed_causality(allows_windowed=False),
         refusals.SEVERAL_LAYERS,
         refusals.lacks("fc_norm", substitute="norm_before_fc"),
         refusals.lacks("norm_output", substitute="norm_before_residual"),  # It would silently ignore this one.
@@ -69,10 +70,20 @@ class LlamaCpp(ServingEngine):
         _not_three_taps,
         _wide_selector,
         refusals.capped_logits,
-        refusals.scaled_embeddings,
+        refusals.scaled_block_embeddings,
     )
     metrics_prefix, metrics_advice = "llamacpp", "llama-server with --metrics"
-    sampling_names = MappingProxyType({"repetition_penalty": "repeat_penalty"})
+    running_gauge = "requests_processing"
+    # Its source has no version numbers. These are the commits in releases of llama-cpp-python.
+    releases = MappingProxyType(
+        {
+            "commit af6528e6d": (),
+            "commit e3a74b299": ("eagle3",),
+            "commit b3fed31b9": (blocks.PLAIN.method,),
+            "commit 4df29be4f": (blocks.BIASED.method, "norm_before_fc"),
+            "commit 0c1e57098": (blocks.SELECTING.method, "sliding_window", "causal_layers", "bare_matrices"),
+        }
+    )
     serves_on_cpus = has_file_types = reports_timings = True
     stopping_flag = _STOPPING_FLAG
 
@@ -102,6 +113,19 @@ class LlamaCpp(ServingEngine):
         serve += ["--spec-draft-n-max", str(contents.length), _STOPPING_FLAG, f"{launch.min_probability:g}"]
         return "\n".join(map(shlex.join, [*script.lines, [*serve, "--metrics"]]))
 
+    def request_fields(self, settings: dict[str, Any], tokens: int) -> dict[str, Any]:
+        """By default it penalises only the last 64 tokens, and applies the temperature after the cuts."""
+        fields = {"repeat_penalty" if name == "repetition_penalty" else name: settings[name] for name in settings}
+        return fields | {"repeat_last_n": tokens, "samplers": ["penalties", "temperature", "top_k", "top_p", "min_p"]}
+
+    def counts_of(self, replies: Sequence[Reply], counted: DraftCounts, server: Server) -> DraftCounts:
+        """The replies are exact. Older builds have no counters, and newer ones print only six digits of them."""
+        timings = [reply["timings"] for reply in replies if "draft_n" in reply.get("timings", ())]
+        drafted, accepted = (sum(timing[key] for timing in timings) for key in ("draft_n", "draft_n_accepted"))
+        if not timings or (drafted, accepted) == (counted.drafted, counted.accepted):
+            return counted
+        return DraftCounts(decoded_tokens(replies) - accepted, drafted, accepted)
+
     def file_type(self, name: str) -> str:
         if not re.fullmatch(r"B?F16|F32|[IT]?Q\d_[0-9A-Z_]+|F8_E4M3|[MN][XV]FP4\w*", name.upper()):
             raise DraftsmithError(f"There is no GGUF file type {name!r}. Give one such as BF16, Q8_0 or Q4_K_M.")
@@ -109,7 +133,7 @@ class LlamaCpp(ServingEngine):
 
     def served_file_type(self, server: Server) -> str | None:
         """The server says `all F32`, `Q8_0` or `Q4_K - Medium`, and this returns llama-quantize's spelling."""
-        match = re.search(r"\b([A-Z]+\d\w*)(?: - ([SML]))?", str(server.properties().get("model_ftype")))
+        match = re.search(r"\b([A-Z]+\d\w*)(?: - ([SML]))?", str(server.properties("props").get("model_ftype")))
         return match and ("_".join(filter(None, match.groups())).replace("Q2_K_M", "Q2_K"))
 
     def timings(self, server: Server, prompt: Sequence[int], tokens: int) -> list[Timing]:

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from draftsmith.data.records.values import first_of
 from draftsmith.formats.layouts.common import (
+    SLIDING,
     Config,
     Exported,
     Imported,
@@ -22,6 +23,7 @@ from draftsmith.formats.layouts.common import (
     require,
     trained_tensors,
     widened,
+    window_config,
 )
 from draftsmith.heads.methods.dflash import BlockHead
 from draftsmith.heads.methods.dflash2 import DFlash2
@@ -61,8 +63,11 @@ def variant_of(head: BlockHead) -> Variant:
 
 
 def block_layers(head: BlockHead, model_type: str = "qwen3") -> dict[str, Any]:
-    layers = len(head.layers)
-    return layer_config(head, head.sizes, layers, model_type) | {"layer_types": ["full_attention"] * layers}
+    """Unless `is_causal` says otherwise, engines make the windowed layers causal, and only those."""
+    windows, causal = zip(*head.kinds, strict=True)
+    config = layer_config(head, head.sizes, len(head.layers), model_type) | window_config(windows)
+    is_stated = len(set(causal)) == 1 and (causal[0] or any(windows))
+    return config | ({"is_causal": causal[0]} if is_stated else {})
 
 
 def block_keys(head: BlockHead) -> dict[str, Any]:
@@ -115,6 +120,8 @@ def write_block(head: BlockHead, whole_vocabulary: bool = False) -> Exported:
         # DSpark's keys lie at the top level, and DFlash's in a section.
         **(keys | {"dflash_config": block_keys(head)} if variant == BIASED else {"dflash_config": keys}),
     }
+    if head.options.bare_matrices:  # Without this key, a converter to GGUF gives a drafter for Gemma its scale.
+        config["input_embedding_scale"] = 1.0
     if is_reduced(head) and not whole_vocabulary:
         config["draft_vocab_size"] = len(head.vocabulary)
     return Exported(config, block_tensors(head, whole_vocabulary))
@@ -137,6 +144,7 @@ def read_block(config: Config, tensors: dict[str, Tensor]) -> Imported:
         "taps": [layer + 1 for layer in keys["target_layer_ids"]],
         "mask_token_id": keys["mask_token_id"],
         "train_output": own_output,
+        "bare_matrices": keys.get("input_embedding_scale", 1) == 1 and not keys.get("final_logit_softcapping"),
         **_attention_options(keys),
     }
     if is_dspark or is_dflash2:
@@ -157,7 +165,7 @@ def read_block(config: Config, tensors: dict[str, Tensor]) -> Imported:
 def _attention_options(keys: Config) -> dict[str, Any]:
     """As vLLM reads them: a sliding layer is causal unless the config says otherwise."""
     layers = list(range(keys["num_hidden_layers"]))
-    sliding = [at for at, kind in enumerate(keys.get("layer_types") or ()) if kind == "sliding_attention"]
+    sliding = [at for at, kind in enumerate(keys.get("layer_types") or ()) if kind == SLIDING]
     windowed, causal = sliding or layers * bool(keys.get("use_swa")), first_of(dict(keys), ("is_causal", "causal"))
     options: dict[str, Any] = {"causal_layers": sliding if causal is None else layers * bool(causal)}
     if windowed:

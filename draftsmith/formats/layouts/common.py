@@ -1,6 +1,6 @@
 """What the formats of other toolkits have in common."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ Config = Mapping[str, Any]
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 TOKEN_MAP = "token_map.pt"
+SLIDING = "sliding_attention"
 
 
 @dataclass(frozen=True)
@@ -112,10 +113,17 @@ def layer_config(head: Head, sizes: Sizes, layers: int, model_type: str) -> dict
     }
 
 
+def window_config(windows: Sequence[int | None]) -> dict[str, Any]:
+    """Return the keys for layers with these windows. A Qwen3 config drops the window without `use_sliding_window`."""
+    config: dict[str, Any] = {"layer_types": [SLIDING if window else "full_attention" for window in windows]}
+    window = next(filter(None, windows), None)
+    return config | ({"sliding_window": window, "use_sliding_window": True} if window else {})
+
+
 def layer_options(config: Config) -> dict[str, Any]:
     """The sizes of an imported head's layers, which need not be the target's."""
     require(config.get("hidden_act", "silu") == "silu", "an activation other than SiLU")
-    require("sliding_attention" not in (config.get("layer_types") or ()), "sliding-window layers")
+    require(SLIDING not in (config.get("layer_types") or ()), "sliding-window layers")
     rope = dict(config.get("rope_scaling") or config.get("rope_parameters") or {})
     rope.setdefault("rope_type", rope.pop("type", "default"))
     rope.setdefault("rope_theta", config.get("rope_theta") or 10_000.0)

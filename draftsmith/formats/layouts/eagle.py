@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from draftsmith.formats.layouts.common import (
+    SLIDING,
     Config,
     Exported,
     Imported,
@@ -17,6 +18,7 @@ from draftsmith.formats.layouts.common import (
     read_output,
     renamed,
     trained_tensors,
+    window_config,
 )
 from draftsmith.heads.methods.eagle import Eagle
 from draftsmith.heads.methods.eagle3 import Eagle3
@@ -55,7 +57,9 @@ def eagle3_keys(head: Eagle3) -> dict[str, Any]:
 
 
 def eagle3_layers(head: Eagle3) -> dict[str, Any]:
-    return layer_config(head, head.sizes, 1, "qwen3" if head.options.qk_norm else "llama")
+    layers = head.options.num_layers
+    config = layer_config(head, head.sizes, layers, "qwen3" if head.options.qk_norm else "llama")
+    return config | (window_config([head.window] * layers) if head.window else {})
 
 
 def write_eagle3(head: Eagle3) -> Exported:
@@ -83,4 +87,6 @@ def read_eagle3(config: Config, tensors: dict[str, Tensor]) -> Imported:
         "num_layers": config["num_hidden_layers"],
         "train_output": own_output,
     }
+    if set(config.get("layer_types") or ()) == {SLIDING}:
+        options["sliding_window"], config = config["sliding_window"], {**config, "layer_types": None}
     return Imported(Eagle3.name, layer_options(config) | options, tensors)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from draftsmith.formats import refusals
 from draftsmith.formats.base import Contents, Format, Launch
 from draftsmith.formats.engines.vllm import VLLM
 from draftsmith.formats.layouts import blocks, eagle
@@ -29,7 +30,7 @@ class Speculators(Format):
     name = "speculators"
     summary = "The format of vLLM's speculators library, which vLLM serves too."
     layouts = "eagle3", "block"
-    limits = VLLM.limits
+    limits = *VLLM.limits, refusals.lacks("causal_layers")
     engine = VLLM.name
 
     def reader(self, config: Config) -> Reader | None:

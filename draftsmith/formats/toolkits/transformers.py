@@ -1,5 +1,8 @@
 """Assistants for transformers' `generate`. Its built-in block drafter has DFlash's layers under other names."""
 
+from dataclasses import replace
+from typing import Any
+
 from torch import Tensor
 
 from draftsmith.formats import refusals
@@ -8,10 +11,17 @@ from draftsmith.formats.layouts import blocks
 from draftsmith.formats.layouts.common import Config, Exported, Imported, Reader, renamed, trained_tensors
 from draftsmith.heads.methods.dflash import DFlash
 from draftsmith.heads.methods.draft_model import DraftModel
-from draftsmith.models.anatomy import loading_class
+from draftsmith.models.anatomy import loading_class, scales_embeddings
+from draftsmith.models.loading.target import Target
 
 _MODEL_TYPE = "muse_glimmer_assistant"
 _NAMES = {"fc.": "encoder.fc.", "hidden_norm.": "encoder.output_norm_enc."}
+
+
+@refusals.for_target("The target scales its embeddings, and `drafter.bare_matrices` is on", refusals.of_layout("block"))
+def _bare_embeddings(options: Any, target: Target) -> str | None:
+    differs = scales_embeddings(target.lm) and options.bare_matrices
+    return "it would scale the embeddings, so the drafter needs drafter.bare_matrices off" if differs else None
 
 
 class Transformers(Format):
@@ -19,8 +29,9 @@ class Transformers(Format):
     summary = "An assistant for transformers' `generate`. DFlash drafts over the whole vocabulary there."
     layouts = "language-model", "block"
     limits = (
-        refusals.WINDOW,
-        refusals.CAUSAL_LAYERS,
+        refusals.lacks("sliding_window"),
+        refusals.lacks("causal_layers"),
+        _bare_embeddings,
         refusals.lacks("previous_token_rank"),
         refusals.lacks("train_output"),
         refusals.outer_taps,
@@ -58,7 +69,8 @@ class Transformers(Format):
 
 
 def _read(config: Config, tensors: dict[str, Tensor]) -> Imported:
-    return blocks.read_block(config, renamed(tensors, {theirs: ours for ours, theirs in _NAMES.items()}))
+    imported = blocks.read_block(config, renamed(tensors, {theirs: ours for ours, theirs in _NAMES.items()}))
+    return replace(imported, options=imported.options | {"bare_matrices": False})
 
 
 TRANSFORMERS = Transformers()

@@ -21,6 +21,7 @@ from draftsmith.heads.parts.mask_token import named_mask_token
 from draftsmith.heads.parts.masks import Mask, draft_mask
 from draftsmith.heads.priming.positional import prime_blocks
 from draftsmith.heads.priming.sample import Sample
+from draftsmith.models.anatomy import embedding_matrix, scales_embeddings
 from draftsmith.models.attention.interface import Attention, KVCache
 from draftsmith.models.attention.pool import KVShapes
 from draftsmith.models.loading.target import Target
@@ -53,6 +54,11 @@ class BlockOptions(LayerOptions):
     )
     causal_layers: list[NonNegativeInt] = Field(
         default_factory=list, description="The layers that are causal within the block, as in some published heads."
+    )
+    bare_matrices: bool = Field(
+        default=False,
+        description="Use the target's embedding without its scale, and its output layer without its soft cap, as "
+        "serving engines do. It is on for a new head if the target has either, as Gemma does.",
     )
 
     @model_validator(mode="after")
@@ -90,6 +96,12 @@ class BlockHead(Head):
         self.taps, self.max_depth = choose_taps(target, options.taps), options.block_size - self.first_slot
         self.kinds = [options.attention_of(layer) for layer in range(options.num_layers)]
         self.block_size = options.block_size
+        # All layers make their keys from the target's features, so further layers see no further back.
+        self.window = self.reach = options.sliding_window if all(window for window, _ in self.kinds) else None
+        if options.bare_matrices:
+            self.output.softcap = None
+            if scales_embeddings(target.lm):
+                self._embed = partial(nn.functional.embedding, weight=embedding_matrix(target.lm))
         self.mask_token = named_mask_token(target) if options.mask_token_id is None else options.mask_token_id
         if self.mask_token >= self.vocab_size:
             raise DraftsmithError(
@@ -99,6 +111,10 @@ class BlockHead(Head):
         self.hidden_norm = rms_norm(sizes)
         self.layers = nn.ModuleList(self.new_layer() for _ in range(options.num_layers))
         self.norm = rms_norm(sizes, final_gain(target.lm))
+
+    @classmethod
+    def options_for_engines(cls, target: Target) -> dict[str, Any]:
+        return {"bare_matrices": True} if scales_embeddings(target.lm) or target.lm.output.softcap else {}
 
     def new_layer(self) -> Layer:
         return Layer(self.sizes, qk_norm=True)

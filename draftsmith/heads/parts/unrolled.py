@@ -40,6 +40,8 @@ class UnrolledHead(Head):
         super().__init__(target, options, vocabulary)
         self.sizes = options.sizes(target)
         self.rope = Rope(self.sizes, target.lm.device)
+        self.window = options.sliding_window
+        self.reach = self.window and self.window * getattr(options, "num_layers", 1)
 
     def enter(self, inputs: Tensor) -> Tensor:
         """The state of step 0, from the target's features."""

@@ -95,6 +95,8 @@ class _Group:
         exact = self.size == 1 and (metadata.context is None or metadata.context.host_lengths is not None)
         self.committed = length - self.count if exact and metadata.visible is None else None
         self.sees_all = exact and self.count == 1 and not metadata.earlier
+        context = metadata.context
+        self._earlier_keys = context.host_lengths[rows][0] if exact and context and context.host_lengths else 0
         self._masks: dict[object, Tensor] = {}
 
     def attend(
@@ -104,34 +106,40 @@ class _Group:
         values: Tensor,  # [1, kv heads, entries, value size]
         options: AttentionOptions,
     ) -> Tensor:  # [1, heads, the group's tokens, value size]
+        skipped = self._skipped(options)
         if self.first is not None:
-            keys, values = keys.narrow(2, self.first, self.length), values.narrow(2, self.first, self.length)
+            keys, values = (plane.narrow(2, self.first + skipped, self.length - skipped) for plane in (keys, values))
         else:
-            keys, values = self._gathered(keys), self._gathered(values)
+            keys, values = self._gathered(keys, skipped), self._gathered(values, skipped)
         if self.size > 1:
             queries = self.packing.unpack(query[0].transpose(0, 1)).transpose(1, 2)
             return self.packing.pack(self._attend(queries, keys, values, options).transpose(1, 2)).transpose(0, 1)[None]
         return self._attend(query, keys, values, options)
 
+    def _skipped(self, options: AttentionOptions) -> int:
+        """Return how many of a lone sequence's first keys lie before every window, and so are not read."""
+        return max(0, self._earlier_keys + 1 - options.window) if options.window else 0
+
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor, options: AttentionOptions) -> Tensor:
         if queries.dtype != values.dtype:  # under autocast RoPE leaves queries and keys in float32, which flash refuses
             queries, keys = queries.to(values.dtype), keys.to(values.dtype)
-        unlimited = options.reach is None or self.length <= options.reach
+        visible = range(self._skipped(options), self.length)
+        unlimited = options.reach is None or len(visible) <= options.reach
         if self.sees_all and unlimited:
             return _attention(queries, keys, values, None, options)
         if self.committed == 0 and unlimited and _has_flash_kernel(queries, values, options):
             return grouped_sdpa(queries, keys, values, None, options.scale, causal=True)
         if self.count <= QUERY_BLOCK:
             if (kind := (options.window, options.chunk, queries.dtype)) not in self._masks:
-                self._masks[kind] = self._mask(range(self.count), range(self.length), options, queries.dtype)
+                self._masks[kind] = self._mask(range(self.count), visible, options, queries.dtype)
             return _attention(queries, keys, values, self._masks[kind], options)
 
         def block(start: int, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-            new, seen = range(start, min(start + QUERY_BLOCK, self.count)), range(self.length)
+            new, seen = range(start, min(start + QUERY_BLOCK, self.count)), visible
             if self.committed is not None:
                 earliest = self.committed + start + 1 - (options.reach or self.length)
                 seen = range(max(0, earliest), self.committed + new.stop)
-            keys, values = (tensor.narrow(2, seen.start, len(seen)) for tensor in (keys, values))
+            keys, values = (tensor.narrow(2, seen.start - visible.start, len(seen)) for tensor in (keys, values))
             mask = self._mask(new, seen, options, queries.dtype)
             return _attention(queries.narrow(2, start, len(new)), keys, values, mask, options)
 
@@ -141,8 +149,9 @@ class _Group:
             return torch.cat([checkpoint(block, start, *tensors, use_reentrant=False) for start in starts], dim=2)
         return torch.cat([block(start, *tensors) for start in starts], dim=2)
 
-    def _gathered(self, plane: Tensor) -> Tensor:
-        return plane[0].index_select(1, self._entries).unflatten(1, (self.size, -1)).transpose(0, 1)
+    def _gathered(self, plane: Tensor, skipped: int) -> Tensor:
+        entries = self._entries[skipped:] if skipped else self._entries
+        return plane[0].index_select(1, entries).unflatten(1, (self.size, -1)).transpose(0, 1)
 
     @cached_property
     def _entries(self) -> Tensor:

@@ -16,7 +16,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.models.attention.interface import Attention
 from draftsmith.models.loading.checkpoint import fetching, lineage, load_tokenizer
 from draftsmith.models.loading.dequantize import UnknownFormat, dequantized
-from draftsmith.models.loading.identity import digest, tokenizer_digest
+from draftsmith.models.loading.identity import Identity, digest, tokenizer_digest
 from draftsmith.models.loading.outline import outline, outline_config
 from draftsmith.models.loading.quantization import quantization_of
 from draftsmith.models.loading.shards import Shards
@@ -69,6 +69,16 @@ def load_outer_layers(name: str, loading: Loading) -> Target:
     known["fingerprint"] = digest(weights, tokenizer_digest(tokenizer))
     # A replayed round has no pass of the target in it, and is too short to be worth capturing.
     return target_of(lm.requires_grad_(False), tokenizer, known, loading.model_copy(update={"execution": "eager"}))
+
+
+def load_shape(name: str) -> Target:
+    """Return a target on the meta device, from its `config.json` alone. It has no tokenizer and no fingerprint."""
+    checkpoint, loading = lineage(name)[0], Loading(dtype="bfloat16").shapes_only()
+    with fetching(name):
+        lm = OuterLayers(outline(outline_config(checkpoint), loading.torch_dtype()))
+    sizes = {"hidden_size": lm.width, "num_layers": lm.config.num_hidden_layers, "vocab_size": lm.vocab_size}
+    identity = Identity(**named(name, checkpoint), fingerprint="", tokenizer="", **sizes)
+    return Target(lm.requires_grad_(False), None, identity, frozenset(), loading)
 
 
 @torch.no_grad()

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass
 from typing import Self
 
+from draftsmith.evaluate.contexts import ANSWER_TOKENS, PROMPTS
 from draftsmith.pipeline.planning.schedule import compile_seconds
 from draftsmith.pipeline.planning.timing import Rates
 from draftsmith.train.priming import priming_tokens
@@ -21,6 +22,7 @@ _TOKENS_FOR_A_SPEEDUP = 480  # ten short answers
 _LEAST_MEASURING = 10.0  # seconds
 _MEASURING_GRAPHS = 12  # roughly, over all the ways of decoding that are compared
 _REPLAY_COST = 1.5  # Writing answers and replaying them takes about this many times as long as the writing.
+_LONG_CONTEXT_COST = 4  # The rates are timed at a short context. This allows for a long one, and for several points.
 _PRIMING_COST = 1.5  # of a token, in training passes over it
 
 
@@ -33,6 +35,7 @@ class TimeBudget:
     ends: float
     rates: Rates
     set_up: float = 0.0  # the seconds between the end of writing and the first step
+    contexts: float = 0.0  # the seconds for measuring acceptance by context
 
     @classmethod
     def divide(cls, started: float, minutes: float, rates: Rates, trainee: Trainee, reloading: float = 0.0) -> Self:
@@ -43,14 +46,19 @@ class TimeBudget:
             training_ends = ends - _replaying(minutes * 60, rates, data.test_prompts, data.max_new_tokens)
         else:
             training_ends = ends - _measuring(minutes * 60, rates, data.test_prompts * data.max_new_tokens, reloading)
-        left = training_ends - now
+        contexts = _measuring_contexts(minutes * 60, rates, trainee.recipe.max_context)
+        left = (training_ends := training_ends - contexts) - now
         priming = _PRIMING_COST * priming_tokens(trainee.drafter) / rates.train
         balanced = rates.train / (rates.train + _USEFUL_EPOCHS * rates.write)
         share = min(_MOST_WRITING_SHARE, max(_LEAST_WRITING_SHARE, balanced))
         set_up = min(left / 4, priming + compile_seconds(trainee, left * (1 - share)))
         # As the last batch empties, a graph is captured for each smaller size: about two for each halving.
         emptying = min(left / 8, 2 * math.log2(data.batch_size) * rates.capture)
-        return cls(now + (left - set_up) * share - emptying, training_ends, ends, rates, set_up)
+        return cls(now + (left - set_up) * share - emptying, training_ends, ends, rates, set_up, contexts)
+
+    def contexts_end(self) -> float:
+        """Return when measuring by context must end, if it begins now."""
+        return min(self.ends, time.monotonic() + self.contexts)
 
     def has_enough(
         self, tokens: float, unwritten: float, rounds: int, features_ready: bool, rate: float = math.inf
@@ -75,6 +83,17 @@ def _measuring(seconds: float, rates: Rates, test_tokens: int, reloading: float)
     whole = fixed + test_tokens * token
     least = fixed + test_tokens / rates.write + _TOKENS_FOR_A_SPEEDUP * token
     return min(whole, _MOST_MEASURING_SHARE * seconds, max(least, _USUAL_MEASURING_SHARE * seconds))
+
+
+def _measuring_contexts(seconds: float, rates: Rates, context: int | None) -> float:
+    """Return the seconds for writing earlier turns, reading them and answering after them. A brief run has none."""
+    if not context:
+        return 0.0
+    usual = (
+        context / rates.write + context / rates.prefill + ANSWER_TOKENS * max(1 / rates.decode, PROMPTS / rates.write)
+    )
+    allowed = min(_LONG_CONTEXT_COST * usual, _MOST_MEASURING_SHARE * seconds)
+    return allowed if allowed >= _LONG_CONTEXT_COST * usual / 2 else 0.0
 
 
 def _replaying(seconds: float, rates: Rates, prompts: int, answer_tokens: int) -> float:

@@ -14,8 +14,10 @@ from draftsmith.heads.parts.mask_token import choose_mask_token
 from draftsmith.models.hardware import Hardware
 from draftsmith.models.loading.target import Target
 from draftsmith.models.sizes import Sizes
+from draftsmith.pipeline.planning.context import for_its_context
 from draftsmith.pipeline.planning.gpu_defaults import GpuDefaults
 from draftsmith.pipeline.planning.memory import Footprint
+from draftsmith.pipeline.planning.plan import for_engines, is_servable
 from draftsmith.pipeline.planning.schedule import wanted_batch, with_step_rules
 from draftsmith.pipeline.planning.shapes import Shapes
 from draftsmith.pipeline.run.folder import FREE_KEYS
@@ -23,7 +25,7 @@ from draftsmith.pipeline.teachers import SERVE_IT
 from draftsmith.progress import log, warn
 from draftsmith.train.recipe import Data, Recipe, Train
 
-_FOLLOW_LOGS = "data.temperature", "data.max_new_tokens", "data.max_length"
+_FOLLOW_LOGS = "data.temperature", "data.top_p", "data.max_new_tokens", "data.max_length", "max_context"
 _FEW_ROWS, _SELF_WRITTEN = 10_000, 0.5
 _BRIEF_MINUTES, _FEW_HELD_OUT = 5, {"data.validation_prompts": 4, "data.test_prompts": 12}
 
@@ -65,11 +67,11 @@ def defaults_for(
         sized = recipe.with_unset(_kept(recipe, stored))
     else:
         sized = recipe.for_its_engine().with_unset(_head_sizes(recipe, shapes, hardware) | _mix(recipe, traffic))
+        sized = sized.with_unset(for_engines(recipe, shapes.target))
     width = shapes.target.lm.width
     if not stored:
-        sized = sized.with_unset(_substitutes(sized))
-    if traffic.temperature is not None:
-        sized = sized.with_unset({"data.temperature": traffic.temperature})
+        sized = for_its_context(sized.with_unset(_substitutes(sized)), traffic, bool(hardware.gpu))
+    sized = sized.with_unset(traffic.sampling())
     if hardware.gpu:
         gpus = GpuDefaults(shapes, hardware, hardware.gpu, traffic)
         sized = gpus.for_any_run(sized) if stored else gpus.for_new_run(sized)
@@ -122,11 +124,11 @@ def _mask_token(recipe: Recipe, target: Target) -> dict[str, int]:
 
 
 def _substitutes(recipe: Recipe) -> dict[str, bool]:
-    """Where the engine rules out an option of a new head, the nearest one that it has takes its place."""
-    if recipe.init_from or not recipe.engine:
-        return {}
-    options = FORMATS[recipe.engine].substitutes(recipe.method, recipe.options)
-    return {f"drafter.{option}": value for option, value in options.items()}
+    """Where an engine rules out an option of a new head, the nearest one that all engines have takes its place."""
+    engines = [] if recipe.init_from else recipe.engines
+    options = (pair for name in engines for pair in FORMATS[name].substitutes(recipe.method, recipe.options).items())
+    keys = {f"drafter.{option}": value for option, value in options}
+    return {key: value for key, value in keys.items() if is_servable(recipe.with_unset({key: value}), engines)}
 
 
 def _mix(recipe: Recipe, traffic: Traffic) -> dict[str, float]:
@@ -146,6 +148,11 @@ def _held_out_for_cpus(recipe: Recipe) -> Recipe:
     """Writing the usual number of prompts would leave a brief run no time for its training data."""
     is_brief = recipe.minutes and recipe.minutes < _BRIEF_MINUTES and not (recipe.data.sources or recipe.init_from)
     return recipe.with_unset(_FEW_HELD_OUT) if is_brief else recipe
+
+
+def keys_from_logs(recipe: Recipe, traffic: Traffic) -> Recipe:
+    """Set the sampling and the lengths, for a run whose data is a copy of logs without their settings."""
+    return _logged_lengths(recipe.with_unset(traffic.sampling()), traffic)
 
 
 def _logged_lengths(recipe: Recipe, traffic: Traffic) -> Recipe:

@@ -4,22 +4,23 @@ import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.chat.template import TemplateRefusal
 from draftsmith.data.contents import estimate_records, file_digests
 from draftsmith.data.rows import Message, Row
-from draftsmith.data.source import Reader, mix
+from draftsmith.data.source import Reader, evenly_spaced, mix
 from draftsmith.distill.heldout import HeldOut, split_rows
 from draftsmith.distill.turns import turns_to_answer
 from draftsmith.errors import DraftsmithError
+from draftsmith.formats import FORMATS, NATIVE
 from draftsmith.formats.design import Design
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads import HEADS
 from draftsmith.models.loading.identity import digest
 from draftsmith.models.loading.target import Target
 from draftsmith.pipeline.planning.timing import Rates
-from draftsmith.progress import warn
 from draftsmith.train.recipe import SELF_WRITTEN_ROWS, Data, Recipe
 
 # Held-out prompts come from the first rows, so that a start takes seconds however much data there is.
@@ -40,6 +41,7 @@ class Survey:
     tokens_per_row: float  # at most, if the target writes the answers
     content: str | None = None  # a digest of all of the data's files
     available: int | None = None  # the data's own rows to train on
+    logs: tuple[str, ...] = ()  # the paths of the sources that may grow or rotate, whose files the digest leaves out
 
 
 def with_starting_method(recipe: Recipe) -> Recipe:
@@ -51,18 +53,30 @@ def with_starting_method(recipe: Recipe) -> Recipe:
 
 def check_serving(recipe: Recipe, target: Target | None) -> str:
     """Refuse what the recipe's engine or format cannot run, and say which engines can."""
-    options = recipe.for_its_engine().options
+    options = (recipe.with_unset(for_engines(recipe, target)) if target else recipe).for_its_engine().options
     if recipe.init_from and recipe.method in HEADS:
         start = DrafterFolder.open(recipe.init_from)
         options = (
             type(options).parse(start.options, f"options in {start.name}") if start.method == recipe.method else options
         )
     design = Design(recipe.method, options, recipe.target_adapter is not None, target)
-    if recipe.engine:
-        design.require(recipe.engine)
-    if recipe.push:
-        design.require(recipe.push.format)
+    for name in recipe.formats:
+        design.require(name)
     return design.serving_note()
+
+
+def for_engines(recipe: Recipe, target: Target) -> dict[str, Any]:
+    """Return the keys that make a new head for this target servable, unless it is to be pushed for no engine."""
+    is_unserved = recipe.formats and not any(FORMATS[name].engine or name == NATIVE for name in recipe.formats)
+    if recipe.init_from or recipe.method not in HEADS or is_unserved:
+        return {}
+    return {f"drafter.{option}": value for option, value in HEADS[recipe.method].options_for_engines(target).items()}
+
+
+def is_servable(recipe: Recipe, names: Sequence[str]) -> bool:
+    """Whether all these formats can hold the recipe's drafter, as far as its options decide that."""
+    design = Design(recipe.method, recipe.options, recipe.target_adapter is not None)
+    return not any(map(design.obstacle, names))
 
 
 def writes_beyond_the_data(recipe: Recipe) -> bool:
@@ -74,9 +88,18 @@ def check_sources(recipe: Recipe) -> None:
     """This is not a rule of the recipe itself, because a caller may still add a dataset to that."""
     if recipe.data.answers == "dataset" and not recipe.data.sources:
         raise DraftsmithError("data.answers: dataset needs data.sources. Name the data with --data.")
+    if recipe.data.test_source and not recipe.data.sources:
+        raise DraftsmithError("data.test_source needs data.sources. Name the data with --data.")
 
 
-def survey_data(recipe: Recipe, chat: ChatFormat, context_length: int | None, vocab_size: int | None = None) -> Survey:
+def survey_data(
+    recipe: Recipe,
+    chat: ChatFormat,
+    context_length: int | None,
+    vocab_size: int | None = None,
+    logs: Sequence[str] | None = None,
+) -> Survey:
+    """`logs` are the sources that a resumed run took for logs when it began."""
     check_sources(recipe)
     data = recipe.data
     longest = min(data.max_length, context_length or data.max_length)
@@ -100,17 +123,25 @@ def survey_data(recipe: Recipe, chat: ChatFormat, context_length: int | None, vo
                 return
         ended = True
 
-    held_out = split_rows(first_rows(), data.validation_prompts, data.test_prompts, chat, longest, vocab_size)
+    held_out = split_rows(
+        first_rows(), data.validation_prompts, 1 if data.test_source else data.test_prompts, chat, longest, vocab_size
+    )
     for reader in readers:
-        if skipped := reader.describe_skipped():
-            warn(f"{reader.source.path}: {skipped}")
+        reader.report()
+    if data.test_source:
+        held_out = held_out.with_test(evenly_spaced(Reader(data.test_source), data.test_prompts))
+    logs = tuple([reader.source.path for reader in readers if reader.is_log] if logs is None else logs)
 
     total = count if ended else _estimate_rows(readers)
     available = total and max(total, count) - len(held_out.keys(chat))
     rows = min(filter(None, (available and round(available / (1 - data.self_written)), data.rows)), default=None)
     rows = data.rows if writes_beyond_the_data(recipe) else rows
     tokens = max(1, sum(_tokens(row, data, chat, longest) for row in sample) / len(sample))
-    return Survey(held_out, rows, tokens, digest([file_digests(source) for source in data.sources]), available)
+    return Survey(held_out, rows, tokens, content_digest(recipe, logs), available, logs)
+
+
+def content_digest(recipe: Recipe, logs: Sequence[str]) -> str:
+    return digest([None if source.path in logs else file_digests(source) for source in recipe.data.sources])
 
 
 def _characters(row: Row) -> int:

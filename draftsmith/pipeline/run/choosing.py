@@ -12,6 +12,7 @@ from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT, FRESH, StudentOptions
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.headline import chain_counts
+from draftsmith.evaluate.paired import Counts, counts_of, paired
 from draftsmith.evaluate.prediction.cost_model import LONGEST, CostModel
 from draftsmith.evaluate.prediction.costs import step_costs
 from draftsmith.evaluate.prediction.deployment import USUAL_GPU, Serving, under_its_rule, usual_hardware
@@ -38,6 +39,7 @@ from draftsmith.train.trainee import Trainee
 
 _SHARE = 0.25  # of the minutes, or else of the training, that choosing may take
 _VALIDATION_PROMPTS = 24
+_COMMON_LENGTH = 4
 _MARGIN = 1.25  # by which a trial may take longer than the longest before it
 
 
@@ -52,6 +54,7 @@ class Standing:
     predicted_speedup: float
     basis: str  # the costs that it rests on
     sibling: str | None  # the existing model that was tried
+    counts: Counts  # of the validation answers, as a chain that every method can draft
 
 
 def sibling_of(recipe: Recipe) -> str | None:
@@ -83,7 +86,7 @@ def candidates(recipe: Recipe, target: Target | None, check: Callable[[Recipe], 
     """Return a recipe for each method to try. A named method must be possible, while `auto` skips the others."""
     recipe = recipe.with_unset({"data.validation_prompts": _VALIDATION_PROMPTS})  # on which they are told apart
     engine = recipe.engine or USUAL_ENGINE
-    served = [name for name in auto_order() if name in FORMATS[engine].methods]
+    served = [name for name in auto_order() if name in FORMATS[recipe.first_engine or engine].methods]
     possible, reasons = [], []
     for name in recipe.named_methods or served:
         try:
@@ -138,7 +141,11 @@ def compare(
         standings.append(leading(partial(_standing, trained, steps, corpus, store, verify)))
         ranks.on_main(lambda: remove(scratch))
         longest = max(longest, time.monotonic() - started)
-    return list(map(asdict, sorted(standings, key=lambda standing: -standing.predicted_speedup)))
+    winner, *others = sorted(standings, key=lambda standing: -standing.predicted_speedup)
+    stored = [{key: value for key, value in asdict(found).items() if key != "counts"} for found in (winner, *others)]
+    for content, standing in zip(stored[1:], others, strict=True):
+        content["against_winner"] = paired(winner.counts, standing.counts)
+    return stored
 
 
 def _allowance(recipe: Recipe, budget: TimeBudget) -> float:
@@ -166,15 +173,17 @@ def _standing(
     """`verify` holds the target's costs. They are timed once, so that their noise favours no method."""
     trainee, target = trained(), store.target
     drafter = trainee.drafter.to(target.lm.dtype).requires_grad_(False)
-    recipe, engine = trainee.recipe, trainee.recipe.engine or USUAL_ENGINE
+    recipe, engine = trainee.recipe, trainee.recipe.first_engine or USUAL_ENGINE
     shape = DrafterShape.of(recipe.method, roofline := Roofline.of_loaded(drafter, target.lm))
     drafter.tune("fp16")
     length, answers, tokens = chain_length(drafter), [], []
     drafts: dict[Any, Any] = {}
+    common, shorter = [], Replayer(target, drafter, greedy_chain(min(length, _COMMON_LENGTH)), _VALIDATION_PROMPTS)
     replayer = Replayer(target, drafter, greedy_chain(length), _VALIDATION_PROMPTS)
     for examples in packed(corpus.validation, lambda example: len(example.tokens), TOKENS_AT_ONCE):
         recordings = [_first_answer(example, store, drafter.taps) for example in examples]
         answers += replayer.replay(recordings)
+        common += shorter.replay(recordings) if length > _COMMON_LENGTH else answers[-len(recordings) :]
         drafts, tokens = drafts | replayer.drafts, recordings[0].tokens
     chain = chain_counts(answers, drafts, length, drafter.max_depth)
     if store.teacher.is_remote:
@@ -187,7 +196,9 @@ def _standing(
     costs, basis = costs_for(Serving(engine).costs(target.identity.fingerprint), shape, 1, own) or (own, basis)
     best = (model := under_its_rule(engine, CostModel.of(chain, costs), chain)).best_length()
     speedup = 1 / model.time_per_token(best)
-    return Standing(recipe.method, steps, chain["mean_accepted_length"], best, speedup, basis, sibling_of(recipe))
+    return Standing(
+        recipe.method, steps, chain["mean_accepted_length"], best, speedup, basis, sibling_of(recipe), counts_of(common)
+    )
 
 
 def _first_answer(example: Example, store: Store, taps: tuple[int, ...]) -> Recording:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -83,6 +83,7 @@ class _Record:
     # This maps each Hub dataset to its name pinned at the commit that the run reads.
     revisions: dict[str, str] = field(default_factory=dict)
     held_out: str | None = None  # The test prompts' checksum is set once they are written.
+    logs: list[str] = field(default_factory=list)  # These sources may grow or rotate, so `digests` leaves them out.
 
 
 class RunFolder:
@@ -141,7 +142,9 @@ class RunFolder:
             )
 
     @contextmanager
-    def claimed(self, digests: Mapping[str, str | None], defaults: Mapping[str, Any]) -> Iterator[None]:
+    def claimed(
+        self, digests: Mapping[str, str | None], defaults: Mapping[str, Any], logs: Sequence[str] = ()
+    ) -> Iterator[None]:
         with self.held():
             self.check(digests)
             for leftover in self.path.glob(f"{PARTIAL}*"):
@@ -149,9 +152,8 @@ class RunFolder:
             known = _Digests(digests.get("target"), digests.get("data"))
             if not self._record.exists() or self._changes(digests):
                 remove(self.corpus)
-                self._write(
-                    _Record(self.recipe.model_dump(mode="json"), known, None, dict(defaults), revisions=self._revisions)
-                )
+                recipe = self.recipe.model_dump(mode="json")
+                self._write(_Record(recipe, known, None, dict(defaults), revisions=self._revisions, logs=list(logs)))
             elif (record := self._read()).format_version == 1:
                 self._write(replace(record, digests=known, format_version=FORMAT_VERSION))
             yield
@@ -182,6 +184,13 @@ class RunFolder:
     def defaults(self) -> dict[str, Any] | None:
         """Return the defaults that this same run chose when it began, or None if it has not begun."""
         return self._read().defaults if self._record.exists() and not self._changes({}) else None
+
+    def logs(self) -> list[str]:
+        return self._read().logs
+
+    def has_its_data(self) -> bool:
+        """Whether the run can go on without reading its sources again."""
+        return self.finished or (self.corpus.exists() and not self._lost_prompts() and self._corpus_is_whole())
 
     def stored_defaults(self) -> dict[str, Any]:
         return self._read().defaults

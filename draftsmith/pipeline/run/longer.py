@@ -10,19 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from draftsmith.decode.model_pair import load_pair
 from draftsmith.distill.served.teacher import SIGNATURE
-from draftsmith.evaluate.cases import Cases
-from draftsmith.evaluate.figures import bootstrap, interval, ratio
-from draftsmith.evaluate.replay import Replayer, chain_length, greedy_chain, record
+from draftsmith.evaluate.comparison import compare, taps_of
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.files import atomic, remove
-from draftsmith.formats.folder import CONFIG, RUN
+from draftsmith.formats.folder import CONFIG, RUN, DrafterFolder
 from draftsmith.heads import HEADS
 from draftsmith.models.loading.target import Target
-from draftsmith.options.decoding import Speculation
+from draftsmith.pipeline.comparing import load_both
 from draftsmith.pipeline.evaluation import evaluation_sampling, own_rows
 from draftsmith.pipeline.run.choosing import with_method
 from draftsmith.pipeline.run.folder import FREE_KEYS, RunFolder
@@ -31,9 +26,8 @@ from draftsmith.report.page import write_report
 from draftsmith.train.recipe import Recipe
 
 FURTHER, EARLIER = "continuation", "earlier"
-_BATCH = 32
 _SHARE = 0.93  # Training gets this share of the extra minutes. The rest is for comparing the two drafters.
-_KEPT = "data.", "train.depth_weights"
+_KEPT = "data.", "train.depth_weights", "max_context"
 _BULKY = "checkpoints", "corpus"
 
 
@@ -91,18 +85,17 @@ def _copy_of(folder: Path, minutes: float) -> Path:
 
 def _compare(target: Target, recipe: Recipe, *folders: Path) -> dict[str, Any]:
     """Compare two drafters as chains without lookup, on the same answers to the held-out prompts."""
-    pairs = [load_pair(target, str(folder), Speculation(), target.loading) for folder in folders]
-    drafters, rows = [pair.drafter for pair in pairs if pair.drafter], own_rows(str(folders[0]), None, None)
-    with closing(teacher_for(recipe, target, drafters[0].taps)) as teacher:
-        cases = Cases(teacher.target, pairs[0].chat, rows, evaluation_sampling(pairs[0], {}), turns=1).pending
-        recordings = record(teacher, [case.request for case in cases], drafters[0].taps, _BATCH)
-    target = teacher.target
-    length = chain_length(drafters[0])
-    answers = (Replayer(target, drafter, greedy_chain(length), _BATCH).replay(recordings) for drafter in drafters)
-    before, after = ([(answer.stats.tokens, answer.stats.rounds) for answer in replayed] for replayed in answers)
-    resampled = [ratio(*bootstrap(range(len(cases)), pairs)) for pairs in (before, after)]
-    means = {name: float(ratio(*np.sum(pairs, axis=0))) for name, pairs in {"before": before, "after": after}.items()}
-    return {"length": length, "prompts": len(cases), **means, "interval": interval(resampled[1] - resampled[0])}
+    pairs = load_both(target, [DrafterFolder.open(str(folder)) for folder in folders], target.loading)
+    rows, sampling = own_rows(str(folders[0]), None, None), evaluation_sampling(pairs[0], {})
+    with closing(teacher_for(recipe, target, taps_of(pairs))) as teacher:
+        found = compare(pairs, teacher, rows, sampling, turns=1)
+    return {
+        "length": found.length,
+        "prompts": found.prompts,
+        "before": found.a,
+        "after": found.b,
+        "interval": found.interval,
+    }
 
 
 def _copy_in(source: Path, destination: Path) -> None:

@@ -48,8 +48,13 @@ class Merged:
         self._validation = order[indices[order] < 0]
         self.usable = len(self._training) > 0 and len(self._validation) > 0
 
-    def training(self) -> Iterator[Arrays]:
-        return map(self._examples.arrays, self._training)
+    @property
+    def lengths(self) -> np.ndarray:
+        """The tokens of each training example."""
+        return np.array(self._examples.lengths)[self._training]
+
+    def training(self, indices: np.ndarray | slice = slice(None)) -> Iterator[Arrays]:
+        return map(self._examples.arrays, self._training[indices])
 
     def validation(self) -> Iterator[Arrays]:
         return map(self._examples.arrays, self._validation)

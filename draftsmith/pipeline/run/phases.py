@@ -4,7 +4,9 @@ import gc
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from typing import Any, TypeVar, cast
 
 import torch
@@ -15,7 +17,9 @@ from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.heldout import HeldOut, invent_rows
 from draftsmith.distill.store import Store, cache_home
 from draftsmith.distill.students import CUT, StudentOptions
+from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.errors import DraftsmithError
+from draftsmith.evaluate.contexts import by_context
 from draftsmith.evaluate.measure import Procedure, replayed_on
 from draftsmith.evaluate.prediction.deployment import Serving
 from draftsmith.evaluate.prediction.engine_costs import why_no_drafter_helps
@@ -36,6 +40,7 @@ from draftsmith.pipeline.planning.plan import (
     caches_features,
     check_serving,
     check_sources,
+    content_digest,
     expected_tokens,
     free_disk_bytes,
     size,
@@ -127,12 +132,12 @@ def _train(
     rivals = _rivals(pinned, target, ranks)
     given = next((rival for rival in rivals if rival.method == (stored or {}).get("method")), stand_in(rivals))
     log(check_serving(given, target))
-    if warning := why_no_drafter_helps(Serving(given.engine).costs(target.identity.fingerprint)):
+    if warning := why_no_drafter_helps(Serving(given.first_engine).costs(target.identity.fingerprint)):
         warn(warning)
     chosen = _leading(target, ranks, lambda: choose_defaults(given, target, ranks.size, stored)) | targets.defaults
     recipe = with_defaults(given, chosen)
     chat = ChatFormat(target.tokenizer, recipe.chat, recipe.data.max_length)
-    survey = ranks.on_main(lambda: survey_data(recipe, chat, target.lm.context_length, target.lm.vocab_size))
+    survey = ranks.on_main(lambda: _survey(recipe, chat, target, folder, earlier))
     digests = {"target": target.identity.fingerprint, "data": survey.content}
     if earlier:
         ranks.on_main(lambda: earlier.check_content(digests))
@@ -142,7 +147,9 @@ def _train(
     with ExitStack() as teaching:
         generator, budget = _prepare(recipe, targets, survey, ranks, started, teaching)
         store = generator.store
-        ranks.on_main(lambda: claim.enter_context(folder.claimed(digests, _as_stored(recipe, folder, chosen))))
+        ranks.on_main(
+            lambda: claim.enter_context(folder.claimed(digests, _as_stored(recipe, folder, chosen), survey.logs))
+        )
         ranks.on_main(lambda: store.teacher.hold_to(folder.path, is_resumed=folder.has_checkpoint()))
         published, written = ranks.on_main(folder.progress)
         if not (published or written):
@@ -157,6 +164,16 @@ def _train(
             train_on_corpus(recipe, store, folder, ranks, budget.training_ends if budget else None, callbacks)
             _release_memory(target)
     return survey, budget
+
+
+def _survey(recipe: Recipe, chat: ChatFormat, target: Target, folder: RunFolder, earlier: RunFolder | None) -> Survey:
+    """Once a run on logs has its corpus, it never reads them again, since they may have been rotated away."""
+    is_resumed = folder.defaults() is not None
+    logs = folder.logs() if is_resumed else earlier.logs() if earlier else None
+    if is_resumed and logs and folder.has_its_data():
+        lengths = [0] if folder.finished else Corpus(folder.corpus).training.lengths
+        return Survey(None, len(lengths), fmean(lengths), content_digest(recipe, logs), logs=tuple(logs))
+    return survey_data(recipe, chat, target.lm.context_length, target.lm.vocab_size, logs)
 
 
 def _rivals(recipe: Recipe, target: Target, ranks: Ranks) -> list[Recipe]:
@@ -327,7 +344,7 @@ def _measure(target: Target, folder: RunFolder, survey: Survey, budget: TimeBudg
     sampling = evaluation_sampling(pair, {})
     recipe = folder.recipe.with_unset(folder.stored_defaults())
     # A served target cannot be timed here, so its speedup is always a prediction for the engine that serves it.
-    engine = recipe.engine or (USUAL_ENGINE if recipe.teacher.endpoints else None)
+    engine = recipe.first_engine or (USUAL_ENGINE if recipe.teacher.endpoints else None)
     deadline, serving = budget.ends if budget else None, Serving(engine)
     procedure = Procedure(
         deadline=deadline, training=_account(folder, survey), serving=serving, skipped=folder.skipped()
@@ -335,6 +352,11 @@ def _measure(target: Target, folder: RunFolder, survey: Survey, budget: TimeBudg
     with closing(teacher_for(recipe, target, pair.drafter.taps if pair.drafter else ())) as teacher:
         if teacher.is_remote:
             pair, procedure = replayed_on(teacher, pair, procedure)
+        if recipe.max_context:
+            until, cache = budget.contexts_end() if budget else None, recipe.data.cache_dir
+            local = teacher if teacher.is_remote else LocalTeacher(pair.target)  # which has any adapter
+            found = by_context(pair, local, rows, sampling, recipe.max_context, until, cache)
+            procedure = replace(procedure, by_context=found)
         return measure(pair, str(folder.path), rows, sampling, procedure, folder.path, "wandb" in recipe.train.trackers)
 
 

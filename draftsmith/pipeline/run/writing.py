@@ -5,7 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import count, islice, repeat
+from itertools import chain, count, islice, repeat
 from typing import Any
 
 from draftsmith.data.counts import Counts, listed, skipped_rows
@@ -14,6 +14,7 @@ from draftsmith.data.source import Reader, mix, skipped_in_reading
 from draftsmith.distill.generator import DataGenerator
 from draftsmith.distill.heldout import HeldOut
 from draftsmith.distill.jobs import Job, run_jobs
+from draftsmith.distill.long_examples import joined, to_join
 from draftsmith.distill.teacher import Writer
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import Damage
@@ -23,7 +24,7 @@ from draftsmith.pipeline.run.folder import RunFolder
 from draftsmith.pipeline.run.parts import Merged, write_part
 from draftsmith.progress import progress_bar
 from draftsmith.timesheet import spent_on
-from draftsmith.train.batches.corpus import Shard
+from draftsmith.train.batches.corpus import Arrays, Shard
 from draftsmith.train.distributed.ranks import Ranks
 from draftsmith.train.recipe import Recipe
 
@@ -101,7 +102,15 @@ class CorpusWriter:
             )
         copied = self.recipe.data.answers == "dataset"
         counts.report(f"{'Regenerate them with a larger' if copied else 'Raise'} data.max_new_tokens.")
-        self.folder.save_corpus(merged.training(), merged.validation(), self._skipped(lost))
+        training = chain(merged.training(), self._long_examples(merged))
+        self.folder.save_corpus(training, merged.validation(), self._skipped(lost))
+
+    def _long_examples(self, merged: Merged) -> Iterator[Arrays]:
+        if self.recipe.max_context:
+            generator = self.generator
+            context = min(self.recipe.max_context, generator.max_length, generator.target.context_length or 2**31)
+            short = merged.training(to_join(merged.lengths, context, self.recipe.data.long_share))
+            yield from joined(short, generator.chat, generator.target.eos_ids, context)
 
     def _skipped(self, lost: dict[int, str]) -> dict[str, Any]:
         """Count the skipped rows, ignoring any that a replica took beyond the row at which the run ends."""

@@ -18,6 +18,7 @@ from draftsmith.heads.batch import Batch
 from draftsmith.models.model import Features
 from draftsmith.train.batches.corpus import Examples
 from draftsmith.train.batches.packing import Packer
+from draftsmith.train.batches.reach import within_reach
 from draftsmith.train.distributed.ranks import Ranks
 
 # A rank with no example of its own still runs a pass on this one, or the others would wait forever for its gradients.
@@ -48,6 +49,7 @@ class Feed:
     ) -> None:
         self.examples, self.store, self.ranks, self.padded = examples, store, ranks, padded
         self.taps, self.anchor_share = drafter.taps, drafter.anchor_share
+        self.reach = drafter.reach
         self.packer = Packer.of(examples.lengths, examples.supervised, row_tokens, self.anchor_share, padded)
         self._waited = self._worked = 0.0  # These are the seconds spent waiting for a remote teacher, and on steps.
 
@@ -85,6 +87,8 @@ class Feed:
         with self._waiting():
             features = self.ranks.together(get) if self.store.teacher.is_remote else get()
         examples = [self.store.supervised(example) for example in row.examples]
+        if self.reach and not self.padded:  # A padded row takes the same time however little it holds.
+            examples, features = within_reach(examples, features, self.reach)
         return Batch.pack(examples, features, self.anchor_share, seed, self.packer.shape if self.padded else None)
 
     def bottleneck(self) -> str | None:
