@@ -77,7 +77,7 @@ test-speculators: install $(SPECULATORS)
 
 # The exports in real engines, on loopback. docs/export.md says how to point it at them.
 test-engines: install
-	@test -n "$$VLLM$$VLLM_PYTHON$$LLAMA_SERVER" || { echo "Set VLLM, VLLM_PYTHON or LLAMA_SERVER." >&2; exit 2; }
+	@test -n "$$VLLM$$VLLM_WITH_TRITON$$VLLM_PYTHON$$LLAMA_SERVER" || { echo "Set VLLM, VLLM_PYTHON or LLAMA_SERVER." >&2; exit 2; }
 	$(BIN)/python -m pytest tests/consumers/test_engines.py tests/consumers/test_vllm.py tests/consumers/test_vllm_teacher.py
 
 lint: install

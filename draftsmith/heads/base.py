@@ -211,8 +211,9 @@ class LayerOptions(HeadOptions):
     rope_parameters: dict[str, Any] | None = Field(default=None, description=f"As in a Llama config. {_AS_THE_TARGET}")
     sliding_window: PositiveInt | None = Field(
         default=None,
-        description="A query sees only this many positions, its own included, which keeps long contexts cheap and hides "
-        "unrelated earlier turns. For a longer `max_context` it is 512, or 2,048 on GPUs, if the engines can run that.",
+        description="A query sees only this many positions, its own included, which keeps long contexts cheap and "
+        "hides unrelated earlier turns. For a longer `max_context` it is 512, or 2,048 on GPUs, if the run's engines "
+        "can serve that.",
     )
 
     def require_window(self, least: int, name: str) -> None:

@@ -45,11 +45,15 @@ def engine(decoder, metrics, on_request=lambda _: None):
             return 200, {"data": [{"id": "served"}]}
         if path == "/metrics":
             return 200, "\n".join(metrics(answers)).encode()
+        if path == "/server_info":
+            return 200, {"speculative_num_draft_tokens": LENGTH + 1}
         on_request(json.loads(body))
         with lock:
             result = decoder.generate(json.loads(body)["prompt"], max_new_tokens=json.loads(body)["max_tokens"])
         answers.append(result.stats)
-        return 200, {"usage": {"completion_tokens": len(result.token_ids)}}
+        timings = {"draft_n": result.stats.drafted, "draft_n_accepted": result.stats.accepted}
+        timings |= dict.fromkeys(["prompt_n", "prompt_ms", "predicted_n", "predicted_ms"], 1)
+        return 200, {"usage": {"completion_tokens": len(result.token_ids)}, "timings": timings}
 
     return serving(answer)
 
@@ -92,6 +96,37 @@ def test_a_request_uses_the_engine_s_names_for_its_settings(metrics, name, run, 
         run(*command, "--endpoint", url, "--repetition-penalty", 1.25)
     prompts = [request for request in requests if "timings_per_token" not in request]
     assert [[key for key, value in request.items() if value == 1.25] for request in prompts] == [[name]] * 6
+
+
+@pytest.mark.parametrize("metrics", [vllm, sglang, llama_cpp])
+def test_settings_that_are_off_are_sent_as_off(metrics, run, command, decoder):
+    """A new SGLang server has no metric yet, and each engine has defaults of its own."""
+    requests = []
+    with engine(decoder, metrics, requests.append) as url:
+        run(*command, "--endpoint", url)
+    assert (requests[0]["top_k"], requests[0]["min_p"], requests[0]["top_p"]) == (-1, 0, 1)
+    if metrics is llama_cpp:
+        assert requests[0]["repeat_last_n"] == len(requests[0]["prompt"]) + 12
+        assert requests[0]["samplers"].index("temperature") < requests[0]["samplers"].index("top_p")
+
+
+def without_counters(_):
+    return ["llamacpp:prompt_tokens_total 5"]
+
+
+def with_six_digits(answers):
+    return [f"{name} {3e8 + int(count):g}" for name, count in map(str.split, llama_cpp(answers))]
+
+
+def before_its_gauge_is_set(answers):
+    return sglang(answers)[:1]
+
+
+@pytest.mark.parametrize("metrics", [without_counters, with_six_digits, before_its_gauge_is_set])
+def test_counts_are_exact_where_the_counters_are_not(metrics, run, command, decoder):
+    with engine(decoder, metrics) as url:
+        found = json.loads(run(*command, "--endpoint", url, "--json")[1])
+    assert (found["served"]["rounds"], found["served"]["num_speculative_tokens"]) == (found["rounds"], LENGTH)
 
 
 def test_a_server_without_a_drafter_is_named(run, command, decoder):
