@@ -18,7 +18,7 @@ FEWEST_REQUESTS, ENOUGH_REQUESTS = 5, 20  # for any verdict, and for one that ne
 BROKEN_SHARE = 0.1  # of the recorded gain, τ − 1
 _SMALLEST_FALL, _LARGEST_FALL = 0.15, 0.75  # of that gain
 # These many standard errors are allowed. The traffic's is looked at again and again, and the recorded figure's once.
-_TRAFFIC_ERRORS, _RECORDED_ERRORS = 3.0, 2.33
+_TRAFFIC_ERRORS, _RECORDED_ERRORS = 3.5, 2.8
 _USUAL_SPREAD = 0.5  # the standard deviation of one request's gain, as a share of the mean, if none was recorded
 
 

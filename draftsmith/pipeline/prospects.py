@@ -29,6 +29,7 @@ class Prospects:
         target, heads = load_shape(name), {}
         for method in (method for method in auto_order() if method in HEADS and method in ENGINES[engine].methods):
             try:
+                HEADS[method].check_target(target)
                 head = _largest_head(HEADS[method], target, engine)
                 obstacle = Design(method, head.options, False, target).obstacle(engine)
             except DraftsmithError as reason:
@@ -53,7 +54,8 @@ class Prospects:
 
 
 def _largest_head(kind: type[Head], target: Target, engine: str) -> Head:
-    chosen = {**kind.gpu_sizes[0].options, **kind.options_for_engines(target), **ENGINES[engine].turned_off(kind.name)}
+    largest = kind.gpu_sizes[0].options if kind.gpu_sizes else {}
+    chosen = {**largest, **kind.options_for_engines(target), **ENGINES[engine].turned_off(kind.name)}
     if "mask_token_id" in kind.Options.model_fields:  # Any will do, and choosing one would need the tokenizer.
         chosen["mask_token_id"] = 0
     if issubclass(kind.Options, LayerOptions):

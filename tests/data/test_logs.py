@@ -199,7 +199,7 @@ def test_settings_and_a_cut_are_kept_and_read_back(rows):
     request = REQUEST | {"temperature": 0.6, "max_tokens": 2, "chat_template_kwargs": {"enable_thinking": False}}
     response = {"choices": [{"message": SAID, "finish_reason": "length"}]}
     (row,) = rows({"request": request, "response": response | {"usage": {"prompt_tokens": 9, "completion_tokens": 2}}})
-    assert (row.logged, row.template_args) == (Logged(0.6, 2, 9, 2), {"enable_thinking": False})
+    assert (row.logged, row.template_args) == (Logged(0.6, 2, 9, 2, model="m"), {"enable_thinking": False})
     assert row.messages[1] == SAID | {"finish_reason": "length"}
     assert rows(row.to_json()) == [row]
 

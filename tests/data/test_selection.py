@@ -30,7 +30,7 @@ def test_rows_are_chosen_by_a_field_of_the_request_or_by_its_path(tmp_path):
     assert texts(f"{log},where=model:support-8b") == ["a", "c"]
     assert texts(f"{log},where=request.model:llama3:8b") == ["b"]
     assert texts(f"{log},where=model:support-8b,where=team:7") == texts(f"{log},where=model:support-8b,team:7") == ["a"]
-    with pytest.raises(DraftsmithError, match=r"No row .* model:support-8b: 2, model:llama3:8b: 1"):
+    with pytest.raises(DraftsmithError, match=r"No row .*model:support-8b: 2, model:llama3:8b: 1"):
         texts(f"{log},where=model:support")
     with pytest.raises(DraftsmithError, match="is not FIELD:VALUE"):
         texts(f"{log},where=support-8b")

@@ -11,16 +11,36 @@ from draftsmith.pipeline.refresh import refreshing
 from tests import tiny
 from tests.data.test_selection import NOON, request
 
-LEARNS = {"train.steps": 60, "train.batch_tokens": 512, "data.max_length": 64, "data.validation_prompts": 2}
+LEARNS = {
+    "train.steps": 40,
+    "train.learning_rate": 0.02,
+    "train.batch_tokens": 512,
+    "data.max_length": 64,
+    "data.validation_prompts": 2,
+}
 UNLEARNS = LEARNS | {"train.steps": 3, "train.learning_rate": 1.0, "train.warmup_steps": 0}
 
 
+def predictable(folder, noise=0.0):
+    """A target whose next token depends mostly on the last one, which a head learns in a few steps."""
+    return tiny.build(folder, noise=noise, initializer_range=0.02, eos_token_id=tiny.VOCABULARY, num_hidden_layers=8)
+
+
 @pytest.fixture(scope="module")
-def first(llama, prompts, tmp_path_factory):
+def first(prompts, tmp_path_factory):
     """A head that has hardly been trained."""
     folder = tmp_path_factory.mktemp("first")
     keys = {"data__sources": prompts, "data__cache_dir": str(folder / "cache"), "drafter__prime": False}
-    train_drafter(tiny.recipe(llama, folder / "run", method="eagle3", train__steps=1, data__max_new_tokens=16, **keys))
+    train_drafter(
+        tiny.recipe(
+            predictable(folder / "target"),
+            folder / "run",
+            method="eagle3",
+            train__steps=1,
+            data__max_new_tokens=16,
+            **keys,
+        )
+    )
     return folder / "run"
 
 
@@ -85,7 +105,8 @@ def test_a_refresh_that_makes_it_worse_is_not_promoted_or_tried_again(service):
     assert "nothing new" in refresh_drafter("gone", **service, recipe=UNLEARNS).message
 
 
-def test_after_a_rollback_it_starts_from_the_link_and_another_target_makes_all_traffic_new(service, near_copy):
+def test_after_a_rollback_it_starts_from_the_link_and_another_target_makes_all_traffic_new(service, tmp_path):
+    near_copy = predictable(tmp_path / "fine-tuned", noise=0.001)
     (link := service["out"] / "current").unlink()
     link.symlink_to("generations/0000/drafter")
     assert "nothing new" in refresh_drafter("gone", **service).message
