@@ -45,7 +45,7 @@ def monitor(
 
 
 def _line(found: "Interval") -> str:
-    parts = ["no drafts" if found.running else "idle"]
+    parts = ["no drafts" if found.running or all(one["state"] == "down" for one in found.replicas.values()) else "idle"]
     if length := found.mean_accepted_length:
         parts = [f"τ {length:.2f} in {found.rounds:,} rounds"]
         parts += [f"recorded {found.expected:.2f}"] if found.expected else []

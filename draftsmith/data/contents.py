@@ -3,12 +3,20 @@
 These functions expect a source that a `Reader` has already opened without an error.
 """
 
+from contextlib import suppress
 from pathlib import Path
 
 from draftsmith.data.digests import sha256_of_files
 from draftsmith.data.readers import hub
 from draftsmith.data.readers.arrow import open_parquet, open_saved
-from draftsmith.data.readers.containers import data_files, is_parquet, is_saved_dataset, may_be_data, open_records
+from draftsmith.data.readers.containers import (
+    Unfinished,
+    data_files,
+    is_parquet,
+    is_saved_dataset,
+    may_be_data,
+    open_records,
+)
 from draftsmith.data.source import Source
 from draftsmith.errors import DraftsmithError, first_line
 
@@ -55,7 +63,8 @@ def _files(path: Path, source: Source) -> list[Path]:
 def _text_records(files: list[Path], source: Source) -> float:
     count, before = 0, 0
     for file in files:
-        with open_records(file, source.encoding, source.columns) as (text, records):
+        # A file that is cut off is the reader's to report.
+        with suppress(Unfinished), open_records(file, source.encoding, source.columns) as (text, records):
             for _ in records:
                 count, read = count + 1, before + text.raw.tell()
                 if count >= SAMPLED_RECORDS or read >= SAMPLED_BYTES:

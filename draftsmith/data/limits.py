@@ -1,7 +1,9 @@
-"""The limits on a row's size, and the two exceptions with which a row is rejected."""
+"""The limits on a row's size, and the exceptions with which a row is rejected."""
 
 from collections.abc import Sequence
 from typing import Any
+
+from draftsmith.errors import DraftsmithError
 
 MAX_ROW_CHARACTERS = 32_000_000  # about eight million tokens
 MAX_DEPTH = 64
@@ -21,6 +23,10 @@ class BrokenRow(Exception):
 
 class CutOff(BrokenRow):
     """The file ends within a row's only line. In a log, that row is still being written."""
+
+
+class NothingSelected(DraftsmithError):
+    """A source is empty, or its filters leave no row. For a log that may simply mean that nothing has happened."""
 
 
 def check_depth(value: Any) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from draftsmith.data.counts import skipped_rows
-from draftsmith.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, CutOff, UnusableRow
+from draftsmith.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, CutOff, NothingSelected, UnusableRow
 from draftsmith.data.readers import hub
 from draftsmith.data.readers.containers import is_on_hub, records
 from draftsmith.data.readers.in_memory import NAME, dataset_records
@@ -41,10 +41,6 @@ _SETTINGS = {
     "max_completion_tokens",
     "usage",
 }
-
-
-class NothingSelected(DraftsmithError):
-    """A source is empty, or its filters leave no row. For a log that may simply mean that nothing has happened."""
 
 
 class Source(Schema):
@@ -164,6 +160,7 @@ class Reader:
         self.shape, self.rows, self.skipped, self.first_skipped = None, 0, Counter(), {}
         self.selection, self.census = Selection(source.where, source.since, source.until), Census()
         shapes: dict[str, None] = {}
+        undecided: list[tuple[str, BrokenRow]] = []  # Until a row has been read, it is not known whether this is a log.
         for origin, record in self._records():
             try:
                 if isinstance(record, BrokenRow):
@@ -172,11 +169,10 @@ class Reader:
                     continue
                 shape, row = self._read(record, origin)
             except BrokenRow as problem:
-                is_half_written = isinstance(problem, CutOff) and self.is_log
-                if source.on_broken == "stop" and not is_half_written:
-                    remedy = " To skip such rows, add on_broken=skip after the path." * bool(self.rows)
-                    raise DraftsmithError(f"{origin}: {problem}.{remedy}") from None
-                self._skip(_HALF_WRITTEN if is_half_written else "broken", origin)
+                if isinstance(problem, CutOff) and not self.rows:
+                    undecided.append((origin, problem))
+                else:
+                    self._reject(origin, problem)
                 continue
             except UnusableRow as reason:
                 self._skip(str(reason), origin)
@@ -187,6 +183,8 @@ class Reader:
             self.rows += 1
             self.census.add(row.logged)
             yield row
+        for origin, cut_off in undecided:
+            self._reject(origin, cut_off)
         if not self.rows and self.selection.left_out:
             raise NothingSelected(
                 f"No row of {source.path} is left by where=, since= and until=. They leave out "
@@ -246,6 +244,13 @@ class Reader:
         except UnicodeEncodeError:
             raise UnusableRow("half of a Unicode surrogate pair") from None
         return shape, row
+
+    def _reject(self, origin: str, problem: BrokenRow) -> None:
+        is_half_written = isinstance(problem, CutOff) and self.is_log
+        if self.source.on_broken == "stop" and not is_half_written:
+            remedy = " To skip such rows, add on_broken=skip after the path." * bool(self.rows)
+            raise DraftsmithError(f"{origin}: {problem}.{remedy}") from None
+        self._skip(_HALF_WRITTEN if is_half_written else "broken", origin)
 
     def _skip(self, reason: str, origin: str) -> None:
         if reason not in self.skipped and len(self.skipped) >= _MAX_REASONS:

@@ -1,9 +1,10 @@
 """Unrelated earlier turns, which put a prompt deep into a long conversation."""
 
+import time
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import count
+from itertools import count, takewhile
 
 from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.chat.turns import first_question
@@ -15,8 +16,11 @@ _TOKENS_OF_A_TURN = 200  # This is a guess, which decides only how many turns ar
 _MOST_AT_ONCE = 64
 
 
-def write_earlier_turns(generator: DataGenerator, tokens: int) -> list[Message]:
-    """Have the target ask and answer questions, until they take `tokens` in a prompt or it writes no more."""
+def write_earlier_turns(generator: DataGenerator, tokens: int, deadline: float | None = None) -> list[Message]:
+    """Have the target ask and answer questions, until they take `tokens` in a prompt or it writes no more.
+
+    It also stops at the first answer that ends after the `deadline`.
+    """
     chat, indices, turns = generator.chat, count(), list[Message]()
 
     def turn(index: int) -> Job[tuple[int, list[Message]]]:
@@ -28,11 +32,18 @@ def write_earlier_turns(generator: DataGenerator, tokens: int) -> list[Message]:
         return index, [*row.messages, chat.message(written[:start], written[start:]) | {"weight": 0}]
 
     writer = generator.store.teacher.writer(_MOST_AT_ONCE, generator.taps)
-    while (missing := tokens - _length(chat, turns)) > 0:
+
+    def is_in_time(_: object = None) -> bool:
+        return deadline is None or time.monotonic() < deadline
+
+    while (missing := tokens - _length(chat, turns)) > 0 and is_in_time():
         jobs = [turn(next(indices)) for _ in range(min(_MOST_AT_ONCE, 2 + missing // _TOKENS_OF_A_TURN))]
-        if not (more := [message for _, pair in sorted(run_jobs(writer, jobs)) for message in pair]):
+        written = sorted(takewhile(is_in_time, run_jobs(writer, jobs)))
+        if not (more := [message for _, pair in written for message in pair]):
             break
         turns += more
+    for unfinished in writer.generations():
+        writer.remove(unfinished)
     return turns
 
 

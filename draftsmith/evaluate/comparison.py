@@ -4,10 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+import numpy as np
+
+from draftsmith.data.chat.format import ChatFormat
+from draftsmith.data.chat.template import ChatOptions, TemplateRefusal
 from draftsmith.data.rows import Row
+from draftsmith.data.source import evenly_spaced
 from draftsmith.decode.model_pair import ModelPair
 from draftsmith.decode.sequence import Generation
 from draftsmith.distill.teacher import Teacher, Writer
+from draftsmith.distill.turns import asked_first
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Case, Cases
 from draftsmith.evaluate.figures import loops
@@ -20,7 +26,8 @@ from draftsmith.evaluate.prediction.engine_chain import UnknownCosts, engine_cos
 from draftsmith.evaluate.replay import Replayer, chain_length, greedy_chain
 from draftsmith.evaluate.result_parts import Paired
 from draftsmith.evaluate.trial import PLAIN, Trial
-from draftsmith.formats.seen import trained_on
+from draftsmith.formats.folder import DrafterFolder
+from draftsmith.formats.seen import prompts_of
 from draftsmith.options.decoding import Sampling
 from draftsmith.progress import warn
 
@@ -67,10 +74,16 @@ def compare(
     serving: Serving | None = None,
     turns: int | None = None,
     deadline: float | None = None,
+    limit: int | None = None,
 ) -> Comparison:
     """The answers are written in the first drafter's chat format. With `serving`, speedups are predicted too."""
     target, drafters = teacher.target, [pair.drafter for pair in pairs if pair.drafter]
-    unseen, length = _unseen(pairs, teacher, rows, sampling), min(map(chain_length, drafters))
+    tests = [seen_by(pair.folder, target.tokenizer) for pair in pairs if pair.folder]
+    if not (candidates := [row for row in rows if not any(is_seen(row) for is_seen in tests)]):
+        raise AllSeen("The drafters have trained on every one of these prompts. Give others with --data.")
+    unseen, length = evenly_spaced(candidates, limit), min(map(chain_length, drafters))
+    # Rows that open alike, such as the requests of one conversation, are one piece of evidence.
+    openings = np.unique([row.content_key() for row in unseen], return_inverse=True)[1]
     slots = min(_BATCH, len(unseen))
     engines: dict[str, Writer] = {PLAIN: teacher.writer(slots, taps_of(pairs))}
     for side, drafter in zip(SIDES, drafters, strict=True):
@@ -83,7 +96,7 @@ def compare(
 
     def on(indices: Sequence[int]) -> Paired:
         a, b = (counts_of([trial.answers[side][at] for at in indices]) for side in SIDES)
-        return paired(a, b, [cases[at].row for at in indices])
+        return paired(a, b, [openings[cases[at].row] for at in indices])
 
     def grouped(key: Callable[[Case], str], order: Sequence[int]) -> dict[str, Paired]:
         labels = dict.fromkeys(key(cases[at]) for at in order)
@@ -95,7 +108,7 @@ def compare(
         target=target.identity.id,
         length=length,
         **on(kept),
-        trained_on=len(rows) - len(unseen),
+        trained_on=len(rows) - len(candidates),
         looping=len(cases) - len(kept),
         by_category=grouped(lambda case: case.category, kept),
         by_context_length=grouped(context_label, sorted(kept, key=lambda at: len(cases[at].request.prompt))),
@@ -103,17 +116,21 @@ def compare(
     )
 
 
-def _unseen(pairs: Sequence[ModelPair], teacher: Teacher, rows: Sequence[Row], sampling: Sampling) -> list[Row]:
-    seen = set()
-    for pair in pairs:  # Each recorded its prompts in its own chat format.
-        cases = Cases(teacher.target, pair.chat, rows, sampling, turns=1).pending
-        found = trained_on(pair.folder, [case.request.prompt for case in cases])
-        if found is None and pair.folder:
-            warn(f"{pair.folder.name} does not record its training prompts, so those cannot be left out.")
-        seen |= {case.row for case, is_seen in zip(cases, found or (), strict=False) if is_seen}
-    if len(seen) == len(rows):
-        raise AllSeen("The drafters have trained on every one of these prompts. Give others with --data.")
-    return [row for index, row in enumerate(rows) if index not in seen]
+def seen_by(folder: DrafterFolder, tokenizer: Any) -> Callable[[Row], bool]:
+    """Return a test of whether the drafter trained on a row's first prompt, rendered as it was for that training."""
+    if not (recorded := prompts_of(folder)):
+        warn(f"{folder.name} does not record its training prompts, so those cannot be left out.")
+        return lambda _: False
+    (is_known, days), options = recorded, folder.config.chat if folder.config else ChatOptions()
+    chats = [ChatFormat(tokenizer, options, date=day) for day in days] or [ChatFormat(tokenizer, options)]
+
+    def is_seen(row: Row) -> bool:
+        try:
+            return any(is_known(asked_first(chat, row)) for chat in chats)
+        except TemplateRefusal:
+            return False
+
+    return is_seen
 
 
 def _speedups(

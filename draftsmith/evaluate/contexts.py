@@ -38,11 +38,19 @@ class Conversation:
 
     @classmethod
     def written(
-        cls, store: Store, chat: ChatFormat, sampling: Sampling, taps: Sequence[int], tokens: int, slots: int = PROMPTS
+        cls,
+        store: Store,
+        chat: ChatFormat,
+        sampling: Sampling,
+        taps: Sequence[int],
+        tokens: int,
+        slots: int = PROMPTS,
+        deadline: float | None = None,
     ) -> "Conversation":
         """The turns take about `tokens`, and are written as the answers that follow them will be."""
         answering = Sampling(temperature=sampling.temperature, max_new_tokens=min(256, max(8, tokens // 8)), seed=0)
-        turns = write_earlier_turns(DataGenerator(store, chat, answering, max(64, tokens // 2), steered=True), tokens)
+        generator = DataGenerator(store, chat, answering, max(64, tokens // 2), steered=True)
+        turns = write_earlier_turns(generator, tokens, deadline)
         return cls(store.teacher.writer(slots, taps), chat, turns)
 
     def answers(
@@ -83,6 +91,8 @@ def by_context(
     kept = [at for at in lengths if lengths[at] <= context // 2][:PROMPTS]
     points: list[dict[str, Any]] = []
     found = {"max_context": max_context, "length": chain_length(drafter), "points": points, "not_measured": None}
+    if not (teacher.is_remote or target.lm.has_layers):
+        return found | {"not_measured": "that takes the target's hidden states. Give --endpoint a served teacher"}
     if not kept:
         return found | {"not_measured": "no held-out prompt is a question that leaves room for earlier turns"}
     if deadline and time.monotonic() >= deadline:
@@ -90,7 +100,8 @@ def by_context(
 
     log(f"Measuring acceptance at contexts of up to {context:,} tokens.")
     room = context - answer_tokens - max(map(lengths.__getitem__, kept)) - 1
-    conversation = Conversation.written(Store(teacher, cache, keeps_features=False), chat, sampling, drafter.taps, room)
+    store = Store(teacher, cache, keeps_features=False)
+    conversation = Conversation.written(store, chat, sampling, drafter.taps, room, deadline=deadline)
     replayer = Replayer(target, drafter, greedy_chain(chain_length(drafter)), PROMPTS)
     for share in (share for share in _SHARES if share in (0, 1) or share * room >= _FEWEST_EARLIER_TOKENS):
         groups = conversation.answers([asked[at] for at in kept], int(share * room), sampling, deadline)
@@ -99,6 +110,8 @@ def by_context(
             break
         points.append(_point(answers))
     points.sort(key=lambda point: point["prompt_tokens"])
+    if not found["not_measured"] and first_turns(chat, conversation.turns, room)[1] < room / 2:
+        found["not_measured"] = "the target wrote too few earlier turns"
     if context < max_context and not found["not_measured"]:
         found["not_measured"] = f"the target's context holds only {context:,}"
     return found

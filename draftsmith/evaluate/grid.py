@@ -12,6 +12,7 @@ from pydantic import Field, NonNegativeFloat
 
 from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.prediction.cost_model import best_of, monotone
+from draftsmith.evaluate.results import RESULTS
 from draftsmith.files import read_versioned, write_json
 from draftsmith.options.decoding import BatchSize, DraftSize
 from draftsmith.schema import Schema
@@ -119,6 +120,8 @@ class Sweep:
         if engine := self.fixed.get("engine"):
             export = [result["drafter"], "--target", result["target"], "--format", engine]
             export += ["--num-speculative-tokens", str(result["num_speculative_tokens"])]
+            if self.fixed["hardware"] and (Path(result["drafter"]) / RESULTS).is_file():  # It decides the GPUs too.
+                export += ["--hardware", self.fixed["hardware"]]
             return shlex.join(export) if speed(result) > 1 else "none"
         settings = self.fixed["flags"] | cell_of(result).model_dump() | {"target": result["target"]}
         words = [settings.pop("drafter"), "--lookup" if result["lookup"] else "--no-lookup"]

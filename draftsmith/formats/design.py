@@ -34,6 +34,9 @@ class Design:
         for refusal in refusals:
             if reason := refusal.reason(self):
                 is_avoided = name in ENGINES and refusal.option in FORMATS[name].turned_off(self.method)
+                if refusal.option == "sliding_window" and name not in ENGINES:
+                    return f"{reason}, which `train --set drafter.sliding_window=null` turns off"
+                is_avoided |= refusal.option == "sliding_window"  # A run chooses one only if its engines can serve it.
                 return reason + f", which `train --engine {name}` turns off unless you set it" * is_avoided
         return None
 

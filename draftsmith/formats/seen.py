@@ -1,8 +1,9 @@
 """Digests of the prompts that a drafter was trained on, so that measuring on one can be warned of."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
 from itertools import pairwise
 from pathlib import Path
 
@@ -18,6 +19,7 @@ SEEN = "training-prompts.json"
 @dataclass(frozen=True)
 class _Seen:
     digests: list[str]
+    days: list[str] = field(default_factory=list)  # Templates that print the date were given these.
 
 
 def _keys(tokens: list[int], ends: Iterable[int]) -> Iterator[str]:
@@ -30,26 +32,38 @@ def _keys(tokens: list[int], ends: Iterable[int]) -> Iterator[str]:
         yield closed.hexdigest()[:12]
 
 
-def _read(folder: str | Path | None) -> set[str] | None:
+def _read(folder: str | Path | None) -> _Seen | None:
     file = Path(folder or "") / SEEN
-    return set(read_record(file, FORMAT_VERSION, _Seen).digests) if folder and file.is_file() else None
+    return read_record(file, FORMAT_VERSION, _Seen) if folder and file.is_file() else None
 
 
-def save_seen(folder: Path, examples: Iterable[tuple[np.ndarray, np.ndarray]], started_from: str | None) -> None:
+def save_seen(
+    folder: Path, examples: Iterable[tuple[np.ndarray, np.ndarray]], started_from: str | None, day: datetime
+) -> None:
     """An example is its tokens and its mask. Whatever precedes one of its answers is a prompt."""
-    keys = _read(started_from) or set()
+    earlier = _read(started_from) or _Seen([])
+    keys = set(earlier.digests)
     for tokens, mask in examples:
         starts = np.flatnonzero(np.diff(mask.astype(np.int8), prepend=0) == 1).tolist()
         keys.update(_keys(tokens[: max(starts, default=0)].tolist(), starts))
-    write_record(folder / SEEN, FORMAT_VERSION, _Seen(sorted(keys)))
+    write_record(folder / SEEN, FORMAT_VERSION, _Seen(sorted(keys), sorted({*earlier.days, day.isoformat()})))
 
 
 def seen_in_training(folder: DrafterFolder | None, prompts: Sequence[Sequence[int]]) -> int | None:
     """How many of the prompts the drafter was trained on, or None if it does not say."""
-    seen = trained_on(folder, prompts)
-    return None if seen is None else sum(seen)
+    if (seen := _read(folder.path if folder else None)) is None:
+        return None
+    keys = set(seen.digests)
+    return sum(_key(prompt) in keys for prompt in prompts)
 
 
-def trained_on(folder: DrafterFolder | None, prompts: Sequence[Sequence[int]]) -> list[bool] | None:
-    keys = _read(folder.path if folder else None)
-    return None if keys is None else [next(_keys(list(prompt), [len(prompt)])) in keys for prompt in prompts]
+def prompts_of(folder: DrafterFolder) -> tuple[Callable[[Sequence[int]], bool], list[datetime]] | None:
+    """Return a test of whether the drafter trained on a prompt, and the days for which its prompts were rendered."""
+    if (seen := _read(folder.path)) is None:
+        return None
+    keys = set(seen.digests)
+    return lambda prompt: _key(prompt) in keys, list(map(datetime.fromisoformat, seen.days))
+
+
+def _key(prompt: Sequence[int]) -> str:
+    return next(_keys(list(prompt), [len(prompt)]))

@@ -28,39 +28,38 @@ class Activity:
 
 @dataclass(frozen=True)
 class Reading:
-    state: Literal["up", "restarted", "down"]
+    state: Literal["up", "restarted", "down", "without a drafter"]
     activity: Activity = field(default_factory=Activity)
     running: int = 0  # requests, at the interval's end
 
 
 class Replica:
-    """The first reading must succeed, since a failure then is more likely a wrong address than an outage."""
-
     def __init__(self, url: str) -> None:
         self.endpoint = Endpoint(url, "", ChatOptions(), connections=1, retries=0)
-        try:
-            if not (engine := engine_behind(metrics := self.endpoint.metrics(_PATIENCE))):
-                raise no_counters(self.endpoint)
-            self.engine, self._last = engine, engine.counters(metrics)
-            if engine.counts_from_the_start and not self._last.has_drafter:
-                raise no_counters(self.endpoint)
-        except BaseException:
-            self.close()
-            raise
+        self._last: Counters | None = None
+        self.problem: DraftsmithError | None = None  # why the latest reading was of no use
 
     def close(self) -> None:
         self.endpoint.close()
 
     def read(self) -> Reading:
-        """Return what happened since the last reading that succeeded."""
+        """Return what happened since the last reading that succeeded. The first one counts nothing."""
         try:
-            after = self.engine.counters(self.endpoint.metrics(_PATIENCE))
-        except (DraftsmithError, RowRefused):
+            engine = engine_behind(metrics := self.endpoint.metrics(_PATIENCE))
+        except (DraftsmithError, RowRefused) as error:
+            self.problem = DraftsmithError(str(error))
             return Reading("down")
-        if not after.sums:  # A proxy answers for a server that is starting.
+        self.problem = None
+        if not engine:  # A proxy may answer for a server that is starting.
+            self.problem = no_counters(self.endpoint)
             return Reading("down")
-        has_restarted = after.follows_restart(self._last)
-        before, self._last = Counters.parse("", "") if has_restarted else self._last, after
+        after, nothing = engine.counters(metrics), Counters.parse("", "")
+        running = after.sums[engine.running_gauge]
+        if engine.counts_from_the_start and not after.has_drafter:
+            self.problem = no_counters(self.endpoint)
+            return Reading("without a drafter", running=running)
+        has_restarted = self._last is not None and after.follows_restart(self._last)
+        before, self._last = nothing if has_restarted else self._last or after, after
         by_position = after.accepted_by_position - before.accepted_by_position
-        activity = Activity(self.engine.draft_counts(before, after), by_position, len(after.accepted_by_position))
-        return Reading("restarted" if has_restarted else "up", activity, after.sums[self.engine.running_gauge])
+        activity = Activity(engine.draft_counts(before, after), by_position, len(after.accepted_by_position))
+        return Reading("restarted" if has_restarted else "up", activity, running)

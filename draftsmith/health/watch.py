@@ -19,7 +19,7 @@ _CAUSES = {
     "temperature, another system prompt or thinking mode, structured output, much longer contexts, or a target that "
     "was fine-tuned or quantized since. `draftsmith refresh` trains on recent logs.",
     "broken": "Acceptance is near zero, which is a broken deployment and not a drift. The likely causes are another "
-    "model or tokenizer than the drafter's target, an engine older than `export` names, the wrong method or folder in "
+    "model or tokenizer than the drafter's target, an engine older than `export` names, a wrong or missing drafter in "
     "its command, or weights that a live update dropped. `draftsmith eval --endpoint` compares it with our decoder.",
 }
 
@@ -53,19 +53,22 @@ class Watch:
 
     def __init__(self, expectation: Expectation | None) -> None:
         self.expectation = expectation
-        self._per_request = expectation.rounds_per_request if expectation else _USUAL_ROUNDS
         self._recent: dict[str | None, deque[Activity]] = {}
+
+    @property
+    def _per_request(self) -> float:
+        return self.expectation.rounds_per_request if self.expectation else _USUAL_ROUNDS
 
     def judge(self, readings: Mapping[str, Reading]) -> Interval:
         total, replicas = sum((reading.activity for reading in readings.values()), Activity()), {}
         for name, reading in readings.items():
-            if reading.state == "restarted":  # It may run another drafter now.
-                self._recent.pop(name, None)
+            # Its earlier rounds no longer say what is being served.
+            if reading.state != "up" and self._recent.pop(name, None):
                 self._recent.pop(None, None)
             counts = reading.activity.counts
             replicas[name] = {
                 "state": reading.state,
-                "verdict": self._verdict(name, reading.activity),
+                "verdict": "broken" if reading.state == "without a drafter" else self._verdict(name, reading.activity),
                 "rounds": counts.drafts,
                 "mean_accepted_length": 1 + counts.accepted / counts.drafts if counts.drafts else None,
             }
@@ -75,6 +78,7 @@ class Watch:
 
         rounds, running = total.counts.drafts, sum(reading.running for reading in readings.values())
         known, length = self.expectation if rounds else None, total.counts.drafted / max(1, rounds)
+        serving = sum(reading.state != "down" for reading in readings.values())
         return Interval(
             time=time.time(),
             rounds=rounds,
@@ -83,7 +87,7 @@ class Watch:
             cumulative_acceptance=[total.accepted_by_position[at] / rounds for at in range(total.longest) if rounds],
             running=running,
             expected=1 + _expected_gain(known, total) if known else None,
-            break_even=known.break_even(running / len(readings), length) if known else None,
+            break_even=known.break_even(running / serving, length) if known else None,
             verdict=verdict,
             causes=_CAUSES.get(verdict),
             replicas=replicas,

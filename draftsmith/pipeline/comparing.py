@@ -21,6 +21,7 @@ from draftsmith.pipeline.measured_target import target_to_measure, teacher_at
 from draftsmith.progress import warning_once
 
 _SELF_WRITTEN = 24
+_SPARE = 8  # This many rows are read for each that is wanted, since those that were trained on are left out.
 
 
 @warning_once()
@@ -61,7 +62,9 @@ def compare_drafters(
         raise DraftsmithError("--shared-dir is where a teacher writes hidden states. Name the teacher with --endpoint.")
 
     folders = [DrafterFolder.open(name, given.loading.trust_remote_code) for name in names]
-    asked = (row for name in (names if data is None else names[:1]) for row in own_rows(name, data, limit))
+    asked = (
+        row for name in (names if data is None else names[:1]) for row in own_rows(name, data, limit and _SPARE * limit)
+    )
     rows = list(asked) if data is not None else list({row.content_key(): row for row in asked}.values())
     measured = target_to_measure(fspath(target) if target else None, folders[0], given.loading, endpoint is not None)
     pairs = load_both(measured, folders, given.loading)
@@ -73,7 +76,7 @@ def compare_drafters(
         )
     with closing(teacher):
         rows = rows or self_written(pairs[0], limit or _SELF_WRITTEN, teacher)
-        return compare(pairs, teacher, rows, evaluation_sampling(pairs[0], given.sampling), serving, turns)
+        return compare(pairs, teacher, rows, evaluation_sampling(pairs[0], given.sampling), serving, turns, limit=limit)
 
 
 def load_both(target: Any, folders: Sequence[DrafterFolder], loading: Loading) -> list[ModelPair]:

@@ -163,7 +163,9 @@ def _evaluate(
         pair = replace(pair, speculation=greedy_chain(length, lookup=not pair.drafter))
         if not pair.target.lm.has_layers:
             evaluation = counted_by_the_engine(pair, name, cases, served, procedure.skipped or {})
-            return _published(replace(evaluation, recorded=procedure.recorded), None, folder, wandb)
+            return _published(
+                replace(evaluation, recorded=procedure.recorded, by_context=procedure.by_context), None, folder, wandb
+            )
         procedure = replace(procedure, timed=False, turns=1, served=served)
     elif quick:
         procedure = replace(procedure, deadline=time.monotonic() + _QUICK_SECONDS)

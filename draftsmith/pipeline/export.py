@@ -155,12 +155,12 @@ def export_loaded(
     threshold = deployment["by_concurrency"][0]["min_probability"] if deployment and predicts and not length else 0.0
     schedule = deployment["schedule"] if deployment and predicts and not length else []
     length, place = _draft_length(drafter, deployment, length), repo or str(folder)
+    base, adapter, rank = _base_and_adapter(target, config.target.id, is_public=repo is not None)
     engine, lengths = ENGINES[format_.engine] if format_.engine else None, {}
-    if engine and drafter.layout in engine.scheduled_layouts:
+    if engine and drafter.layout in engine.scheduled_layouts and (engine.schedules_adapters or not adapter):
         # An engine reserves room for the longest draft, so a load that is named keeps its own length as the limit.
         lengths = capped(schedule, length if serving.batch_size else None)
         length = max(lengths.values(), default=length)
-    base, adapter, rank = _base_and_adapter(target, config.target.id, is_public=repo is not None)
     contents = Contents(
         drafter,
         publishable_config(config) if repo else config,
@@ -184,7 +184,11 @@ def export_loaded(
     )
     command = format_.command(contents, launch)
     oldest = f"{engine.title} {engine.oldest_release(contents)}" if engine else None
-    advice = [f"It needs {oldest} or later.", *_on_loads(schedule, contents), *engine.advice(launch)] if engine else []
+    advice = (
+        [f"It needs {oldest} or later.", *_on_loads(schedule, contents), *engine.advice(contents, launch)]
+        if engine
+        else []
+    )
     for sentence in advice:
         log(sentence)
 

@@ -33,7 +33,9 @@ def monitor_drafter(
     urls = [endpoint] if isinstance(endpoint, str) else list(dict.fromkeys(endpoint))
     if not urls or not all(number is None or 0 < number < math.inf for number in (interval, seconds)):
         raise DraftsmithError("Name a server with --endpoint. --interval and --for take seconds, above 0.")
-    return _intervals(Watch(_expectation(drafter_name(drafter))), urls, interval or USUAL_INTERVAL, seconds or math.inf)
+    return _intervals(
+        name := drafter_name(drafter), Watch(_expectation(name)), urls, interval or USUAL_INTERVAL, seconds or math.inf
+    )
 
 
 def _expectation(name: str) -> Expectation | None:
@@ -48,12 +50,20 @@ def _expectation(name: str) -> Expectation | None:
     return found
 
 
-def _intervals(watch: Watch, urls: Sequence[str], interval: float, seconds: float) -> Iterator[Interval]:
+def _intervals(name: str, watch: Watch, urls: Sequence[str], interval: float, seconds: float) -> Iterator[Interval]:
     with ExitStack() as stack:
         replicas = [stack.enter_context(closing(Replica(url))) for url in urls]
+        for replica in replicas:
+            replica.read()
+        problems = [replica.problem for replica in replicas if replica.problem]
+        if len(problems) == len(replicas):  # At the start, that is more likely a wrong address than an outage.
+            raise problems[0]
         due = time.monotonic()
         end = due + seconds
         while due < end:
             due = min(end, max(due + interval, time.monotonic()))
             time.sleep(max(0.0, due - time.monotonic()))
-            yield watch.judge({replica.endpoint.name: replica.read() for replica in replicas})
+            readings = {replica.endpoint.name: replica.read() for replica in replicas}
+            if any(reading.state == "restarted" for reading in readings.values()):  # It may serve a newer generation.
+                watch.expectation = _expectation(name)
+            yield watch.judge(readings)

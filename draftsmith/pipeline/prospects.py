@@ -1,6 +1,6 @@
 """What each method could gain for a target, before any drafter exists. It needs only the target's config."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,6 +14,7 @@ from draftsmith.heads.base import SIZE_OPTIONS, Head, LayerOptions, default_voca
 from draftsmith.models.loading.outer_layers import load_shape
 from draftsmith.models.loading.target import Target
 from draftsmith.models.sizes import Sizes
+from draftsmith.pipeline.planning.context import GPU_WINDOW
 from draftsmith.pipeline.run.choosing import auto_order
 from draftsmith.progress import log
 
@@ -25,7 +26,7 @@ class Prospects:
 
     @classmethod
     def of(cls, name: str, engine: str, hardware: str) -> "Prospects":
-        """Each head that the engine serves has the size that a long run on GPUs would give it."""
+        """Each head that the engine serves has the size and the window that a long run on GPUs would give it."""
         target, heads = load_shape(name), {}
         for method in (method for method in auto_order() if method in HEADS and method in ENGINES[engine].methods):
             try:
@@ -37,7 +38,9 @@ class Prospects:
             if obstacle:
                 log(f"{method} is left out for {ENGINES[engine].title}: {obstacle}.")
             else:
-                heads[method] = Roofline.of_loaded(head, target.lm), head.max_depth
+                windowed = head.options.model_copy(update={"sliding_window": GPU_WINDOW})
+                window = None if Design(method, windowed, False).obstacle(engine) else GPU_WINDOW
+                heads[method] = replace(Roofline.of_loaded(head, target.lm), window=window), head.max_depth
         if not heads:
             raise DraftsmithError(f"{ENGINES[engine].title} serves no head for {name}. Try another --engine.")
         machine = Machine.parse(hardware).holding(work := next(iter(heads.values()))[0].target)

@@ -205,10 +205,10 @@ class _Bench:
         given = self.options | without_none({"temperature": cell.temperature, "top_p": cell.top_p})
         sampling, slots = evaluation_sampling(pair, given), min(cell.batch_size, len(self.rows))
         cases, plain, predicted = Cases(target, pair.chat, self.rows, sampling, turns=1), None, None
-        basis = {}
+        in_its_engine: dict[str, Any] = {}
         if self.serving and (length := cell.num_speculative_tokens):
             at_load, recordings = replace(self.serving, batch_size=cell.batch_size), self._recordings(target, cases)
-            answers, predicted, basis["basis"] = in_engine(pair, at_load, recordings, length)
+            answers, in_its_engine = in_engine(pair, at_load, recordings, length)
         elif timed:
             engines = {
                 PLAIN: Engine(target, slots=slots),
@@ -227,7 +227,7 @@ class _Bench:
             "target": target.identity.id,
             "lookup": lookup,
             "predicted_speedup": predicted,
-            **basis,
+            **in_its_engine,
         }
         known |= {
             "by_prompt": list(map(list, counts_of(answers))),

@@ -137,7 +137,8 @@ def sweep_table(sweep: Sweep) -> Table:
         [
             result["drafter"],
             (f"tree {result['tree_size']}" if result["tree_size"] else f"chain {result['num_speculative_tokens']}")
-            + (" + lookup" if result["lookup"] else ""),
+            + (" + lookup" if result["lookup"] else "")
+            + ", sampled" * result.get("sampled_drafts", False),
             *(str(result[key] if result[key] is not None else "") for key in ("temperature", "top_p", "batch_size")),
             f"{result['mean_accepted_length']:.2f}",
             f"{result['acceptance_rate']:.0%}",

@@ -25,6 +25,12 @@ def verdict(results: Evaluation) -> str:
         )
         if served.get("alone"):
             return theirs
+        if sampled := results.chain and results.chain.get("sampled"):
+            ours = with_interval(sampled["mean_accepted_length"], sampled["intervals"]["mean_accepted_length"])
+            return (
+                f"{theirs} On other answers, Draftsmith predicts {ours} if it samples its drafts, and "
+                f"{results.mean_accepted_length:.2f} if it drafts greedily."
+            )
         return (
             f"{theirs} Draftsmith's decoder makes {results.mean_accepted_length:.2f}, in {results.rounds:,}."
             + " The engine stops a draft where the drafter is unsure, and so makes fewer."

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 import pytest
 
 from draftsmith import DraftsmithError, Recipe
+from draftsmith.data.contents import estimate_records
 from draftsmith.data.records.traffic import Traffic
 from draftsmith.data.source import Reader, Source
 from tests import tiny
@@ -80,8 +81,8 @@ def test_broken_rows_stop_the_reading_unless_they_are_to_be_skipped(tmp_path):
         good[1][:30],
         b'{"request": [1,',
         good[1],
-        b"oops",
-        b"7",
+        b"[2026-03-01 10:00] INFO restart",
+        b"2026-03-01 10:00 INFO ready",
         good[2].replace(b'"c"', b'"\xe9"'),
         good[2],
     ]
@@ -97,8 +98,20 @@ def test_a_folder_s_rotated_files_are_read_and_its_text_logs_are_not(tmp_path):
         tiny.write_rows(tmp_path / name, [request(text)])
     (tmp_path / "gateway.log-20260301.gz").write_bytes(gzip.compress(json.dumps(request("d")).encode()))
     (tmp_path / "error.log").write_text("INFO started\n")
+    (tmp_path / "app.log").write_text('{"level": "info", "text": "started"}\n')
     (tmp_path / "new.jsonl").touch()
-    assert sorted(texts(tmp_path)) == list("abcd")
+    (tmp_path / "a-fresh.jsonl").write_text('{"request": {"mess')
+    (tmp_path / "requests.jsonl.2.gz").write_bytes(gzip.compress(json.dumps(request("e")).encode())[:-20])
+    assert sorted(texts(tmp_path)) == list("abcd") and estimate_records(Source(path=str(tmp_path))) > 0
+
+
+def test_a_rotation_during_a_pass_neither_repeats_nor_loses_a_file(tmp_path):
+    for name, text in {"r.jsonl": "a", "r.jsonl.1": "b"}.items():
+        tiny.write_rows(tmp_path / name, [request(text)])
+    first = next(rows := iter(Reader(Source(path=str(tmp_path)))))
+    (tmp_path / "r.jsonl.1").rename(tmp_path / "r.jsonl.2")
+    (tmp_path / "r.jsonl").rename(tmp_path / "r.jsonl.1")
+    assert [row.messages[0]["content"] for row in (first, *rows)] == ["a", "b"]
 
 
 def test_inspect_shows_the_models_the_dates_and_structured_output(run, tmp_path):

@@ -5,8 +5,19 @@ import json
 import numpy as np
 import pytest
 
-from draftsmith import DraftsmithError, compare_drafters, evaluate_drafter, export_drafter, sweep_drafters
+from draftsmith import (
+    DraftsmithError,
+    compare_drafters,
+    evaluate_drafter,
+    export_drafter,
+    sweep_drafters,
+    train_drafter,
+)
+from draftsmith.distill.store import Store
+from draftsmith.distill.teacher import LocalTeacher
 from draftsmith.evaluate.paired import paired
+from draftsmith.files import write_text
+from draftsmith.models.loading.target import load_target
 from tests import tiny
 
 
@@ -41,6 +52,20 @@ def test_prompts_that_either_trained_on_are_left_out(medusa, near_copy, llama, p
     assert (found.trained_on, found.prompts) == (3, 27)
     with pytest.raises(DraftsmithError, match="takes two drafters"):
         compare_drafters(medusa, "ngram")
+
+
+def test_they_are_left_out_on_a_later_day_too_if_the_template_prints_the_date(prompts, cache, tmp_path):
+    dated = tiny.byte_tokenizer("{{ strftime_now('%Y') }}" + tiny.CHATML)
+    target = load_target(tiny.build(tmp_path / "target", tokenizer=dated))
+    write_text(Store(LocalTeacher(target)).root / "date", "2020-01-01")
+    train_drafter(tiny.recipe(target.identity.id, tmp_path / "run", data__sources=prompts))
+    assert compare_drafters(tmp_path / "run", tmp_path / "run", data=prompts, max_new_tokens=4).trained_on == 12
+
+
+def test_a_repeated_prompt_is_one_piece_of_evidence(llama, near_copy, far_copy, tmp_path):
+    data = tiny.write_rows(tmp_path / "same.jsonl", [{"prompt": "ping"}] * 10)
+    found = compare_drafters(far_copy, near_copy, target=llama, data=data, max_new_tokens=16)
+    assert found.difference > 0 and (found.prompts, found.better) == (1, None)
 
 
 def test_a_sweep_pairs_later_drafters_with_the_first(llama, near_copy, far_copy, prompts, tmp_path):

@@ -14,6 +14,7 @@ from draftsmith.evaluate.results import Evaluation
 from draftsmith.formats.design import Design
 from draftsmith.formats.folder import DrafterFolder
 from draftsmith.heads.methods.eagle3 import Eagle3Options
+from draftsmith.models.loading.adapters import Lora, add_adapter
 from draftsmith.models.loading.target import load_target
 from draftsmith.pipeline.planning.plan import check_serving
 from tests import tiny
@@ -85,6 +86,13 @@ def test_sglang_gets_its_adaptive_file_and_room_for_the_load(sampling_run, tmp_p
     assert "--max-running-requests" not in words
     busy = export_drafter(sampling_run, format="sglang", out=tmp_path / "busy", batch_size=128)
     assert "--max-running-requests 128" in busy.command
+
+
+def test_sglang_gets_no_schedule_for_a_lora_target(sampling_run, deep, tmp_path):
+    add_adapter(tiny.stock(deep.identity.id), Lora(rank=2, modules=["v_proj"])).save_pretrained(tmp_path / "adapter")
+    flags = {"target": tmp_path / "adapter", "hardware": SLOW_ARITHMETIC}
+    command = export_drafter(sampling_run, format="sglang", out=tmp_path / "out", **flags).command
+    assert "--enable-lora" in command and "adaptive" not in command
 
 
 @pytest.mark.parametrize(

@@ -152,3 +152,17 @@ def test_a_fall_ends_with_status_1_and_its_likely_causes(run, drafter):
 @pytest.mark.parametrize("page", [None, ["vllm:num_requests_running 0.0"], ["up 1"]])
 def test_a_server_that_has_no_drafter_or_is_not_there_is_a_mistake(page, run, drafter):
     assert watched(run, drafter, [page, page])[0] == 2
+
+
+def test_a_server_that_comes_back_without_its_drafter_is_broken_and_one_that_is_shut_down_is_not(run, drafter):
+    rng = np.random.default_rng(1)
+    start, broken = vllm(Activity(), 1), vllm(traffic(rng, 30, 0.01), 1)
+    assert watched(run, drafter, [start, None, ["vllm:num_requests_running 2.0"]])[0] == 1
+    status, printed, _ = watched(run, drafter, [start, broken, None])
+    assert status == 0 and [line.split()[1] for line in printed.splitlines()] == ["broken", "unknown"]
+
+
+def test_a_replica_that_is_down_at_the_start_is_only_reported(run, drafter):
+    with serving(lambda *_: (503, b"")) as down:
+        status, printed, _ = watched(run, drafter, [vllm(Activity(), 1)] * 2, "--endpoint", down)
+    assert status == 0 and f"{down} down" in printed

@@ -137,3 +137,20 @@ def test_a_second_refresh_and_a_foreign_folder_are_refused(service, first):
         refresh_drafter(first, **service)
     with pytest.raises(DraftsmithError, match="no refresh wrote"):
         refresh_drafter(first, **service | {"out": first})
+
+
+def test_the_first_drafter_s_own_target_may_be_gone(prompts, tmp_path):
+    train_drafter(tiny.recipe(predictable(tmp_path / "old"), tmp_path / "run", method="eagle3", data__sources=prompts))
+    (tmp_path / "old").rename(tmp_path / "new")
+    service = {"data": write_logs(tmp_path / "logs", range(40)), "out": tmp_path / "out", "minutes": 30}
+    done = refresh_drafter(tmp_path / "run", **service, target=tmp_path / "new", recipe=LEARNS)
+    assert done.generation.on_newest["prompts"] and (done.current / "config.json").is_file()
+
+
+def test_data_that_cannot_be_trained_on_is_not_kept_for_the_next_refresh(service):
+    write_logs(service["data"], range(100, 140), "later.jsonl")
+    for _ in "first", "second":
+        with pytest.raises(DraftsmithError, match="distinct prompts that fit"):
+            refresh_drafter("gone", **service, recipe={"data.max_length": 8})
+    (service["data"] / "later.jsonl").unlink()
+    assert "nothing new" in refresh_drafter("gone", **service, recipe={"data.max_length": 8}).message

@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from datetime import datetime
 
 import pytest
 from datasets import Dataset, concatenate_datasets
@@ -69,6 +70,6 @@ def test_a_corpus_without_examples_or_without_one_of_its_shards_is_refused(tmp_p
 
 
 def test_the_prompt_of_every_turn_is_recorded_as_seen_by_its_version_1_digest(tmp_path):
-    save_seen(tmp_path, map(arrays_of, EXAMPLES), None)
+    save_seen(tmp_path, map(arrays_of, EXAMPLES), None, datetime(2026, 1, 1))
     prompts = [each.tokens[:end] for each in EXAMPLES for end in (2, -1)]
     assert json.loads((tmp_path / SEEN).read_text())["digests"] == sorted(digest(list(each))[:12] for each in prompts)

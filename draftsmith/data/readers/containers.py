@@ -5,23 +5,30 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 
+from draftsmith.data.limits import CutOff, NothingSelected
 from draftsmith.data.readers.arrow import parquet_records, saved_records
 from draftsmith.data.readers.csvfile import csv_records, find_header
 from draftsmith.data.readers.hub import HUB_ID, hub_records
 from draftsmith.data.readers.jsonfile import json_records
 from draftsmith.data.readers.textfile import Record, TextFile, open_text
-from draftsmith.data.records.shapes import Columns, has_shape
+from draftsmith.data.records.shapes import Columns, has_shape, is_log
 from draftsmith.errors import DraftsmithError
 
 _JSON, _TABLE = (".jsonl", ".json", ".ndjson"), (".csv", ".tsv")
 _SUFFIXES = (*_JSON, *_TABLE, ".parquet", ".txt")
 _FORMATS = "JSONL, JSON, CSV, TSV, Parquet or plain text"
 _NOT_DATA = re.compile(r"\.|__MACOSX$|(readme|license|dataset_infos?)(\.|$)", re.IGNORECASE)
-_ROTATION = r"(?:(?<=\.jsonl)|(?<=\.ndjson)|(?<=\.log))[.-]\d[\d_-]*$"
+_ROTATION = r"(?:(?<=\.jsonl)|(?<=\.json)|(?<=\.ndjson)|(?<=\.log))[.-]\d[\dtz_:-]*$"
+_SAMPLED_RECORDS = 20
 _DAMAGE = OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)*\{\s*"|\s*\[\s*"')
+
+
+class Unfinished(DraftsmithError):
+    """A compressed file ends too early."""
 
 
 def records(
@@ -38,7 +45,7 @@ def records(
         elif is_saved_dataset(path):
             yield from saved_records(path, split)
         elif path.is_dir():
-            for file in filter(Path.exists, data_files(path, split)):  # A log may be rotated away before its turn.
+            for file in _each_once(path, split):
                 yield from _file_records(file, encoding, columns)
         elif split:
             raise DraftsmithError(f"{name} is one file and has no splits. Leave out split={split}.")
@@ -48,6 +55,15 @@ def records(
             yield from _file_records(path, encoding, columns)
     except OSError as error:
         raise DraftsmithError(f"Cannot read {name}: {error}.") from None
+
+
+def _each_once(folder: Path, split: str | None) -> Iterator[Path]:
+    """Logs may be renamed while they are read. So files are known by their inodes, and the folder is listed twice."""
+    taken = set()
+    for file in (file for _ in range(2) for file in data_files(folder, split) if file.exists()):
+        if (identity := ((status := file.stat()).st_dev, status.st_ino or file)) not in taken:
+            taken.add(identity)
+            yield file
 
 
 def is_on_hub(name: str) -> bool:
@@ -74,13 +90,14 @@ def _suffix(path: Path) -> str:
 
 
 def _holds_data(file: Path) -> bool:
-    """A `.log` file counts only if it holds JSON, since a program's messages often lie beside the data."""
+    """A `.log` file counts only if it holds requests, since a program's messages often lie beside the data."""
     if _suffix(file) != ".log":
         return _suffix(file) in _SUFFIXES
     try:
         with open_text(file, None) as text:
-            return bool(_STARTS_AS_JSON.match(text.preview()))
-    except _DAMAGE:
+            first = islice(json_records(text, Columns()), _SAMPLED_RECORDS)
+            return any(isinstance(record, dict) and is_log(record) for _, record in first)
+    except (*_DAMAGE, DraftsmithError):
         return False
 
 
@@ -103,7 +120,7 @@ def data_files(folder: Path, split: str | None) -> list[Path]:
         files = [file for file in files if file not in held_out]
     if not files:
         which = f" with {split!r} in its name" if split else ""
-        raise DraftsmithError(f"The folder {folder} has no data file{which}. Draftsmith reads {_FORMATS}.")
+        raise NothingSelected(f"The folder {folder} has no data file{which}. Draftsmith reads {_FORMATS}.")
     return files
 
 
@@ -111,8 +128,11 @@ def _file_records(path: Path, encoding: str | None, columns: Columns) -> Iterato
     if is_parquet(path):
         yield from parquet_records(path)
         return
-    with open_records(path, encoding, columns) as (_, found):
-        yield from found
+    try:
+        with open_records(path, encoding, columns) as (_, found):
+            yield from found
+    except Unfinished:  # A rotated log may still be being compressed.
+        yield str(path), CutOff("the file is cut off or damaged. Save or download it again")
 
 
 @contextmanager
@@ -120,6 +140,8 @@ def open_records(path: Path, encoding: str | None, columns: Columns) -> Iterator
     try:
         with open_text(path, encoding) as file:
             yield file, _text_records(file, columns)
+    except EOFError as error:
+        raise Unfinished(f"{path} is cut off or damaged ({error}). Save or download it again.") from None
     except _DAMAGE as error:
         raise DraftsmithError(f"{path} is cut off or damaged ({error}). Save or download it again.") from None
 

@@ -21,6 +21,7 @@ from draftsmith.data.records.shapes import Columns, has_shape, is_log
 _CHUNK = 1 << 16
 # These are skipped between rows: commas, the marks left by joining files, comments and Markdown fences.
 _GAP = re.compile(r"(?:[\s,\ufeff\x1a]+|(?://|#|```).*)++")
+_ARRAY = re.compile(r"\[(?![\w: .,+/-]+\] +\S)")  # It is not a stray line such as `[10:00] restarted`.
 _LONGEST_TOKEN = len(r"\ud83d\ude00")
 
 
@@ -82,7 +83,7 @@ class _Scanner:
         """
         in_array = False
         while character := self._skip_gap():
-            if character == ("]" if in_array else "["):
+            if character == "]" if in_array else _ARRAY.match(self._window, self._position):
                 in_array = not in_array
                 self._position += 1
             else:
@@ -122,6 +123,10 @@ class _Scanner:
             return line, error if isinstance(error, CutOff) else BrokenRow(problem)
         fault = self._file.undecoded(self._window[self._position : end])
         self._advance(end)
+        if not (
+            in_array or isinstance(value, dict | list | str | None)
+        ):  # It may be the date that a message begins with.
+            self._skip_line()
         return (line + fault[0], BrokenRow(fault[1])) if fault else (line, value)
 
     def _skip_line(self) -> None:

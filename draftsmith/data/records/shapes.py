@@ -33,6 +33,8 @@ _USUAL_NAMES = {
 }
 # A record needs one of these. The first that it has decides its shape.
 _MAIN_FIELDS = ("messages", "turns", "prompt", "input_ids", "text")
+# Without what such a column holds, the question would make no sense.
+_MEDIA_COLUMNS = "image", "images", "video", "videos", "audio", "audios"
 _IGNORED_LABEL = -100
 _RENDERED = re.compile(r"<[|｜]\w+[|｜]>|\[INST\]|<start_of_turn>")
 
@@ -101,6 +103,8 @@ def to_row(record: dict[str, Any], columns: Columns, roles: Mapping[str, str], o
     """The name of the record's shape, and its row."""
     found = columns.match(column for column, value in record.items() if value is not None)
     fields = {field: record[column] for field, column in found.items()}
+    if any(_plain(name) in _MEDIA_COLUMNS and name not in found.values() and record[name] for name in record):
+        raise UnusableRow("content that is not text")
     row = Row(category=as_text(fields.get("category")).strip() or None, origin=origin)
     main = next((field for field in _MAIN_FIELDS if field in fields), None)
     request = _request(record, main, found) or {}

@@ -23,20 +23,21 @@ class UnknownCosts(DraftsmithError):
 
 def in_engine(
     pair: ModelPair, serving: Serving, recordings: Sequence[Recording], length: int
-) -> tuple[list[Generation], float, str]:
-    """Return the answers as the engine's better rule drafts them, the predicted speedup, and what that rests on."""
+) -> tuple[list[Generation], dict[str, Any]]:
+    """Return the answers as the engine's better rule drafts them, and the keys of a sweep's result that say so."""
     target, drafter, folder = pair.target, pair.drafter, pair.folder
     assert drafter and folder
     answers = Replayer(target, drafter, greedy_chain(length), _SLOTS).replay(recordings)
-    chain = chain_counts(answers, {}, length, length)
+    chain, is_sampled = chain_counts(answers, {}, length, length), False
     if not recordings[0].request.sampling.greedy:
         drawn = SampledReplayer(target, drafter, length, _SLOTS).replay(recordings)
         sampled = chain_counts(drawn, {}, length, length)
-        if samples_drafts(serving.engine, folder.method, chain | {"sampled": sampled}):
+        if is_sampled := samples_drafts(serving.engine, folder.method, chain | {"sampled": sampled}):
             answers, chain = drawn, sampled
 
     costs, basis = engine_costs(pair, serving, answers, length)
-    return answers, chain["mean_accepted_length"] / CostModel.of(chain, costs).cost(length), basis
+    speedup = chain["mean_accepted_length"] / CostModel.of(chain, costs).cost(length)
+    return answers, {"predicted_speedup": speedup, "basis": basis, "sampled_drafts": is_sampled}
 
 
 def engine_costs(

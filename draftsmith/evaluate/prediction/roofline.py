@@ -75,6 +75,7 @@ class Roofline:
     target: Work
     drafter: Work
     block_size: int = 0  # of a drafter that makes its whole draft in one pass
+    window: int | None = None  # The drafter attends to no more of the context.
 
     @classmethod
     def of(cls, folder: DrafterFolder, source: str | LoadedModel, trust_remote_code: bool = False) -> Self:
@@ -95,12 +96,13 @@ class Roofline:
         if isinstance(drafter, DraftModel):
             return cls(Work.in_engine(lm), Work.in_engine(drafter.lm))
         assert isinstance(drafter, Head)
-        return cls(Work.in_engine(lm), Work.of_head(drafter, drafter.kv_shapes, lm), drafter.block_size)
+        return cls(Work.in_engine(lm), Work.of_head(drafter, drafter.kv_shapes, lm), drafter.block_size, drafter.window)
 
     def costs(self, machine: Machine, sequences: int, context: float, longest: int) -> dict[str, Any]:
         """Return the costs in plain steps, under the keys of measured ones."""
         passes = [machine.seconds(self.target, sequences, tokens, context) for tokens in range(1, longest + 2)]
-        step = machine.seconds(self.drafter, sequences, self.block_size or 1, context) / passes[0]
+        seen = min(context, self.window or context)
+        step = machine.seconds(self.drafter, sequences, self.block_size or 1, seen) / passes[0]
         return {
             "plain_step_seconds": passes[0],
             "verify": [seconds / passes[0] for seconds in passes],

@@ -52,6 +52,7 @@ class ServingEngine(Format):
     # layout as in `block.sliding_window`, or a feature of the command.
     releases: Mapping[str, Collection[str]]
     scheduled_layouts: tuple[Layout, ...] = ()  # For these it takes a draft length for each load.
+    schedules_adapters: bool = True  # whether it does so for a LoRA target too
     sampled_layouts: tuple[Layout, ...] = ()  # For these it can sample drafts and verify them as a block.
     serves_on_cpus: bool = False  # Otherwise a run on a CPU is taken to be bound for a GPU.
     stopping_flag: str | None = None  # that stops a draft where the drafter is unsure, if it has one
@@ -83,7 +84,7 @@ class ServingEngine(Format):
         adding = [release for release, added in self.releases.items() if needed & set(added)]
         return adding[-1] if adding else next(iter(self.releases))
 
-    def advice(self, launch: Launch) -> list[str]:
+    def advice(self, contents: Contents, launch: Launch) -> list[str]:
         """Return what else the user of its command should know."""
         return []
 

@@ -70,6 +70,7 @@ class Sglang(ServingEngine):
     metrics_prefix, metrics_advice = "sglang", "SGLang with --enable-metrics"
     running_gauge, counts_from_the_start = "num_running_reqs", False
     scheduled_layouts = "eagle", "eagle3", "mtp-module"
+    schedules_adapters = False
     sampled_layouts = *scheduled_layouts, "block"
     releases = MappingProxyType(
         {
@@ -129,7 +130,7 @@ class Sglang(ServingEngine):
         download = ["hf", "download", launch.place, _ADAPTIVE, "--local-dir", "."]
         return "\n".join(map(shlex.join, [download, words] if contents.schedule and launch.on_hub else [words]))
 
-    def advice(self, launch: Launch) -> list[str]:
+    def advice(self, contents: Contents, launch: Launch) -> list[str]:
         cap = (
             f"With a drafter, SGLang runs at most {_MOST_REQUESTS} requests at once. `export --batch-size` lifts that."
         )

@@ -85,5 +85,9 @@ class Vllm(ServingEngine):
             words += ["--max-lora-rank", str(rank)]
         return shlex.join(words)
 
+    def advice(self, contents: Contents, launch: Launch) -> list[str]:
+        still_runs = "A block drafter still runs at a length of 0, so a server that stays so busy is faster without it."
+        return [still_runs] * (contents.drafter.layout == "block" and 0 in contents.schedule.values())
+
 
 VLLM = Vllm()

@@ -8,12 +8,12 @@ from draftsmith.train.recipe import Data, Recipe
 
 # A short run cannot teach a head to ignore unrelated turns, so it sees few of them. The wider window is the one with
 # which other toolkits train on GPUs.
-_CPU_WINDOW, _GPU_WINDOW = 512, 2048
+_CPU_WINDOW, GPU_WINDOW = 512, 2048
 
 
 def for_its_context(recipe: Recipe, traffic: Traffic, on_gpu: bool) -> Recipe:
     """Set the context from logs, the room for long examples, and a window if the recipe's engines can run one."""
-    usual, window = Data().max_length, _GPU_WINDOW if on_gpu else _CPU_WINDOW
+    usual, window = Data().max_length, GPU_WINDOW if on_gpu else _CPU_WINDOW
     if (recipe.max_context or 0) > usual:
         recipe = recipe.with_unset({"data.max_length": recipe.max_context})
     elif (logged := (traffic.prompt_tokens or 0) + (traffic.answer_tokens or 0)) > usual:

@@ -155,7 +155,7 @@ def _estimate_rows(readers: Sequence[Reader]) -> int | None:
     for reader in readers:
         if (records := estimate_records(reader.source)) is None:
             return None
-        usable = reader.rows / (reader.rows + reader.skipped.total()) if reader.rows else 1
+        usable = reader.rows / (reader.rows + reader.skipped.total() + reader.selection.left_out) if reader.rows else 1
         rows_per_weight.append(records * usable / reader.source.weight)
     return round(min(rows_per_weight) * sum(reader.source.weight for reader in readers))
 
@@ -186,7 +186,8 @@ def expected_tokens(recipe: Recipe, survey: Survey, rates: Rates | None, ranks: 
         limits.append(survey.rows * survey.tokens_per_row)
     if recipe.minutes and rates:
         limits.append(recipe.minutes * 60 * ranks / (1 / rates.write + 1 / rates.train))
-    return round(min(limits)) if limits else None
+    with_long_examples = 1 + (recipe.data.long_share if recipe.max_context else 0)
+    return round(min(limits) * with_long_examples) if limits else None
 
 
 def free_disk_bytes(folder: Path) -> int:

@@ -13,14 +13,17 @@ from draftsmith.data.records.traffic import Traffic
 from draftsmith.data.rows import Row
 from draftsmith.data.source import Source
 from draftsmith.decode.model_pair import drafter_name
-from draftsmith.errors import DraftsmithError
-from draftsmith.evaluate.comparison import AllSeen, compare, taps_of
+from draftsmith.distill.endpoint import Unreachable
+from draftsmith.errors import DraftsmithError, TeacherLost
+from draftsmith.evaluate.comparison import AllSeen, compare, seen_by, taps_of
+from draftsmith.evaluate.figures import FEWEST_PROMPTS
 from draftsmith.evaluate.prediction.deployment import Serving
 from draftsmith.files import exclusive, output_path, remove
 from draftsmith.formats import USUAL_ENGINE
 from draftsmith.formats.design import Design
 from draftsmith.formats.folder import HELD_OUT, DrafterFolder
 from draftsmith.heads import HEADS
+from draftsmith.models.loading.checkpoint import load_tokenizer
 from draftsmith.models.loading.identity import digest, files_digest
 from draftsmith.pipeline.comparing import load_both
 from draftsmith.pipeline.evaluation import evaluation_sampling, own_rows
@@ -28,7 +31,7 @@ from draftsmith.pipeline.export import export_drafter
 from draftsmith.pipeline.planning.defaults import keys_from_logs
 from draftsmith.pipeline.refresh.service import CURRENT, EXPORT, Generation, Plan, Service
 from draftsmith.pipeline.refresh.traffic import (
-    FEWEST_PROMPTS,
+    FEWEST_NEW_PROMPTS,
     MOST_HELD_OUT,
     NewTraffic,
     in_turns,
@@ -39,7 +42,7 @@ from draftsmith.pipeline.refresh.traffic import (
 from draftsmith.pipeline.run.folder import RECIPE
 from draftsmith.pipeline.teachers import load_for, teacher_for
 from draftsmith.pipeline.training import run_recipe
-from draftsmith.progress import log, warning_once
+from draftsmith.progress import log, warn, warning_once
 from draftsmith.report.generations import write_generations_report
 from draftsmith.train.recipe import Recipe
 
@@ -48,6 +51,10 @@ _TRAINING_SHARE = 0.8  # of the minutes. The rest is for the comparisons and the
 _REMEMBERED, _TRAINING, _NEWEST = "remembered.jsonl", "training.jsonl", "newest.jsonl"
 _INHERITED = {"loading", "teacher", "engine", "max_context"}
 _OWN_KEYS = "target", "method", "minutes", "out", "init_from", "push", "data.sources", "data.test_source"
+
+
+class _TooLittle(Exception):
+    """The logs hold too little that is new. That is no mistake, and the message says what there is."""
 
 
 @dataclass(frozen=True)
@@ -102,12 +109,20 @@ def refresh_drafter(
         request = digest(parent.number, name, attempt.weights, minutes, repr(sources), repr(sorted(keys.items())))
         plan = service.plan(number)
         if not (plan and plan.request == request):
-            traffic, reason = _new_traffic(service, parent, attempt, sources)
-            if reason:
-                return Refresh(service.link, False, reason, history=service.generations())
-            plan = _plan(service, parent, attempt, traffic, request, keys | {"minutes": _TRAINING_SHARE * minutes})
+            try:
+                traffic = _new_traffic(service, parent, attempt, sources)
+                plan = _plan(service, parent, attempt, traffic, request, keys | {"minutes": _TRAINING_SHARE * minutes})
+            except _TooLittle as reason:
+                message = f"{reason} Generation {parent.number} stays in service."
+                return Refresh(service.link, False, message, history=service.generations())
         run = Recipe.parse(plan.recipe, "recipe")
-        run_recipe(run, started)
+        try:
+            run_recipe(run, started)
+        except DraftsmithError as error:
+            # Unless a server or the disk is to blame, the same data would fail again, so the next refresh reads anew.
+            if not (isinstance(error, TeacherLost | Unreachable) or isinstance(error.__cause__, OSError)):
+                remove(service.folder(number))
+            raise
         decided = _judged(service, parent, replace(attempt, rows=plan.rows), run, started + 60 * minutes)
         service.record(decided)
         decided = _settle(service, decided, keys)
@@ -155,20 +170,18 @@ def _adopt(service: Service, name: str, target: str | None, keys: Mapping[str, A
     service.record(Generation(number=0, target=own, weights=_weights(own), engine=engine, promoted=True))
 
 
-def _new_traffic(
-    service: Service, parent: Generation, attempt: Generation, sources: Sequence[Source]
-) -> tuple[NewTraffic, str | None]:
-    """Return the requests that the drafter in service has not been given, and any reason not to train on them."""
+def _new_traffic(service: Service, parent: Generation, attempt: Generation, sources: Sequence[Source]) -> NewTraffic:
+    """Return the requests that no refresh has given to the drafter in service."""
     generations, model = service.generations(), (attempt.target, attempt.weights)
     alike = [found.number for found in generations if (found.target, found.weights) == model]
     learnt = service.requests([number for number in service.ancestry(parent) if number in alike])
-    traffic, stays = NewTraffic.read(sources, learnt), f"Generation {parent.number} stays in service."
+    traffic = NewTraffic.read(sources, learnt)
     # What a generation that lost, or that was rolled back, was given is tried again only together with newer requests.
     if not set(traffic.digests) - service.requests(alike):
-        return traffic, f"There is nothing new in the logs. {stays}"
-    if traffic.prompts < FEWEST_PROMPTS:
-        return traffic, f"There are {traffic.prompts} new prompts, and a refresh needs {FEWEST_PROMPTS}. {stays}"
-    return traffic, None
+        raise _TooLittle("There is nothing new in the logs.")
+    if traffic.prompts < FEWEST_NEW_PROMPTS:
+        raise _TooLittle(f"There are {traffic.prompts} new prompts, and a refresh needs {FEWEST_NEW_PROMPTS}.")
+    return traffic
 
 
 def _plan(
@@ -177,7 +190,10 @@ def _plan(
     """Copy the run's data into the generation's folder, where logs that grow or rotate cannot disturb it."""
     folder, start = service.folder(attempt.number), service.drafter(parent.number)
     opened = DrafterFolder.open(str(start), bool(keys.get("loading.trust_remote_code")))
-    training, newest = traffic.split()
+    tokenizer = load_tokenizer(attempt.target, _settings(start, keys).loading.trust_remote_code)
+    training, newest = traffic.split(seen_by(opened, tokenizer))
+    if len(newest) < FEWEST_PROMPTS:
+        raise _TooLittle(f"There is nothing new to compare on: all but {len(newest)} of the prompts were trained on.")
     wanted = round(len(training) * EARLIER_SHARE / (1 - EARLIER_SHARE))
     earlier = in_turns((service.folder(number) / _REMEMBERED for number in service.ancestry(parent)), wanted)
 
@@ -239,10 +255,13 @@ def _settle(service: Service, generation: Generation, keys: Mapping[str, Any]) -
     if generation.promoted and generation.engine:
         remove(drafter / EXPORT)
         loading = _settings(drafter, keys).loading.model_dump(exclude_defaults=True)
-        done = export_drafter(
-            drafter, format=generation.engine, out=drafter / EXPORT, target=generation.target, **loading
-        )
-        command = done.command.replace(str(drafter), str(service.path / CURRENT))
+        try:
+            flags = {"format": generation.engine, "out": drafter / EXPORT, "target": generation.target, **loading}
+            command = export_drafter(drafter, **flags).command.replace(str(drafter), str(service.path / CURRENT))
+        except DraftsmithError as reason:
+            if generation.number:
+                raise
+            warn(f"The first drafter is kept without an export. {reason}")  # Its target may have been replaced.
     for copied in _TRAINING, _NEWEST, *[_REMEMBERED] * (not generation.promoted):
         remove(service.folder(generation.number) / copied)
     settled = service.settle(generation, command)

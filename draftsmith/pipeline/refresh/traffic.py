@@ -3,20 +3,21 @@
 import heapq
 import json
 import random
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, zip_longest
 from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
+from draftsmith.data.limits import NothingSelected
 from draftsmith.data.rows import Row
-from draftsmith.data.source import NothingSelected, Reader, Source
+from draftsmith.data.source import Reader, Source
 from draftsmith.files import atomic
 from draftsmith.progress import log
 from draftsmith.train.batches.corpus import MANIFEST, Corpus
 
-FEWEST_PROMPTS = 30  # of which a fifth are held out, so that a comparison has an interval
+FEWEST_NEW_PROMPTS = 30  # of which a fifth are held out, so that a comparison has an interval
 MOST_HELD_OUT, _HELD_OUT_SHARE = 48, 0.2
 _MOST_CHARACTERS = 1 << 30  # of the newest requests, that one refresh takes
 REMEMBERED_ROWS, _REMEMBERED_CHARACTERS = 4000, 1 << 28  # of each generation's traffic, for later ones
@@ -52,11 +53,11 @@ class NewTraffic:
     def prompts(self) -> int:
         return len({row.content_key() for row in self.rows})
 
-    def split(self) -> tuple[list[Row], list[Row]]:
-        """Return the rows to train on, and the newest, of which no other request shares an opening prompt."""
+    def split(self, is_seen: Callable[[Row], bool]) -> tuple[list[Row], list[Row]]:
+        """Return the rows to train on, and the newest whose opening prompt neither those nor earlier training have."""
         wanted, held_out = min(MOST_HELD_OUT, int(_HELD_OUT_SHARE * self.prompts)), dict[str, Row]()
         for row in reversed(self.rows):
-            if len(held_out) < wanted:
+            if len(held_out) < wanted and not is_seen(row):
                 held_out.setdefault(row.content_key(), row)
         return [row for row in self.rows if row.content_key() not in held_out], list(held_out.values())
 

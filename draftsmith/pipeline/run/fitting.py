@@ -77,7 +77,7 @@ def train_on_corpus(
 
     @spent_on("saving")
     def publish() -> None:
-        folder.publish(trained(), steps)
+        folder.publish(trained(), steps, store.first_day())
         log(f"Saved the drafter in {folder.path}.")
 
     ranks.on_main(publish)

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -253,7 +254,7 @@ class RunFolder:
             remove(self.corpus)
         remove(self.parts)
 
-    def publish(self, trainee: Trainee, steps: int) -> None:
+    def publish(self, trainee: Trainee, steps: int, day: datetime) -> None:
         """Move the drafter into the folder, with a recipe that repeats this run without a time limit.
 
         The config is moved last, because its presence marks the drafter as published.
@@ -270,7 +271,7 @@ class RunFolder:
         write_text(self.path / RECIPE, yaml.safe_dump(repeat, sort_keys=False, allow_unicode=True))
 
         training = Corpus(self.corpus).training
-        save_seen(self.path, map(training.arrays, range(len(training))), self.recipe.init_from)
+        save_seen(self.path, map(training.arrays, range(len(training))), self.recipe.init_from, day)
 
         staging = self.path / f"{PARTIAL}drafter"
         trainee.save(staging)

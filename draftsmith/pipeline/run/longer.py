@@ -14,7 +14,7 @@ from draftsmith.distill.served.teacher import SIGNATURE
 from draftsmith.evaluate.comparison import compare, taps_of
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.files import atomic, remove
-from draftsmith.formats.folder import CONFIG, RUN, DrafterFolder
+from draftsmith.formats.folder import CONFIG, HELD_OUT, RUN, DrafterFolder
 from draftsmith.heads import HEADS
 from draftsmith.models.loading.target import Target
 from draftsmith.pipeline.comparing import load_both
@@ -41,6 +41,8 @@ def further_recipe(folder: RunFolder, earlier: float) -> Recipe:
     method = stored.get("method", recipe.method)
     keys: dict[str, Any] = {"minutes": _SHARE * ((recipe.minutes or 0) - earlier), "push": None}
     keys |= {"out": str(folder.path / FURTHER), "init_from": str(_copy_of(folder.path, earlier))}
+    if folder.logs():  # Logs that have grown would hold out other prompts, and these would be trained on.
+        keys["data.test_source"] = {"path": str(_copy_of(folder.path, earlier) / HELD_OUT)}
     return (
         with_method(recipe, method)
         .with_unset(kept)

@@ -287,6 +287,8 @@ def _earlier_result(folder: RunFolder, digests: Mapping[str, str | None]) -> Eva
     if not folder.finished:
         return None
     log(f"{folder.path} already holds this run, finished.")
+    if folder.logs():
+        log("Its logs were not read again. `draftsmith refresh` trains on what is new in them.")
     return Evaluation.load(folder.path)
 
 
