@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from statistics import fmean
 from typing import Any
 
@@ -17,15 +18,20 @@ from draftsmith.distill.teacher import Teacher, Writer
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.figures import figures, loops
 from draftsmith.evaluate.replay import Recording, Replayer, chain_length, greedy_chain
-from draftsmith.evaluate.trial import decode_until
+from draftsmith.evaluate.trial import decode_until, is_replayable
 from draftsmith.options.decoding import Sampling
 from draftsmith.progress import log
 
 PROMPTS, ANSWER_TOKENS = 16, 96
-_SHARES = 0, 1, 1 / 4, 1 / 16  # of the room for earlier turns, in the order of their importance
+_BETWEEN = 1 / 4, 1 / 16  # These shares of the longest earlier turns are measured too, if there is time.
+_LONGEST_SHARE, _SHORTEST_ANSWER = 0.75, 24  # of the time for the longest context, and of an answer that it cuts
 _TOKENS_AT_ONCE = 131_072  # whose features are in memory
 _FEWEST_EARLIER_TOKENS = 256
 _TOO_LATE = "the run had too little time left. `draftsmith eval --max-context` takes the time for it"
+
+
+class _NotMeasured(Exception):
+    """Its message says why."""
 
 
 @dataclass(frozen=True)
@@ -56,15 +62,15 @@ class Conversation:
     def answers(
         self, rows: Sequence[Row], earlier_tokens: int, sampling: Sampling, deadline: float | None = None
     ) -> Iterator[list[Recording]]:
-        """Yield the answers in groups that fit in memory. They end early if the deadline passes."""
+        """Yield the answers in groups that fit in memory. At the deadline, the running ones are cut short."""
         turns, length = first_turns(self.chat, self.turns, earlier_tokens)
         cases = Cases(self.writer.target, self.chat, [after(turns, row) for row in rows], sampling, turns=1)
         while group := cases.take(max(1, _TOKENS_AT_ONCE // max(1, length))):
             requests = [replace(case.request, keep_features=True) for case in group]
-            written = decode_until(self.writer, requests, deadline)
-            if not all(answer.finish_reason for answer in written):
+            written = decode_until(self.writer, requests, deadline, _SHORTEST_ANSWER)
+            yield [Recording.of(answer, self.writer.taps) for answer in takewhile(is_replayable, written)]
+            if _is_past(deadline):
                 return
-            yield [Recording.of(answer, self.writer.taps) for answer in written]
 
 
 def by_context(
@@ -77,44 +83,58 @@ def by_context(
     cache: str | None = None,
 ) -> dict[str, Any]:
     """Return the part of the results that has the drafter's chain at several contexts, up to `max_context`."""
-    target, drafter, chat = teacher.target, pair.drafter, pair.chat
+    assert pair.drafter is not None
+    context, points, reason = min(max_context, teacher.target.context_length or max_context), [], None
+    try:
+        points = _points(pair, Store(teacher, cache, keeps_features=False), rows, sampling, context, deadline)
+        reason = f"the target's context holds only {context:,}" if context < max_context else None
+    except _NotMeasured as cause:
+        reason = str(cause)
+    return {"max_context": max_context, "length": chain_length(pair.drafter), "points": points, "not_measured": reason}
+
+
+def _points(
+    pair: ModelPair, store: Store, rows: Sequence[Row], sampling: Sampling, context: int, deadline: float | None
+) -> list[dict[str, Any]]:
+    target, drafter, chat = store.target, pair.drafter, pair.chat
     assert drafter is not None
-    context = min(max_context, target.context_length or max_context)
-    answer_tokens = min(sampling.max_new_tokens, ANSWER_TOKENS, context // 8)
-    sampling = sampling.model_copy(update={"max_new_tokens": answer_tokens})
-    asked = [row for row in rows if row.messages]
-    lengths = (
-        {case.row: len(case.request.prompt) for case in Cases(target, chat, asked, sampling, 1).pending}
-        if asked
-        else {}
-    )
-    kept = [at for at in lengths if lengths[at] <= context // 2][:PROMPTS]
-    points: list[dict[str, Any]] = []
-    found = {"max_context": max_context, "length": chain_length(drafter), "points": points, "not_measured": None}
-    if not (teacher.is_remote or target.lm.has_layers):
-        return found | {"not_measured": "that takes the target's hidden states. Give --endpoint a served teacher"}
-    if not kept:
-        return found | {"not_measured": "no held-out prompt is a question that leaves room for earlier turns"}
-    if deadline and time.monotonic() >= deadline:
-        return found | {"not_measured": _TOO_LATE}
+    if not (store.teacher.is_remote or target.lm.has_layers):
+        raise _NotMeasured("that takes the target's hidden states. Give --endpoint a served teacher")
+    sampling = sampling.model_copy(update={"max_new_tokens": min(sampling.max_new_tokens, ANSWER_TOKENS, context // 8)})
+    questions = [row for row in rows if row.messages]
+    cases = Cases(target, chat, questions, sampling, turns=1).pending if questions else []
+    if not (cases := [case for case in cases if len(case.request.prompt) <= context // 2][:PROMPTS]):
+        raise _NotMeasured("no held-out prompt is a question that leaves room for earlier turns")
+    if _is_past(deadline):
+        raise _NotMeasured(_TOO_LATE)
 
     log(f"Measuring acceptance at contexts of up to {context:,} tokens.")
-    room = context - answer_tokens - max(map(lengths.__getitem__, kept)) - 1
-    store = Store(teacher, cache, keeps_features=False)
+    room = context - sampling.max_new_tokens - max(len(case.request.prompt) for case in cases) - 1
     conversation = Conversation.written(store, chat, sampling, drafter.taps, room, deadline=deadline)
+    if _is_past(deadline) or first_turns(chat, conversation.turns, room)[1] < room / 2:
+        raise _NotMeasured(_TOO_LATE if _is_past(deadline) else "the target wrote too few earlier turns")
     replayer = Replayer(target, drafter, greedy_chain(chain_length(drafter)), PROMPTS)
-    for share in (share for share in _SHARES if share in (0, 1) or share * room >= _FEWEST_EARLIER_TOKENS):
-        groups = conversation.answers([asked[at] for at in kept], int(share * room), sampling, deadline)
-        if len(answers := [answer for group in groups for answer in replayer.replay(group)]) < len(kept):
-            found["not_measured"] = _TOO_LATE if len(points) < 2 else None
-            break
-        points.append(_point(answers))
-    points.sort(key=lambda point: point["prompt_tokens"])
-    if not found["not_measured"] and first_turns(chat, conversation.turns, room)[1] < room / 2:
-        found["not_measured"] = "the target wrote too few earlier turns"
-    if context < max_context and not found["not_measured"]:
-        found["not_measured"] = f"the target's context holds only {context:,}"
-    return found
+
+    def replayed(earlier: float, until: float | None = None) -> list[Generation]:
+        groups = conversation.answers([questions[case.row] for case in cases], int(earlier), sampling, until)
+        return [answer for group in groups for answer in replayer.replay(group)]
+
+    # The longest context goes first. If time cuts its answers short, the other contexts get as few and as short ones.
+    if not (longest := replayed(room, deadline and deadline - (1 - _LONGEST_SHARE) * (deadline - time.monotonic()))):
+        raise _NotMeasured(_TOO_LATE)
+    cases = cases[: len(longest)]
+    sampling = sampling.model_copy(
+        update={"max_new_tokens": max(answer.request.sampling.max_new_tokens for answer in longest)}
+    )
+    points = [_point(longest), _point(replayed(0))]
+    for share in _BETWEEN:
+        if share * room >= _FEWEST_EARLIER_TOKENS and not _is_past(deadline):
+            points.append(_point(replayed(share * room)))
+    return sorted(points, key=lambda point: point["prompt_tokens"])
+
+
+def _is_past(deadline: float | None) -> bool:
+    return deadline is not None and time.monotonic() >= deadline
 
 
 def _point(answers: Sequence[Generation]) -> dict[str, Any]:

@@ -101,7 +101,7 @@ class Trial:
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             requests = [replace(request, keep_features=name == self.recorder and bool(replayers)) for request in batch]
             found = decode_until(self.engines[name], requests, deadline, _FEWEST_TOKENS if cuts else 0)
-            kept = [at for at, answer in enumerate(found) if answer.finish_reason or (cuts and _is_replayable(answer))]
+            kept = [at for at, answer in enumerate(found) if answer.finish_reason or (cuts and is_replayable(answer))]
             if not kept or (len(kept) < len(batch) and not cuts):
                 return [], {}
             answers[name] = [found[at] for at in kept]
@@ -117,7 +117,7 @@ class Trial:
         return kept, answers
 
 
-def _is_replayable(answer: Generation) -> bool:
+def is_replayable(answer: Generation) -> bool:
     """In a full KV pool it may not have begun, or be waiting to be computed again."""
     return bool(answer.sources) and sum(map(len, answer.features)) == len(answer.tokens) - 1
 

@@ -1,6 +1,8 @@
 """Preparing a drafter for a long context, and reporting its acceptance there."""
 
 import json
+import math
+import time
 
 import numpy as np
 import pytest
@@ -10,8 +12,14 @@ from draftsmith import Recipe, evaluate_drafter, train_drafter
 from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.records.traffic import UNLOGGED, Traffic
 from draftsmith.data.rows import Example, Row
+from draftsmith.decode.model_pair import load_pair
 from draftsmith.distill.long_examples import joined, to_join
+from draftsmith.distill.teacher import LocalTeacher
+from draftsmith.evaluate import contexts, trial
 from draftsmith.heads.batch import Batch
+from draftsmith.models.loading.target import load_target
+from draftsmith.options.decoding import Sampling, Speculation
+from draftsmith.pipeline.evaluation import own_rows
 from draftsmith.pipeline.planning.context import for_its_context
 from draftsmith.report.verdict import remarks
 from draftsmith.train.batches.corpus import Corpus, arrays_of
@@ -86,3 +94,16 @@ def test_a_run_trains_on_long_examples_and_reports_acceptance_up_to_its_context(
         remarks(beyond)
     )
     assert "measures a drafter" in run("eval", "ngram", "--target", target, "--max-context", 700)[2]
+
+
+def test_a_deadline_shortens_the_answers_at_every_context_alike(prompts, tmp_path, monkeypatch):
+    target = load_target(tiny.build(tmp_path / "target", max_position_embeddings=1024, eos_token_id=tiny.VOCABULARY))
+    pair = load_pair(target, str(tiny.random_head(target, tmp_path / "head", "eagle3")), Speculation(), target.loading)
+    asked, lengths = (pair, LocalTeacher(target), own_rows("", prompts, 4), Sampling(), 800), []
+    assert "too little time" in contexts.by_context(*asked, deadline=time.monotonic())["not_measured"]
+
+    # The clock passes the deadline once the earlier turns have been written.
+    monkeypatch.setattr(trial, "time", type("Clock", (), {"monotonic": lambda: math.inf}))
+    monkeypatch.setattr(contexts, "loops", lambda answer: lengths.append(len(answer.new_tokens)))
+    found = contexts.by_context(*asked, deadline=time.monotonic() + 1e6)
+    assert found["not_measured"] is None and len(found["points"]) == 2 and max(lengths[:4]) == max(lengths[4:]) < 30
