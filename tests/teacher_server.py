@@ -1,6 +1,8 @@
 """A stand-in for vLLM with hidden-state extraction. It speaks the same protocol for a stock transformers model."""
 
+import base64
 import fcntl
+import io
 import json
 import secrets
 import shlex
@@ -10,9 +12,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+from PIL import Image
 from safetensors.torch import save_file
 
 from draftsmith.models.loading.multimodal import backbone_of
+from draftsmith.models.loading.processor import processor_for
 from tests import tiny
 from tests.loopback import serving
 
@@ -24,7 +28,7 @@ class TeacherServer:
         self.model = tiny.stock(model) if isinstance(model, str) else model
         self.layers, self.folder, self.names, self.context = sorted(layers), Path(folder), names, context
         self.requests, self.most_files = [], 0
-        self.is_down, self.hang_ups = False, 0
+        self.is_down, self.hang_ups, self.takes_images = False, 0, True
         (awake := threading.Event()).set()
         self.awake = awake  # Clearing it makes the server silent, with its connections open.
         self.on_request = lambda body: None
@@ -71,6 +75,8 @@ class TeacherServer:
             self.on_request(body := json.loads(content))
         if self.is_down:
             return None
+        if path == "/inference/v1/generate" and self.takes_images:
+            path, body = "/v1/completions", self.as_completion(body)
         if path != "/v1/completions" or body["model"] not in self.names:
             return 404, {}
         if len(body["prompt"]) + body["max_tokens"] > self.context:
@@ -86,6 +92,23 @@ class TeacherServer:
         threading.Thread(target=self.write, args=(tensors, file, lock)).start()
         return None if self.is_down else (200, reply)
 
+    def as_completion(self, body):
+        """Expand each marker with the stock processor, and keep the tokens around it as they are."""
+        assert not body["sampling_params"].keys() & {"return_token_ids", "request_id", "kv_transfer_params"}
+        stock = processor_for(self.model.name_or_path, self.model.config, False)._stock
+        files = [base64.b64decode(part["url"].partition(",")[2]) for part in body["content_parts"]]
+        inputs = stock.image_processor([Image.open(io.BytesIO(file)) for file in files], return_tensors="pt")
+        counts, marker = iter(inputs["image_grid_thw"].prod(dim=1) // 4), self.model.config.image_token_id
+        prompt = [token for token in body["token_ids"] for _ in range(next(counts) if token == marker else 1)]
+        return body | body["sampling_params"] | {"prompt": prompt, "images": inputs}
+
+    def forward(self, tokens, images):
+        ids = torch.tensor([tokens])
+        kinds = {"mm_token_type_ids": (ids == self.model.config.image_token_id).int(), **images} if images else {}
+        if hasattr(self.model.base_model, "rope_deltas"):
+            self.model.base_model.rope_deltas = None
+        return self.model(ids, use_cache=False, **kinds)
+
     def write(self, tensors, file, lock):
         """As in vLLM, the file is whole only some time after the reply."""
         with lock:
@@ -100,18 +123,19 @@ class TeacherServer:
         stops = {*body.get("stop_token_ids", ()), *([] if body.get("ignore_eos") else [tiny.END])}
         draws = torch.Generator().manual_seed(body.get("seed", 0))
         while len(steps) < body["max_tokens"] and not (steps and tokens[-1] in stops):
-            logits = self.model(torch.tensor([tokens]), use_cache=False).logits[0, -1].float()
+            logits = self.forward(tokens, body.get("images")).logits[0, -1].float()
             best = logits.log_softmax(0).topk(body.get("logprobs", 1))
             steps.append({f"token_id:{token}": float(value) for value, token in zip(*best, strict=True)})
+            logits[[int(token) for token, bias in body.get("logit_bias", {}).items() if bias == -100]] = -torch.inf
             if temperature := body.get("temperature", 1):
                 logits = logits / temperature - torch.empty_like(logits).exponential_(generator=draws).log()
             tokens.append(int(logits.argmax()))
         choice = {"token_ids": tokens[len(body["prompt"]) :]}
         choice["logprobs"] = {"top_logprobs": steps} if "logprobs" in body else None
         read = tokens[:-1] if body.get("kv_transfer_params", {}).get("include_output_tokens") else body["prompt"]
-        return choice, {"token_ids": torch.tensor(read), "hidden_states": self.states(read)}
+        return choice, {"token_ids": torch.tensor(read), "hidden_states": self.states(read, body.get("images"))}
 
-    def states(self, tokens):
+    def states(self, tokens, images=None):
         """The input of each layer, and after the last layer the input of the final norm."""
         backbone, streams = backbone_of(self.model), []
         stack = next(part for part in backbone.children() if isinstance(part, torch.nn.ModuleList))
@@ -119,7 +143,7 @@ class TeacherServer:
         hooks = [
             part.register_forward_pre_hook(lambda _, inputs: streams.append(inputs[0][0])) for part in (*stack, norm)
         ]
-        self.model(torch.tensor([tokens]), use_cache=False)
+        self.forward(tokens, images)
         for hook in hooks:
             hook.remove()
         return torch.stack([streams[layer] for layer in self.layers], dim=1)

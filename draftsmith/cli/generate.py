@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -20,6 +21,12 @@ def generate(
     drafter: Drafter,
     prompt: Annotated[str, typer.Argument(help="The user's message.")],
     target: Target = None,
+    image: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE", exists=True, dir_okay=False, help="An image before the message. It may be repeated."
+        ),
+    ] = None,
     batch_size: Annotated[
         int | None, typer.Option(hidden=True)
     ] = None,  # accepted, so that a sweep's flags can be pasted
@@ -33,7 +40,7 @@ def generate(
 
     terminal = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     thinking = False
-    for chunk in decoder.stream(prompt, **sampling):
+    for chunk in decoder.stream(prompt, images=image, **sampling):
         if chunk.reasoning:
             console.print(printable(chunk.reasoning), style=f"dim {_COLOURS.get(chunk.source, '')}", end="")
         if thinking and not chunk.reasoning:

@@ -3,20 +3,27 @@
 import json
 import re
 from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
 from itertools import groupby
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from draftsmith.data.counts import Counts, listed
-from draftsmith.data.rows import Example, Logged, Row
+from draftsmith.data.images.image import Image
+from draftsmith.data.images.tokens import ImageToken, with_placeholders
+from draftsmith.data.limits import TemplateRefusal
+from draftsmith.data.rows import Example, Logged, Row, images_in
 from draftsmith.errors import DraftsmithError
 from draftsmith.progress import printable, warn
 
 if TYPE_CHECKING:
+    from draftsmith.data.images.processor import Processor
     from draftsmith.data.source import Reader
 
 _TOKENIZED_ROWS, _LONGEST_EXAMPLE = 1000, 131_072
+_MEASURED_IMAGES = 100
 _SHOWN_CHARACTERS = 1000
 _LABEL_WIDTH = 13
 
@@ -62,19 +69,22 @@ def _json_line(value: object) -> str:
 def _summarise(reader: "Reader", target: str | None) -> None:
     from draftsmith.data.records.traffic import SAMPLED_ROWS, Traffic
 
-    answered, categories = 0, Counter[str]()
+    answered, categories, images = 0, Counter[str](), Counter[int]()
     first_rows: list[Row] = []
     logged: list[Logged] = []
     for row in reader:
         answered += not row.messages or any(message["role"] == "assistant" for message in row.messages)
+        images[len(images_in(row.messages))] += 1
         categories.update([row.category] if row.category else [])
         logged += [row.logged] * (len(logged) < SAMPLED_ROWS)
-        if len(first_rows) < (_TOKENIZED_ROWS if target else 1):
+        if len(first_rows) < (_TOKENIZED_ROWS if target else 1) and images.total() - images[0] <= _MEASURED_IMAGES:
             first_rows.append(row)
     _show("Source", reader.source.path)
     _show("Shape", reader.shape)
     _show("Rows", f"{reader.rows:,} ({answered:,} with answers)")
     _show("Skipped", f"{reader.skipped.total():,}" + (f" ({_counted(reader.skipped)})" if reader.skipped else ""))
+    if total := sum(count * rows for count, rows in images.items()):
+        _show("Images", f"{total:,} in {reader.rows - images[0]:,} rows")
     _show("Filtered out", reader.selection.describe())
     _show("Models", _counted(reader.census.models))
     _show("Dates", reader.census.dates)
@@ -91,17 +101,22 @@ def _summarise(reader: "Reader", target: str | None) -> None:
 def _show_row(row: Row) -> None:
     _show("Sample", row.origin)
     for message in row.messages:
-        _show(f"  {message['role']}", _shortened(message["content"] or _json_line(message.get("tool_calls", ""))))
+        said = "[image] " * len(images_in([message])) + message["content"]
+        _show(f"  {message['role']}", _shortened(said or _json_line(message.get("tool_calls", ""))))
     if not row.messages:
         _show("  content", _shortened(row.text or _json_line(row.to_json())))
 
 
 def _show_tokens(rows: list[Row], target: str) -> None:
     from draftsmith.data.chat.format import ChatFormat
-    from draftsmith.data.chat.template import TemplateRefusal
-    from draftsmith.models.loading.checkpoint import load_tokenizer
+    from draftsmith.models.loading.checkpoint import load_config, load_tokenizer
+    from draftsmith.models.loading.processor import processor_for
 
-    chat = ChatFormat(load_tokenizer(target), longest=_LONGEST_EXAMPLE)
+    images = [image for row in rows for image in images_in(row.messages)][:_MEASURED_IMAGES]
+    processor = processor_for(target, load_config(target), trust_remote_code=False) if images else None
+    chat = ChatFormat(load_tokenizer(target), longest=_LONGEST_EXAMPLE, processor=processor)
+    if processor:
+        _show("Image tokens", _image_costs(processor, images))
     tokens, supervised, counts = 0, 0, Counts()
     answered: tuple[Row, Example] | None = None
     asked: tuple[Row, Example] | None = None
@@ -135,9 +150,25 @@ def _show_tokens(rows: list[Row], target: str) -> None:
         return
     typer.echo()
     for is_supervised, run in groupby(zip(example.tokens, example.mask, strict=True), key=lambda pair: pair[1]):
-        text = printable(_shortened(chat.tokenizer.decode([token for token, _ in run])))
+        text = printable(_shortened(chat.tokenizer.decode(_without_images(token for token, _ in run))))
         typer.echo(typer.style(f"[[{text}]]", fg="green", bold=True) if is_supervised else text, nl=False)
     typer.echo()
+
+
+def _image_costs(processor: "Processor", images: list[Image]) -> str | None:
+    costs = []
+    for image in images:
+        with suppress(TemplateRefusal):  # Its row is counted as refused.
+            costs.append(processor.expansion(image, {}).tokens)
+    spread = (
+        f"{min(costs):,} to {max(costs):,} for each, and {sum(costs) // len(costs):,} on average" if costs else None
+    )
+    return spread and f"{spread}, of the first {len(costs):,}"
+
+
+def _without_images(tokens: Iterable[int]) -> list[int]:
+    """Keep one placeholder token of each image."""
+    return with_placeholders([token for token in tokens if not (isinstance(token, ImageToken) and token.index)])
 
 
 def _show(label: str, value: str | None) -> None:

@@ -8,6 +8,7 @@ from draftsmith.errors import DraftsmithError
 MAX_ROW_CHARACTERS = 32_000_000  # about eight million tokens
 MAX_DEPTH = 64
 MAX_MESSAGES = 2_000
+MAX_IMAGES = 256
 
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it, or save one row per line"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flatten or remove it"
@@ -15,6 +16,18 @@ TOO_DEEP = f"the row is nested deeper than the limit of {MAX_DEPTH} levels. Flat
 
 class UnusableRow(Exception):
     """A well-formed row with nothing to learn from. It is skipped, and counted under this message."""
+
+
+class TemplateRefusal(DraftsmithError):
+    """The target cannot be given a conversation faithfully. A job skips that row, and counts it under `reason`."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        remedy = "Change the messages, or the recipe's `chat` settings, to what this model accepts."
+        return f"{self.reason[0].upper()}{self.reason[1:].rstrip('.')}. {remedy}"
 
 
 class BrokenRow(Exception):

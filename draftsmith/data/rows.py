@@ -5,9 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from draftsmith.data.images.image import Image
+
 # OpenAI's shape: `role` and string `content`, and optionally `tool_calls`, `reasoning_content`, `tool_call_id`, `name`.
 # An answer may also have a `weight` of 0, which makes it context alone, and a `finish_reason` of "length".
+# A message with images also has `PARTS`, its texts and images in their order. Its `content` is then the texts alone.
 Message = dict[str, Any]
+PARTS = "texts_and_images"
 CUT_OFF: Message = {"finish_reason": "length"}
 
 
@@ -17,7 +21,28 @@ def is_cut_off(message: Message) -> bool:
 
 def as_sent(message: Message) -> Message:
     """The message without the keys that only datasets have, as a client would send it."""
-    return {key: value for key, value in message.items() if key not in ("weight", "finish_reason")}
+    return {key: value for key, value in _as_json(message).items() if key not in ("weight", "finish_reason")}
+
+
+def text_of(parts: Sequence[Any]) -> str:
+    """Texts are joined by newlines, as vLLM joins them."""
+    return "\n".join(part for part in parts if part and isinstance(part, str))
+
+
+def images_in(messages: Sequence[Message]) -> list[Image]:
+    return [part for message in messages for part in message.get(PARTS, ()) if isinstance(part, Image)]
+
+
+def _as_json(message: Message) -> Message:
+    if PARTS not in message:
+        return message
+    content = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image_url", "image_url": {"url": part.data_url()}}
+        for part in message[PARTS]
+    ]
+    return {key: value for key, value in message.items() if key != PARTS} | {"content": content}
 
 
 @dataclass(frozen=True)
@@ -49,13 +74,14 @@ class Row:
     logged: Logged = field(default=Logged(), compare=False)
 
     def content_key(self) -> str:
-        """A digest that rows share when they open with the same prompt, whatever its case and spacing."""
+        """A digest that rows share when they open with the same images and text, whatever its case and spacing."""
         if self.input_ids is not None:
             content = ",".join(map(str, self.input_ids[: prompt_length(self.loss_mask or ())]))
         elif self.text is not None:
             content = self.text
         else:
-            content = next((message["content"] for message in self.messages if message["role"] == "user"), "")
+            first = next((message for message in self.messages if message["role"] == "user"), {"content": ""})
+            content = "".join(image.digest for image in images_in([first])) + first["content"]
         return hashlib.sha256("".join(content.casefold().split()).encode()).hexdigest()
 
     def to_json(self, *, with_category: bool = False) -> dict[str, Any]:
@@ -67,7 +93,9 @@ class Row:
         if self.text is not None:
             return {"text": self.text}
         optional = {"tools": list(self.tools), "chat_template_kwargs": self.template_args}
-        return {"messages": list(self.messages)} | {key: value for key, value in optional.items() if value}
+        return {"messages": list(map(_as_json, self.messages))} | {
+            key: value for key, value in optional.items() if value
+        }
 
 
 @dataclass(frozen=True)

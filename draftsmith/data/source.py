@@ -5,12 +5,15 @@ import random
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from os import PathLike, fspath
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from draftsmith.data.counts import skipped_rows
+from draftsmith.data.images.image import NO_FILES, OWN_FILES, Files
 from draftsmith.data.limits import MAX_ROW_CHARACTERS, TOO_LARGE, BrokenRow, CutOff, NothingSelected, UnusableRow
 from draftsmith.data.readers import hub
 from draftsmith.data.readers.containers import is_on_hub, records
@@ -29,6 +32,7 @@ SHUFFLE_ROWS = 20_000
 SHUFFLE_BYTES = 64 << 20
 _MAX_REASONS = 20
 _HALF_WRITTEN = "a half-written last line"
+_PLACE_IN_FILE = re.compile(r", (line|row) \d+(, item \d+)?$")
 _KEPT_FOR_EACH = 32  # From a stream of unknown length, up to this many rows are kept for each row that is wanted.
 # These columns are read as the settings of a logged request, so they are not reported as ignored.
 _SETTINGS = {
@@ -147,7 +151,7 @@ class Reader:
 
     def __init__(self, source: Source, dataset: Any = None) -> None:
         """If a `dataset` is given, its records are read instead of those at the source's path."""
-        self.source, self.dataset = source, dataset
+        self.source, self.dataset, self._is_on_hub = source, dataset, is_on_hub(source.path)
         self.shape: str | None = None
         self.rows = 0
         self.skipped: Counter[str] = Counter()
@@ -199,7 +203,7 @@ class Reader:
     @property
     def is_log(self) -> bool:
         """Whether the rows read so far are logged requests in local files, which may grow or rotate at any time."""
-        is_local = self.dataset is None and not is_on_hub(self.source.path)
+        is_local = self.dataset is None and not self._is_on_hub
         signs = "log" in (self.shape or "").split(" + "), self.census.dates, self.census.models, self.selection.is_timed
         return is_local and any(signs)
 
@@ -232,7 +236,7 @@ class Reader:
         record = columns.with_paths(record)
         if record and not self.rows:
             columns.check(record)
-        shape, row = to_row(record, columns, self.source.roles, origin)
+        shape, row = to_row(record, columns, self.source.roles, origin, self._files(origin))
         if not self.rows and shape != "log":
             used = {*columns.match(record).values(), *(name.partition(".")[0] for name in columns.named.values())}
             self.ignored_columns = [column for column in record if column not in used | _SETTINGS]
@@ -244,6 +248,12 @@ class Reader:
         except UnicodeEncodeError:
             raise UnusableRow("half of a Unicode surrogate pair") from None
         return shape, row
+
+    def _files(self, origin: str) -> Files:
+        """An image's path starts from the file that names it. A dataset on the Hub names none of this machine's."""
+        if self.dataset is not None:
+            return OWN_FILES
+        return NO_FILES if self._is_on_hub else _beside(_PLACE_IN_FILE.sub("", origin))
 
     def _reject(self, origin: str, problem: BrokenRow) -> None:
         is_half_written = isinstance(problem, CutOff) and self.is_log
@@ -257,6 +267,11 @@ class Reader:
             reason = "other reasons"
         self.skipped[reason] += 1
         self.first_skipped.setdefault(reason, origin)
+
+
+@lru_cache(maxsize=1)
+def _beside(file: str) -> Files:
+    return Files(Path(file) if Path(file).is_dir() else Path(file).parent)
 
 
 def reader_of(data: Any) -> Reader:

@@ -11,6 +11,7 @@ from torch import nn
 from transformers.utils import DocstringParsingException, TypeHintParsingException, get_json_schema
 
 from draftsmith.data.chat.responses import ResponseReader, verbatim_reader
+from draftsmith.data.images.image import OWN_FILES
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.logprobs import Logprob
 from draftsmith.decode.model_pair import NONE, ModelPair, drafter_name, load_pair
@@ -64,7 +65,7 @@ class Decoder:
     Sampling options are `max_new_tokens`, `temperature`, `top_p`, `top_k`, `min_p`, `repetition_penalty`,
     `presence_penalty`, `frequency_penalty`, `logit_bias`, `suppress_tokens`, `ignore_eos`, `logprobs`, `seed` and
     `stop`. One that is not given comes from the target's generation config. A chat also takes `tools` and
-    `chat_template_kwargs`.
+    `chat_template_kwargs`. Images are parts of a message, or `images` for a string: paths, data URLs or Pillow's.
     """
 
     def __init__(self, pairing: ModelPair) -> None:
@@ -181,6 +182,7 @@ class Decoder:
 
     def _request(self, prompt: Prompt, options: Mapping[str, Any], index: int = 0) -> tuple[Request, ResponseReader]:
         options = dict(options)
+        prompt = _with_images(prompt, options.pop("images", None))
         tokens, reader = self._tokens(prompt, options.pop("tools", None), options.pop("chat_template_kwargs", None))
         sampling = Sampling.resolve(options, self._pair.target.generation_config)
         remaining_context(tokens, self._pair.target)  # An error raised inside the engine would lose its caches.
@@ -198,7 +200,7 @@ class Decoder:
                 raise DraftsmithError("Token ids are used as they are. Give messages, for tools or template arguments.")
             return list(prompt), verbatim_reader()
         if isinstance(prompt, Sequence) and all(map(_is_message, prompt)):
-            tokens, offered = self._chat.request(prompt, list(map(_schema_of, tools or ())), template_args)
+            tokens, offered = self._chat.request(prompt, list(map(_schema_of, tools or ())), template_args, OWN_FILES)
             return tokens, self._chat.responses.reader(tokens, offered)
         raise DraftsmithError(
             "A prompt is a string, a list of messages that each have a role and content, or a list of token ids "
@@ -213,6 +215,15 @@ def _turn() -> Iterator[None]:
         with _NEXT_IN_LINE:  # Without this queue, the thread that has just stepped would win the lock again.
             held.enter_context(_STEPPING)
         yield
+
+
+def _with_images(prompt: Prompt, images: Any) -> Prompt:
+    if not (images := images if isinstance(images, list | tuple | None) else [images]):
+        return prompt
+    if not isinstance(prompt, str):
+        raise DraftsmithError("images= goes with a string. In messages, give each image as a part of the content.")
+    parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": prompt}]
+    return [{"role": "user", "content": parts}]
 
 
 def _schema_of(tool: Any) -> Any:

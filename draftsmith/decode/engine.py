@@ -193,7 +193,7 @@ class Engine:
         allowance = CPU_PREFILL_TOKENS if self.state.device.type == "cpu" else DEVICE_PREFILL_TOKENS
         allowance = self.budget.prefill_tokens if self.budget else allowance
         for generation in scheduler.prefilling:
-            if count := min(allowance, generation.to_prefill - generation.prefilled):
+            if allowance > 0 and (count := generation.chunk(allowance)):
                 chunks[generation], allowance = count, allowance - count
         batch, counts = list(chunks), list(chunks.values())
         kept = self._on_host(features := prefill(self.round, batch, counts), batch)

@@ -40,7 +40,7 @@ class ModelPair:
     def chat(self) -> ChatFormat:
         """Prompts are rendered as they were for the drafter's training."""
         config = self.folder and self.folder.config
-        return ChatFormat(self.target.tokenizer, config.chat if config else ChatOptions())
+        return self.target.chat(config.chat if config else ChatOptions())
 
     def original(self) -> Target:
         """The target as it was before any adapter of the drafter's."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from draftsmith.data.images.tokens import with_placeholders
 from draftsmith.decode.proposals.drafting import Drafting
 from draftsmith.decode.round import Round
 from draftsmith.decode.sampling import Sampler, SamplingMode
@@ -22,9 +23,12 @@ def prefill(round_: Round, batch: Sequence[Generation], counts: Sequence[int]) -
     slots = state.slots_of(batch)
     context = Context.of([generation.pages for generation in batch], starts, device, slots)
     metadata = AttentionMetadata(Packing(counts, device), context)
-    tokens: list[int] = []
+    so_far = [
+        generation.tokens[: start + count] for generation, start, count in zip(batch, starts, counts, strict=True)
+    ]
+    images, tokens = round_.verifier.images(slots, so_far, starts), list[int]()
     for generation, count in zip(batch, counts, strict=True):
-        tokens += generation.tokens[generation.prefilled : generation.prefilled + count]
+        tokens += with_placeholders(generation.tokens[generation.prefilled : generation.prefilled + count])
         generation.prefilled = generation.draft_cache_length = generation.prefilled + count
     ending = [generation for generation in batch if generation.prefilled == generation.to_prefill]
     for generation in ending:
@@ -39,7 +43,7 @@ def prefill(round_: Round, batch: Sequence[Generation], counts: Sequence[int]) -
         logits = sampler.biased(logits)
         return sampler.choose(sampler.penalised(logits) if sampler.mode.penalises else logits, metadata.positions[last])
 
-    features, chosen = round_.verifier(slots, torch.tensor(tokens, device=device), metadata, choose, last)
+    features, chosen = round_.verifier(slots, torch.tensor(tokens, device=device), metadata, choose, last, images)
     for generation, token in zip(batch, chosen.tolist(), strict=True):
         if generation.prefilled == len(generation.tokens):  # A preempted sequence already has its next token.
             generation.extend([token], [TARGET])
@@ -60,7 +64,8 @@ def _feed(drafting: Drafting, batch: Sequence[Generation], starts: Sequence[int]
     for generation, start, part in zip(batch, starts, inputs, strict=True):
         if generation.prefilled == generation.to_prefill:
             generation.draft_cache_length -= 1
-            position, token = torch.tensor([[[generation.draft_cache_length]], [generation.tokens[-1:]]], device=device)
+            newest = with_placeholders(generation.tokens[-1:])
+            position, token = torch.tensor([[[generation.draft_cache_length]], [newest]], device=device)
             state.add_to_backlog(state.slots_of([generation]), position, token, part[-1:])
         stop = generation.prefilled if offset else generation.draft_cache_length
         first = max(start, generation.draft_start)
@@ -71,5 +76,6 @@ def _feed(drafting: Drafting, batch: Sequence[Generation], starts: Sequence[int]
         table = [generation.draft_pages or generation.pages for generation in generations]
         context = Context.of(table, lengths, device, state.slots_of(generations))
         cache = KVCache(drafting.pool, context, drafting.triton)
-        joined = torch.tensor([token for chunk in tokens_by_chunk for token in chunk], device=device)
+        own = [token for chunk in tokens_by_chunk for token in chunk]
+        joined = torch.tensor(own if drafter.image_embeddings else with_placeholders(own), device=device)
         drafter.prefill(joined, torch.cat(parts), cache.chain(Packing([len(part) for part in parts], device)))

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from draftsmith.data.images.tokens import with_placeholders
 from draftsmith.options.decoding import Sampling
 
 NOT_FINITE = -1  # stands for the token of a row whose logits are not finite
@@ -73,7 +74,7 @@ class SamplingTensors:
         self.integers[:, slot] = torch.tensor([min(max(sampling.top_k, 0), self.vocab_size), key])
         if sampling.penalises:
             seen = 2 * np.bincount(np.array(answer, dtype=int), minlength=self.vocab_size)
-            seen[list(prompt)] |= 1
+            seen[with_placeholders(prompt)] |= 1
             self.seen[slot] = torch.from_numpy(seen)
         if sampling.biases:
             if not self.bias.shape[1]:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from draftsmith.data.images.tokens import occurrences, with_placeholders
 from draftsmith.decode.logprobs import Logprob
 from draftsmith.decode.proposals.calibration import no_evidence
 from draftsmith.decode.proposals.lookup import PromptLookup
@@ -37,6 +38,7 @@ class Generation:
         request.sampling.require_known_tokens(target.lm.vocab_size)
         self.request, self.sampling = request, request.sampling
         self.tokens = list(request.prompt)
+        self._images = [(found.places[0], found.places[-1]) for found in occurrences(self.tokens)]
         self.sources: list[str] = []  # who proposed each new token
         self.features: list[Features] = []  # if requested: on the host, for every token but the last
         self.logprobs: list[Logprob] = []  # if requested: one for each new token
@@ -78,6 +80,16 @@ class Generation:
         """The positions that the target has computed and the drafter has not."""
         return len(self.tokens) - 1 - self.draft_cache_length
 
+    def chunk(self, allowance: int) -> int:
+        """Return how many tokens to prefill next. They never end inside an image, or just before one.
+
+        So an image is encoded once, its tokens can all see each other, and a head can read each one's successor.
+        """
+        end = self.prefilled + allowance
+        for first, last in self._images:
+            end = last + 1 if first <= end <= last else end
+        return min(end, self.to_prefill) - self.prefilled
+
     def extend(self, tokens: Sequence[int], sources: Sequence[str]) -> int:
         """Append tokens up to the first that ends the answer, and return how many that was."""
         for count, (token, source) in enumerate(zip(tokens, sources, strict=True), start=1):
@@ -106,7 +118,7 @@ def remaining_context(prompt: Sequence[int], target: Target) -> int:
     """How many tokens the target's context has left after `prompt`."""
     if not prompt:
         raise DraftsmithError("The prompt is empty. Give some text to continue.")
-    if not 0 <= min(prompt) <= max(prompt) < target.lm.vocab_size:
+    if not 0 <= min(plain := with_placeholders(prompt)) <= max(plain) < target.lm.vocab_size:
         raise DraftsmithError(
             f"The prompt has an unknown token. Token ids must be from 0 to {target.lm.vocab_size - 1}."
         )

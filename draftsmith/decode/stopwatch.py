@@ -6,6 +6,7 @@ from statistics import median
 
 import torch
 
+from draftsmith.data.images.tokens import with_placeholders
 from draftsmith.decode.control.controller import Controller
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.round import Draft
@@ -29,7 +30,7 @@ class Stopwatch:
     ) -> None:
         endless = replace(target, eos_ids=frozenset())
         self.engine = Engine(endless, drafter, Speculation(num_speculative_tokens=longest, lookup=True), sequences)
-        context = context[: max(1, (target.context_length or 2**31) - longest - 2)]
+        context = with_placeholders(context[: max(1, (target.context_length or 2**31) - longest - 2)])
         added = [self.engine.add(Request(context, Sampling(max_new_tokens=longest + 2))) for _ in range(sequences)]
         while not all(generation.sources or generation.error for generation in added) and not self.engine.last_round:
             self.engine.step()

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from draftsmith.data.images.tokens import with_placeholders
+
 _CONTEXT_TOKENS = 4
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
@@ -17,7 +19,7 @@ class Transcript:
         self._unspelt: list[int | None] = []  # tokens not yet decoded. None marks the end of the answer.
         self.stopped = False
         # Some tokenizers spell a token differently at the start of a text, so each is decoded after those before it.
-        self._context = list(prompt[-_CONTEXT_TOKENS:])
+        self._context = with_placeholders(prompt[-_CONTEXT_TOKENS:])
         self._pending: list[int] = []
 
     @property

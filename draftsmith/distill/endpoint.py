@@ -8,6 +8,8 @@ import httpx2
 import openai
 
 from draftsmith.data.chat.template import ChatOptions, Tools
+from draftsmith.data.images.processor import Processor
+from draftsmith.data.images.tokens import has_images
 from draftsmith.data.rows import Message
 from draftsmith.errors import DraftsmithError
 from draftsmith.options.decoding import Sampling
@@ -18,6 +20,9 @@ _USUAL_SECONDS, _CONNECT_SECONDS = 600.0, 10.0
 # These are sent even where they are off, because servers have defaults of their own for them.
 _ALWAYS_SENT = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed", "stop"}
 _ABOUT_THE_ROW = frozenset({400, 413, 422})
+_ONLY_FOR_COMPLETIONS = "return_token_ids", "return_tokens_as_token_ids"
+_IMAGE_ROUTE = "takes no images with tokens. That needs vLLM, started with --enable-scale-out."
+_BESIDE_SAMPLING = "request_id", "kv_transfer_params"
 _PASSING = frozenset({408, 409, 429, *range(500, 600)})
 
 
@@ -31,6 +36,10 @@ class Unreachable(DraftsmithError):
     def __init__(self, message: str, problem: str = "") -> None:
         super().__init__(message)
         self.problem = problem
+
+
+class NoImageRoute(DraftsmithError):
+    """The server is up, and takes no images with tokens."""
 
 
 def address_of(url: str) -> httpx2.URL:
@@ -55,6 +64,7 @@ class Endpoint:
         self.model, self.chat = model, chat
         # This gives the server's own fields for our sampling settings, in a sequence of some length.
         self.request_fields: Callable[[dict[str, Any], int], dict[str, Any]] = lambda settings, _: settings
+        self.processor: Processor | None = None  # It is the target's, and is needed for tokens with images.
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
             raise DraftsmithError(f"{KEY_VARIABLE} holds characters that no key has. Set it again.")
@@ -80,6 +90,7 @@ class Endpoint:
             "seed": sampling.seed,
         }
         optional = {"tools": list(tools), "chat_template_kwargs": {**self.chat.template_args, **template_args}}
+        optional["mm_processor_kwargs"] = self.chat.image_args
         response = self._send(
             f"{self._path}/chat/completions", body | {key: value for key, value in optional.items() if value}
         )
@@ -108,6 +119,8 @@ class Endpoint:
     def completion(
         self, prompt: Sequence[int], tokens: int, settings: Mapping[str, Any], seconds: float = _USUAL_SECONDS
     ) -> httpx2.Response:
+        if has_images(prompt):
+            return self._with_images(prompt, {"max_tokens": tokens, **settings}, seconds)
         body = {"model": self.model, "prompt": list(prompt), "max_tokens": tokens, **settings}
         return self._send(f"{self._path}/completions", body, seconds)
 
@@ -147,7 +160,25 @@ class Endpoint:
         """Return the server's description of itself, which not every engine gives."""
         return dict(self._send(f"{self._root}/{route}").json())
 
-    def _send(self, path: str, body: dict[str, Any] | None = None, seconds: float = _USUAL_SECONDS) -> httpx2.Response:
+    def _with_images(self, prompt: Sequence[int], settings: Mapping[str, Any], seconds: float) -> httpx2.Response:
+        """Only this route of vLLM's takes tokens together with images. Its replies are shaped like completions."""
+        assert self.processor is not None
+        tokens, images = self.processor.collapsed(prompt)
+        sampling = {
+            key: value for key, value in settings.items() if key not in (*_ONLY_FOR_COMPLETIONS, *_BESIDE_SAMPLING)
+        }
+        body = {
+            "model": self.model,
+            "token_ids": tokens,
+            "content_parts": [{"type": "image_url", "url": image.data_url()} for image in images],
+            "sampling_params": sampling,
+            **{key: settings[key] for key in _BESIDE_SAMPLING if key in settings},
+        }
+        return self._send(f"{self._root}/inference/v1/generate", body, seconds, _IMAGE_ROUTE)
+
+    def _send(
+        self, path: str, body: dict[str, Any] | None = None, seconds: float = _USUAL_SECONDS, if_missing: str = ""
+    ) -> httpx2.Response:
         url = str(self._address.copy_with(path=path))
         options: openai.RequestOptions = {
             "headers": {} if self._key else {"Authorization": openai.Omit()},
@@ -165,6 +196,8 @@ class Endpoint:
             last, problem = error.request, f"status {error.status_code}: {self._redacted(error.response.text)}"
             if error.status_code in _ABOUT_THE_ROW:
                 raise RowRefused(problem) from None
+            if error.status_code == 404 and if_missing:
+                raise NoImageRoute(f"{self.name} {if_missing}") from None
             if error.status_code not in _PASSING:
                 raise DraftsmithError(
                     f"{self.name} answered with {problem}. Check the URL, --target and the key in {KEY_VARIABLE}."

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from draftsmith.data.chat.format import ChatFormat
-from draftsmith.data.chat.template import TemplateRefusal
 from draftsmith.data.chat.turns import Turns, answer_turns
 from draftsmith.data.counts import Counts
-from draftsmith.data.limits import why_unreadable
+from draftsmith.data.images.tokens import has_images
+from draftsmith.data.limits import TemplateRefusal, why_unreadable
 from draftsmith.data.rows import CUT_OFF, NO_TURNS, Example, Message, Row
 from draftsmith.decode.sequence import Request
 from draftsmith.distill.jobs import Job
@@ -132,8 +132,15 @@ class DataGenerator:
         return answer, features, is_cut
 
     def _within_length(self, examples: list[Example]) -> list[Example]:
-        cut = (Example(example.tokens[: self.max_length], example.mask[: self.max_length]) for example in examples)
+        cut = (
+            Example(example.tokens[:end], example.mask[:end]) for example in examples for end in [self._end(example)]
+        )
         return [example for example in cut if any(example.mask[1:])]
+
+    def _end(self, example: Example) -> int:
+        """An example never ends inside an image, since an engine takes only whole ones. Its last answer ends it."""
+        mask = example.mask[: self.max_length]
+        return len(mask) - mask[::-1].index(True) if has_images(example.tokens) and True in mask else self.max_length
 
     def _readable(self, examples: list[Example]) -> list[Example]:
         return [example for example in examples if self._can_read(example.tokens)]

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from itertools import count
 
 from draftsmith.data.chat.format import ChatFormat
-from draftsmith.data.chat.template import TemplateRefusal
 from draftsmith.data.counts import Counts, listed
-from draftsmith.data.limits import why_unreadable
+from draftsmith.data.limits import TemplateRefusal, why_unreadable
 from draftsmith.data.rows import Row
 from draftsmith.decode.sequence import fits
 from draftsmith.distill.generator import DataGenerator

@@ -9,10 +9,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
-from draftsmith.data.chat.format import ChatFormat
-from draftsmith.data.chat.template import ChatOptions, TemplateRefusal
+from draftsmith.data.chat.template import ChatOptions
 from draftsmith.data.counts import Counts, listed
-from draftsmith.data.limits import BrokenRow, UnusableRow, why_unreadable
+from draftsmith.data.limits import BrokenRow, TemplateRefusal, UnusableRow, why_unreadable
 from draftsmith.data.records.messages import normalised, on_the_wire
 from draftsmith.data.rows import CUT_OFF, Message, Row, is_cut_off
 from draftsmith.data.source import Reader, Source
@@ -54,7 +53,8 @@ class Regeneration:
     def write(self, out: Path) -> None:
         reader = Reader(self.source.pinned())
         origin = {"target": self.target, "source": _content_digest(reader), "rows": reader.rows}
-        settings = {"chat": self.chat.model_dump(), "sampling": self.sampling.model_dump(include=_RECORDED)}
+        chat = self.chat.model_dump(exclude=None if self.chat.image_args else {"image_args"})  # as earlier releases did
+        settings = {"chat": chat, "sampling": self.sampling.model_dump(include=_RECORDED)}
         journal = Journal(out, origin | settings)
         total = reader.rows
         if skipped := reader.describe_skipped():
@@ -91,7 +91,7 @@ class Regeneration:
 
     def _locally(self, rows: Iterable[tuple[int, Row]]) -> Iterator[Rewritten]:
         target = load_target(self.target, self.loading)
-        chat = ChatFormat(target.tokenizer, self.chat, target.context_length)
+        chat = target.chat(self.chat, target.context_length)
         sampling = Sampling.resolve(self.sampling.model_dump(exclude_unset=True), target.generation_config)
 
         def rewrite(index: int, row: Row) -> Job[Rewritten]:

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from draftsmith.data.chat.format import ChatFormat
-from draftsmith.data.chat.template import TemplateRefusal
 from draftsmith.data.counts import Counts, listed, skipped_rows
-from draftsmith.data.limits import why_unreadable
+from draftsmith.data.limits import TemplateRefusal, why_unreadable
 from draftsmith.data.rows import Message, Row
 from draftsmith.decode.sequence import Request, fits, remaining_context
 from draftsmith.distill.turns import turns_to_answer

@@ -7,7 +7,9 @@ from typing import Any, Literal
 import numpy as np
 
 from draftsmith.data.chat.format import ChatFormat
-from draftsmith.data.chat.template import ChatOptions, TemplateRefusal
+from draftsmith.data.chat.template import ChatOptions
+from draftsmith.data.images.processor import Processor
+from draftsmith.data.limits import TemplateRefusal
 from draftsmith.data.rows import Row
 from draftsmith.data.source import evenly_spaced
 from draftsmith.decode.model_pair import ModelPair
@@ -18,7 +20,7 @@ from draftsmith.errors import DraftsmithError
 from draftsmith.evaluate.cases import Case, Cases
 from draftsmith.evaluate.figures import loops
 from draftsmith.evaluate.headline import chain_counts
-from draftsmith.evaluate.measure import context_label
+from draftsmith.evaluate.measure import context_label, images_label
 from draftsmith.evaluate.paired import counts_of, paired
 from draftsmith.evaluate.prediction.cost_model import CostModel
 from draftsmith.evaluate.prediction.deployment import Serving
@@ -56,6 +58,7 @@ class Comparison:
     looping: int  # These answers were left out too.
     by_category: dict[str, Paired]
     by_context_length: dict[str, Paired]
+    by_images: dict[str, Paired]
     predicted_speedup: dict[str, Any] | None  # `a` and `b`, each with its best chain, and the `basis` of the costs
 
     def to_dict(self) -> dict[str, Any]:
@@ -78,7 +81,7 @@ def compare(
 ) -> Comparison:
     """The answers are written in the first drafter's chat format. With `serving`, speedups are predicted too."""
     target, drafters = teacher.target, [pair.drafter for pair in pairs if pair.drafter]
-    tests = [seen_by(pair.folder, target.tokenizer) for pair in pairs if pair.folder]
+    tests = [seen_by(pair.folder, target.tokenizer, target.processor) for pair in pairs if pair.folder]
     if not (candidates := [row for row in rows if not any(is_seen(row) for is_seen in tests)]):
         raise AllSeen("The drafters have trained on every one of these prompts. Give others with --data.")
     unseen, length = evenly_spaced(candidates, limit), min(map(chain_length, drafters))
@@ -112,17 +115,18 @@ def compare(
         looping=len(cases) - len(kept),
         by_category=grouped(lambda case: case.category, kept),
         by_context_length=grouped(context_label, sorted(kept, key=lambda at: len(cases[at].request.prompt))),
+        by_images=grouped(images_label, kept),
         predicted_speedup=_speedups(pairs, answers, length, serving) if serving else None,
     )
 
 
-def seen_by(folder: DrafterFolder, tokenizer: Any) -> Callable[[Row], bool]:
+def seen_by(folder: DrafterFolder, tokenizer: Any, processor: Processor | None) -> Callable[[Row], bool]:
     """Return a test of whether the drafter trained on a row's first prompt, rendered as it was for that training."""
     if not (recorded := prompts_of(folder)):
         warn(f"{folder.name} does not record its training prompts, so those cannot be left out.")
         return lambda _: False
     (is_known, days), options = recorded, folder.config.chat if folder.config else ChatOptions()
-    chats = [ChatFormat(tokenizer, options, date=day) for day in days] or [ChatFormat(tokenizer, options)]
+    chats = [ChatFormat(tokenizer, options, None, day, processor) for day in days or [None]]
 
     def is_seen(row: Row) -> bool:
         try:

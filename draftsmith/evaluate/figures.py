@@ -14,7 +14,15 @@ _PERCENTILES = 50, 95, 99
 _REPEATED_TOKENS = 4
 _LOOPING, _LOOP_WINDOW = 0.5, 128  # of the 4-grams in so many tokens. Code and arithmetic repeat fewer
 FEWEST_PROMPTS = 5  # with fewer, a bootstrap interval is far too narrow
-UNTIMED = "tokens_per_second", "baseline_tokens_per_second", "speedup", "latency", "baseline_latency", "seconds"
+UNTIMED = (
+    "tokens_per_second",
+    "baseline_tokens_per_second",
+    "speedup",
+    "speedup_with_prefill",
+    "latency",
+    "baseline_latency",
+    "seconds",
+)
 
 
 def counts(total: Stats) -> dict[str, Any]:
@@ -53,6 +61,7 @@ def figures(rows: Sequence[int], answers: Sequence[Generation], plain: Sequence[
         "tokens_per_second": total.tokens_per_second,
         "baseline_tokens_per_second": baseline.tokens_per_second,
         "speedup": total.tokens_per_second / baseline.tokens_per_second if total.rounds and baseline.rounds else None,
+        "speedup_with_prefill": _rate_with_prefill(answers) / _rate_with_prefill(plain),
         "intervals": intervals | {"speedup": interval(ratio(ours, theirs))},
         "latency": latency(answers),
         "baseline_latency": latency(plain),
@@ -63,6 +72,11 @@ def figures(rows: Sequence[int], answers: Sequence[Generation], plain: Sequence[
             "other": total.decode_seconds - drafting - verifying,
         },
     }
+
+
+def _rate_with_prefill(answers: Sequence[Generation]) -> float:
+    seconds = sum(answer.stats.prefill_seconds + answer.stats.decode_seconds for answer in answers)
+    return sum(len(answer.sources) for answer in answers) / seconds
 
 
 def bootstrap(rows: Sequence[int], values: Sequence[Sequence[float]]) -> np.ndarray:

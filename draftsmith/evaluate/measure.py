@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Any
 
+from draftsmith.data.images.tokens import has_images
 from draftsmith.data.rows import Row
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.model_pair import ModelPair
@@ -172,9 +173,9 @@ def _results(measured: Measured, pair: ModelPair, name: str) -> Evaluation:
         baseline = [plain[at] for at in indices] if procedure.timed else None
         return figures([cases[at].row for at in indices], [trial.answers[engine][at] for at in indices], baseline)
 
-    def grouped(key: Callable[[Case], str], order: Sequence[int]) -> dict[str, dict[str, Any]]:
+    def grouped(key: Callable[[Case], str], order: Sequence[int], engine: str = chosen) -> dict[str, dict[str, Any]]:
         labels = dict.fromkeys(key(cases[at]) for at in order)
-        return {label: summary(chosen, [at for at in order if key(cases[at]) == label]) for label in labels}
+        return {label: summary(engine, [at for at in order if key(cases[at]) == label]) for label in labels}
 
     compared = sampling.greedy and not asked.replayed
     divergences = [
@@ -187,7 +188,7 @@ def _results(measured: Measured, pair: ModelPair, name: str) -> Evaluation:
     if seen:
         warn(f"{seen} of these {len(first_turns)} prompts were in the drafter's training data, which flatters it.")
     adapted = pair.folder and pair.folder.adapter
-    contrast = target.contrast
+    contrast, shows_images = target.contrast, any(has_images(case.request.prompt) for case in cases)
     values: dict[str, Any] = dict(
         target=target.identity.id,
         target_fingerprint=target.identity.fingerprint,
@@ -202,6 +203,7 @@ def _results(measured: Measured, pair: ModelPair, name: str) -> Evaluation:
         divergences=divergences,
         by_category=grouped(lambda case: case.category, everything),
         by_context_length=grouped(context_label, sorted(everything, key=lambda at: len(cases[at].request.prompt))),
+        by_images=grouped(images_label, everything, "drafter" if pair.drafter else chosen) if shows_images else None,
         by_proposer={engine: summary(engine, everything) for engine in trial.setups if engine not in (PLAIN, *CHAINS)},
         chain=chain_figures(measured.chains, range(len(measured.chains.cases))),
         headline=headline(trial, procedure.timed, measured.chains),
@@ -241,6 +243,10 @@ def _proposers(pair: ModelPair, timed: bool) -> dict[str, Speculation]:
     if drafter and lookup:
         proposers["both"] = speculation
     return proposers
+
+
+def images_label(case: Case) -> str:
+    return "with images" if has_images(case.request.prompt) else "without images"
 
 
 def context_label(case: Case) -> str:

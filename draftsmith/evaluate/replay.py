@@ -21,6 +21,7 @@ from draftsmith.heads.base import Drafter
 from draftsmith.models.attention.metadata import AttentionMetadata
 from draftsmith.models.loading.target import Target
 from draftsmith.models.model import Features
+from draftsmith.models.vision import ImageInputs
 from draftsmith.options.decoding import Sampling, Speculation
 from draftsmith.train.batches.order import packed
 
@@ -93,6 +94,9 @@ class _RecordedVerifier(Verifier):
         # Where each slot's recording starts. That of the idle slot lies beyond them all.
         self.starts = torch.full([slots + 1], len(self.following), device=self.device)
 
+    def images(self, slots: Tensor, sequences: Sequence[Sequence[int]], starts: Sequence[int]) -> None:
+        """The recording has their features already."""
+
     def __call__(
         self,
         slots: Tensor,
@@ -100,6 +104,7 @@ class _RecordedVerifier(Verifier):
         metadata: AttentionMetadata,
         choose: Callable[[Tensor], Tensor],
         scored: Tensor | slice = slice(None),
+        images: ImageInputs | None = None,
     ) -> tuple[Features, Tensor]:
         rows = (self.starts[slots[metadata.packing.places[0]]] + metadata.positions).clamp_max(len(self.following) - 1)
         return self.features[rows], self.following[rows[scored]]

@@ -116,6 +116,9 @@ class Figures(Counts):
             "The ratio of those two. Spec-Bench instead takes a ratio of means over prompts, and includes the prefill."
         ),
     ]
+    speedup_with_prefill: NotRequired[
+        Annotated[float | None, about("The same over whole answers, with the time for their prompts and images.")]
+    ]
     intervals: Annotated[Intervals, about("The uncertainty of τ and of the speedup.")]
     latency: Annotated[
         Latency | None, about("Percentiles over answers. Only these count the time of capturing graphs.")

@@ -69,6 +69,7 @@ class Evaluation:
     tokens_per_second: float | None
     baseline_tokens_per_second: float | None
     speedup: float | None
+    speedup_with_prefill: float | None = None
     intervals: Intervals
     latency: Latency | None
     baseline_latency: Latency | None
@@ -111,6 +112,10 @@ class Evaluation:
     no_prediction: Annotated[str | None, about("Why there is no `deployment`, although one was asked for.")] = None
     target_fingerprint: Annotated[str | None, about("A digest of the target's weights, adapter and tokenizer.")] = None
     by_context: Annotated[ByContext | None, about("If `--max-context` or logs give a context to serve.")] = None
+    by_images: Annotated[
+        dict[str, Figures] | None,
+        about("The drafter alone, `with images` and `without images`, if any prompt has one."),
+    ] = None
     recorded: Annotated[Recorded | None, about("In the results of `eval`, if the drafter records it.")] = None
 
     def __repr__(self) -> str:

@@ -9,6 +9,7 @@ from itertools import cycle, islice
 from typing import Any, Self
 
 from draftsmith.data.chat.template import ChatOptions
+from draftsmith.data.images.processor import Processor
 from draftsmith.decode.sequence import Request
 from draftsmith.distill.endpoint import Endpoint, RowRefused
 from draftsmith.errors import DraftsmithError
@@ -54,11 +55,15 @@ class Servers:
             raise DraftsmithError(f"--concurrency takes numbers from 1 to {_MOST_AT_ONCE:,}.")
         return None if endpoint is None else cls(endpoint, baseline, concurrencies or _CONCURRENCIES)
 
-    def measure(self, requests: Sequence[Request], adapted: bool, subject: Subject | None) -> dict[str, Any]:
+    def measure(
+        self, requests: Sequence[Request], adapted: bool, subject: Subject | None, processor: Processor | None = None
+    ) -> dict[str, Any]:
         """`adapted` says that the target is a LoRA adapter. With a `subject`, the rounds' costs are stored."""
         with ExitStack() as stack:
             urls = [url for url in (self.speculative, self.baseline) if url is not None]
             endpoints = [stack.enter_context(_opened(url, max(self.concurrencies), adapted)) for url in urls]
+            for endpoint in endpoints:
+                endpoint.processor = processor
             found = _acceptance(endpoints[0], requests)
             if self.baseline is not None:
                 endpoints[1].request_fields = endpoints[0].request_fields

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from draftsmith.data.images.tokens import has_images, with_placeholders
 from draftsmith.decode.engine import Engine, share_memory
 from draftsmith.decode.sequence import Generation, Request
 from draftsmith.distill.teacher import Writer
@@ -54,9 +55,14 @@ class Trial:
         """Decode all the cases, or as many as fit before `deadline`. Then let go of the engines and their KV pools."""
         local = {name: engine for name, engine in self.engines.items() if isinstance(engine, Engine)}
         share_memory(local.values())
-        first, self.skipped = cases.pending[0], cases.skipped
+        first = next((case for case in cases.pending if has_images(case.request.prompt)), cases.pending[0])
+        self.skipped, vision = cases.skipped, self.engines[PLAIN].target.lm.vision
+        if vision and PLAIN in local and has_images(first.request.prompt):
+            vision.warm_up(first.request.prompt)
         brief = first.request.sampling.model_copy(update={"max_new_tokens": _WARM_UP_TOKENS})
-        self._answer([replace(first.request, prompt=first.request.prompt[-16:], sampling=brief)], 0, None)
+        self._answer(
+            [replace(first.request, prompt=with_placeholders(first.request.prompt[-16:]), sampling=brief)], 0, None
+        )
 
         began, batches = time.monotonic(), 0
         with progress_bar("Measuring") as show:

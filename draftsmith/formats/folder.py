@@ -59,6 +59,7 @@ class DrafterConfig(Schema):
     answers: Answers | None  # None if another toolkit trained it
     adapts_target: bool = False  # a LoRA adapter for the target lies beside the weights
     served_teacher: bool = False  # It learnt from a server, so its target may be too large to load.
+    saw_images: bool = False  # Its training data had some.
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,8 @@ class DrafterFolder:
         imported = read_foreign(name, path, content) if _MARK not in content and may_be_foreign(content) else None
         if config and config.method == NativeMtp.name and _MARK not in content:
             imported = mtp_module.read(path, config.options, trust_remote_code)
+        if config and imported and config.options.get("image_embeddings"):  # No other format records this.
+            imported.options["image_embeddings"] = True
         if not (config or imported):
             load_config(str(path), trust_remote_code)
         return cls(name, path, config, imported, config.target.id if config else recorded_target(content))

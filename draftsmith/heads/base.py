@@ -51,6 +51,10 @@ UNROLL = (
     "The draft depth in training. Decoding may draft deeper. A greater depth makes every step dearer, which only a "
     "long run repays."
 )
+IMAGE_EMBEDDINGS = (
+    "At an image's positions, read the image's embeddings and not the placeholder token's. It is on by default if the "
+    "data has images and the run's first engine does that."
+)
 UNROLL_SIZES = GpuSize({"unroll": 4}), GpuSize({"unroll": 2})
 
 
@@ -91,6 +95,9 @@ class Drafter(nn.Module, ABC):
     block_size: int = 0  # the tentative entries that `first` writes
     window: int | None = None  # Every layer attends to at most this many positions.
     reach: int | None = None  # No draft depends on a position further back than this, even through several layers.
+    # At an image's positions it reads the image's embeddings, which are tap 0, in place of the placeholder token's.
+    # `prefill` then gets negative tokens there.
+    image_embeddings: bool = False
 
     @classmethod
     def check_target(cls, target: Target) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from draftsmith.data.images.tokens import with_placeholders
 from draftsmith.data.rows import Example
 from draftsmith.models.attention.packing import upload
 from draftsmith.models.model import Features
@@ -50,7 +51,8 @@ class Batch:
     """
 
     sequences: Sequence[Sequence[int]]  # each example without its last token
-    labels: Tensor  # [rows]: x[j+1]
+    labels: Tensor  # [rows]: x[j+1], or the placeholder token if that is part of an image
+    in_image: Tensor  # [rows]: whether it is
     positions: Tensor  # [rows]: j, within its own sequence. Each row of padding is a sequence of its own
     anchors: Tensor  # [anchors], ascending. There is always one, so that every weight takes part
     features: Features
@@ -81,7 +83,8 @@ class Batch:
         positions = joined([np.arange(length) for length in lengths])
         return cls(
             sequences=[example.tokens[:-1] for example in examples],
-            labels=upload(joined([example.tokens[1:] for example in examples]), device),
+            labels=upload(joined([with_placeholders(example.tokens[1:]) for example in examples]), device),
+            in_image=upload(joined([example.tokens[1:] for example in examples]), device) < 0,
             positions=upload(positions, device),
             anchors=upload(anchors, device),
             features=padded(features, rows) if shape else features,

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
+from draftsmith.data.images.tokens import has_images, with_placeholders
 from draftsmith.models.attention.interface import IMPLEMENTATION, Attention, take_over_query_scaling
 from draftsmith.models.attention.metadata import AttentionMetadata
 from draftsmith.models.attention.packing import Packing, upload
@@ -20,6 +21,7 @@ from draftsmith.models.loading.multimodal import backbone_name
 from draftsmith.models.output import OutputLayer
 from draftsmith.models.recurrent.dispatch import checkpoint_contexts, divert_mixers
 from draftsmith.models.recurrent.states import StateShape
+from draftsmith.models.vision import ImageInputs, Vision
 
 T = TypeVar("T")
 
@@ -65,6 +67,7 @@ class CausalLM(nn.Module):
         self._backbone_name = backbone_name(model)
         self._take_over()
         self.fused: FusedBackbone | None = None
+        self.vision: Vision | None = None  # of a target that takes images
         self._cache_shapes: dict[tuple[torch.device, torch.dtype], CacheShapes] = {}
         # `checks/support.py` sets these by trying the model.
         self.triton = False
@@ -141,17 +144,31 @@ class CausalLM(nn.Module):
         attention: Attention,
         taps: Sequence[int] = (),
         positions: Tensor | None = None,  # [tokens]; overrides the positions in `attention`
+        images: ImageInputs | None = None,
     ) -> Features:
         positions = attention.positions if positions is None else positions
-        hidden, streams = (self.fused or self._stock)(tokens, positions, attention, taps)
+        if images:
+            hidden, streams = self._with_images(tokens, positions, attention, taps, images)
+        elif self.fused:
+            hidden, streams = self.fused(self.embed(tokens), positions, attention, taps)
+        else:
+            hidden, streams = self._stock({"input_ids": tokens[None]}, positions, attention, taps)
         return Features(hidden, torch.cat(streams, dim=-1) if taps else hidden[:, :0])
 
     def forward_full(self, sequences: Sequence[Sequence[int]], taps: Sequence[int] = ()) -> Features:
         """Return the features of whole sequences, concatenated."""
-        tokens = upload([token for sequence in sequences for token in sequence], self.device)
-        metadata = AttentionMetadata(Packing([len(sequence) for sequence in sequences], self.device))
+        tokens = upload([token for sequence in sequences for token in with_placeholders(sequence)], self.device)
+        images = self.image_inputs(sequences, [0] * len(sequences))
+        packing = Packing([len(sequence) for sequence in sequences], self.device)
+        metadata = AttentionMetadata(packing, ahead=images.ahead if images else None)
         trained = torch.is_grad_enabled() and any(weight.requires_grad for weight in self.parameters())
-        return self(tokens, Attention(metadata, triton=self.triton and not trained), taps)
+        return self(tokens, Attention(metadata, triton=self.triton and not trained), taps, images=images)
+
+    def image_inputs(self, sequences: Sequence[Sequence[int]], starts: Sequence[int]) -> ImageInputs | None:
+        """Encode the images for a pass over each sequence from its start on. A draft model reads only placeholders."""
+        if not (self.vision and any(map(has_images, sequences))):
+            return None
+        return self.vision.inputs(sequences, starts, self.model.get_input_embeddings().weight)
 
     @torch.no_grad()
     def features(self, sequences: Sequence[Sequence[int]], taps: Sequence[int]) -> list[Features]:
@@ -188,15 +205,37 @@ class CausalLM(nn.Module):
         depths = self.config.num_hidden_layers, getattr(self.config, "num_layers", None)
         return (layers for layers in lists if len(layers) in depths)
 
+    def _with_images(
+        self, tokens: Tensor, positions: Tensor, attention: Attention, taps: Sequence[int], images: ImageInputs
+    ) -> tuple[Tensor, list[Tensor]]:
+        embedded = self.embed(tokens).index_copy(0, images.rows, images.embeddings)
+        if self.fused:
+            return self.fused(embedded, positions, attention, taps)
+        inputs: dict[str, Any] = {"inputs_embeds": embedded[None]}
+        if len(images.deepstack):
+            in_image = torch.zeros_like(tokens, dtype=torch.bool).index_fill_(0, images.rows, True)
+            inputs |= {"visual_pos_masks": in_image[None], "deepstack_visual_embeds": list(images.deepstack)}
+        positions = positions if images.offsets is None else positions + images.offsets
+        hidden, streams = self._stock(inputs, positions, attention, taps)
+        # A tap is what enters a layer, so it includes what was added after the layer before.
+        return hidden, [
+            stream.index_add(0, images.rows, images.deepstack[tap - 1]) if 0 < tap <= len(images.deepstack) else stream
+            for tap, stream in zip(taps, streams, strict=True)
+        ]
+
     def _stock(
-        self, tokens: Tensor, positions: Tensor, attention: Attention, taps: Sequence[int]
+        self,
+        inputs: dict[str, Any],
+        positions: Tensor,  # [tokens], or [3, tokens] for M-RoPE
+        attention: Attention,
+        taps: Sequence[int],
     ) -> tuple[Tensor, list[Tensor]]:
         with self._tapping(taps) as tapped:
             hidden = self.backbone(
-                input_ids=tokens[None], position_ids=positions[None], use_cache=False, attention=attention
+                **inputs, position_ids=positions[..., None, :], use_cache=False, attention=attention
             ).last_hidden_state[0]
         # Gemma 3n stacks several residual streams, and its layers read the first.
-        return hidden.to(tokens.device), [tapped[tap].flatten(0, -3)[0].to(tokens.device) for tap in taps]
+        return hidden.to(positions.device), [tapped[tap].flatten(0, -3)[0].to(positions.device) for tap in taps]
 
     @contextmanager
     def _tapping(self, taps: Sequence[int]) -> Iterator[dict[int, Tensor]]:

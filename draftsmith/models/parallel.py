@@ -29,6 +29,7 @@ from draftsmith.models.loading.quantization import stored_quantization
 from draftsmith.models.model import CausalLM, Features
 from draftsmith.models.patching import replaced
 from draftsmith.models.sizes import splittable_heads
+from draftsmith.models.vision import ImageInputs
 
 T = TypeVar("T")
 Change = tuple[int, str, tuple[Any, ...]]  # a pool's number, a method of it or "create" or "drop", and the arguments
@@ -57,6 +58,8 @@ class _Pass:
     metadata: AttentionMetadata
     pool: int | None
     triton: bool
+    positions: Tensor | None
+    images: ImageInputs | None
 
 
 @dataclass(frozen=True)
@@ -112,12 +115,18 @@ class ShardedLM(CausalLM):
 
     @torch.no_grad()
     def forward(
-        self, tokens: Tensor, attention: Attention, taps: Sequence[int] = (), positions: Tensor | None = None
+        self,
+        tokens: Tensor,
+        attention: Attention,
+        taps: Sequence[int] = (),
+        positions: Tensor | None = None,
+        images: ImageInputs | None = None,
     ) -> Features:
         if self._leading:
             pool = attention.pool.number if isinstance(attention.pool, _MirroredPool) else None
-            self._announce(_Pass(tokens.cpu(), attention.metadata.to(torch.device("cpu")), pool, attention.triton))
-        return super().forward(tokens, attention, taps, positions)
+            metadata, own = attention.metadata.to(torch.device("cpu")), None if positions is None else positions.cpu()
+            self._announce(_Pass(tokens.cpu(), metadata, pool, attention.triton, own, images and images.to("cpu")))
+        return super().forward(tokens, attention, taps, positions, images)
 
     def features(self, sequences: Sequence[Sequence[int]], taps: Sequence[int]) -> list[Features]:
         """The hosts exchange their tokens, and then the replica runs one pass for each rank that has any.
@@ -168,7 +177,10 @@ class ShardedLM(CausalLM):
             if isinstance(message, _End):
                 return message
             pool = None if message.pool is None else self._shares[message.pool]
-            self(message.tokens.to(self.device), Attention(message.metadata.to(self.device), pool, message.triton))
+            attention = Attention(message.metadata.to(self.device), pool, message.triton)
+            positions = None if message.positions is None else message.positions.to(self.device)
+            images = message.images and message.images.to(self.device)
+            self(message.tokens.to(self.device), attention, (), positions, images)
 
 
 def check_split(name: str, config: Any, ranks: int, replicas: int) -> None:

@@ -27,6 +27,7 @@ class ServerSettings(Schema):
     max_body_bytes: int = Field(
         default=2**21, gt=0, description="The size limit of a request's body. A larger one gets status 413."
     )
+    max_images: int = Field(default=8, ge=0, description="The most images in a request. More get status 400.")
     max_model_len: int | None = Field(
         default=None,
         ge=2,

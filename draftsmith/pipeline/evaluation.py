@@ -157,7 +157,7 @@ def _evaluate(
         cases = Cases(pair.target, pair.chat, rows, sampling, 1)
         requests = [case.request for case in cases.pending]
         adapted = len(lineage(pair.target.identity.pinned)) > 1
-        served = servers.measure(requests, adapted, _subject(pair, procedure.serving.hardware))
+        served = servers.measure(requests, adapted, _subject(pair, procedure.serving.hardware), pair.target.processor)
         length = served["num_speculative_tokens"]
         length = min(length, pair.drafter.max_depth or length) if pair.drafter else length
         pair = replace(pair, speculation=greedy_chain(length, lookup=not pair.drafter))

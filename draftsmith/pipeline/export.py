@@ -185,7 +185,12 @@ def export_loaded(
     command = format_.command(contents, launch)
     oldest = f"{engine.title} {engine.oldest_release(contents)}" if engine else None
     advice = (
-        [f"It needs {oldest} or later.", *_on_loads(schedule, contents), *engine.advice(contents, launch)]
+        [
+            f"It needs {oldest} or later.",
+            *_on_loads(schedule, contents),
+            *engine.advice(contents, launch),
+            *filter(None, [engine.on_images(contents)]),
+        ]
         if engine
         else []
     )

@@ -58,7 +58,7 @@ def teacher_at(
     options = TeacherOptions(shared_dir=fspath(shared_dir) if shared_dir else None)
     if not writes_hidden_states(url, options.folder, is_likely=was_served or bool(shared_dir)):
         return None
-    launch = Launch(pair.target, taps_of([pair, *others]), options.folder)
+    launch = Launch(pair.target, taps_of([pair, *others]), options.folder, image_args=pair.chat.options.image_args)
     return ServedTeacher(launch, options.model_copy(update={"endpoints": [url]}))
 
 

@@ -30,7 +30,7 @@ def publishable_config(config: DrafterConfig) -> DrafterConfig:
         {"student": _public_name(config.options["student"])} if "student" in config.options else {}
     )
     switches = {key: value for key, value in config.chat.template_args.items() if isinstance(value, bool | int | float)}
-    if (chat := ChatOptions(template_args=switches)) != config.chat:
+    if (chat := ChatOptions(template_args=switches, image_args=config.chat.image_args)) != config.chat:
         log("The text in the drafter's chat settings, such as its system prompt, is left out of what is published.")
     return config.model_copy(update={"options": options, "chat": chat})
 

@@ -81,7 +81,7 @@ def launch_for(recipe: Recipe, target: Target, taps: Sequence[int], gpu: Gpu | N
     data, lm = recipe.data, target.lm
     gpus = TeacherServer.on(gpu, lm).gpus if gpu else 1
     longest = min(data.max_length, lm.context_length or data.max_length)
-    return Launch(target, taps, recipe.teacher.folder, longest, data.max_new_tokens, gpus)
+    return Launch(target, taps, recipe.teacher.folder, longest, data.max_new_tokens, gpus, recipe.chat.image_args)
 
 
 def check_teacher(recipe: Recipe, loaded_model: LoadedModel | None = None) -> None:

@@ -49,7 +49,19 @@ def leading(results: Evaluation) -> list[Table]:
     """What the engine did or would do comes first, and then our own decoder."""
     timed = results.served.get("by_concurrency") if results.served else None
     engine = [_served(timed)] if timed else [predicted(results.deployment)] if results.deployment else []
-    return [*engine, _by_proposer(results), *_by_context(results)]
+    return [*engine, _by_proposer(results), *_by_images(results), *_by_context(results)]
+
+
+def _by_images(results: Evaluation) -> list[Table]:
+    if not results.by_images:
+        return []
+    groups = {f"{name} ({group['turns']})": group for name, group in results.by_images.items()}
+    table = _of_groups("the drafter alone" if "drafter" in results.by_proposer else "", groups, bool(results.seconds))
+    if results.seconds:  # An image can take longer to read than its answer takes to write.
+        table.headings.append("with the prefill")
+        for row, group in zip(table.rows, groups.values(), strict=True):
+            row.append(with_interval(group.get("speedup_with_prefill"), None, "×"))
+    return [table]
 
 
 def _by_context(results: Evaluation) -> list[Table]:
@@ -156,7 +168,11 @@ def sweep_table(sweep: Sweep) -> Table:
 
 def compared(comparison: Comparison) -> Table:
     groups: dict[str, Mapping[str, Any]] = {"all": vars(comparison)}
-    for kind, suffix in (comparison.by_category, ""), (comparison.by_context_length, " prompt tokens"):
+    for kind, suffix in (
+        (comparison.by_category, ""),
+        (comparison.by_images, ""),
+        (comparison.by_context_length, " prompt tokens"),
+    ):
         groups |= {f"{name}{suffix} ({kind[name]['prompts']})": kind[name] for name in kind if len(kind) > 1}
     rows = [
         [name, f"{group['a']:.2f}", f"{group['b']:.2f}", with_interval(group["difference"], group["interval"])]

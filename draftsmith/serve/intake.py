@@ -23,6 +23,7 @@ class Intake:
     name: str
     context: int
     defaults: dict[str, Any]  # the sampling flags that the server was started with
+    max_images: int
 
     def choices(self, body: ChatBody | CompletionBody) -> list[tuple[Request, ResponseReader]]:
         """A request and a parser for each of the `n` answers."""
@@ -62,12 +63,14 @@ class Intake:
     @cached_property
     def _chat(self) -> ChatFormat:
         """Tokenizing stops once the context is full, since a tokenizer takes hundreds of bytes for each token."""
-        return ChatFormat(self.pair.target.tokenizer, self.pair.chat.options, longest=self.context)
+        return self.pair.target.chat(self.pair.chat.options, longest=self.context)
 
     def _tokens(self, body: ChatBody | CompletionBody) -> tuple[list[int], Callable[[], ResponseReader]]:
         if isinstance(body, CompletionBody):
             prompt = self._chat.encode(body.prompt, special=True) if isinstance(body.prompt, str) else body.prompt
             return prompt, verbatim_reader
+        if sum(bool(part.image_url) for message in body.messages for part in message.content or ()) > self.max_images:
+            raise DraftsmithError(f"A request may have at most {self.max_images} images.")
         chat, given = self._chat, body.model_dump(include={"tools", "chat_template_kwargs", "reasoning_effort"})
         prompt, tools = chat.request(
             [message.plain() for message in body.messages], given["tools"], template_args(given)

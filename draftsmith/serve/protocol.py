@@ -78,9 +78,28 @@ class StreamOptions(_Strict):
     continuous_usage_stats: bool = False  # vLLM's: with `include_usage`, every chunk has the usage so far
 
 
+class _ImageUrl(_Strict):
+    url: str
+    detail: Literal["auto"] = "auto"
+
+    @field_validator("url")
+    @classmethod
+    def _holds_the_image(cls, url: str) -> str:
+        if not url.startswith("data:"):
+            raise ValueError("it must be a data URL, since this server reads no file and fetches nothing")
+        return url
+
+
 class _Part(_Strict):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "image_url"]
+    text: str | None = None
+    image_url: _ImageUrl | None = None
+
+    @model_validator(mode="after")
+    def _is_what_it_says(self) -> Self:
+        if self.model_fields_set != {"type", self.type}:
+            raise ValueError(f"a part of this type has the key {self.type}, and no other")
+        return self
 
 
 class _Function(_Strict):

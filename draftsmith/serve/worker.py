@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
+from draftsmith.data.images.tokens import has_images
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.logprobs import Logprob
 from draftsmith.decode.sequence import Generation, Request
 from draftsmith.decode.stats import Stats
+from draftsmith.models.vision import EncoderRefused
 from draftsmith.serve.guard import Guard
 from draftsmith.serve.metrics import Metrics
 
@@ -70,7 +72,12 @@ class Worker:
         known = {generation: len(generation.times) for generation in self._jobs}
         if known:
             engine.paused = self.guard is not None and self.guard.state != "on"
-            engine.step()
+            try:
+                engine.step()
+            except EncoderRefused as refusal:  # It comes before the step has changed anything.
+                for generation in [generation for generation in known if has_images(generation.tokens)]:
+                    generation.fail(str(refusal))
+                    engine.remove(generation)
             if self.guard and engine.last_round:
                 self.guard.record(engine.clock() - started, engine.last_round)
         self._publish()

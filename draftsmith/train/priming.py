@@ -1,10 +1,11 @@
 """Fitting a new drafter to some of its training examples before the first step. The ranks divide those examples."""
 
 from collections.abc import Sequence
-from itertools import accumulate, takewhile
+from itertools import accumulate, pairwise, takewhile
 
 import torch
 
+from draftsmith.data.images.tokens import with_placeholders
 from draftsmith.distill.store import Store
 from draftsmith.distill.students import CUT
 from draftsmith.heads.base import Drafter, Head
@@ -37,7 +38,8 @@ def prime(trainee: Trainee, examples: Examples, store: Store, ranks: Ranks) -> N
     feed = Feed(examples, store, head, ranks, recipe.train.micro_batch_tokens, padded=False)
     rows = feed.rows(priming_examples(examples.lengths, inputs))
     # There is one token for each transition that the head is fitted to.
-    tokens = [token for row in rows for example in row.examples for token in example.tokens[1:-2]]
+    pairs = (pair for row in rows for example in row.examples for pair in pairwise(example.tokens[1:-1]))
+    tokens = [token for token, following in pairs if min(token, following) >= 0]
     counts = ranks.sum(torch.tensor(tokens, dtype=torch.long).bincount(minlength=head.vocab_size).to(head.device))
     if counts.any():
         head.prime(Sample(lambda: map(feed.batch, rows), counts, ranks.sum))
@@ -49,7 +51,9 @@ def _prime_cut(trainee: Trainee, student: DraftModel, examples: Examples, store:
     if projections := mlp_output_projections(student.lm):
         feed = Feed(examples, store, student, ranks, trainee.recipe.train.micro_batch_tokens, padded=False)
         chosen = priming_examples(examples.lengths, projections[0].in_features, fewest=0)
-        rows = [[example.tokens for example in row.examples] for row in feed.rows(chosen) if row.examples]
+        rows = [
+            [with_placeholders(example.tokens) for example in row.examples] for row in feed.rows(chosen) if row.examples
+        ]
         bridge_gaps(student.lm, trainee.target.lm, trainee.options["target_layers"], rows, ranks.sum)
         _agree(trainee, ranks)
 

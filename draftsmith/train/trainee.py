@@ -63,6 +63,7 @@ class Trainee(nn.Module):
             if quantization_of(target.lm.model.config, target.loading):
                 raise DraftsmithError("target_adapter needs a target that is not quantized. Name its plain checkpoint.")
             self.adapted = CausalLM(target.lm.shallow_copy())
+            self.adapted.vision = target.lm.vision
             self._peft["target"] = add_lora(self.adapted, recipe.target_adapter)
         if recipe.train.gradient_checkpointing:
             for model in self.language_models():
@@ -139,7 +140,7 @@ class Trainee(nn.Module):
         matrices = {part.weight for part in self.drafter.modules() if isinstance(part, nn.Linear)}
         return {*matrices} - set(self.drafter.output_parameters())
 
-    def save(self, folder: Path) -> None:
+    def save(self, folder: Path, saw_images: bool = False) -> None:
         """Write the drafter folder. A student's LoRA weights are merged, so this ends its training."""
         recipe = self.recipe
         if "student" in self._peft:
@@ -156,6 +157,7 @@ class Trainee(nn.Module):
             answers=Answers(**recipe.data.model_dump(include=set(Answers.model_fields))),
             adapts_target=self.adapted is not None,
             served_teacher=bool(recipe.teacher.endpoints),
+            saw_images=saw_images,
         )
         save_drafter(folder, self.drafter, config, self.target.tokenizer)
 

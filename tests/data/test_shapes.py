@@ -130,8 +130,8 @@ def test_unknown_columns_are_listed_with_the_remedy(file):
         ({"prompt": "", "response": "A"}, "an empty message"),
         ({"messages": [system("S"), assistant("A")]}, "no user message"),
         (sharegpt(("narrator", "Q")), "unknown role 'narrator'"),
-        ({"image": "1.jpg", "messages": [user("<image>What is this?")]}, "content that is not text"),
-        ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, "content that is not text"),
+        ({"image": "1.jpg", "messages": [user("<image>What is this?")]}, "a missing image file"),
+        ({"messages": [user([{"type": "image_url", "image_url": {}}])]}, "an image part without its image"),
         ({"messages": [assistant("", tool_calls=[{}])]}, "a tool call without a name"),
         (
             {"messages": [assistant("", tool_calls=[{"name": "f", "arguments": "{"}])]},

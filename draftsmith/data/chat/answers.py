@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Protocol
 
-from draftsmith.data.chat.template import ANSWER, PROBE, ChatTemplate, TemplateRefusal
+from draftsmith.data.chat.template import ANSWER, PROBE, ChatTemplate
+from draftsmith.data.limits import TemplateRefusal
 from draftsmith.data.rows import Message, is_cut_off, shared_length
 
 THINK, END_THINK = "<think>", "</think>"

@@ -2,19 +2,23 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any
 
 from draftsmith.data.chat.responses import ResponseFormat
-from draftsmith.data.chat.template import ANSWER, PROBE, QUESTION, ChatOptions, ChatTemplate, TemplateRefusal, Tools
+from draftsmith.data.chat.template import ANSWER, PROBE, QUESTION, ChatOptions, ChatTemplate, Tools
 from draftsmith.data.chat.turns import Turns, copied, first_question
 from draftsmith.data.counts import Counts
-from draftsmith.data.limits import BrokenRow, UnusableRow
+from draftsmith.data.images.image import NO_FILES, Files
+from draftsmith.data.images.processor import Processor
+from draftsmith.data.limits import BrokenRow, TemplateRefusal, UnusableRow
 from draftsmith.data.readers.encoding import Encoder
+from draftsmith.data.records.image_parts import with_images
 from draftsmith.data.records.messages import from_client, tool_definitions
 from draftsmith.data.records.rendered import Landmarks
-from draftsmith.data.rows import Example, Message, Row, prompt_length, shared_length
+from draftsmith.data.rows import Example, Message, Row, images_in, prompt_length, shared_length
 from draftsmith.errors import DraftsmithError
 from draftsmith.progress import warn
 
@@ -31,9 +35,10 @@ class ChatFormat:
         options: ChatOptions = _NO_OPTIONS,
         longest: int | None = None,
         date: datetime | None = None,
+        processor: Processor | None = None,  # Without one, conversations with images are refused.
     ) -> None:
         self.tokenizer, self.options = tokenizer, options
-        self.template, self.encode = ChatTemplate(tokenizer, options, date), Encoder(tokenizer, longest)
+        self.template, self.encode = ChatTemplate(tokenizer, options, date, processor), Encoder(tokenizer, longest)
         self.responses, self.is_chat = ResponseFormat(self.template), self.template.is_chat
 
     def prompt(
@@ -41,14 +46,18 @@ class ChatFormat:
     ) -> list[int]:
         """The tokens from which a server would have the target answer `messages`."""
         text = self.template.render(messages, tools, template_args, ask=True)
-        return self.encode(text) if self.is_chat else self.encode.document(text)
+        return self._encoder(messages)(text) if self.is_chat else self.encode.document(text)
 
     def request(
-        self, messages: Sequence[Mapping[str, Any]], tools: Any, template_args: Mapping[str, Any] | None
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        tools: Any,
+        template_args: Mapping[str, Any] | None,
+        files: Files = NO_FILES,
     ) -> tuple[list[int], Tools]:
         """The prompt and the tools of a client's request."""
         try:
-            given, offered = list(map(from_client, messages)), tool_definitions(tools)
+            given, offered = with_images(list(map(from_client, messages)), (), files), tool_definitions(tools)
         except (UnusableRow, BrokenRow) as problem:
             raise DraftsmithError(f"The conversation cannot be used: {problem}.") from None
         prompt = self.prompt(given, offered, template_args)
@@ -75,7 +84,7 @@ class ChatFormat:
         return Row(text=self.tokenizer.decode(self.first_prompt(row))).content_key()
 
     def turns(self, row: Row) -> Turns:
-        return Turns(self.template, self.encode, row)
+        return Turns(self.template, self._encoder(row.messages), row)
 
     def examples(self, row: Row) -> tuple[list[Example], Counts]:
         """The row's own answers, and what was left out of them. There are none if the template refuses the row."""
@@ -83,7 +92,7 @@ class ChatFormat:
             whole = self._whole(row)
             return [whole] * any(whole.mask), Counts()
         try:
-            turns = copied(self.template, self.encode, row)
+            turns = copied(self.template, self._encoder(row.messages), row)
         except TemplateRefusal as refusal:
             return [], Counts(skipped=Counter([refusal.reason]))
         return turns.examples(), turns.counts + Counts(dropped=self.unprinted(row))
@@ -138,6 +147,11 @@ class ChatFormat:
         if not self.responses.reads_calls:
             return "The target's tool calls stay in the content, since its tokenizer has no response_template for them."
         return None
+
+    def _encoder(self, messages: Sequence[Message]) -> Encoder:
+        if not ((processor := self.template.processor) and (images := images_in(messages))):
+            return self.encode
+        return replace(self.encode, images=lambda index: processor.expansion(images[index], self.options.image_args))
 
     def _around_question(self) -> tuple[str, str]:
         before, found, after = self.template.render([QUESTION | {"content": PROBE}], ask=True).rpartition(PROBE)

@@ -11,8 +11,9 @@ from typing import Any
 
 from draftsmith.data.chat import syntaxes
 from draftsmith.data.chat.answers import answer_text
-from draftsmith.data.chat.template import CALL, QUESTION, TOOLS, ChatTemplate, TemplateRefusal, Tools
-from draftsmith.data.limits import BrokenRow, UnusableRow
+from draftsmith.data.chat.template import CALL, QUESTION, TOOLS, ChatTemplate, Tools
+from draftsmith.data.images.tokens import with_placeholders
+from draftsmith.data.limits import BrokenRow, TemplateRefusal, UnusableRow
 from draftsmith.data.records.messages import REASONING_KEYS, tool_call
 from draftsmith.data.records.values import first_of
 from draftsmith.data.rows import Message
@@ -42,10 +43,10 @@ class ResponseFormat:
         """Calls are looked for only where there are tools, except in a format that has a channel for them."""
         if self._own:
             schema = self._own if calls else _without_calls(self._own)
-            return ResponseReader(self, schema, self.tokenizer.decode(list(prompt)), tools)
+            return ResponseReader(self, schema, self.tokenizer.decode(with_placeholders(prompt)), tools)
         has_channels = self._fields in syntaxes.CHANNELS.values()
         schema = _schema(self._fields) if calls and (tools or has_channels) else _without_calls(_schema(self._fields))
-        tail = self.tokenizer.decode(list(prompt[-_TAIL_TOKENS:])).rstrip()
+        tail = self.tokenizer.decode(with_placeholders(prompt[-_TAIL_TOKENS:])).rstrip()
         opened = "".join(marker for marker in syntaxes.REASONING if tail.endswith(marker))
         return ResponseReader(self, schema if len(schema["fields"]) > 1 else None, opened, tools)
 

@@ -12,9 +12,12 @@ from jinja2 import TemplateError
 from pydantic import Field, field_validator
 from transformers import PreTrainedTokenizerBase
 
+from draftsmith.data.images.processor import Processor
+from draftsmith.data.limits import TemplateRefusal
+from draftsmith.data.readers.encoding import image_mark
 from draftsmith.data.records.messages import REASONING_KEYS, on_the_wire
-from draftsmith.data.rows import Message, as_sent, shared_length
-from draftsmith.errors import DraftsmithError, first_line
+from draftsmith.data.rows import PARTS, Message, as_sent, images_in, shared_length
+from draftsmith.errors import first_line
 from draftsmith.schema import Schema
 
 Tools = Sequence[dict[str, Any]]
@@ -36,18 +39,6 @@ _CLOCK = re.compile(r"""strftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _TEMPLATE_FAULTS = TemplateError, TypeError, ValueError, LookupError, AttributeError, ArithmeticError, RecursionError
 
 
-class TemplateRefusal(DraftsmithError):
-    """The template cannot render a conversation faithfully. A job skips that row, and counts it under `reason`."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.reason = reason
-
-    def __str__(self) -> str:
-        remedy = "Change the messages, or the recipe's `chat` settings, to what this model accepts."
-        return f"{self.reason[0].upper()}{self.reason[1:].rstrip('.')}. {remedy}"
-
-
 class ChatOptions(Schema):
     """What production traffic adds to every conversation."""
 
@@ -55,6 +46,11 @@ class ChatOptions(Schema):
     tools: list[dict[str, Any]] = Field(default_factory=list, description="The tools for rows that have none.")
     template_args: dict[str, Any] = Field(
         default_factory=dict, description="Variables for the chat template, such as `{enable_thinking: false}`."
+    )
+    image_args: dict[str, Any] = Field(
+        default_factory=dict,
+        description="Arguments for the target's image processor, as in vLLM's `--mm-processor-kwargs`, such as "
+        "`{max_pixels: 1000000}`.",
     )
 
     @field_validator("template_args")
@@ -73,14 +69,16 @@ class ChatOptions(Schema):
 class ChatTemplate:
     """A base model has no chat template, so its conversations are rendered as plain text."""
 
-    def __init__(self, tokenizer: Any, options: ChatOptions, date: datetime | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, options: ChatOptions, date: datetime | None = None, processor: Processor | None = None
+    ) -> None:
         self.tokenizer, self.options, self.is_chat = tokenizer, options, bool(tokenizer.chat_template)
-        self._date = date
+        self._date, self.processor = date, processor
 
     def render(
         self, messages: Sequence[Message], tools: Tools = (), args: Mapping[str, Any] | None = None, *, ask: bool
     ) -> str:
-        """With `ask`, the text ends with the generation prompt, which opens an answer."""
+        """With `ask`, the text ends with the generation prompt, which opens an answer. Images are marks."""
         calls = any(message.get("tool_calls") for message in messages)
         if calls and not self.prints_calls:
             raise TemplateRefusal("the chat template prints no tool calls")
@@ -88,7 +86,18 @@ class ChatTemplate:
             raise TemplateRefusal("the chat template prints no tool results")
         if reserved := _RESERVED_ARGS.intersection(args or ()):
             raise TemplateRefusal(f"{min(reserved)!r} is not a variable of the chat template")
-        return self._apply(messages, tools, args or {}, ask, self._takes_parts, calls and self._takes_json_text)
+        text = self._apply(messages, tools, args or {}, ask, self._takes_parts, calls and self._takes_json_text)
+        return self._with_marks(text, images) if (images := len(images_in(messages))) else text
+
+    def _with_marks(self, text: str, images: int) -> str:
+        if not self.processor:
+            raise TemplateRefusal("an image, which the target does not take")
+        first, *others = text.split(self.processor.marker)
+        if len(others) < images:
+            raise TemplateRefusal("the chat template leaves out an image")
+        if len(others) > images:
+            raise TemplateRefusal(f"text that spells {self.processor.marker}, in a conversation with images")
+        return first + "".join(image_mark(index) + piece for index, piece in enumerate(others))
 
     def probe(self, *messages: Message, tools: Tools = (), ask: bool = False) -> str:
         """Render the messages, or return an empty string if the template refuses them."""
@@ -220,6 +229,11 @@ def _dated(source: str, date: datetime) -> str:
 
 
 def _for_template(message: Message, parts: bool, json_text: bool) -> Message:
+    if PARTS in message:
+        content = [
+            {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in message[PARTS]
+        ]
+        return {key: value for key, value in message.items() if key != PARTS} | {"content": content}
     message = on_the_wire(message) if json_text else as_sent(message)
     if reasoning := message.get("reasoning_content"):
         message |= dict.fromkeys(REASONING_KEYS, reasoning)  # templates differ in which they read

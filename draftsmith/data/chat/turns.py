@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from functools import partial
 
 from draftsmith.data.chat.answers import answer_text
-from draftsmith.data.chat.template import ChatTemplate, TemplateRefusal
+from draftsmith.data.chat.template import ChatTemplate
 from draftsmith.data.counts import Counts
+from draftsmith.data.limits import TemplateRefusal
 from draftsmith.data.readers.encoding import Encoder
-from draftsmith.data.rows import Example, Message, Row, is_cut_off
+from draftsmith.data.rows import Example, Message, Row, images_in, is_cut_off
 
 _SHORT = 16  # Up to this many messages, every prompt is rendered whole.
 
@@ -104,8 +105,8 @@ class Turns:
 
 def copied(template: ChatTemplate, encode: Encoder, row: Row) -> Turns:
     """Build the turns of a row from its own answers."""
-    try:
-        if (turns := Turns(template, encode, row, exact=True)).copy_all(row.messages, nearby=True):
+    try:  # Images are numbered from the start of what is rendered, so no earlier turn may be left out around them.
+        if (turns := Turns(template, encode, row, exact=True)).copy_all(row.messages, not images_in(row.messages)):
             return turns
     except TemplateRefusal:  # Perhaps only the shortened conversation was refused. This raises if the whole one is.
         template.render(row.messages, row.tools, row.template_args, ask=False)

@@ -1,21 +1,33 @@
 """Tokenizing text, without spending time or memory on more tokens than can be used."""
 
-from dataclasses import dataclass
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
+
+from draftsmith.data.images.processor import Expansion
+from draftsmith.data.images.tokens import with_placeholders
 
 _CHARACTERS_PER_TOKEN = 8  # more than nearly any text has
 _SEAM = 64  # Cutting a text can change its tokenization within this many characters or tokens of the cut.
+# In a rendered prompt, image i is the i-th of these characters. They are half surrogate pairs, which no text holds.
+_FIRST_MARK, _MARKS = 0xD800, re.compile("[\ud800-\udfff]")
+
+
+def image_mark(index: int) -> str:
+    return chr(_FIRST_MARK + index)
 
 
 @dataclass(frozen=True)
 class Encoder:
     tokenizer: Any
     longest: int | None = None  # A text with more tokens than this may be cut off soon after them.
+    images: Callable[[int], Expansion] | None = None  # It gives what stands for each of a conversation's images.
 
     def __call__(self, text: str, special: bool = False) -> list[int]:
         size = _CHARACTERS_PER_TOKEN * (self.longest + _SEAM) if self.longest else len(text)
         while True:
-            tokens = self.tokenizer.encode(text[:size], add_special_tokens=special, verbose=False)
+            tokens = self._encode(text[:size], special)
             if size >= len(text) or not self.longest:
                 return tokens
             if len(tokens) > self.longest + _SEAM:
@@ -28,14 +40,24 @@ class Encoder:
 
     def after(self, before: str, text: str) -> list[int] | None:
         """The tokens of `text` where it follows `before`, or None if one token would span both."""
-        encode = Encoder(self.tokenizer, self.longest and self.longest + _SEAM)
+        encode = replace(self, longest=self.longest and self.longest + _SEAM)
         head, tokens = encode(before[-_SEAM:]), encode(before[-_SEAM:] + text)
         return tokens[len(head) :] if tokens[: len(head)] == head else None
 
     def spell(self, before: list[int], tokens: list[int], special: bool = True) -> str:
         """The text of `tokens` where they follow `before`, which decides on a leading space."""
+        before = with_placeholders(before[-4:])
         head, both = (
             self.tokenizer.decode(ids, skip_special_tokens=not special, clean_up_tokenization_spaces=False)
-            for ids in (before[-4:], before[-4:] + tokens)
+            for ids in (before, before + tokens)
         )
         return both[len(head) :]
+
+    def _encode(self, text: str, special: bool) -> list[int]:
+        """Images are expanded in the text, as processors do it, since white space at their ends may join a token."""
+        shown = [self.images(ord(mark) - _FIRST_MARK) for mark in _MARKS.findall(text)] if self.images else []
+        texts = (expansion.text for expansion in shown)
+        text = _MARKS.sub(lambda _: next(texts), text) if shown else text
+        tokens = self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        own = (token for expansion in shown for token in expansion.span.tokens())
+        return [next(own) if token == shown[0].span.placeholder else token for token in tokens] if shown else tokens

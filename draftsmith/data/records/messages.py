@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from draftsmith.data.limits import MAX_MESSAGES, BrokenRow, UnusableRow
+from draftsmith.data.records.image_parts import Unread, image_part
 from draftsmith.data.records.values import as_list, first_of, unquoted
-from draftsmith.data.rows import CUT_OFF, Message, as_sent, is_cut_off
+from draftsmith.data.rows import CUT_OFF, PARTS, Message, as_sent, is_cut_off, text_of
 
 UNKNOWN_ROLE = "unknown role"
 _SPELLINGS = {
@@ -19,7 +20,7 @@ _SPELLINGS = {
 }
 _ROLES = {spelling: role for role, spellings in _SPELLINGS.items() for spelling in spellings}
 _ROLE_KEYS = ("role", "from", "speaker")
-_CONTENT_KEYS = ("content", "value", "text", "parts")
+_CONTENT_KEYS = (PARTS, "content", "value", "text", "parts")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 # The types of blocks in Anthropic's, the Responses API's and OpenTelemetry's messages.
@@ -102,7 +103,7 @@ def from_client(message: Mapping[str, Any]) -> Message:
     if results or known["role"] == "tool":
         raise UnusableRow("a tool's result among its parts. Give each as a message with the role tool")
     return (
-        {key: value for key, value in message.items() if value and key not in REASONING_KEYS}
+        {key: value for key, value in message.items() if value and key not in (*REASONING_KEYS, "images")}
         | known
         | {"role": message["role"]}
     )
@@ -178,10 +179,22 @@ def _messages(turn: dict[str, Any], roles: Mapping[str, str]) -> Iterator[Messag
         "tool_call_id": as_text(turn.get("tool_call_id")),
         "name": as_text(turn.get("name")),
     }
-    message: Message = {"role": role, "content": as_text(content)} | {key: part for key, part in extras.items() if part}
+    message: Message = _said(role, content, turn.get("images")) | {key: part for key, part in extras.items() if part}
     if role == "assistant":
         message |= ({"weight": 0} if turn.get("weight") == 0 else {}) | (CUT_OFF if is_cut_off(turn) else {})
     yield message
+
+
+def _said(role: str, content: Any, attached: Any = None) -> Message:
+    """`attached` are the images that Ollama lists beside a message's content."""
+    given = [*map(Unread, attached)] if isinstance(attached, list) else []
+    given += content if isinstance(content, list | tuple) else [content]
+    if not any(images := list(map(image_part, given))):
+        return {"role": role, "content": as_text(content)}
+    if role not in ("user", "tool"):
+        raise UnusableRow("an image outside a user's or a tool's message")
+    parts = tuple(filter(None, (image or as_text(part) for image, part in zip(images, given, strict=True))))
+    return {"role": role, "content": text_of(parts), PARTS: parts}
 
 
 def _thought(block: dict[str, Any]) -> str:
@@ -191,8 +204,8 @@ def _thought(block: dict[str, Any]) -> str:
 
 def _result(block: dict[str, Any]) -> Message:
     call = as_text(first_of(block, ("tool_use_id", "call_id", "id")))
-    content = as_text(first_of(block, ("content", "output", "response", "result")))
-    return {"role": "tool", "content": content} | ({"tool_call_id": call} if call else {})
+    content = first_of(block, ("content", "output", "response", "result"))
+    return _said("tool", content) | ({"tool_call_id": call} if call else {})
 
 
 def _tool(tool: dict[str, Any]) -> dict[str, Any]:
@@ -258,7 +271,9 @@ def _part_text(part: str | dict[str, Any]) -> str:
 
 
 def _is_empty(message: Message) -> bool:
-    says_more = message["role"] == "tool" or "tool_calls" in message or "reasoning_content" in message
+    says_more = (
+        message["role"] == "tool" or "tool_calls" in message or "reasoning_content" in message or PARTS in message
+    )
     return not (says_more or message["content"].strip())
 
 

@@ -6,7 +6,9 @@ from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
+from draftsmith.data.images.image import NO_FILES, Files
 from draftsmith.data.limits import BrokenRow, UnusableRow
+from draftsmith.data.records.image_parts import with_images
 from draftsmith.data.records.logs import Request, find_request, is_damaged_request, logged_settings, request_options
 from draftsmith.data.records.messages import as_text, conversation, is_message, normalised, tool_definitions
 from draftsmith.data.records.replies import find_answer, holds_response, is_response, structured_answer
@@ -30,11 +32,12 @@ _USUAL_NAMES = {
     "labels": ("labels",),
     "attention_mask": ("attention_mask",),
     "category": ("category",),
+    "images": ("images", "image", "image_path", "image_paths", "image_url", "image_urls"),
 }
 # A record needs one of these. The first that it has decides its shape.
 _MAIN_FIELDS = ("messages", "turns", "prompt", "input_ids", "text")
 # Without what such a column holds, the question would make no sense.
-_MEDIA_COLUMNS = "image", "images", "video", "videos", "audio", "audios"
+_MEDIA_COLUMNS = "video", "videos", "audio", "audios"
 _IGNORED_LABEL = -100
 _RENDERED = re.compile(r"<[|｜]\w+[|｜]>|\[INST\]|<start_of_turn>")
 
@@ -54,6 +57,7 @@ class Columns(Schema):
     input_ids: str | None = None
     loss_mask: str | None = None
     category: str | None = None
+    images: str | None = None
 
     @cached_property
     def named(self) -> dict[str, str]:
@@ -99,7 +103,9 @@ def is_log(record: dict[str, Any]) -> bool:
     return bool(find_request(record)) or holds_response(record)
 
 
-def to_row(record: dict[str, Any], columns: Columns, roles: Mapping[str, str], origin: str) -> tuple[str, Row]:
+def to_row(
+    record: dict[str, Any], columns: Columns, roles: Mapping[str, str], origin: str, files: Files = NO_FILES
+) -> tuple[str, Row]:
     """The name of the record's shape, and its row."""
     found = columns.match(column for column, value in record.items() if value is not None)
     fields = {field: record[column] for field, column in found.items()}
@@ -109,6 +115,10 @@ def to_row(record: dict[str, Any], columns: Columns, roles: Mapping[str, str], o
     main = next((field for field in _MAIN_FIELDS if field in fields), None)
     request = _request(record, main, found) or {}
     fields |= {key: value for key, value in request.items() if value and columns.named.get(key) is None}
+    # Beside a logged request, `image` more likely names the server's container.
+    images = _listed(fields.get("images")) if columns.images or not request else []
+    if images and main in ("input_ids", "text"):
+        raise UnusableRow("an image without a conversation")
     match "log" if request else main:
         case "log" if _RENDERED.search(request.get("prompt", "")):  # a chat rendered by the client
             written = [message["content"] for message in normalised(find_answer(record, None) or [])]
@@ -137,12 +147,18 @@ def to_row(record: dict[str, Any], columns: Columns, roles: Mapping[str, str], o
     if (request or main == "messages") and columns.response != "":
         column = found.get("response") if columns.response or main == "prompt" else None
         messages = _answered(messages, find_answer(record, column), roles, is_log=bool(request))
+    messages = with_images(messages, images, replace(files, is_confined=bool(request) or files.is_confined))
     if messages[0]["role"] != "system" and (system := as_text(fields.get("system"))).strip():
         messages = ({"role": "system", "content": system}, *messages)
     apart = request_options(record)
     tools = tool_definitions(fields.get("tools") or (apart["tools"] if columns.tools is None else None))
     arguments = apart["chat_template_kwargs"] | request.get("chat_template_kwargs", {})
     return shape, replace(row, messages=messages, tools=tools, template_args=arguments, logged=logged_settings(record))
+
+
+def _listed(images: Any) -> list[Any]:
+    images = unquoted(images)
+    return [image for image in (images if isinstance(images, list) else [images]) if image]
 
 
 def _request(record: dict[str, Any], main: str | None, found: dict[str, str]) -> Request | None:

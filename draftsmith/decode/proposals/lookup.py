@@ -5,6 +5,7 @@ Matches are found on the host, and enter the round as a few scored chains from t
 
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -48,7 +49,7 @@ class PromptLookup:
         tokens = self.tokens
         for end in range(self.indexed, len(tokens)):
             for size in self.sizes:
-                if size <= end:
+                if size <= end and tokens[end] >= 0:  # The target never writes an image's token.
                     self.followers[tuple(tokens[end - size : end])].append(end)
         self.indexed = len(tokens)
 
@@ -93,9 +94,10 @@ def lookup_chains(
     for row, (lookup, limit) in enumerate(zip(lookups, longest, strict=True)):
         for chain, match in enumerate(lookup.matches()[:chains] if (size := min(limit, depth)) else ()):
             copy = list(lookup.tokens[match.start : match.start + size])
-            # A copy that reaches the end of the text goes on by copying itself.
-            tokens[row, :size, chain] = (copy * -(-size // len(copy)))[:size]
-            matched[row, :size, chain] = range(match.length, match.length + size)
+            # A copy that reaches the end of the text goes on by copying itself, and one that reaches an image ends.
+            copy = list(takewhile(lambda token: token >= 0, (copy * -(-size // len(copy)))[:size]))
+            tokens[row, : len(copy), chain] = copy
+            matched[row, : len(copy), chain] = range(match.length, match.length + len(copy))
     matched = np.minimum(matched, _LONGEST_MATCH)
     raw_probs, bins = _RAW_PROBS[matched], _BINS[matched]
     scale = 1 if factors is None else factors[np.arange(len(lookups))[:, None, None], bins]

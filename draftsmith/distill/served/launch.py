@@ -3,9 +3,10 @@
 import json
 import re
 import shlex
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlsplit
 
 from draftsmith.errors import DraftsmithError
@@ -32,6 +33,7 @@ class Launch:
     longest: int | None = None  # This is the length of a run's longest example.
     answer_tokens: int = 0  # The command leaves room for this many more, since measuring does not cut answers.
     gpus: int = 1  # One server needs this many.
+    image_args: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def layers(self) -> list[int]:
@@ -62,6 +64,8 @@ class Launch:
         if self.longest:
             words += ["--max-model-len", min(self.longest + self.answer_tokens, lm.context_length or 2**31)]
         words += ["--tensor-parallel-size", self.gpus] * (self.gpus > 1)
+        words += ["--enable-scale-out"] * bool(self.target.processor)  # This opens the route that takes images.
+        words += ["--mm-processor-kwargs", json.dumps(self.image_args)] * bool(self.image_args)
         words += ["--served-model-name", identity.id, "-".join(map(str, [_ALIAS, *self.layers]))]
         words += ["--speculative-config", json.dumps(speculation), "--kv-transfer-config", json.dumps(transfer)]
         return shlex.join(map(str, words))

@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 
 import torch
 
-from draftsmith.distill.endpoint import RowRefused
+from draftsmith.distill.endpoint import NoImageRoute, RowRefused
 from draftsmith.distill.served.server import Question, Reply, Server
 from draftsmith.distill.served.shared_folder import BadServer
 from draftsmith.errors import DraftsmithError, TeacherLost
@@ -61,6 +61,8 @@ class Pool:
             server = self._take_server()
             try:
                 reply = _while_alive(server, question)
+            except NoImageRoute:
+                raise
             except (BadServer, DraftsmithError) as error:
                 self.lose(server, problem := described(server, error))
                 continue

@@ -11,6 +11,8 @@ from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 
 from draftsmith.data.chat.template import ChatOptions
+from draftsmith.data.images.processor import Processor
+from draftsmith.data.images.tokens import has_images, with_placeholders
 from draftsmith.distill.endpoint import Endpoint, RowRefused
 from draftsmith.distill.served.launch import declared_layers
 from draftsmith.distill.served.shared_folder import BadServer, SharedFolder
@@ -74,8 +76,11 @@ def writes_hidden_states(url: str, folder: Path, is_likely: bool) -> bool:
 class Server:
     """`layers` are those that the run needs, in ascending order. The last is the target's number of layers."""
 
-    def __init__(self, url: str, folder: SharedFolder, layers: Sequence[int], width: int) -> None:
+    def __init__(
+        self, url: str, folder: SharedFolder, layers: Sequence[int], width: int, processor: Processor | None = None
+    ) -> None:
         self.endpoint = Endpoint(url, "", ChatOptions(), _CONNECTIONS, retries=0)
+        self.endpoint.processor = processor
         self.name, self.folder, self.layers, self.width = self.endpoint.name, folder, tuple(layers), width
         self.declared: tuple[int, ...] | None = None  # These are the layers that the server says it writes.
         self.context_length: int | None = None
@@ -105,9 +110,10 @@ class Server:
             tensors = self.folder.take(completion.kv_transfer_params.hidden_states_path)
 
         choice = completion.choices[0]
-        read = [*question.prompt, *(choice.token_ids[:-1] if question.with_answer else ())]
+        read = [*with_placeholders(question.prompt), *(choice.token_ids[:-1] if question.with_answer else ())]
         if "token_ids" not in tensors or tensors["token_ids"].tolist() != read:
-            raise BadServer("wrote hidden states for other tokens than those of the request")
+            cause = ", so its --mm-processor-kwargs may differ from chat.image_args" * has_images(question.prompt)
+            raise BadServer(f"wrote hidden states for other tokens than those of the request{cause}")
         steps = choice.logprobs.top_logprobs if choice.logprobs else []
         logprobs = [
             {int(key.partition(":")[2]): step[key] for key in step if key.startswith("token_id:")} for step in steps

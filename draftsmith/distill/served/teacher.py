@@ -44,7 +44,10 @@ class ServedTeacher(Teacher):
         self._asked = self._refused = 0  # These count the examples whose features were requested.
         with ExitStack() as stack:
             stack.callback((folder := SharedFolder(launch.folder)).close)
-            servers = [Server(url, folder, launch.layers, self.target.lm.width) for url in options.endpoints]
+            servers = [
+                Server(url, folder, launch.layers, self.target.lm.width, self.target.processor)
+                for url in options.endpoints
+            ]
             self._pool = Pool(servers, self._admit, 60 * options.wait_minutes)
             stack.callback(self._pool.close)
             up = self._first_look(servers)

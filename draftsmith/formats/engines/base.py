@@ -54,6 +54,8 @@ class ServingEngine(Format):
     scheduled_layouts: tuple[Layout, ...] = ()  # For these it takes a draft length for each load.
     schedules_adapters: bool = True  # whether it does so for a LoRA target too
     sampled_layouts: tuple[Layout, ...] = ()  # For these it can sample drafts and verify them as a block.
+    image_embedding_layouts: tuple[Layout, ...] = ()  # It gives these an image's embeddings, and others a placeholder.
+    drafts_after_images: bool = False  # whether its source shows what a drafter gets at an image's positions
     serves_on_cpus: bool = False  # Otherwise a run on a CPU is taken to be bound for a GPU.
     stopping_flag: str | None = None  # that stops a draft where the drafter is unsure, if it has one
     has_file_types: bool = False  # whether it converts models to files of a chosen precision
@@ -87,6 +89,25 @@ class ServingEngine(Format):
     def advice(self, contents: Contents, launch: Launch) -> list[str]:
         """Return what else the user of its command should know."""
         return []
+
+    def on_images(self, contents: Contents) -> str | None:
+        """Say for which engines the drafter's inputs at an image's positions are right, if it learnt from images."""
+        drafter = contents.drafter
+        if not contents.config.saw_images:
+            return None
+        fitting = [
+            engine
+            for engine in ENGINES.values()
+            if engine.drafts_after_images
+            and drafter.layout in engine.layouts
+            and (drafter.layout in engine.image_embedding_layouts) == drafter.image_embeddings
+        ]
+        read = "the image's embeddings" if drafter.image_embeddings else "the placeholder token"
+        read = "only the target's features" if drafter.layout == "block" else read
+        titles = alternatives((engine.title for engine in fitting), "and") if fitting else "no engine"
+        said = f"At an image's positions it was trained to read {read}, as in {titles}."
+        other = f" {self.title} gives it something else, so it may accept less after images."
+        return said + other * (self not in fitting)
 
     def request_fields(self, settings: dict[str, Any], tokens: int) -> dict[str, Any]:
         """Translate sampling settings, for a sequence of at most `tokens`, into what means the same to this engine."""

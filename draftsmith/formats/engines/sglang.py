@@ -72,6 +72,7 @@ class Sglang(ServingEngine):
     scheduled_layouts = "eagle", "eagle3", "mtp-module"
     schedules_adapters = False
     sampled_layouts = *scheduled_layouts, "block"
+    drafts_after_images, image_embedding_layouts = True, ("eagle3", "mtp-module")
     releases = MappingProxyType(
         {
             "0.5.9": (),

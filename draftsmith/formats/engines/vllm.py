@@ -35,6 +35,7 @@ class Vllm(ServingEngine):
     metrics_prefix, metrics_advice = "vllm", "vLLM without --disable-log-stats"
     running_gauge = "num_requests_running"
     scheduled_layouts = sampled_layouts = layouts
+    drafts_after_images, image_embedding_layouts = True, ("mtp-module",)
     releases = MappingProxyType(
         {
             "0.16": (),
@@ -77,6 +78,8 @@ class Vllm(ServingEngine):
         words = ["vllm", "serve", launch.place if is_the_target else contents.base_model]
         words += ["--trust-remote-code"] * launch.trust_remote_code
         words += ["--speculative-config", json.dumps(config)]
+        if image_args := contents.config.chat.image_args:
+            words += ["--mm-processor-kwargs", json.dumps(image_args)]
         if launch.gpus > 1:
             words += ["--tensor-parallel-size", str(launch.gpus)]
         if launch.adapter:

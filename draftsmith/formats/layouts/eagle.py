@@ -53,7 +53,7 @@ def read_eagle(config: Config, tensors: dict[str, Tensor]) -> Imported:
 
 def eagle3_keys(head: Eagle3) -> dict[str, Any]:
     switches = {name: getattr(head.options, name) for name in _EAGLE3_SWITCHES}
-    return {"draft_vocab_size": len(head.vocabulary), _TAPS: list(head.taps), **switches}
+    return {"draft_vocab_size": len(head.vocabulary), _TAPS: list(head.fused_taps), **switches}
 
 
 def eagle3_layers(head: Eagle3) -> dict[str, Any]:
@@ -68,8 +68,8 @@ def write_eagle3(head: Eagle3) -> Exported:
         "architectures": ["Eagle3Qwen3ForCausalLM" if head.options.qk_norm else "LlamaForCausalLMEagle3"],
         **eagle3_layers(head),
         **eagle3_keys(head),
-        "num_aux_hidden_states": len(head.taps),
-        "eagle_config": {_TAPS: [tap - 1 for tap in head.taps], "use_aux_hidden_state": True},
+        "num_aux_hidden_states": len(head.fused_taps),
+        "eagle_config": {_TAPS: [tap - 1 for tap in head.fused_taps], "use_aux_hidden_state": True},
     }
     return Exported(config, trained_tensors(head) | output_tensors(head))
 

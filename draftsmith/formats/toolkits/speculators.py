@@ -56,7 +56,7 @@ class Speculators(Format):
 
 
 def _eagle3(head: Eagle3) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    layers = eagle.eagle3_layers(head) | {"num_aux_hidden_states": len(head.taps)}  # vLLM looks for it only here.
+    layers = eagle.eagle3_layers(head) | {"num_aux_hidden_states": len(head.fused_taps)}  # vLLM looks for it only here.
     keys = {"architectures": ["Eagle3Speculator"], **eagle.eagle3_keys(head), "transformer_layer_config": layers}
     tensors = renamed(trained_tensors(head), {"midlayer.": "layers.0."}) | output_tensors(head)
     # speculators leaves an absent embedding uninitialised, and does not take the target's.

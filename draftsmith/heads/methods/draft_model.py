@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from draftsmith.data.images.tokens import with_placeholders
 from draftsmith.heads import DRAFT_MODEL
 from draftsmith.heads.base import Drafter, Prediction
 from draftsmith.heads.batch import Batch
@@ -35,7 +36,7 @@ class DraftModel(Drafter):
 
     def predict(self, batch: Batch, masks: Sequence[Mask]) -> Prediction:
         known = self.lm.vocab_size
-        readable = [[token * (token < known) for token in sequence] for sequence in batch.sequences]
+        readable = [[token * (token < known) for token in with_placeholders(sequence)] for sequence in batch.sequences]
         hidden = self.lm.forward_full(readable).hidden
         return Prediction(batch.at_anchors(hidden)[None], first=0)
 

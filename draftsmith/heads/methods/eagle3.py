@@ -8,7 +8,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from draftsmith.heads.base import TAPS, choose_taps
+from draftsmith.heads.base import IMAGE_EMBEDDINGS, TAPS, choose_taps
 from draftsmith.heads.parts.layers import Attend, Layer, Rotation, rms_norm
 from draftsmith.heads.parts.unrolled import UnrolledHead, UnrolledOptions
 from draftsmith.heads.priming.codes import SharedCode, token_code, unit
@@ -52,6 +52,7 @@ class Eagle3Options(UnrolledOptions):
     )
     qk_norm: bool = Field(default=False, description="Normalise queries and keys, as some published heads do.")
     num_layers: PositiveInt = Field(default=1, description="The number of transformer layers.")
+    image_embeddings: bool = Field(default=False, description=IMAGE_EMBEDDINGS)
 
 
 class Eagle3(UnrolledHead):
@@ -69,12 +70,13 @@ class Eagle3(UnrolledHead):
 
     def __init__(self, target: Target, options: Eagle3Options, vocabulary: Tensor) -> None:
         super().__init__(target, options, vocabulary)
-        sizes, self.taps = self.sizes, choose_taps(target, options.taps)
-        self.fc_norm = nn.ModuleList(rms_norm(sizes) if options.fc_norm else nn.Identity() for _ in self.taps)
+        sizes, self.fused_taps = self.sizes, choose_taps(target, options.taps)
+        self.taps += self.fused_taps
+        self.fc_norm = nn.ModuleList(rms_norm(sizes) if options.fc_norm else nn.Identity() for _ in self.fused_taps)
         self.input_norm = (
-            nn.RMSNorm(len(self.taps) * sizes.width, sizes.epsilon) if options.norm_before_fc else nn.Identity()
+            nn.RMSNorm(len(self.fused_taps) * sizes.width, sizes.epsilon) if options.norm_before_fc else nn.Identity()
         )
-        self.fc = nn.Linear(len(self.taps) * sizes.width, sizes.width, bias=False)
+        self.fc = nn.Linear(len(self.fused_taps) * sizes.width, sizes.width, bias=False)
         self.midlayer = Layer(sizes, inputs=2 * sizes.width, qk_norm=options.qk_norm)
         self.midlayer.add_module("hidden_norm", rms_norm(sizes))
         further = {str(index): Layer(sizes, qk_norm=options.qk_norm) for index in range(1, options.num_layers)}
@@ -101,7 +103,7 @@ class Eagle3(UnrolledHead):
 
         moments, shared = Moments.zeros(self.widest_fit, width, self.device), SharedCode(self, sample)
         for rows in sample.parts(Transitions.of):
-            taps = self._normalised(rows.tapped)
+            taps = self._normalised(rows.tapped[:, -self.fc.in_features :])
             moments.add(taps, unit(self.embed(rows.next_token)) @ value.T, rows.next_hidden / self.norm.weight)
             shared.add(rows.token, taps[:, :width])  # the lowest layer knows its token best
         moments.pool(sample.sum)
@@ -130,11 +132,16 @@ class Eagle3(UnrolledHead):
         """Under one norm for them all, the largest tap would decide every step. Its gain gives each the same size."""
         if not isinstance(self.input_norm, nn.RMSNorm) or self.options.fc_norm:
             return
-        squares = torch.zeros(len(self.taps), device=self.device)
+        squares = torch.zeros(len(self.fused_taps), device=self.device)
         for rows in sample.parts(Transitions.of):
-            squares += self._normalised(rows.tapped).unflatten(1, (-1, self.width)).square().sum(dim=(0, 2))
+            squares += (
+                self._normalised(rows.tapped[:, -self.fc.in_features :])
+                .unflatten(1, (-1, self.width))
+                .square()
+                .sum(dim=(0, 2))
+            )
         shares = sample.sum(squares) / squares.sum()
-        self.input_norm.weight.copy_((len(self.taps) * shares + 1e-12).rsqrt().repeat_interleave(self.width))
+        self.input_norm.weight.copy_((len(self.fused_taps) * shares + 1e-12).rsqrt().repeat_interleave(self.width))
 
     def enter(self, inputs: Tensor) -> Tensor:
         return self.cast(self.fc(self._normalised(inputs)))

@@ -14,7 +14,7 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.heads.base import UNROLL, HeadOptions
+from draftsmith.heads.base import IMAGE_EMBEDDINGS, UNROLL, HeadOptions
 from draftsmith.heads.parts.layers import Attend, Rope, Rotation
 from draftsmith.heads.parts.unrolled import UnrolledHead
 from draftsmith.models import stock_layer
@@ -28,6 +28,7 @@ from draftsmith.models.sizes import Sizes
 
 class NativeMtpOptions(HeadOptions):
     unroll: PositiveInt = Field(default=3, description=UNROLL)
+    image_embeddings: bool = Field(default=False, description=IMAGE_EMBEDDINGS)
     sliding_window: ClassVar[None] = None
 
     def sizes(self, target: Target) -> Sizes:

@@ -20,6 +20,7 @@ from draftsmith.heads.parts.masks import Mask, causal_mask, draft_mask
 from draftsmith.models.attention.interface import Attention, KVCache
 from draftsmith.models.attention.pool import KVShapes
 from draftsmith.models.loading.target import Target
+from draftsmith.models.model import Features
 
 
 class UnrolledOptions(LayerOptions):
@@ -42,6 +43,22 @@ class UnrolledHead(Head):
         self.rope = Rope(self.sizes, target.lm.device)
         self.window = options.sliding_window
         self.reach = self.window and self.window * getattr(options, "num_layers", 1)
+        self.image_embeddings = getattr(options, "image_embeddings", False)
+        self.taps = (0,) * self.image_embeddings
+
+    def inputs(self, features: Features) -> Tensor:
+        """With `image_embeddings`, they begin with what entered the target at the next position."""
+        if not self.image_embeddings:
+            return super().inputs(features)
+        embedded, tapped = features.tapped.tensor_split([self.width], dim=1)
+        return torch.cat([embedded.roll(-1, 0), tapped if tapped.shape[1] else features.hidden], dim=1)
+
+    def _entry(self, tokens: Tensor, in_image: Tensor | None, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the embeddings and the states of step 0."""
+        if in_image is None:
+            return self.embed(tokens), self.enter(inputs)
+        images, inputs = inputs.tensor_split([self.width], dim=1)
+        return torch.where(in_image[:, None], self.cast(images), self.embed(tokens.clamp_min(0))), self.enter(inputs)
 
     def enter(self, inputs: Tensor) -> Tensor:
         """The state of step 0, from the target's features."""
@@ -63,8 +80,10 @@ class UnrolledHead(Head):
             context.append((keys, values))
             return causal.attend(queries, keys, values)
 
-        embedded, at = self.embed(batch.labels), self.rope.at(batch.positions)
-        return *self.step(0, embedded, self.enter(self.inputs(batch.features)), at, attend), context
+        entry = self._entry(
+            batch.labels, batch.in_image if self.image_embeddings else None, self.inputs(batch.features)
+        )
+        return *self.step(0, *entry, self.rope.at(batch.positions), attend), context
 
     def predict(self, batch: Batch, masks: Sequence[Mask]) -> Prediction:
         output, state, context = self.first_step(batch, masks[0])
@@ -93,7 +112,8 @@ class UnrolledHead(Head):
 
     def prefill(self, tokens: Tensor, inputs: Tensor, attention: Attention) -> Tensor:
         """Accepted positions are computed again, now from the target's true features."""
-        return torch.stack(self._cached_step(0, tokens, self.enter(inputs), attention), dim=1)
+        entry = self._entry(tokens, tokens < 0 if self.image_embeddings else None, inputs)
+        return torch.stack(self._cached_step(0, *entry, attention), dim=1)
 
     def first(self, states: Tensor, roots: Tensor, cache: KVCache) -> tuple[Tensor, Tensor]:
         output, state = states.split(1, dim=1)
@@ -101,14 +121,9 @@ class UnrolledHead(Head):
 
     def extend(self, states: Tensor, tokens: Tensor, depth: int, attention: Attention) -> tuple[Tensor, Tensor]:
         parents = states.expand(*tokens.shape, -1).flatten(0, 1)
-        output, state = self._cached_step(depth, tokens.flatten(), parents, attention)
+        output, state = self._cached_step(depth, self.embed(tokens.flatten()), parents, attention)
         return self.logits(output).unflatten(0, tokens.shape), state.unflatten(0, tokens.shape)
 
-    def _cached_step(self, index: int, tokens: Tensor, state: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
-        return self.step(
-            index,
-            self.embed(tokens),
-            state,
-            self.rope.at(attention.positions),
-            attending(attention, self.options.sliding_window),
-        )
+    def _cached_step(self, index: int, embedded: Tensor, state: Tensor, attention: Attention) -> tuple[Tensor, Tensor]:
+        attend = attending(attention, self.options.sliding_window)
+        return self.step(index, embedded, state, self.rope.at(attention.positions), attend)

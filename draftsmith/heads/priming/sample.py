@@ -27,8 +27,12 @@ class Transitions:
 
     @classmethod
     def of(cls, batch: Batch) -> Iterator[Self]:
-        """Those with a successor, but for each sequence's first: an attention sink, whose features are outliers."""
-        usable = ((batch.positions > 0) & (batch.positions.roll(-1) > 0)).nonzero()[:, 0]
+        """Those with a successor, but for each sequence's first: an attention sink, whose features are outliers.
+
+        An image's positions are left out too, since no token says what follows there.
+        """
+        is_text = ~(batch.in_image | batch.in_image.roll(1))
+        usable = ((batch.positions > 0) & (batch.positions.roll(-1) > 0) & is_text).nonzero()[:, 0]
         labels, hidden, tapped = batch.labels, batch.features.hidden, batch.features.tapped
         for at in usable.split(ROWS_AT_ONCE) if len(usable) else ():
             yield cls(at, labels[at - 1], labels[at], tapped[at], hidden[at].float(), hidden[at + 1].float())

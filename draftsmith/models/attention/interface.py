@@ -126,7 +126,10 @@ class Attention:
     def _backend(self, key: Tensor) -> Backend:
         if (device := key.device) not in self._backends:
             metadata = self._metadata_on(device)
-            self._backends[device] = TritonBackend(metadata) if self.triton else SdpaBackend(metadata, key)
+            is_causal = metadata.ahead is None
+            self._backends[device] = (
+                TritonBackend(metadata) if self.triton and is_causal else SdpaBackend(metadata, key)
+            )
         return self._backends[device]
 
 

@@ -72,6 +72,7 @@ class AttentionMetadata:
     visible: Tensor | None = None  # [batch, nodes, tentative entries]
     depths: Tensor | None = None  # [batch, tentative entries]: their positions, counted from the committed length
     last: Tensor | None = None  # [batch]: the place of each chain's last real token, where only the device knows it
+    ahead: Tensor | None = None  # [tokens]: how many later tokens of its chain each sees too, as within some images
 
     @property
     def earlier(self) -> int:
@@ -105,5 +106,6 @@ class AttentionMetadata:
         return None if options.window is None else self.positions - (options.window - 1)
 
     def to(self, device: torch.device) -> "AttentionMetadata":
-        parts = (None if tensor is None else tensor.to(device) for tensor in (self.visible, self.depths, self.last))
+        tensors = self.visible, self.depths, self.last, self.ahead
+        parts = (None if tensor is None else tensor.to(device) for tensor in tensors)
         return AttentionMetadata(Packing(self.packing.counts, device), self.context and self.context.to(device), *parts)

@@ -127,7 +127,8 @@ class _Group:
         unlimited = options.reach is None or len(visible) <= options.reach
         if self.sees_all and unlimited:
             return _attention(queries, keys, values, None, options)
-        if self.committed == 0 and unlimited and _has_flash_kernel(queries, values, options):
+        is_causal = self.metadata.ahead is None
+        if self.committed == 0 and unlimited and is_causal and _has_flash_kernel(queries, values, options):
             return grouped_sdpa(queries, keys, values, None, options.scale, causal=True)
         if self.count <= QUERY_BLOCK:
             if (kind := (options.window, options.chunk, queries.dtype)) not in self._masks:
@@ -138,7 +139,7 @@ class _Group:
             new, seen = range(start, min(start + QUERY_BLOCK, self.count)), visible
             if self.committed is not None:
                 earliest = self.committed + start + 1 - (options.reach or self.length)
-                seen = range(max(0, earliest), self.committed + new.stop)
+                seen = range(max(0, earliest), self.committed + new.stop if is_causal else self.length)
             keys, values = (tensor.narrow(2, seen.start - visible.start, len(seen)) for tensor in (keys, values))
             mask = self._mask(new, seen, options, queries.dtype)
             return _attention(queries.narrow(2, start, len(new)), keys, values, mask, options)
@@ -162,13 +163,20 @@ class _Group:
         keys = torch.arange(self.length, device=device).minimum(last[:, None])
         return torch.add(keys % PAGE, context.table[self.rows].gather(1, keys // PAGE), alpha=PAGE).flatten()
 
+    def _own(self, values: Tensor, new: range) -> Tensor:
+        """[sequences, new tokens, 1]: this group's part of `values` [tokens]."""
+        return self.packing.unpack(values.narrow(0, self.start, sum(self.packing.counts)))[
+            :, new.start : new.stop, None
+        ]
+
     def _mask(self, new: range, seen: range, options: AttentionOptions, dtype: torch.dtype) -> Tensor:
         """The additive mask [sequences, 1, new tokens, keys]."""
         metadata, device = self.metadata, self.packing.device
         keys = positions = torch.arange(seen.start, seen.stop, device=device)[None, None]
         tentative = keys - metadata.context.lengths[self.rows, None, None] if metadata.context else keys
         if metadata.visible is None:
-            visible = tentative <= torch.arange(new.start, new.stop, device=device)[:, None]
+            latest = torch.arange(new.start, new.stop, device=device)[:, None]
+            visible = tentative <= (latest if metadata.ahead is None else latest + self._own(metadata.ahead, new))
         else:
             # One more column on each side stands for all the committed keys, and for all the padding.
             tree = pad(pad(metadata.visible[self.rows, : self.count], (1, 0), value=True), (0, 1))
@@ -177,8 +185,7 @@ class _Group:
             if metadata.depths is not None:
                 depths = metadata.depths[self.rows, None].gather(2, tentative.clamp(0, metadata.depths.shape[1] - 1))
                 positions = torch.where(tentative < 0, keys, keys - tentative + depths)
-            earliest = self.packing.unpack(earliest.narrow(0, self.start, sum(self.packing.counts)))
-            visible = visible & (positions >= earliest[:, new.start : new.stop, None])
+            visible = visible & (positions >= self._own(earliest, new))
         return torch.full(visible.shape, -torch.inf, dtype=dtype, device=device).masked_fill_(visible, 0)[:, None]
 
 

@@ -174,13 +174,12 @@ class FusedBackbone:
 
     def __call__(
         self,
-        tokens: Tensor,  # [tokens]
+        stream: Tensor,  # [tokens, width]: the embeddings
         positions: Tensor,  # [tokens]
         attention: Attention,
         taps: Sequence[int],
     ) -> tuple[Tensor, list[Tensor]]:
         """The last hidden state and the tapped streams, each [tokens, width]."""
-        stream = self.stock.embed_tokens(tokens)
         cos, sin = (part[0, :, None] for part in self.stock.rotary_emb(stream, positions[None]))
         sin[..., : sin.shape[-1] // 2].neg_()  # so that rotating by half a head needs no negation
         tapped, normed = {0: stream}, self.norm(stream)

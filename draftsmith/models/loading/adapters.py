@@ -15,7 +15,7 @@ from transformers.pytorch_utils import Conv1D
 
 from draftsmith.errors import DraftsmithError, first_line
 from draftsmith.models.loading.multimodal import backbone_name, beside_the_language_model
-from draftsmith.models.loading.weights import in_language_model
+from draftsmith.models.loading.weights import in_language_model, is_outside_the_language_model
 from draftsmith.models.patching import replaced
 from draftsmith.schema import Schema
 
@@ -161,3 +161,10 @@ def _merging(folder: Path) -> Iterator[None]:
         # torch heads its list of tensors of the wrong shape with a line that names none.
         cause = next(iter(re.findall(r"size mismatch.*[^.\n]", str(error))), first_line(error))
         raise DraftsmithError(f"The adapter in {folder} cannot be merged into its base model: {cause}.") from error
+
+
+def adapts_towers(folder: Path) -> bool:
+    from peft import load_peft_weights
+
+    with _merging(folder):
+        return any(map(is_outside_the_language_model, load_peft_weights(str(folder), device="cpu")))

@@ -35,6 +35,7 @@ class LoadedModel:
     name: str  # what drafters and results call it
     revision: str | None
     sample: list[list[float]]  # of its weights, as they were
+    processor: Any = None  # if the caller gave one in place of a tokenizer
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any = None, name: str | None = None, trust_remote_code: bool = False) -> Self:
@@ -54,10 +55,11 @@ class LoadedModel:
             tokenizer = load_tokenizer(
                 (f"{name}@{revision}" if revision else name) if is_own else loaded_from, trust_remote_code
             )
-        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
+        processor = tokenizer if hasattr(tokenizer, "tokenizer") else None
+        tokenizer = processor.tokenizer if processor else tokenizer
         if not isinstance(tokenizer, PreTrainedTokenizerBase):
             raise DraftsmithError(f"tokenizer= takes a transformers tokenizer, not {type(tokenizer).__name__}.")
-        return cls(model, copy.deepcopy(tokenizer), name or type(model).__name__, revision, _sample(model))
+        return cls(model, copy.deepcopy(tokenizer), name or type(model).__name__, revision, _sample(model), processor)
 
     @property
     def is_quantized(self) -> bool:
@@ -79,7 +81,7 @@ class LoadedModel:
             warn(f"Most CPUs are several times slower in {own['dtype']}. dtype='float32' works on a converted copy.")
         return asked.model_copy(update={key: value for key, value in own.items() if getattr(asked, key) == "auto"})
 
-    def copy(self, loading: Loading, own_weights: bool = False) -> Any:
+    def copy(self, loading: Loading, own_weights: bool = False, towers: bool = False) -> Any:
         """Frozen, and with any adapter merged in. With `own_weights` it shares nothing, and may be written to."""
         device, dtype, embedding = loading.torch_device(), loading.torch_dtype(), self.model.get_input_embeddings()
         moved, cast = device != embedding.weight.device, dtype != embedding.weight.dtype
@@ -99,7 +101,7 @@ class LoadedModel:
         model.config.dtype = dtype
         if hasattr(model, "peft_config") and not self.is_quantized:  # merging would round the adapter away
             merge_layers(model)
-        return drop_towers(model.eval())
+        return model.eval() if towers else drop_towers(model.eval())
 
     def require_unchanged(self) -> None:
         if _sample(self.model) != self.sample:

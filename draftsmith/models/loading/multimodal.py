@@ -1,7 +1,8 @@
-"""The language model inside a multimodal checkpoint."""
+"""The language model inside a multimodal checkpoint, and the towers beside it."""
 
 import copy
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -75,15 +76,30 @@ def text_only_class(config: Any, trust_remote_code: bool) -> Any:
         towers := towers_of(whole := skeleton(config, torch.float32, trust_remote_code))
     ):
         return auto_class(config)
-    stock = type(whole)
+    return _class_without(
+        type(whole), drop_towers, [rf"(^|\.){re.escape(name.rpartition('.')[2])}\." for name in towers]
+    )
 
-    def without_towers(self: Any, *arguments: Any, **keywords: Any) -> None:
+
+def drop_layers(model: Any) -> Any:
+    """Empty the language model's stack of layers."""
+    for part in backbone_of(model).children():
+        if isinstance(part, torch.nn.ModuleList):
+            del part[:]
+    return model
+
+
+def towers_only_class(config: Any, trust_remote_code: bool) -> Any:
+    """A class whose `from_pretrained` reads the checkpoint without the layers of its language model."""
+    whole = skeleton(config, torch.float32, trust_remote_code)
+    stacks = [name for name, part in backbone_of(whole).named_children() if isinstance(part, torch.nn.ModuleList)]
+    return _class_without(type(whole), drop_layers, [re.escape(f"{backbone_name(whole)}.{name}.") for name in stacks])
+
+
+def _class_without(stock: Any, drop: Callable[[Any], Any], skipped: list[str]) -> Any:
+    def build(self: Any, *arguments: Any, **keywords: Any) -> None:
         stock.__init__(self, *arguments, **keywords)
-        skipped = [rf"(^|\.){re.escape(name.rpartition('.')[2])}\." for name in towers]
-        drop_towers(self)._keys_to_ignore_on_load_unexpected = {
-            *(self._keys_to_ignore_on_load_unexpected or ()),
-            *skipped,
-        }
+        drop(self)._keys_to_ignore_on_load_unexpected = {*(self._keys_to_ignore_on_load_unexpected or ()), *skipped}
 
     # transformers finds a checkpoint's renamed keys by the name and the module of the class.
-    return type(stock.__name__, (stock,), {"__init__": without_towers, "__module__": stock.__module__})
+    return type(stock.__name__, (stock,), {"__init__": build, "__module__": stock.__module__})

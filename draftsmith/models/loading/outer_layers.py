@@ -23,6 +23,7 @@ from draftsmith.models.loading.shards import Shards
 from draftsmith.models.loading.target import Target, named, target_of
 from draftsmith.models.loading.weights import is_outside_the_language_model
 from draftsmith.models.model import CausalLM, Features
+from draftsmith.models.vision import ImageInputs
 from draftsmith.options.loading import Loading
 
 # A checkpoint names these modules as its family's class does, or else in one of these ways.
@@ -41,7 +42,12 @@ class OuterLayers(CausalLM):
         """The layers never run, so they need no attention function of ours."""
 
     def forward(
-        self, tokens: Tensor, attention: Attention, taps: Sequence[int] = (), positions: Tensor | None = None
+        self,
+        tokens: Tensor,
+        attention: Attention,
+        taps: Sequence[int] = (),
+        positions: Tensor | None = None,
+        images: ImageInputs | None = None,
     ) -> Features:
         raise DraftsmithError("This needs the target's layers, and only a server has them. Run it without --endpoint.")
 

@@ -2,15 +2,19 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from draftsmith.data.chat.format import ChatFormat
+from draftsmith.data.chat.template import ChatOptions
+from draftsmith.data.images.processor import Processor
 from draftsmith.errors import DraftsmithError, UnsupportedModel
 from draftsmith.models.checks.support import adopt, check_architecture, speed_up
 from draftsmith.models.contrast import Contrast
-from draftsmith.models.fast_paths.linears import fits_fp16
-from draftsmith.models.loading.adapters import hiding_adapters, merge_adapter, resize_for_adapter
+from draftsmith.models.fast_paths.linears import fits_fp16, pack_linears
+from draftsmith.models.loading.adapters import adapts_towers, hiding_adapters, merge_adapter, resize_for_adapter
 from draftsmith.models.loading.checkpoint import Checkpoint, fetching, lineage, load_config, load_tokenizer
 from draftsmith.models.loading.identity import (
     Identity,
@@ -21,11 +25,21 @@ from draftsmith.models.loading.identity import (
     tokenizer_digest,
 )
 from draftsmith.models.loading.in_memory import LoadedModel
-from draftsmith.models.loading.multimodal import auto_class, drop_towers, skeleton, text_only_class
+from draftsmith.models.loading.multimodal import (
+    auto_class,
+    backbone_of,
+    drop_layers,
+    drop_towers,
+    skeleton,
+    text_only_class,
+    towers_only_class,
+)
+from draftsmith.models.loading.processor import processor_for
 from draftsmith.models.loading.weights import check_quantizer, loading_weights, require_all_loaded
 from draftsmith.models.model import CausalLM
 from draftsmith.models.parallel import ShardedLM, check_split, load_split
-from draftsmith.options.loading import Loading
+from draftsmith.models.vision import Vision
+from draftsmith.options.loading import Loading, dtype_name
 
 # A device map may hold these values, which name no device.
 _PLACEMENTS = {None, "auto", "balanced", "balanced_low_0", "sequential", "disk"}
@@ -43,6 +57,10 @@ class Target:
     contrast: Contrast | None = None
     loaded_model: LoadedModel | None = None
     served_length: int | None = None  # A server may have been started with a shorter context than the model has.
+    processor: Processor | None = None  # if it takes images
+
+    def chat(self, options: ChatOptions, longest: int | None = None, date: datetime | None = None) -> ChatFormat:
+        return ChatFormat(self.tokenizer, options, longest, date, self.processor)
 
     @property
     def source(self) -> str | LoadedModel:
@@ -99,7 +117,31 @@ def load_target(
     lm = adopt(name, model.requires_grad_(False), partial(ShardedLM, ranks=ranks) if ranks > 1 else CausalLM)
     if ranks == 1 and not loading.device_map and len({weight.device for weight in model.parameters()}) == 1:
         speed_up(lm, "fp16" if rounded else "exact")
-    return target_of(lm, tokenizer, known, loading, loaded_model)
+    target = target_of(lm, tokenizer, known, loading, loaded_model)
+    if target.processor:
+        load = partial(_load_towers, target.source, loading, lm.model.get_input_embeddings())
+        lm.vision = Vision(name, target.processor, load, has_mrope=hasattr(model.base_model, "get_rope_index"))
+    return target
+
+
+def _load_towers(source: str | LoadedModel, loading: Loading, embedding: Any) -> Any:
+    """Load the stock model for its image encoder. It shares the target's embedding, and has no other large part."""
+    if isinstance(source, str):
+        whole = {"device": str(embedding.weight.device), "device_map": None, "tensor_parallel_size": 1}
+        is_adapted = any(checkpoint.has_adapter and adapts_towers(checkpoint.folder) for checkpoint in lineage(source))
+        # peft merges only into a whole model, for which the host has more room than the device.
+        settings = loading.model_copy(update=whole | ({"device": "cpu"} if is_adapted else {}))
+        model = load_model(
+            source, settings.model_copy(update={"dtype": dtype_name(embedding.weight.dtype)}), layers=is_adapted
+        )
+    else:
+        model = source.copy(loading, towers=True)
+    drop_layers(model).set_output_embeddings(None)
+    model.set_input_embeddings(embedding)
+    if isinstance(source, str):
+        model = model.to(embedding.weight.device) if is_adapted else model
+    pack_linears(model, skipped=backbone_of(model))
+    return model
 
 
 def target_of(
@@ -114,7 +156,9 @@ def target_of(
         vocab_size=lm.vocab_size,
     )
     eos_ids = _eos_ids(lm.model.generation_config.eos_token_id, tokenizer)
-    return Target(lm, tokenizer, identity, eos_ids, loading, loaded_model=loaded_model)
+    given = loaded_model.processor if loaded_model else None
+    processor = processor_for(identity.pinned, lm.model.config, loading.trust_remote_code, given)
+    return Target(lm, tokenizer, identity, eos_ids, loading, loaded_model=loaded_model, processor=processor)
 
 
 def _from_files(
@@ -165,15 +209,16 @@ def _eos_ids(configured: int | list[int] | None, tokenizer: Any) -> frozenset[in
     return frozenset(ids)
 
 
-def load_model(name: str, loading: Loading, replicas: int = 1, towers: bool = True) -> Any:
+def load_model(name: str, loading: Loading, replicas: int = 1, towers: bool = True, layers: bool = True) -> Any:
     """Load the stock model, with the adapter merged in if `name` is an adapter.
 
-    A multimodal model can be saved again only if it is loaded with its `towers`.
+    A multimodal model can be saved again only if it is loaded with its `towers`. Without its `layers`, it is loaded
+    for the towers alone, and an adapter is left out.
     """
     (base, *adapters), trusted = lineage(name), loading.trust_remote_code
     config = load_config(name, trusted)
     check_architecture(name, config)
-    adapters = [base] * base.has_adapter + adapters
+    adapters = [base] * base.has_adapter + adapters if layers else []
     device = loading.torch_device()
     places = loading.device_map.values() if isinstance(loading.device_map, dict) else [loading.device_map]
     for place in set(places) - _PLACEMENTS if device.type != "meta" else ():
@@ -189,8 +234,9 @@ def load_model(name: str, loading: Loading, replicas: int = 1, towers: bool = Tr
         fetching(base.name),
         hiding_adapters() if base.has_adapter else nullcontext(),
     ):
+        kind = auto_class(config) if towers else text_only_class(config, trusted)
         load = partial(
-            (auto_class(config) if towers else text_only_class(config, trusted)).from_pretrained,
+            (kind if layers else towers_only_class(config, trusted)).from_pretrained,
             base.name,
             revision=base.revision,
             dtype=loading.torch_dtype(),

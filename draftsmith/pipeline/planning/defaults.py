@@ -1,12 +1,15 @@
 """The defaults that follow the hardware and the budget. The schema's own suit a small target on one CPU."""
 
 from collections.abc import Mapping
+from itertools import islice
 from typing import Any
 
 from draftsmith.data.contents import estimate_records
-from draftsmith.data.records.traffic import UNLOGGED, Traffic
+from draftsmith.data.records.traffic import SAMPLED_ROWS, UNLOGGED, Traffic
+from draftsmith.data.rows import images_in
+from draftsmith.data.source import Reader
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats import FORMATS
+from draftsmith.formats import ENGINES, FORMATS, USUAL_ENGINE
 from draftsmith.heads import HEADS, METHODS
 from draftsmith.heads.base import SIZE_OPTIONS, LayerOptions
 from draftsmith.heads.methods.draft_model import DraftModel
@@ -42,7 +45,7 @@ def choose_defaults(recipe: Recipe, target: Target, ranks: int, stored: Mapping[
     traffic = Traffic.sampled(recipe.data.sources) if stored is None else UNLOGGED
     chosen = defaults_for(recipe, shapes, hardware, stored, traffic)
     if stored is None:
-        chosen |= _mask_token(recipe, target)
+        chosen |= _mask_token(recipe, target) | _image_inputs(recipe, target)
     if traffic != UNLOGGED and (followed := [f"{key}={chosen[key]}" for key in _FOLLOW_LOGS if key in chosen]):
         log(f"The logs show {traffic.describe()}. Unless you set them: {', '.join(followed)}.")
     if share := chosen.get("data.self_written"):
@@ -121,6 +124,16 @@ def _mask_token(recipe: Recipe, target: Target) -> dict[str, int]:
     if recipe.init_from or "mask_token_id" in recipe.drafter or not hasattr(recipe.options, "mask_token_id"):
         return {}
     return {"drafter.mask_token_id": choose_mask_token(target)}
+
+
+def _image_inputs(recipe: Recipe, target: Target) -> dict[str, bool]:
+    """A new head learns from what its first engine will give it at an image's positions."""
+    layouts = ENGINES[recipe.first_engine or USUAL_ENGINE].image_embedding_layouts
+    is_open = target.processor and not recipe.init_from and "image_embeddings" not in recipe.drafter
+    if not (is_open and METHODS.get(recipe.method, DraftModel).layout in layouts):
+        return {}
+    rows = (row for source in recipe.data.sources for row in islice(Reader(source), SAMPLED_ROWS))
+    return {"drafter.image_embeddings": True} if any(images_in(row.messages) for row in rows) else {}
 
 
 def _substitutes(recipe: Recipe) -> dict[str, bool]:

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 import torch
 
-from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.records.traffic import UNLOGGED, Traffic
 from draftsmith.distill.store import cache_home
 from draftsmith.distill.students import CUT, FRESH
@@ -143,7 +142,7 @@ def describe_plan(
     serving = check_serving(plan.shapes.from_scratch(sized) if gpu else sized, target)
     survey = survey_data(
         sized,
-        ChatFormat(target.tokenizer, sized.chat, sized.data.max_length),
+        target.chat(sized.chat, sized.data.max_length),
         target.lm.context_length,
         target.lm.vocab_size,
     )

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from draftsmith.data.chat.format import ChatFormat
-from draftsmith.data.chat.template import TemplateRefusal
 from draftsmith.data.contents import estimate_records, file_digests
-from draftsmith.data.rows import Message, Row
+from draftsmith.data.limits import TemplateRefusal
+from draftsmith.data.rows import Message, Row, images_in
 from draftsmith.data.source import Reader, evenly_spaced, mix
 from draftsmith.distill.heldout import HeldOut, split_rows
 from draftsmith.distill.turns import turns_to_answer
@@ -146,7 +146,8 @@ def content_digest(recipe: Recipe, logs: Sequence[str]) -> str:
 
 def _characters(row: Row) -> int:
     texts = (message.get(key) or "" for message in row.messages for key in ("content", "reasoning_content"))
-    return sum(map(len, texts)) + len(row.text or "") + _CHARACTERS_PER_TOKEN * len(row.input_ids or ())
+    images = sum(len(image.content) for image in images_in(row.messages))
+    return sum(map(len, texts)) + images + len(row.text or "") + _CHARACTERS_PER_TOKEN * len(row.input_ids or ())
 
 
 def _estimate_rows(readers: Sequence[Reader]) -> int | None:

@@ -23,8 +23,10 @@ from draftsmith.formats import USUAL_ENGINE
 from draftsmith.formats.design import Design
 from draftsmith.formats.folder import HELD_OUT, DrafterFolder
 from draftsmith.heads import HEADS
-from draftsmith.models.loading.checkpoint import load_tokenizer
+from draftsmith.models.loading.checkpoint import lineage, load_tokenizer
 from draftsmith.models.loading.identity import digest, files_digest
+from draftsmith.models.loading.outline import outline_config
+from draftsmith.models.loading.processor import processor_for
 from draftsmith.pipeline.comparing import load_both
 from draftsmith.pipeline.evaluation import evaluation_sampling, own_rows
 from draftsmith.pipeline.export import export_drafter
@@ -190,8 +192,9 @@ def _plan(
     """Copy the run's data into the generation's folder, where logs that grow or rotate cannot disturb it."""
     folder, start = service.folder(attempt.number), service.drafter(parent.number)
     opened = DrafterFolder.open(str(start), bool(keys.get("loading.trust_remote_code")))
-    tokenizer = load_tokenizer(attempt.target, _settings(start, keys).loading.trust_remote_code)
-    training, newest = traffic.split(seen_by(opened, tokenizer))
+    trusted = _settings(start, keys).loading.trust_remote_code
+    processor = processor_for(attempt.target, outline_config(lineage(attempt.target)[0]), trusted)
+    training, newest = traffic.split(seen_by(opened, load_tokenizer(attempt.target, trusted), processor))
     if len(newest) < FEWEST_PROMPTS:
         raise _TooLittle(f"There is nothing new to compare on: all but {len(newest)} of the prompts were trained on.")
     wanted = round(len(training) * EARLIER_SHARE / (1 - EARLIER_SHARE))

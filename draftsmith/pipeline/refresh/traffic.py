@@ -10,6 +10,7 @@ from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
+from draftsmith.data.images.tokens import has_images
 from draftsmith.data.limits import NothingSelected
 from draftsmith.data.rows import Row
 from draftsmith.data.source import Reader, Source
@@ -68,7 +69,9 @@ def trained_rows(run: Path) -> list[Row]:
         return []
     examples = Corpus(run / "corpus").training
     first = map(examples.__getitem__, range(min(len(examples), REMEMBERED_ROWS)))  # They are in a shuffled order.
-    return [Row(input_ids=example.tokens, loss_mask=example.mask) for example in first]
+    return [
+        Row(input_ids=example.tokens, loss_mask=example.mask) for example in first if not has_images(example.tokens)
+    ]
 
 
 def remember(file: Path, rows: Sequence[Row]) -> None:

@@ -34,6 +34,7 @@ from draftsmith.formats.seen import save_seen
 from draftsmith.legacy import run_version_1 as version_1
 from draftsmith.progress import warn
 from draftsmith.train.batches.corpus import Arrays, Corpus, write_corpus
+from draftsmith.train.batches.image_folder import IMAGES
 from draftsmith.train.recipe import Recipe, differences
 from draftsmith.train.recipe_file import with_override
 from draftsmith.train.tracking.metrics import METRICS
@@ -250,6 +251,8 @@ class RunFolder:
                     f"The rebuilt corpus is not the one that the checkpoints were trained on, since answers have left "
                     f"the cache or the chat template has changed. {self._restore_or_restart()}"
                 )
+            if (self.parts / IMAGES).exists():
+                (self.parts / IMAGES).rename(partial / IMAGES)
             self._write(replace(record, corpus=checksum, skipped=skipped))
             remove(self.corpus)
         remove(self.parts)
@@ -274,7 +277,7 @@ class RunFolder:
         save_seen(self.path, map(training.arrays, range(len(training))), self.recipe.init_from, day)
 
         staging = self.path / f"{PARTIAL}drafter"
-        trainee.save(staging)
+        trainee.save(staging, saw_images=(self.corpus / IMAGES).exists())
         with writing(self.path):
             for entry in sorted(staging.iterdir(), key=lambda entry: entry.name == CONFIG):
                 remove(self.path / entry.name)

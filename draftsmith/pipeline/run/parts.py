@@ -15,6 +15,7 @@ from draftsmith.data.rows import Example
 from draftsmith.data.shards import write_shard
 from draftsmith.files import writing
 from draftsmith.train.batches.corpus import SCHEMA, Arrays, Examples, Shard, arrays_of, record_batches
+from draftsmith.train.batches.image_folder import ImageFolder
 
 _EXTRA = {"row": pa.int64(), "content": pa.uint64()}  # Validation rows have negative indices.
 
@@ -24,7 +25,9 @@ def write_part(path: Path, rows: Iterable[tuple[int, list[Example]]]) -> Shard:
 
     def labelled() -> Iterator[tuple[Any, ...]]:
         for index, examples in rows:
-            for tokens, mask in map(arrays_of, examples):
+            for example in examples:
+                ImageFolder(path.parent).add(example.tokens)
+                tokens, mask = arrays_of(example)
                 yield tokens, mask, index, xxh3_64_intdigest(tokens.tobytes() + mask.tobytes())
 
     with writing(path):

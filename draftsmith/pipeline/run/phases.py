@@ -136,7 +136,7 @@ def _train(
         warn(warning)
     chosen = _leading(target, ranks, lambda: choose_defaults(given, target, ranks.size, stored)) | targets.defaults
     recipe = with_defaults(given, chosen)
-    chat = ChatFormat(target.tokenizer, recipe.chat, recipe.data.max_length)
+    chat = target.chat(recipe.chat, recipe.data.max_length)
     survey = ranks.on_main(lambda: _survey(recipe, chat, target, folder, earlier))
     digests = {"target": target.identity.fingerprint, "data": survey.content}
     if earlier:
@@ -319,7 +319,7 @@ def _prepare(
     log(f"Caching answers and {features} in {store.root}." if store.keeps_features else "Computing features online.")
 
     longest = min(data.max_length, probe.drafter.context_length or data.max_length)
-    chat = ChatFormat(target.tokenizer, recipe.chat, recipe.data.max_length, ranks.on_main(store.first_day))
+    chat = target.chat(recipe.chat, recipe.data.max_length, ranks.on_main(store.first_day))
     generator = DataGenerator(store, chat, recipe.answering, longest, taps, data.steer_prompts)
     if recipe.minutes and rates:
         # Each machine's monotonic clock has its own origin, so the ranks share the elapsed time instead.

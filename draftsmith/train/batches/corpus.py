@@ -21,6 +21,7 @@ from draftsmith.data.rows import Example
 from draftsmith.data.shards import checksum_of, list_column, read_shard, write_shard
 from draftsmith.files import Damage, atomic, read_record, write_record
 from draftsmith.models.loading.identity import digest
+from draftsmith.train.batches.image_folder import ImageFolder
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
@@ -66,8 +67,8 @@ class _Manifest:
 class Examples:
     """A sequence of examples, read from record batches of `SCHEMA`. It keeps only two numbers per example in memory."""
 
-    def __init__(self, batches: Sequence[Any], counts: Sequence[Any] = ()) -> None:
-        self._batches, self._counts = batches, counts
+    def __init__(self, batches: Sequence[Any], counts: Sequence[Any] = (), images: ImageFolder | None = None) -> None:
+        self._batches, self._counts, self._images = batches, counts, images
         self._starts = [0, *accumulate(map(len, batches))]
         self.lengths: list[int] = _joined(np.diff(batch["input_ids"].offsets) for batch in batches)
         # For each example, this counts the tokens that are trained on.
@@ -88,7 +89,8 @@ class Examples:
 
     def __getitem__(self, index: int) -> Example:
         tokens, mask = self.arrays(index)
-        return Example(tuple(tokens.tolist()), tuple(mask.tolist()))
+        ids = self._images.restored(tokens.tolist()) if self._images and tokens.min() < 0 else tokens.tolist()
+        return Example(tuple(ids), tuple(mask.tolist()))
 
     def __iter__(self) -> Iterator[Example]:
         return map(self.__getitem__, range(len(self)))
@@ -166,7 +168,7 @@ def _write(folder: Path, name: str, examples: Iterable[Arrays]) -> _Split:
 
 def _open(folder: Path, split: _Split) -> Examples:
     batches = [batch for shard in split.shards for batch in shard.open(folder)]
-    examples = Examples(batches, split.token_counts.open(folder))
+    examples = Examples(batches, split.token_counts.open(folder), ImageFolder(folder))
     found = len(examples), sum(examples.lengths), sum(examples.supervised)
     if found != (split.examples, split.tokens, split.supervised):
         raise Damage(

@@ -1,0 +1,1 @@
+"""Images in prompts: reading them, and the tokens that stand for them."""
