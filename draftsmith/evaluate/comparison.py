@@ -126,7 +126,8 @@ def seen_by(folder: DrafterFolder, tokenizer: Any, processor: Processor | None) 
         warn(f"{folder.name} does not record its training prompts, so those cannot be left out.")
         return lambda _: False
     (is_known, days), options = recorded, folder.config.chat if folder.config else ChatOptions()
-    chats = [ChatFormat(tokenizer, options, None, day, processor) for day in days or [None]]
+    chats = [ChatFormat(tokenizer, options, None, day, processor) for day in days]
+    chats = chats or [ChatFormat(tokenizer, options, processor=processor)]
 
     def is_seen(row: Row) -> bool:
         try:

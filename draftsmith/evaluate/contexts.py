@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from statistics import fmean
-from typing import Any
 
 from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.rows import Message, Row
@@ -18,6 +17,7 @@ from draftsmith.distill.teacher import Teacher, Writer
 from draftsmith.evaluate.cases import Cases
 from draftsmith.evaluate.figures import figures, loops
 from draftsmith.evaluate.replay import Recording, Replayer, chain_length, greedy_chain
+from draftsmith.evaluate.result_parts import ByContext, ContextPoint
 from draftsmith.evaluate.trial import decode_until, is_replayable
 from draftsmith.options.decoding import Sampling
 from draftsmith.progress import log
@@ -81,7 +81,7 @@ def by_context(
     max_context: int,
     deadline: float | None = None,
     cache: str | None = None,
-) -> dict[str, Any]:
+) -> ByContext:
     """Return the part of the results that has the drafter's chain at several contexts, up to `max_context`."""
     assert pair.drafter is not None
     context, points, reason = min(max_context, teacher.target.context_length or max_context), [], None
@@ -95,7 +95,7 @@ def by_context(
 
 def _points(
     pair: ModelPair, store: Store, rows: Sequence[Row], sampling: Sampling, context: int, deadline: float | None
-) -> list[dict[str, Any]]:
+) -> list[ContextPoint]:
     target, drafter, chat = store.target, pair.drafter, pair.chat
     assert drafter is not None
     if not (store.teacher.is_remote or target.lm.has_layers):
@@ -137,7 +137,7 @@ def _is_past(deadline: float | None) -> bool:
     return deadline is not None and time.monotonic() >= deadline
 
 
-def _point(answers: Sequence[Generation]) -> dict[str, Any]:
+def _point(answers: Sequence[Generation]) -> ContextPoint:
     counted = [answer for answer in answers if not loops(answer)] or answers
     summary = figures(range(len(counted)), counted, None)
     return {

@@ -20,7 +20,7 @@ from draftsmith.evaluate.prediction.costs import step_costs
 from draftsmith.evaluate.prediction.deployment import Predictor, Serving, why_no_prediction
 from draftsmith.evaluate.quality import coloured, drift, first_divergence, perplexity
 from draftsmith.evaluate.replay import Replayer, can_replay, chain_length, greedy_chain
-from draftsmith.evaluate.result_parts import Recorded
+from draftsmith.evaluate.result_parts import ByContext, Recorded
 from draftsmith.evaluate.results import Evaluation
 from draftsmith.evaluate.sampled_drafts import SampledReplayer
 from draftsmith.evaluate.trial import CHAIN, CHAINS, PLAIN, SAMPLED, Trial
@@ -51,7 +51,7 @@ class Procedure:
     skipped: dict[str, Any] | None = None  # the rows that were left out before it, as in results
     teacher: Teacher | None = None  # It writes the answers in place of our decoder.
     max_context: int | None = None  # Acceptance is also measured by context, up to this length.
-    by_context: dict[str, Any] | None = None  # those figures, as in results
+    by_context: ByContext | None = None  # those figures
     recorded: Recorded | None = None  # what the drafter achieved in training
 
 

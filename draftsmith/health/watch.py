@@ -63,7 +63,8 @@ class Watch:
         total, replicas = sum((reading.activity for reading in readings.values()), Activity()), {}
         for name, reading in readings.items():
             # Its earlier rounds no longer say what is being served.
-            if reading.state != "up" and self._recent.pop(name, None):
+            if reading.state != "up" and name in self._recent:
+                del self._recent[name]
                 self._recent.pop(None, None)
             counts = reading.activity.counts
             replicas[name] = {

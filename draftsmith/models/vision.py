@@ -6,7 +6,7 @@ needs no code here, and one that passes anything else is refused.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -34,8 +34,7 @@ class ImageInputs:
     ahead: Tensor | None  # [tokens]: how many later tokens each sees, where an image's tokens all see each other
 
     def to(self, device: torch.device | str) -> "ImageInputs":
-        parts: list[Any] = [getattr(self, field.name) for field in fields(self)]
-        return ImageInputs(*[part if part is None else part.to(device) for part in parts])
+        return replace(self, **{name: part.to(device) for name, part in vars(self).items() if part is not None})
 
 
 @dataclass(frozen=True)

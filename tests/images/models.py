@@ -61,6 +61,7 @@ FAMILIES = {
     "mistral3": {
         "tokens": {"image_token": "[IMG]", "image_break_token": "[IMG_BREAK]", "image_end_token": "[IMG_END]"},
         "printed": "[IMG]",
+        "text": {"sliding_window": None},
         "tower": {"patch_size": 4, "image_size": 64},
         "images": {"image_processor_type": "PixtralImageProcessor", "patch_size": 4, "size": {"longest_edge": 48}},
         "processor": {"patch_size": 4, "spatial_merge_size": 2},
@@ -94,7 +95,7 @@ def build(folder, family):
     for weight in model.parameters():  # Gemma's projector begins at zero.
         weight.data += 0.05 * torch.randn_like(weight)
     for name, weight in model.named_parameters():  # The pictures must matter to the answer.
-        weight.data *= 10 if name.endswith(("merger.linear_fc2.weight", "projector.linear_2.weight")) else 1
+        weight.data *= 10 if "merger.linear_fc2.weight" in name else 1
     # A special token in an answer would stand for an image in the next pass of transformers.
     model.generation_config.suppress_tokens = [0, *ids.values()]
     model.save_pretrained(folder)

@@ -17,8 +17,7 @@ def within_reach(examples: Sequence[Example], features: Features, reach: int) ->
     shortened, rows, start = [], [], 0
     for example in examples:
         kept = _kept(np.array(example.mask), reach)
-        tokens, mask = (tuple(map(values.__getitem__, kept.tolist())) for values in (example.tokens, example.mask))
-        shortened.append(Example(tokens, mask))
+        shortened.append(Example(tuple(example.tokens[at] for at in kept), tuple(example.mask[at] for at in kept)))
         rows.append(start + kept[:-1])
         start += len(example.tokens) - 1
     if sum(map(len, rows)) == start:
