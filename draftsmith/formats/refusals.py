@@ -37,7 +37,7 @@ def with_option(option: str) -> Concerns:
 
 def default_of(method: type[Drafter], option: str) -> Any:
     assert issubclass(method, Head)
-    return method.Options.model_fields[option].default
+    return getattr(method.Options.model_fields.get(option), "default", None)
 
 
 def lacks(option: str, concerns: Concerns | None = None, substitute: str | None = None) -> Refusal:

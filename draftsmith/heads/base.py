@@ -53,7 +53,7 @@ UNROLL = (
 )
 IMAGE_EMBEDDINGS = (
     "At an image's positions, read the image's embeddings and not the placeholder token's. It is on by default if the "
-    "data has images and the run's first engine does that."
+    "data's first rows have images and the run's first engine does that."
 )
 UNROLL_SIZES = GpuSize({"unroll": 4}), GpuSize({"unroll": 2})
 

@@ -28,6 +28,11 @@ class ServerSettings(Schema):
         default=2**21, gt=0, description="The size limit of a request's body. A larger one gets status 413."
     )
     max_images: int = Field(default=8, ge=0, description="The most images in a request. More get status 400.")
+    max_image_pixels: int = Field(
+        default=2**24,
+        gt=0,
+        description="The most pixels in all of a request's images. Running answers wait while an image is encoded.",
+    )
     max_model_len: int | None = Field(
         default=None,
         ge=2,

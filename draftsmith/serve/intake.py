@@ -7,11 +7,14 @@ from typing import Any
 
 from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.chat.responses import ResponseReader, verbatim_reader
+from draftsmith.data.images.image import pixel_count
+from draftsmith.data.limits import UnusableRow
 from draftsmith.data.records.logs import template_args
 from draftsmith.decode.model_pair import ModelPair
 from draftsmith.decode.sequence import Request, remaining_context
 from draftsmith.errors import DraftsmithError
 from draftsmith.options.decoding import Sampling
+from draftsmith.options.server import ServerSettings
 from draftsmith.serve.protocol import ChatBody, CompletionBody, Refusal
 
 _COMPLETION_TOKENS = 16  # OpenAI's default for that route
@@ -23,7 +26,7 @@ class Intake:
     name: str
     context: int
     defaults: dict[str, Any]  # the sampling flags that the server was started with
-    max_images: int
+    limits: ServerSettings
 
     def choices(self, body: ChatBody | CompletionBody) -> list[tuple[Request, ResponseReader]]:
         """A request and a parser for each of the `n` answers."""
@@ -65,12 +68,22 @@ class Intake:
         """Tokenizing stops once the context is full, since a tokenizer takes hundreds of bytes for each token."""
         return self.pair.target.chat(self.pair.chat.options, longest=self.context)
 
+    def _check_images(self, body: ChatBody) -> None:
+        urls = [part.image_url.url for message in body.messages for part in message.content or () if part.image_url]
+        if len(urls) > self.limits.max_images:
+            raise DraftsmithError(f"A request may have at most {self.limits.max_images} images.")
+        try:
+            pixels = sum(map(pixel_count, urls))
+        except UnusableRow as problem:
+            raise DraftsmithError(f"The conversation cannot be used: {problem}.") from None
+        if pixels > self.limits.max_image_pixels:
+            raise DraftsmithError(f"A request's images may have {self.limits.max_image_pixels:,} pixels. Shrink them.")
+
     def _tokens(self, body: ChatBody | CompletionBody) -> tuple[list[int], Callable[[], ResponseReader]]:
         if isinstance(body, CompletionBody):
             prompt = self._chat.encode(body.prompt, special=True) if isinstance(body.prompt, str) else body.prompt
             return prompt, verbatim_reader
-        if sum(bool(part.image_url) for message in body.messages for part in message.content or ()) > self.max_images:
-            raise DraftsmithError(f"A request may have at most {self.max_images} images.")
+        self._check_images(body)
         chat, given = self._chat, body.model_dump(include={"tools", "chat_template_kwargs", "reasoning_effort"})
         prompt, tools = chat.request(
             [message.plain() for message in body.messages], given["tools"], template_args(given)

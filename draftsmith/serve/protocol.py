@@ -80,7 +80,7 @@ class StreamOptions(_Strict):
 
 class _ImageUrl(_Strict):
     url: str
-    detail: Literal["auto"] = "auto"
+    detail: Literal["auto", "low", "high"] = "auto"  # As in vLLM, the processor alone decides.
 
     @field_validator("url")
     @classmethod

@@ -56,7 +56,7 @@ def build_server(target: str, drafter: str, serving: ServerSettings, keywords: d
     log(f"The KV cache holds {budget.pages * PAGE:,} tokens, and a request may have {context:,}.")
     log(f"Execution: {engine.execution}.")
     worker = Worker(engine, guard, metrics)
-    return Server(worker, Intake(pair, name, context, options.sampling, serving.max_images), serving)
+    return Server(worker, Intake(pair, name, context, options.sampling, serving), serving)
 
 
 def run_server(target: str, drafter: str, options: dict[str, Any]) -> None:

@@ -63,8 +63,8 @@ def test_they_are_left_out_on_a_later_day_too_if_the_template_prints_the_date(pr
 
 
 def test_a_repeated_prompt_is_one_piece_of_evidence(llama, near_copy, far_copy, tmp_path):
-    data = tiny.write_rows(tmp_path / "same.jsonl", [{"prompt": "ping"}] * 10)
-    found = compare_drafters(far_copy, near_copy, target=llama, data=data, max_new_tokens=16)
+    data = tiny.write_rows(tmp_path / "same.jsonl", tiny.questions(1) * 10)
+    found = compare_drafters(far_copy, llama, target=llama, data=data, max_new_tokens=16)
     assert found.difference > 0 and (found.prompts, found.better) == (1, None)
 
 

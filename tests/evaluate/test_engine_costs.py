@@ -119,7 +119,7 @@ def test_an_untrained_head_s_costs_predict_for_a_trained_one(measure, run, train
 def test_costs_are_kept_to_their_target_engine_hardware_and_shape(measure, trained, deep, prompts, tmp_path):
     measure()
     assert "roofline of L4" in estimate_speedup(trained, hardware="l4").deployment["basis"]
-    assert "not in the engine" in estimate_speedup(trained, engine="vllm").deployment["basis"]
+    assert "roofline of H100" in estimate_speedup(trained, engine="vllm").deployment["basis"]
     stranger = replace(Evaluation.load(trained), target_fingerprint="another")
     assert "not in the engine" in estimate_speedup(stranger).deployment["basis"]
 
@@ -190,7 +190,7 @@ def test_a_type_that_the_converter_lacks_is_quantized(untrained, tmp_path):
     ],
 )
 def test_the_server_s_name_for_a_file_type_becomes_the_quantizer_s(said, name):
-    assert LLAMA_CPP.served_file_type(type("Server", (), {"properties": lambda: {"model_ftype": said}})) == name
+    assert LLAMA_CPP.served_file_type(type("Server", (), {"properties": lambda _: {"model_ftype": said}})) == name
 
 
 def test_a_server_that_cannot_be_timed_and_a_damaged_record_cost_only_a_warning(measure, run, trained, cache):

@@ -41,7 +41,7 @@ def test_a_command_s_help_lists_the_registry_without_importing_torch(command, na
 
 def test_a_recipe_takes_only_registered_engines_and_formats():
     assert Recipe.load(None, {"target": "x", "engine": "sglang", "push": {"repo": "a/b", "format": "medusa"}}).engine
-    with pytest.raises(DraftsmithError, match=r"engine: Input should be 'vllm', 'sglang' or .*, not 'medusa'"):
+    with pytest.raises(DraftsmithError, match=r"unknown engine 'medusa'\. The engines are: vllm, sglang"):
         Recipe.load(None, {"target": "x", "engine": "medusa"})
     with pytest.raises(DraftsmithError, match=r"push\.format: Input should be 'draftsmith', .*, not 'onnx'"):
         Recipe.load(None, {"target": "x", "push": {"repo": "a/b", "format": "onnx"}})

@@ -99,11 +99,12 @@ def test_a_limit_streams_a_split_once_and_covers_all_of_it(hub):
 
 
 @pytest.mark.parametrize("place", ["hub", "memory", "disk"])
-def test_unused_media_columns_are_not_decoded(place, hub, tmp_path):
+def test_rows_with_sound_or_video_are_skipped_without_decoding_them(place, hub, tmp_path):
     clip = {"bytes": b"no sound and no picture", "path": "clip"}
     kinds = {"audio": datasets.Audio(), "videos": datasets.List(datasets.Video()), "more": {"image": datasets.Image()}}
     schema = datasets.Features(kinds | {"prompt": datasets.Value("string")}).arrow_schema
-    table = pa.Table.from_pylist([{"audio": clip, "videos": [clip], "more": {"image": clip}, "prompt": "Hi"}], schema)
+    rows = [{"audio": clip, "videos": [clip], "prompt": "What is said?"}, {"more": {"image": clip}, "prompt": "Hi"}]
+    table = pa.Table.from_pylist(rows, schema)
     pyarrow.parquet.write_table(table, file := io.BytesIO())
     publish(hub, FIRST, **{"train.parquet": file.getvalue()})
     (dataset := datasets.Dataset(table)).save_to_disk(tmp_path / "saved")

@@ -31,7 +31,15 @@ def test_a_run_pushes_one_private_commit_with_a_card_and_nothing_local(method, h
 
     (_, (_, files)), allowed = (
         hub.commits["me/drafter"],
-        ("config.json", "model.safetensors", "draftsmith.json", "README.md", "tokenizer", "chat_template"),
+        (
+            "config.json",
+            "model.safetensors",
+            "draftsmith.json",
+            "expected.json",
+            "README.md",
+            "tokenizer",
+            "chat_template",
+        ),
     )
     assert hub.private["me/drafter"] and all(any(part in name for part in allowed) for name in files)
     assert not [

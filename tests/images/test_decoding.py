@@ -105,6 +105,8 @@ def test_generate_takes_files_and_says_what_is_wrong(seeing, run, tmp_path):
         decoder.generate("Hi", images=tmp_path / "absent.png")
     with pytest.raises(DraftsmithError, match="spells"):
         decoder.generate("Hi <|image_pad|>", images=[picture()])
+    with pytest.raises(DraftsmithError, match="spells"):
+        Decoder.from_pretrained(seeing("gemma3")).generate("Hi <image_soft_token>", images=[picture()])
     with pytest.raises(DraftsmithError, match="the target does not take"):
         Decoder.from_pretrained(tiny.build(tmp_path / "text")).generate("Hi", images=[picture()])
 

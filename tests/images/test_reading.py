@@ -46,7 +46,11 @@ def read(folder, *rows, keys=""):
         {"messages": [{"role": "user", "content": "What is it?", "images": [ENCODED]}]},
         {"image": "pictures/a b.png", "conversations": [{"from": "human", "value": "<image>\nWhat is it?"}]},
         {"images": [URL], "messages": [{"role": "user", "content": "<image>What is it?"}]},
-        {"image": ENCODED, "question": "What is it?"},
+        {"image": ENCODED, "images": [], "question": "What is it?"},
+        {"image_1": URL, "image_2": None, "question": "<image 1>What is it?"},
+        asked({"image": {"format": "png", "source": {"bytes": ENCODED}}}, {"text": "What is it?"}),
+        asked({"type": "image", "url": URL}, TEXT, images=[URL]),
+        {"request": {"model": "m", "prompt": "What is it?", "images": [ENCODED]}},
         {"image": "gateway:1.2", "request": asked({"type": "image_url", "image_url": URL}, TEXT, model="m")},
     ],
 )
@@ -81,6 +85,9 @@ def test_a_screenshot_in_a_tool_s_result_is_kept(tmp_path):
         ({"image": URL[: len(URL) // 2], "prompt": "?"}, "corrupt"),
         ({"image": URL, "prompt": "<image> or <image>?"}, "do not match"),
         ({"image": URL, "text": "A caption"}, "without a conversation"),
+        ({"image": None, "prompt": "<image>?"}, "without its image"),
+        (asked({"file_data": {"mime_type": "image/png", "file_uri": "gs://a/b"}}), "remote URL"),
+        (asked({"type": "image_url", "image_url": "../outside.png"}, model="m"), "missing image file"),
         ({"video": "a.mp4", "prompt": "?"}, "not text"),
         (asked({"type": "input_audio", "input_audio": {}}, {"type": "image", "url": URL}), "not text"),
         (asked({"type": "image"}, TEXT), "without its image"),
@@ -91,6 +98,13 @@ def test_a_row_that_lacks_its_picture_is_skipped_and_counted(row, reason, tmp_pa
     (tmp_path / "outside.png").write_bytes(FILE)
     rows, skipped = read(tmp_path / "data", {"prompt": "Hello"}, row)
     assert len(rows) == skipped.total() == 1 and reason in next(iter(skipped))
+
+
+def test_placeholders_keep_their_numbers_and_text_rows_stay_text(tmp_path):
+    rows = [{"images": [URL, data_url(picture(1))], "prompt": "<image 2> or <image 1>"}, {"prompt": "An SVG <image>"}]
+    (numbered, *others), _ = read(tmp_path, *rows, {"prompt": "News", "image_url": "https://example.invalid/a.png"})
+    assert images_in(numbered.messages) == [Image(png(picture(1))), Image(FILE)]
+    assert [row.messages[0]["content"] for row in others] == ["An SVG <image>", "News"]
 
 
 def test_a_column_can_be_left_unread(tmp_path):

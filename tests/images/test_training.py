@@ -166,7 +166,7 @@ def ask(client, *urls):
 def test_the_server_takes_data_urls_within_its_limits_and_nothing_else(seeing, tmp_path):
     name, url = seeing("qwen3_5"), data_url(picture(1))
     picture().save(file := tmp_path / "own.png")
-    server = build_server(name, "ngram", ServerSettings(max_images=2), {})
+    server = build_server(name, "ngram", ServerSettings(max_images=2, max_image_pixels=1500), {})
     expected = server.intake.pair.target.tokenizer.decode(
         stock_answer(name, asking("?", picture(1)), 8), skip_special_tokens=True
     )
@@ -175,7 +175,7 @@ def test_the_server_takes_data_urls_within_its_limits_and_nothing_else(seeing, t
         refused = {str(file): "data URL", file.as_uri(): "data URL", "http://example.invalid/a.png": "data URL"}
         for given, cause in (refused | {url[:80]: "corrupt", f"data:,{file}": "corrupt"}).items():
             assert (reply := ask(client, given)).status_code == 400 and cause in reply.text
-        assert "at most 2 images" in ask(client, url, url, url).text
+        assert "at most 2 images" in ask(client, url, url, url).text and "1,500 pixels" in ask(client, url, url).text
 
 
 def test_a_family_that_passes_more_than_embeddings_is_refused_and_text_is_still_served(seeing, monkeypatch):

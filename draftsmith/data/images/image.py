@@ -19,7 +19,7 @@ from draftsmith.errors import DraftsmithError
 MAX_PIXELS, MAX_BYTES = 50_000_000, 20_000_000
 INSTALL = "Images need an extra: pip install 'draftsmith[images]'."
 _FORMATS = "PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF"  # Pillow would hand some others to another program.
-_BASE64_FILE = re.compile("iVBORw0KGg|/9j/|R0lGOD|UklGR")  # how a PNG, a JPEG, a GIF and a WebP begin
+_BASE64_FILE = re.compile("iVBORw0KGg|/9j/|R0lGOD|UklGR|Qk.{6}AAAA|SUkqA|TU0AK")  # how those formats begin
 _CORRUPT = "an image that is corrupt or of an unknown format"
 _TOO_LARGE = f"an image of more than {MAX_PIXELS:,} pixels or {MAX_BYTES:,} bytes"
 _DECODING = Lock()  # A small file can hold a large image, so a server's threads check one at a time.
@@ -98,6 +98,12 @@ class Image:
         except (OSError, ValueError, SyntaxError):  # Pillow reports a broken PNG as the last of these.
             raise UnusableRow(_CORRUPT) from None
         return opened
+
+
+def pixel_count(data_url: str) -> int:
+    """Return an image's size without decoding it."""
+    with Image(_content(data_url, NO_FILES))._opened() as opened:
+        return opened.width * opened.height
 
 
 def _content(source: Any, files: Files) -> bytes:

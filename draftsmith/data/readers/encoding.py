@@ -7,6 +7,7 @@ from typing import Any
 
 from draftsmith.data.images.processor import Expansion
 from draftsmith.data.images.tokens import with_placeholders
+from draftsmith.data.limits import TemplateRefusal
 
 _CHARACTERS_PER_TOKEN = 8  # more than nearly any text has
 _SEAM = 64  # Cutting a text can change its tokenization within this many characters or tokens of the cut.
@@ -59,5 +60,11 @@ class Encoder:
         texts = (expansion.text for expansion in shown)
         text = _MARKS.sub(lambda _: next(texts), text) if shown else text
         tokens = self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
-        own = (token for expansion in shown for token in expansion.span.tokens())
-        return [next(own) if token == shown[0].span.placeholder else token for token in tokens] if shown else tokens
+        if not shown:
+            return tokens
+        places = [place for place, token in enumerate(tokens) if token == shown[0].span.placeholder]
+        if len(places) != len(own := [token for expansion in shown for token in expansion.span.tokens()]):
+            raise TemplateRefusal("text that spells an image's token, in a conversation with images")
+        for place, token in zip(places, own, strict=True):
+            tokens[place] = token
+        return tokens

@@ -37,7 +37,7 @@ _GRAMMAR_KEYS = (
 _ANSWER_KEY = re.compile("(?!.*(request|input)).*(response|output|completion|result)", re.IGNORECASE)
 _REQUEST_START = re.compile(r'\s*(\{.{0,400}?"messages"\s*:\s*)?\[\s*\{\s*"role"\s*:\s*"(system|developer|user)"', re.S)
 
-Request = dict[str, Any]  # with `messages` or `prompt`, and perhaps `system`, `tools` and `chat_template_kwargs`
+Request = dict[str, Any]  # with `messages` or `prompt`, and perhaps `system`, `tools`, `images` and template arguments
 
 
 def find_request(value: Any) -> Request | None:
@@ -145,6 +145,7 @@ def _as_request(body: dict[str, Any]) -> Request | None:
         "system": system["parts"] if isinstance(system, dict) and "parts" in system else first_of(body, _SYSTEM_KEYS),
         "tools": first_of(body, ("tools", "functions")),
         "chat_template_kwargs": template_args(body),
+        "images": body.get("images"),
     }
     if turns := next(filter(None, (turns_in(body.get(key)) for key in _CONVERSATION_KEYS)), None):
         # Langfuse lists the tools among the messages.

@@ -103,7 +103,7 @@ def from_client(message: Mapping[str, Any]) -> Message:
     if results or known["role"] == "tool":
         raise UnusableRow("a tool's result among its parts. Give each as a message with the role tool")
     return (
-        {key: value for key, value in message.items() if value and key not in (*REASONING_KEYS, "images")}
+        {key: value for key, value in message.items() if value and key not in (*REASONING_KEYS, "images", "image")}
         | known
         | {"role": message["role"]}
     )
@@ -179,7 +179,9 @@ def _messages(turn: dict[str, Any], roles: Mapping[str, str]) -> Iterator[Messag
         "tool_call_id": as_text(turn.get("tool_call_id")),
         "name": as_text(turn.get("name")),
     }
-    message: Message = _said(role, content, turn.get("images")) | {key: part for key, part in extras.items() if part}
+    message: Message = _said(role, content, first_of(turn, ("images", "image")) if role == "user" else None) | {
+        key: part for key, part in extras.items() if part
+    }
     if role == "assistant":
         message |= ({"weight": 0} if turn.get("weight") == 0 else {}) | (CUT_OFF if is_cut_off(turn) else {})
     yield message
@@ -187,9 +189,14 @@ def _messages(turn: dict[str, Any], roles: Mapping[str, str]) -> Iterator[Messag
 
 def _said(role: str, content: Any, attached: Any = None) -> Message:
     """`attached` are the images that Ollama lists beside a message's content."""
-    given = [*map(Unread, attached)] if isinstance(attached, list) else []
+    given: list[Any] = [Unread(image) for image in (attached if isinstance(attached, list) else [attached]) if image]
     given += content if isinstance(content, list | tuple) else [content]
-    if not any(images := list(map(image_part, given))):
+    images = list(map(image_part, given))
+    # A tool may return a list of objects, of which one happens to look like an image part.
+    is_data = any(
+        not (image or _is_part(part)) for image, part in zip(images, given, strict=True) if isinstance(part, dict)
+    )
+    if not any(images) or (is_data and role == "tool"):
         return {"role": role, "content": as_text(content)}
     if role not in ("user", "tool"):
         raise UnusableRow("an image outside a user's or a tool's message")

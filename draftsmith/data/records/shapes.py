@@ -8,12 +8,12 @@ from typing import Any
 
 from draftsmith.data.images.image import NO_FILES, Files
 from draftsmith.data.limits import BrokenRow, UnusableRow
-from draftsmith.data.records.image_parts import with_images
+from draftsmith.data.records.image_parts import has_placeholders, with_images
 from draftsmith.data.records.logs import Request, find_request, is_damaged_request, logged_settings, request_options
 from draftsmith.data.records.messages import as_text, conversation, is_message, normalised, tool_definitions
 from draftsmith.data.records.replies import find_answer, holds_response, is_response, structured_answer
 from draftsmith.data.records.values import as_list, follow, unquoted
-from draftsmith.data.rows import Message, Row
+from draftsmith.data.rows import PARTS, Message, Row
 from draftsmith.schema import Schema
 
 # Each field's usual column names, the likeliest first.
@@ -32,12 +32,13 @@ _USUAL_NAMES = {
     "labels": ("labels",),
     "attention_mask": ("attention_mask",),
     "category": ("category",),
-    "images": ("images", "image", "image_path", "image_paths", "image_url", "image_urls"),
+    "images": ("images", "image"),
 }
 # A record needs one of these. The first that it has decides its shape.
 _MAIN_FIELDS = ("messages", "turns", "prompt", "input_ids", "text")
 # Without what such a column holds, the question would make no sense.
 _MEDIA_COLUMNS = "video", "videos", "audio", "audios"
+_OTHER_IMAGE_COLUMNS = re.compile(r"(img|image|picture|photo)s?(paths?|urls?|files?|\d+)?")
 _IGNORED_LABEL = -100
 _RENDERED = re.compile(r"<[|｜]\w+[|｜]>|\[INST\]|<start_of_turn>")
 
@@ -115,8 +116,7 @@ def to_row(
     main = next((field for field in _MAIN_FIELDS if field in fields), None)
     request = _request(record, main, found) or {}
     fields |= {key: value for key, value in request.items() if value and columns.named.get(key) is None}
-    # Beside a logged request, `image` more likely names the server's container.
-    images = _listed(fields.get("images")) if columns.images or not request else []
+    images = _listed(fields.get("images")) if columns.images is not None else _usual_images(record, request)
     if images and main in ("input_ids", "text"):
         raise UnusableRow("an image without a conversation")
     match "log" if request else main:
@@ -147,13 +147,33 @@ def to_row(
     if (request or main == "messages") and columns.response != "":
         column = found.get("response") if columns.response or main == "prompt" else None
         messages = _answered(messages, find_answer(record, column), roles, is_log=bool(request))
-    messages = with_images(messages, images, replace(files, is_confined=bool(request) or files.is_confined))
+    if columns.images is None and not images and has_placeholders(messages):
+        images = _other_images(record)
+    if images or any(PARTS in message for message in messages):
+        messages = with_images(
+            messages, images, replace(files, is_confined=bool(request) or "model" in record or holds_response(record))
+        )
     if messages[0]["role"] != "system" and (system := as_text(fields.get("system"))).strip():
         messages = ({"role": "system", "content": system}, *messages)
     apart = request_options(record)
     tools = tool_definitions(fields.get("tools") or (apart["tools"] if columns.tools is None else None))
     arguments = apart["chat_template_kwargs"] | request.get("chat_template_kwargs", {})
     return shape, replace(row, messages=messages, tools=tools, template_args=arguments, logged=logged_settings(record))
+
+
+def _usual_images(record: dict[str, Any], request: Request) -> list[Any]:
+    """Beside a logged request, `image` more likely names the server's container."""
+    names = ("images",) if request else _USUAL_NAMES["images"]
+    columns = (value for name in names for column, value in record.items() if _plain(column) == name)
+    return next(filter(None, map(_listed, (request.get("images"), *columns))), [])
+
+
+def _other_images(record: dict[str, Any]) -> list[Any]:
+    """Return the images that a row's placeholders stand for. With no column for any, `<image>` is only text."""
+    columns = [value for column, value in record.items() if _OTHER_IMAGE_COLUMNS.fullmatch(_plain(column))]
+    if not (images := [image for value in columns for image in _listed(value)]) and columns:
+        raise UnusableRow("an image placeholder without its image")
+    return images
 
 
 def _listed(images: Any) -> list[Any]:

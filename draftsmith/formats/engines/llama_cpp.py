@@ -120,7 +120,7 @@ class LlamaCpp(ServingEngine):
 
     def counts_of(self, replies: Sequence[Reply], counted: DraftCounts, server: Server) -> DraftCounts:
         """The replies are exact. Older builds have no counters, and newer ones print only six digits of them."""
-        timings = [reply["timings"] for reply in replies if "draft_n" in reply.get("timings", ())]
+        timings = [reply["timings"] for reply in replies if "draft_n_accepted" in reply.get("timings", ())]
         drafted, accepted = (sum(timing[key] for timing in timings) for key in ("draft_n", "draft_n_accepted"))
         if not timings or (drafted, accepted) == (counted.drafted, counted.accepted):
             return counted

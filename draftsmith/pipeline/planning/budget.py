@@ -22,7 +22,8 @@ _TOKENS_FOR_A_SPEEDUP = 480  # ten short answers
 _LEAST_MEASURING = 10.0  # seconds
 _MEASURING_GRAPHS = 12  # roughly, over all the ways of decoding that are compared
 _REPLAY_COST = 1.5  # Writing answers and replaying them takes about this many times as long as the writing.
-_LONG_CONTEXT_COST = 4  # The rates are timed at a short context. This allows for a long one, and for several points.
+# The rates are timed at a short context. A long one takes at least the first multiple, and several points the second.
+_LEAST_CONTEXT_COST, _CONTEXT_COST = 2, 10
 _PRIMING_COST = 1.5  # of a token, in training passes over it
 
 
@@ -92,8 +93,8 @@ def _measuring_contexts(seconds: float, rates: Rates, context: int | None) -> fl
     usual = (
         context / rates.write + context / rates.prefill + ANSWER_TOKENS * max(1 / rates.decode, PROMPTS / rates.write)
     )
-    allowed = min(_LONG_CONTEXT_COST * usual, _MOST_MEASURING_SHARE * seconds)
-    return allowed if allowed >= _LONG_CONTEXT_COST * usual / 2 else 0.0
+    allowed = min(_CONTEXT_COST * usual, _MOST_MEASURING_SHARE * seconds)
+    return allowed if allowed >= _LEAST_CONTEXT_COST * usual else 0.0
 
 
 def _replaying(seconds: float, rates: Rates, prompts: int, answer_tokens: int) -> float:
