@@ -13,6 +13,7 @@ from draftsmith.data.rows import Example
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.model_pair import load_pair
 from draftsmith.decode.sequence import Request
+from draftsmith.distill.served.launch import Launch
 from draftsmith.evaluate.replay import greedy_chain
 from draftsmith.heads.batch import Batch
 from draftsmith.models import vision
@@ -82,6 +83,17 @@ def test_an_export_says_whose_inputs_it_learnt_from(keys, engine, said, seeing, 
         for example in Corpus(tmp_path / "run/corpus").training
         for found in occurrences(example.tokens)
     } <= {2, 3, 4}
+
+
+@pytest.mark.parametrize("family", ["idefics3", "mistral3"])
+def test_vllm_is_told_to_use_transformers_where_its_own_code_cannot_be_tapped(family, tmp_path, monkeypatch):
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    monkeypatch.setitem(tiny.MULTIMODAL, "idefics3", ("llama", tower))
+    target = load_target(tiny.build(tmp_path / "target", family))
+    export = export_drafter(tiny.random_head(target, tmp_path / "head", "eagle3"), format="vllm", out=tmp_path / "out")
+    flags = f"""--model-impl transformers --hf-overrides '{{"image_token_index": {target.processor.placeholder}}}'"""
+    for command in export.command, Launch(target, [1], tmp_path).command():
+        assert (flags in command) == ("--model-impl" in command) == (family == "idefics3")
 
 
 @pytest.mark.parametrize("image_embeddings", [False, True])

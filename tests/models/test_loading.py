@@ -90,6 +90,11 @@ def test_a_target_split_by_device_map_gives_the_same_features(llama, target):
     )
 
 
+def test_a_mistyped_path_is_not_taken_for_a_hub_id(tmp_path):
+    with pytest.raises(DraftsmithError, match="there is no such folder"):
+        load_target(str(tmp_path / "runs" / "mien"))
+
+
 @pytest.mark.parametrize("missing", ["config.json", "model.safetensors", "tokenizer*"])
 def test_an_incomplete_folder_is_a_clear_error(missing, llama, tmp_path):
     folder = Path(shutil.copytree(llama, tmp_path / "model", ignore=shutil.ignore_patterns(missing)))

@@ -15,7 +15,7 @@ from draftsmith.data.chat.format import ChatFormat
 from draftsmith.data.source import Reader, Source
 from draftsmith.decode.engine import Engine
 from draftsmith.files import exclusive
-from draftsmith.pipeline.planning.budget import TimeBudget
+from draftsmith.pipeline.planning.budget import TimeBudget, rate_so_far
 from draftsmith.pipeline.planning.timing import Rates
 from draftsmith.pipeline.run import phases as run
 from draftsmith.train.batches.corpus import Corpus
@@ -183,6 +183,19 @@ def test_writing_stops_at_its_share_of_the_time_or_once_one_pass_would_fill_the_
     assert budget.has_enough(tokens=2000, unwritten=1000, rounds=400, features_ready=True)
     assert budget.has_enough(tokens=4000, unwritten=1000, rounds=100, features_ready=True)
     assert replace(budget, training_ends=90).has_enough(tokens=2000, unwritten=1000, rounds=100, features_ready=False)
+
+
+def test_a_first_batch_that_was_slow_to_read_does_not_end_the_writing(monkeypatch):
+    rates = Rates(decode=30, write=300, prefill=1000, train=800)
+    budget = TimeBudget(writing_ends=500, training_ends=1200, ends=1400, rates=rates)
+
+    def stops(now, written):
+        monkeypatch.setattr(time, "monotonic", lambda: now)
+        return budget.has_enough(written + 16_000, 16_000, 256, True, rate_so_far(written, 16_000, now))
+
+    assert not stops(now=150, written=500)
+    assert stops(now=300, written=500)
+    assert not stops(now=300, written=60_000)
 
 
 def test_rows_that_the_template_refuses_or_that_are_huge_are_counted_and_stop_nothing(tmp_path, capsys):

@@ -15,6 +15,7 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
+    HFValidationError,
     HTTPError,  # This is the error of the Hub client's HTTP library, which differs between releases.
     LocalEntryNotFoundError,
     RemoteEntryNotFoundError,
@@ -184,6 +185,8 @@ def _explained(name: str, error: BaseException) -> DraftsmithError:
     if among(RepositoryNotFoundError):
         problem = "it is neither a folder nor a model that the Hub shows you. "
         problem += f"{_OTHERWISE}; for a private one, run `hf auth login` first"
+    elif among(HFValidationError):
+        problem = f"there is no such folder, and that is not a Hub id. {_OTHERWISE}"
     elif among(RemoteEntryNotFoundError):
         problem = f"{first_line(among(RemoteEntryNotFoundError))} {_OTHERWISE}"
     elif refusal := among(HfHubHTTPError):

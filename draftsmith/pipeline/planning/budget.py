@@ -75,6 +75,15 @@ class TimeBudget:
         return written_by >= self.writing_ends or written_by + self.set_up + one_pass >= self.training_ends
 
 
+def rate_so_far(written: int, unwritten: int, seconds: float) -> float:
+    """Return the tokens per second to expect for the answers that are under way.
+
+    The first batch's prompts and images are read before much is written, and that can take minutes. It is not repeated
+    for the tokens that remain, so they are expected to take no longer than the time that has passed.
+    """
+    return max(written, unwritten, 1) / (seconds + 1e-9)
+
+
 def _measuring(seconds: float, rates: Rates, test_tokens: int, reloading: float) -> float:
     """Return the seconds for measuring: its usual share, less if that is enough, or more if a speedup needs it."""
     fixed, token = (

@@ -18,7 +18,7 @@ from draftsmith.distill.long_examples import joined, to_join
 from draftsmith.distill.teacher import Writer
 from draftsmith.errors import DraftsmithError
 from draftsmith.files import Damage
-from draftsmith.pipeline.planning.budget import TimeBudget
+from draftsmith.pipeline.planning.budget import TimeBudget, rate_so_far
 from draftsmith.pipeline.planning.plan import Survey, writes_beyond_the_data
 from draftsmith.pipeline.run.folder import RunFolder
 from draftsmith.pipeline.run.parts import Merged, write_part
@@ -158,8 +158,8 @@ class CorpusWriter:
         # A server shows no token of an unfinished answer, so there a whole batch must have finished too.
         unknown = writer.slots * self.ranks.replicas * (2 if self.generator.store.teacher.is_remote else 1)
         written = self.tokens + sum(len(generation.tokens) for generation in writer.generations())
-        rate = written / (time.monotonic() - self.began + 1e-9) if rows > unknown else math.inf
-        return self.budget.has_enough(new, unwritten, max(lengths, default=0), ready, max(rate, 1e-9))
+        rate = rate_so_far(written, unwritten, time.monotonic() - self.began) if rows > unknown else math.inf
+        return self.budget.has_enough(new, unwritten, max(lengths, default=0), ready, rate)
 
     def _job(self, index: int, row: Row | None) -> Job[Written]:
         examples = yield from self._examples(index, row)
