@@ -60,6 +60,13 @@ class Design:
 
     def serving_note(self) -> str:
         obstacles = {engine.title: self.obstacle(name) for name, engine in ENGINES.items()}
-        able = [title for title, obstacle in obstacles.items() if not obstacle]
+        caveats = {
+            engine.title: caveat
+            for engine in ENGINES.values()
+            if self.target and not obstacles[engine.title]
+            if (caveat := engine.caveat(METHODS[self.method].layout, self.target))
+        }
+        able = [title for title, obstacle in obstacles.items() if not obstacle and title not in caveats]
         notes = [f"{title} cannot serve this drafter: {obstacle}." for title, obstacle in obstacles.items() if obstacle]
-        return " ".join(([f"{alternatives(able, 'and')} can serve this drafter."] if able else []) + notes)
+        served = [f"{alternatives(able, 'and')} can serve this drafter."] if able else []
+        return " ".join([*served, *caveats.values(), *notes])

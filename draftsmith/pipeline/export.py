@@ -189,7 +189,7 @@ def export_loaded(
             f"It needs {oldest} or later.",
             *_on_loads(schedule, contents),
             *engine.advice(contents, launch),
-            *filter(None, [engine.on_images(contents)]),
+            *filter(None, [engine.caveat(drafter.layout, target), engine.on_images(contents)]),
         ]
         if engine
         else []

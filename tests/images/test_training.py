@@ -13,7 +13,6 @@ from draftsmith.data.rows import Example
 from draftsmith.decode.engine import Engine
 from draftsmith.decode.model_pair import load_pair
 from draftsmith.decode.sequence import Request
-from draftsmith.distill.served.launch import Launch
 from draftsmith.evaluate.replay import greedy_chain
 from draftsmith.heads.batch import Batch
 from draftsmith.models import vision
@@ -86,14 +85,16 @@ def test_an_export_says_whose_inputs_it_learnt_from(keys, engine, said, seeing, 
 
 
 @pytest.mark.parametrize("family", ["idefics3", "mistral3"])
-def test_vllm_is_told_to_use_transformers_where_its_own_code_cannot_be_tapped(family, tmp_path, monkeypatch):
+def test_a_run_and_an_export_say_where_stock_vllm_cannot_tap(family, prompts, tmp_path, monkeypatch, capsys):
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     monkeypatch.setitem(tiny.MULTIMODAL, "idefics3", ("llama", tower))
-    target = load_target(tiny.build(tmp_path / "target", family))
-    export = export_drafter(tiny.random_head(target, tmp_path / "head", "eagle3"), format="vllm", out=tmp_path / "out")
-    flags = f"""--model-impl transformers --hf-overrides '{{"image_token_index": {target.processor.placeholder}}}'"""
-    for command in export.command, Launch(target, [1], tmp_path).command():
-        assert (flags in command) == ("--model-impl" in command) == (family == "idefics3")
+    train_drafter(
+        tiny.recipe(tiny.build(tmp_path / "target", family), tmp_path / "run", method="eagle3", data__sources=prompts)
+    )
+    log = capsys.readouterr().err
+    card = (export_drafter(tmp_path / "run", format="vllm", out=tmp_path / "out").folder / "README.md").read_text()
+    assert ("vLLM cannot tap" in log) == ("vLLM cannot tap" in card) == (family == "idefics3")
+    assert ("vLLM and SGLang can serve" in log) == (family == "mistral3")
 
 
 @pytest.mark.parametrize("image_embeddings", [False, True])

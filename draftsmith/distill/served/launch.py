@@ -10,7 +10,6 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from draftsmith.errors import DraftsmithError
-from draftsmith.formats.engines.vllm import tapping_flags
 from draftsmith.models.loading.target import Target
 
 # vLLM never says which layers it writes, so the command gives the model a second name that does.
@@ -65,7 +64,6 @@ class Launch:
         if self.longest:
             words += ["--max-model-len", min(self.longest + self.answer_tokens, lm.context_length or 2**31)]
         words += ["--tensor-parallel-size", self.gpus] * (self.gpus > 1)
-        words += tapping_flags(self.target)
         words += ["--enable-scale-out"] * bool(self.target.processor)  # This opens the route that takes images.
         words += ["--mm-processor-kwargs", json.dumps(self.image_args)] * bool(self.image_args)
         words += ["--served-model-name", identity.id, "-".join(map(str, [_ALIAS, *self.layers]))]

@@ -12,8 +12,10 @@ from draftsmith.formats.base import Contents, Format, Launch
 from draftsmith.formats.engines.counters import Counters, DraftCounts, Reply
 from draftsmith.formats.layouts import blocks, eagle, mtp_module
 from draftsmith.formats.layouts.common import Config, Reader
+from draftsmith.formats.refusals import TAPPING
 from draftsmith.heads.base import Head, Layout
 from draftsmith.heads.methods.native_mtp import NativeMtp
+from draftsmith.models.loading.target import Target
 from draftsmith.registry import alternatives
 
 ADAPTED_MODEL = "adapted"  # Requests ask for this model if the target is a LoRA adapter.
@@ -21,6 +23,10 @@ SCHEDULE, SAMPLED_DRAFTS, SEVERAL_LAYERS = "schedule", "sampled drafts", "severa
 _COUNTERS = "spec_decode_num_drafts", "spec_decode_num_draft_tokens", "spec_decode_num_accepted_tokens"
 # No engine's code for these families can hand over their inner layers.
 UNTAPPED = frozenset({"cohere", "gemma2", "gpt2", "opt", "phimoe"})
+# vLLM and SGLang can tap a language model like those inside these, but their multimodal classes do not pass that on.
+_UNTAPPED_WRAPPERS = frozenset(
+    {"cohere2_vision", "glm4v", "idefics3", "internvl", "llava_next", "llava_onevision", "qwen2_vl", "smolvlm"}
+)
 
 
 class Server(Protocol):
@@ -85,6 +91,13 @@ class ServingEngine(Format):
         needed |= {feature for feature, is_used in uses.items() if is_used}
         adding = [release for release, added in self.releases.items() if needed & set(added)]
         return adding[-1] if adding else next(iter(self.releases))
+
+    def caveat(self, layout: Layout | None, target: Target) -> str | None:
+        """Say so if the engine could run such a drafter, but only once its code for this target is extended."""
+        family = target.lm.model.config.model_type
+        if not (self.drafts_after_images and layout in TAPPING and family in _UNTAPPED_WRAPPERS):
+            return None
+        return f"{self.title} cannot tap {family} models until its class for them is extended (see docs/images.md)."
 
     def advice(self, contents: Contents, launch: Launch) -> list[str]:
         """Return what else the user of its command should know."""

@@ -10,26 +10,11 @@ from draftsmith.formats.base import Contents, Launch
 from draftsmith.formats.engines.base import ADAPTED_MODEL, SAMPLED_DRAFTS, SCHEDULE, UNTAPPED, ServingEngine
 from draftsmith.formats.layouts import blocks, eagle
 from draftsmith.formats.layouts.common import Exported
-from draftsmith.models.loading.target import Target
 
 # Its names for those methods that it calls otherwise. It tells DFlash2 from DFlash by the config.
 _METHODS = {"draft-model": "draft_model", "dflash2": "dflash", "native-mtp": "mtp"}
 _LARGEST_BATCH = 1024
 _LORA_RANKS = 8, 16, 32, 64, 128, 256, 320, 512  # that `--max-lora-rank` takes
-# Its own code for these multimodal models cannot hand over their inner layers, and its transformers back end can.
-_TAPPED_THROUGH_TRANSFORMERS = frozenset(
-    {"cohere2_vision", "glm4v", "idefics3", "internvl", "llava_next", "llava_onevision", "qwen2_vl", "smolvlm"}
-)
-
-
-def tapping_flags(target: Target) -> list[str]:
-    """Return what `vllm serve` needs in order to read this target's inner layers."""
-    config = target.lm.model.config
-    if config.model_type not in _TAPPED_THROUGH_TRANSFORMERS:
-        return []
-    # Its drafters look for the image token under this name, which not every config has.
-    overrides = json.dumps({"image_token_index": config.image_token_id})
-    return ["--model-impl", "transformers", *["--hf-overrides", overrides] * (not hasattr(config, "image_token_index"))]
 
 
 class Vllm(ServingEngine):
@@ -93,8 +78,6 @@ class Vllm(ServingEngine):
         words = ["vllm", "serve", launch.place if is_the_target else contents.base_model]
         words += ["--trust-remote-code"] * launch.trust_remote_code
         words += ["--speculative-config", json.dumps(config)]
-        if contents.drafter.layout in refusals.TAPPING:
-            words += tapping_flags(contents.target)
         if image_args := contents.config.chat.image_args:
             words += ["--mm-processor-kwargs", json.dumps(image_args)]
         if launch.gpus > 1:
