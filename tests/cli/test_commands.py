@@ -46,7 +46,7 @@ def test_regenerate_writes_rows_that_inspect_reads(run, llama, prompts, tmp_path
 
 def test_on_a_terminal_draft_tokens_are_coloured_and_model_text_stays_text(run, llama, monkeypatch):
     chunks = [Chunk("a", "drafter"), Chunk("b", "lookup"), Chunk("[red]\x1b[2J", "target")]
-    monkeypatch.setattr(Decoder, "stream", lambda *_: chunks)
+    monkeypatch.setattr(Decoder, "stream", lambda *_, **__: chunks)
     monkeypatch.setenv("TTY_COMPATIBLE", "1")
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.delenv("NO_COLOR", raising=False)

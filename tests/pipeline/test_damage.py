@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load
 
 from draftsmith import Decoder, DraftsmithError, train_drafter
+from draftsmith.models.loading import target
 from draftsmith.pipeline.run import phases as run
 from draftsmith.pipeline.run import writing as corpus
 from tests import tiny
@@ -165,7 +166,7 @@ def test_lost_test_prompts_are_written_again_beside_the_same_corpus(llama, inter
 def test_a_rebuilt_corpus_that_differs_is_trained_on_only_before_the_first_checkpoint(llama, interrupted, monkeypatch):
     flip(SHARD)
     template = tiny.byte_tokenizer("Another day. " + tiny.CHATML)
-    monkeypatch.setattr(run, "ChatFormat", lambda _, *given, real=run.ChatFormat: real(template, *given))
+    monkeypatch.setattr(target, "ChatFormat", lambda _, *given, real=target.ChatFormat: real(template, *given))
     for _ in range(2):
         with pytest.raises(DraftsmithError, match="not the one that the checkpoints were trained on"):
             train(llama)
