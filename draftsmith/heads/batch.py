@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Self
 
 import numpy as np
@@ -111,9 +112,13 @@ def anchor_count(supervised: int, share: float) -> int:
 
 
 def _anchors(example: Example, share: float, seed: int) -> np.ndarray:
-    """Evenly spaced among the supervised rows, from a start that does not depend on the rest of the batch."""
+    """Space the anchors evenly among the supervised rows.
+
+    The first is drawn from the answers alone, so it does not move when the example is packed with others, or when a
+    window lets part of its prompt be left out.
+    """
     rows = np.flatnonzero(example.mask[1:])
     if (count := anchor_count(len(rows), share)) == len(rows):
         return rows
-    start = random.Random(hash((seed, example.tokens))).randrange(len(rows))
+    start = random.Random(hash((seed, *compress(example.tokens, example.mask)))).randrange(len(rows))
     return rows[(start + np.arange(count) * len(rows)) // count]

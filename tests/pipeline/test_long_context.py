@@ -62,7 +62,7 @@ def test_data_with_long_conversations_of_its_own_gets_no_more():
 
 @pytest.mark.parametrize(("method", "layers"), [("eagle3", 1), ("eagle3", 2), ("dflash", 2)])
 def test_a_windowed_head_has_the_same_loss_without_what_it_cannot_see(method, layers, target, tmp_path):
-    options = {"sliding_window": 8, "num_layers": layers} | ({"anchor_share": 1} if method == "dflash" else {})
+    options = {"sliding_window": 8, "num_layers": layers} | ({"anchor_share": 0.3} if method == "dflash" else {})
     trainee = Trainee(tiny.recipe(target.identity.id, tmp_path, method=method, drafter=options), target)
     for weight in trainee.trained().values():
         weight.data += 0.1 * torch.randn_like(weight)
@@ -72,8 +72,8 @@ def test_a_windowed_head_has_the_same_loss_without_what_it_cannot_see(method, la
             Example((), ()).with_turn(tiny.random_tokens(prompt), [5] * 6).with_turn(tiny.random_tokens(30), [6] * 5)
         )
         features = target.lm.forward_full([example.tokens[:-1]] * 2, trainee.drafter.taps)
-        whole = Batch.pack([example] * 2, features)
-        short = Batch.pack(*within_reach([example] * 2, features, trainee.drafter.reach))
+        whole = Batch.pack([example] * 2, features, trainee.drafter.anchor_share)
+        short = Batch.pack(*within_reach([example] * 2, features, trainee.drafter.reach), trainee.drafter.anchor_share)
         assert trainee(short, 0).item() == pytest.approx(trainee(whole, 0).item(), rel=1e-4)
         sizes.append(len(short.labels))
     assert sizes[0] == sizes[1] < 2 * 60
