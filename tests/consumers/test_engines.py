@@ -128,7 +128,7 @@ def test_vllm_keeps_to_a_drafter_s_window(method, layers, exported, tmp_path):
 @pytest.mark.skipif(not VLLM_WITH_TRITON, reason="set VLLM_WITH_TRITON")
 def test_vllm_follows_a_schedule_and_samples_drafts_as_we_predict(exported, tmp_path):
     keys = {"data.temperature": 0.7, "data.test_prompts": 5, "data.validation_prompts": 1, "train.steps": 20}
-    target, export = exported("eagle3", "vllm", keys=keys, hardware="1e11,1e12")
+    target, export = exported("eagle3", "vllm", keys=keys, hardware="h100")
     assert "per_batch_size" in export.command and '"block"' in export.command
     rows = [{"prompt": f"{ask} {topic}."} for ask in ("Say something on", "Explain") for topic in TOPICS]
     words = [VLLM_WITH_TRITON, *shlex.split(export.command)[1:], *SMALL, "--max-num-batched-tokens", "128"]
@@ -136,6 +136,8 @@ def test_vllm_follows_a_schedule_and_samples_drafts_as_we_predict(exported, tmp_
         prompts = tiny.write_rows(tmp_path / "asked.jsonl", rows)
         found = evaluate_drafter(export.folder, target=target, data=prompts, max_new_tokens=24, endpoint=url)
     low, high = found.chain["sampled"]["intervals"]["mean_accepted_length"]
+    print(f"vLLM has τ = {found.served['mean_accepted_length']:.2f}, and we predict {low:.2f} to {high:.2f}.")
+    assert found.served["num_speculative_tokens"] > 1  # With one draft token, block verification changes nothing.
     # The engine wrote other answers, so its figure is as uncertain as ours.
     assert abs(found.served["mean_accepted_length"] - (low + high) / 2) < 2**0.5 * (high - low) / 2
 
